@@ -1,0 +1,75 @@
+"""The errors that Ranvier raises. Each is also the built-in that Python users would catch."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every error that Ranvier raises."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value that makes no sense here."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes or tree structures do not fit together."""
+
+
+class DTypeError(Error, TypeError):
+    """A value has a dtype or a Python type that the operation cannot take."""
+
+
+class OutOfRangeError(Error, IndexError):
+    """An index, label or axis lies outside its range."""
+
+
+class TraceError(Error, TypeError):
+    """A traced value was used in a way that a graph cannot express."""
+
+
+class BackendError(Error, RuntimeError):
+    """A backend or device cannot do what was asked."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """An operation has no implementation for this backend, transform or format."""
+
+
+class AllocationError(Error, MemoryError):
+    """A result needs more memory than there is."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional dependency is not installed."""
+
+    @classmethod
+    def of(cls, feature: str, extra: str) -> "MissingExtraError":
+        """The error for `feature`, which needs the package extra `extra`."""
+        return cls(
+            f"{feature} needs the '{extra}' extra. Install Ranvier with it: "
+            f'ranvier[{extra}], or pip install ".[{extra}]" in a clone.'
+        )
+
+
+class FormatError(Error, ValueError):
+    """A file is damaged, foreign or from a newer release."""
+
+
+class MissingFileError(Error, FileNotFoundError):
+    """A path does not exist."""
+
+
+def unknown_name(kind: str, name: object, choices: Iterable[str]) -> ArgumentError:
+    """The error for a misspelt name, with the nearest right one."""
+    import difflib  # Slow to import, and needed only on this path.
+
+    known = sorted(choices)
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return ArgumentError(f"Unknown {kind} {name!r}.{hint} The choices are: {', '.join(known)}.")
+
+
+def index_out_of_range(what: str, value: int, size: int, wrap: bool) -> OutOfRangeError:
+    """The error for an index outside an axis, worded alike by every backend."""
+    valid = f"use {-size if wrap else 0} to {size - 1}" if size else "there is nothing to select"
+    return OutOfRangeError(f"The {what} {value} is out of range for size {size}: {valid}.")
