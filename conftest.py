@@ -1,0 +1,36 @@
+"""Set-up shared by the tests and the docstrings' examples."""
+
+import os
+import shutil
+import tempfile
+
+import numpy as np
+import pytest
+
+import ranvier as rv
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+
+def pytest_configure(config):
+    """Start from an empty cache of compiled code, and leave the user's own alone."""
+    if "RANVIER_CACHE_DIR" not in os.environ:
+        folder = os.environ["RANVIER_CACHE_DIR"] = tempfile.mkdtemp(prefix="ranvier-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(params=["numpy", "native", "xla"])
+def backend(request):
+    """Run the test once with each backend as the default."""
+    with rv.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _docstring_examples(request, doctest_namespace):
+    if isinstance(request.node, pytest.DoctestItem):
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+        doctest_namespace.update(
+            rv=rv, np=np, nn=rv.nn, optim=rv.optim, data=rv.data, train=rv.train
+        )

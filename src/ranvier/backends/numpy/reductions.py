@@ -1,0 +1,97 @@
+"""Reductions, matrix products and convolutions in NumPy."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ranvier.backends.numpy import layout
+from ranvier.backends.numpy.kernel import Array, Kernel, in_float32
+from ranvier.core import dtypes
+from ranvier.core.primitives.layout import Axes
+from ranvier.core.primitives.products import Geometry
+from ranvier.core.primitives.reductions import identity
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+
+
+def _order_zeros(result: Array, x: Array, op: str, any_of: Callable[[Array], Array]) -> Array:
+    """`result` with -0 below +0. NumPy's extremes give either."""
+    if op not in ("max", "min") or not dtypes.is_floating(x.dtype) or np.all(result):
+        return result
+    winner = x.dtype.type(0.0 if op == "max" else -0.0)
+    present = any_of((x == 0) & (np.signbit(x) == np.signbit(winner)))
+    return np.where(result == 0, np.where(present, winner, -winner), result)
+
+
+def reduce(x: Array, *, op: str, axes: Axes, first: bool = False) -> Array:
+    # NumPy adds along an outer axis one row at a time, which loses digits in a long float32 sum.
+    is_outer_sum = op == "add" and x.dtype == dtypes.float32 and x.ndim - 1 not in axes
+    dtype = dtypes.float64 if is_outer_sum else x.dtype
+    result = _UFUNCS[op].reduce(x, axes, dtype, initial=identity(op, x.dtype)).astype(x.dtype)
+    return _order_zeros(result, x, op, lambda found: np.asarray(found.any(axes)))
+
+
+def cumulative(x: Array, *, op: str, axis: int) -> Array:
+    result = _UFUNCS[op].accumulate(x, axis, x.dtype)
+    return _order_zeros(result, x, op, lambda found: np.logical_or.accumulate(found, axis))
+
+
+def _window_settings(geometry: Geometry) -> dict[str, Axes]:
+    return {"strides": (1, *geometry.strides, 1), "dilation": (1, *geometry.dilation, 1)}
+
+
+def _patches(image: Array, geometry: Geometry) -> Array:
+    """Every window of `image`, as `(group, batch * positions, window * channels of the group)`."""
+    widths = ((0, 0, 0), *[(low, high, 0) for low, high in geometry.padding], (0, 0, 0))
+    padded = layout.padded(image, widths=widths, value=0)
+    windows = layout.windows(padded, window=(1, *geometry.window, 1), **_window_settings(geometry))
+    taps, rows = math.prod(geometry.window), len(image) * math.prod(geometry.positions)
+    groups, channels = geometry.groups, image.shape[-1] // geometry.groups
+    by_group = windows.reshape(taps, rows, groups, channels).transpose(2, 1, 0, 3)
+    return by_group.reshape(groups, rows, taps * channels)
+
+
+def _by_group(x: Array, groups: int) -> Array:
+    """A kernel or an output as `(group, everything but the last axis, channels of the group)`."""
+    return x.reshape(math.prod(x.shape[:-1]), groups, x.shape[-1] // groups).transpose(1, 0, 2)
+
+
+def conv(image: Array, kernel: Array, *, geometry: Geometry) -> Array:
+    output: Array = _patches(image, geometry) @ _by_group(kernel, geometry.groups)
+    return output.transpose(1, 0, 2).reshape(len(image), *geometry.positions, kernel.shape[-1])
+
+
+def conv_kernel_grad(image: Array, output: Array, *, geometry: Geometry) -> Array:
+    kernel: Array = _patches(image, geometry).mT @ _by_group(output, geometry.groups)
+    channels = (image.shape[-1] // geometry.groups, output.shape[-1])
+    return kernel.transpose(1, 0, 2).reshape(geometry.window + channels)
+
+
+def conv_image_grad(output: Array, kernel: Array, *, geometry: Geometry) -> Array:
+    groups, batch = geometry.groups, len(output)
+    patches = _by_group(output, groups) @ _by_group(kernel, groups).mT
+    by_tap = patches.reshape(*patches.shape[:2], math.prod(geometry.window), kernel.shape[-2])
+    channels = groups * kernel.shape[-2]
+    shape = (1, *geometry.window, 1, batch, *geometry.positions, channels)
+    windows = by_tap.transpose(2, 1, 0, 3).reshape(shape)
+    padded_shape = (batch, *geometry.padded, channels)
+    padded = layout.overlap_add(windows, shape=padded_shape, **_window_settings(geometry))
+    start = (0, *[low for low, _ in geometry.padding], 0)
+    image_shape = (batch, *geometry.size, channels)
+    return layout.take_slice(padded, start=start, step=(1,) * len(start), shape=image_shape)
+
+
+KERNELS: dict[str, Kernel] = {
+    "reduce": in_float32(reduce),
+    "cumulative": in_float32(cumulative),
+    "dot": in_float32(np.matmul),
+    "conv": in_float32(conv),
+    "conv_image_grad": in_float32(conv_image_grad),
+    "conv_kernel_grad": in_float32(conv_kernel_grad),
+}

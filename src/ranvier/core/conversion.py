@@ -1,0 +1,98 @@
+"""Turning Python and NumPy data into tensors."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ranvier.core import devices, dtypes, primitives, tracing
+from ranvier.core.dtypes import DType, Scalar
+from ranvier.core.errors import AllocationError, ArgumentError, DTypeError, ShapeError
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+
+TensorLike: TypeAlias = Tensor | NDArray[Any] | np.generic | Scalar
+
+_SCALAR_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex}
+_PYTHON_DEFAULTS = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
+
+
+def scalar_type(value: object) -> type | None:
+    """The type of a Python scalar, traced or not, and None for anything else."""
+    kind = type(value)
+    if kind in dtypes.DEFAULTS:
+        return kind
+    if isinstance(value, tracing.ScalarTracer):
+        return _SCALAR_TYPES[dtypes.KINDS[value.dtype]]
+    return None
+
+
+def to_tensor(value: object, dtype: DType | None = None) -> Tensor:
+    """`value` as a tensor of `dtype`. By default arrays keep their dtype and floats get float32."""
+    if (kind := scalar_type(value)) is not None:
+        dtype = dtypes.DEFAULTS[kind] if dtype is None else dtype
+        if isinstance(value, tracing.ScalarTracer):
+            return primitives.cast(tracing.Tracer(value.trace, value.var), dtype)
+        return primitives.filled(_checked(value, dtype), Spec((), dtype))
+    if isinstance(value, np.generic) and value.dtype in dtypes.KINDS:
+        value = primitives.filled(value.item(), Spec((), value.dtype))
+    tensor = value if isinstance(value, Tensor) else from_array(host_array(value, dtype))
+    return tensor if dtype is None else primitives.cast(tensor, dtype)
+
+
+def from_array(array: NDArray[Any]) -> Tensor:
+    """A tensor on the default device, which takes over `array`: nobody may change it afterwards."""
+    spec = Spec(array.shape, array.dtype)
+    device = devices.default_device()
+    backend = devices.backend_of(device)
+    if backend.on_host:
+        return Tensor(spec, array)
+    return Tensor(spec, backend.put(array, device), device)
+
+
+def host_array(value: object, dtype: DType | None = None) -> NDArray[Any]:
+    """A new C-ordered array of `value`. Nested lists get `dtype`; arrays keep their own."""
+    is_python = isinstance(value, list | tuple | range | int | float | complex)
+    try:
+        array = np.array(value, dtype=dtype if is_python else None, order="C")
+    except MemoryError as error:
+        raise AllocationError(f"There is not enough memory to copy the data: {error}") from None
+    except OverflowError as error:
+        raise ArgumentError(f"{error}. Choose a wider dtype.") from None
+    except ValueError as error:
+        if "inhomogeneous" not in str(error):
+            raise DTypeError(f"Cannot make a tensor of {dtype} from this data: {error}") from None
+        raise ShapeError(
+            f"The nested lists are ragged, so they form no tensor. Pad them to one length. {error}"
+        ) from None
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype not in dtypes.KINDS:
+        raise DTypeError(
+            f"Cannot make a tensor from this {type(value).__name__}, whose elements NumPy reads "
+            f"as {array.dtype}. Tensors hold only booleans and numbers of up to 64 bits: convert "
+            "or drop text, None and other objects first."
+        )
+    if is_python and dtype is None and array.dtype in _PYTHON_DEFAULTS and not _holds_arrays(value):
+        with np.errstate(over="ignore"):
+            return array.astype(_PYTHON_DEFAULTS[array.dtype])
+    return array
+
+
+def _holds_arrays(value: object) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return hasattr(value, "dtype")
+
+
+def _checked(value: Any, dtype: DType) -> Scalar:
+    if isinstance(value, complex) and dtypes.KINDS[dtype] not in "bc":
+        raise DTypeError(f"The complex number {value} does not fit {dtype}. Take its real part.")
+    if dtypes.is_integer(dtype):
+        info = np.iinfo(dtype)
+        if not info.min <= value <= info.max:
+            raise ArgumentError(
+                f"The number {value} does not fit {dtype}, which holds {info.min} to {info.max}. "
+                "Convert the tensor to a wider dtype with rv.astype."
+            )
+    return value  # type: ignore[no-any-return]

@@ -1,0 +1,169 @@
+"""Finding backends by name, and choosing the device on which an operation runs.
+
+A device is a string, such as "native" or "xla:cpu:0". A tensor's *placement* is its device, or
+None for host data that nobody has placed. Placed tensors decide where an operation runs; with
+none, it runs on the default device.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import importlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ranvier.core import tracing
+from ranvier.core.backend import Backend
+from ranvier.core.errors import BackendError, DTypeError, unknown_name
+from ranvier.core.tensor import Tensor
+
+ENTRY_POINT_GROUP = "ranvier.backends"
+
+_BUILT_IN = {
+    "numpy": "ranvier.backends.numpy:NumpyBackend",
+    "native": "ranvier.backends.native:NativeBackend",
+    "xla": "ranvier.backends.xla:XlaBackend",
+}
+
+_backends: dict[str, Backend] = {}  # By backend name, and by each device name seen.
+_start_lock = threading.RLock()
+_process_device: str | None = None
+_context_device = contextvars.ContextVar[str | None]("ranvier_device", default=None)
+
+
+def set_backend(name: str) -> None:
+    """Make the backend or device `name` the default for the whole process.
+
+    Until this is called, the default is `RANVIER_BACKEND`, or else "native".
+
+    >>> rv.set_backend("native")
+    """
+    global _process_device
+    _process_device = resolve(name)
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Make the backend or device `name` the default in this block, for this thread or task only.
+
+    >>> with rv.use_backend("numpy"):
+    ...     rv.ones(2).device
+    'numpy'
+    """
+    token = _context_device.set(resolve(name))
+    try:
+        yield
+    finally:
+        _context_device.reset(token)
+
+
+def default_device() -> str:
+    """The full name of the device that runs operations on unplaced tensors."""
+    return _context_device.get() or _process_device or _device_from_environment()
+
+
+@functools.cache
+def _device_from_environment() -> str:
+    return resolve(os.environ.get("RANVIER_BACKEND") or "native")
+
+
+def backend_names() -> list[str]:
+    """The names of the built-in backends, and of those that other packages provide."""
+    return list(dict.fromkeys([*_BUILT_IN, *_entry_points()]))
+
+
+def resolve(device: object) -> str:
+    """The full name of a device: "xla" may give "xla:cpu:0". Starts its backend if need be."""
+    if not isinstance(device, str):
+        raise DTypeError(f"A device is a name such as 'native' or 'xla:cpu:0', not {device!r}.")
+    backend = backend_of(device)
+    found = backend.resolve(device)
+    if found is None:
+        raise unknown_name("device", device, backend.devices())
+    return found
+
+
+def backend_of(device: str) -> Backend:
+    """The backend that owns `device`. It is started on first use, once, from any thread."""
+    if (backend := _backends.get(device)) is not None:
+        return backend
+    name = device.partition(":")[0]
+    with _start_lock:
+        if name not in _backends:
+            target = _BUILT_IN.get(name) or _entry_points().get(name)
+            if target is None:
+                raise unknown_name("backend", name, backend_names())
+            register(name, target)
+        return _backends.setdefault(device, _backends[name])
+
+
+def register(name: str, target: str) -> None:
+    """Start the backend at `target`, which is "module:object", under `name`."""
+    module, _, attribute = target.partition(":")
+    found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+    backend: object = found() if callable(found) else found
+    if not isinstance(backend, Backend):
+        raise BackendError(f"{target} is {backend!r}. A backend must subclass rv.Backend.")
+    backend.name = name
+    _backends[name] = backend
+
+
+def _entry_points() -> dict[str, str]:
+    from importlib import metadata  # Slow to import, and built-in backends do not need it.
+
+    return {point.name: point.value for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def common_placement(tensors: Iterable[Tensor]) -> str | None:
+    """Where an operation on `tensors` runs, or None for the default. Host data goes anywhere."""
+    chosen = None
+    for tensor in tensors:
+        placement = tensor._placement
+        if placement is None or placement == chosen:
+            continue
+        if chosen is None or (backend_of(chosen).on_host and not backend_of(placement).on_host):
+            chosen = placement
+        elif not backend_of(placement).on_host:
+            raise BackendError(
+                f"One operation got tensors on two devices, {chosen} and {placement}. "
+                f"Move them together first, with t.to_device({chosen!r})."
+            )
+    return chosen
+
+
+def buffer_on(tensor: Tensor, backend: Backend, device: str) -> Any:
+    """The data of `tensor` as a buffer of `backend` on `device`, copied there if need be."""
+    if isinstance(tensor, tracing.Tracer):
+        raise tracing.leaked(tensor)
+    if tensor._placement == device:
+        return tensor._buffer
+    array = tensor._host_array()
+    return array if backend.on_host else backend.put(array, device)
+
+
+def place(tensor: Tensor, device: str) -> Tensor:
+    """`tensor` on `device`. Inside a trace it is unchanged, since a graph runs on one device."""
+    device = resolve(device)
+    if isinstance(tensor, tracing.Tracer) or tensor._placement == device:
+        return tensor
+    return Tensor(tensor.spec, buffer_on(tensor, backend_of(device), device), device)
+
+
+def wait(tensors: Iterable[Tensor]) -> None:
+    """Block until `tensors` have been computed."""
+    for tensor in tensors:
+        if tensor._placement is not None:
+            backend_of(tensor._placement).wait(tensor._buffer)
+
+
+def _reset_lock() -> None:
+    global _start_lock
+    _start_lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_lock)

@@ -1,0 +1,57 @@
+"""Rewrites of a graph that change no result."""
+
+from collections.abc import Container, Iterable, Sequence
+
+from ranvier.core.graph import Equation, Graph, Var, has_effects, params_key
+
+
+def needed_equations(
+    equations: Sequence[Equation],
+    outputs: Iterable[Var],
+    *,
+    known: Container[Var] = (),
+    effects: bool = True,
+) -> list[Equation]:
+    """The equations that lead to `outputs`, or that have effects, given the values in `known`."""
+    live = {var for var in outputs if var not in known}
+    needed = []
+    for equation in reversed(equations):
+        if not live.isdisjoint(equation.outputs) or (effects and has_effects(equation)):
+            needed.append(equation)
+            live.update([var for var in equation.inputs if var not in known])
+    return needed[::-1]
+
+
+def prune(graph: Graph) -> Graph:
+    """`graph` without the equations that nothing uses."""
+    equations = needed_equations(graph.equations, graph.outputs)
+    return Graph(graph.inputs, equations, graph.outputs, graph.constants)
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    """`graph` with each repeated computation done once."""
+    replaced: dict[Var, Var] = {}
+    seen: dict[object, Equation] = {}
+    equations = []
+    for equation in graph.equations:
+        inputs = tuple([replaced.get(var, var) for var in equation.inputs])
+        equation = equation._replace(inputs=inputs)
+        key = (equation.primitive, inputs, params_key(equation.params))
+        first = equation if has_effects(equation) else seen.setdefault(key, equation)
+        if first is equation:
+            equations.append(equation)
+        else:
+            replaced.update(zip(equation.outputs, first.outputs, strict=True))
+    outputs = [replaced.get(var, var) for var in graph.outputs]
+    return Graph(graph.inputs, equations, outputs, graph.constants)
+
+
+def last_uses(graph: Graph) -> list[list[Var]]:
+    """For each equation, the values that nothing needs once it has run."""
+    seen = set(graph.outputs)
+    dying = []
+    for equation in reversed(graph.equations):
+        touched = dict.fromkeys(equation.inputs + equation.outputs)
+        dying.append([var for var in touched if var not in seen])
+        seen.update(touched)
+    return dying[::-1]

@@ -1,0 +1,126 @@
+"""Primitives that read, write or order elements by indices known only at run time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from ranvier.core import dtypes
+from ranvier.core.errors import ShapeError
+from ranvier.core.primitive import Linear, Primitive, Tangents
+from ranvier.core.primitives.elementwise import select
+from ranvier.core.primitives.layout import add_batch_axis, filled, iota, or_zeros, reshape_to
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+
+
+class CheckIndex(Primitive):
+    """Indices as int64 in `range(size)`, or an `OutOfRangeError` that calls them `what`.
+
+    With `wrap`, negative indices count from the end.
+    """
+
+    def infer(self, index: Spec, *, size: int, wrap: bool, what: str) -> Spec:
+        dtypes.require(f"Selecting by {what}", index.dtype, "iu")
+        return index.with_dtype(dtypes.int64)
+
+
+class Gather(Linear):
+    """`x[indices]`, with one int64 tensor of indices, all of one shape, per leading axis of `x`.
+
+    Indices must be in range, which `check_index` ensures. Backends clamp those that are not.
+    """
+
+    def infer(self, x: Spec, *indices: Spec) -> Spec:
+        return _selection(self.name, x, indices)
+
+    def transpose(self, cotangent: Tensor, x: Spec, *indices: Tensor) -> Tangents:
+        return [scatter(filled(0, x), cotangent, *indices, op="add"), *[None] * len(indices)]
+
+    def batch(
+        self, operands: Sequence[Tensor], batched: Sequence[bool], params: Mapping[str, Any]
+    ) -> tuple[Sequence[Tensor], Sequence[bool]]:
+        if batched[0]:
+            return super().batch(operands, batched, params)
+        x, *indices = operands
+        size = operands[list(batched).index(True)].shape[0]
+        pairs = zip(indices, batched[1:], strict=True)
+        return [self(x, *[i if has_axis else add_batch_axis(i, size) for i, has_axis in pairs])], [
+            True
+        ]
+
+    def stacked(self, x: Tensor, *indices: Tensor) -> Tensor:
+        return self(x, iota(spec=indices[0].spec, axis=0), *indices)
+
+
+class Scatter(Primitive):
+    """`x` with `updates` written or added at `x[indices]`, in the order of the indices."""
+
+    def infer(self, x: Spec, updates: Spec, *indices: Spec, op: Literal["set", "add"]) -> Spec:
+        if updates is not (selection := _selection(self.name, x, indices)):
+            raise ShapeError(f"Cannot put updates of {updates} in a selection of {selection}.")
+        if op == "add":
+            dtypes.require("Adding at indices", x.dtype, "iufc")
+        return x
+
+    def tangent(
+        self, tangents: Tangents, _out: Tensor, x: Tensor, updates: Tensor, *at: Tensor, op: str
+    ) -> Tensor:
+        return self(or_zeros(tangents[0], x.spec), or_zeros(tangents[1], updates.spec), *at, op=op)
+
+    def transpose(
+        self, cotangent: Tensor, x: Tensor | Spec, updates: Tensor | Spec, *at: Tensor, op: str
+    ) -> Tangents:
+        of_x, of_updates = cotangent, gather(cotangent, *at)
+        if op == "set":
+            zeros = filled(0, of_updates.spec)
+            of_x = self(cotangent, zeros, *at, op="set")
+            if at[0].size > 1:
+                of_updates = select(_survives(cotangent, of_updates, at), of_updates, zeros)
+        return [
+            of_x if isinstance(x, Spec) else None,
+            of_updates if isinstance(updates, Spec) else None,
+            *[None] * len(at),
+        ]
+
+    def stacked(self, x: Tensor, updates: Tensor, *indices: Tensor, op: str) -> Tensor:
+        return self(x, updates, iota(spec=indices[0].spec, axis=0), *indices, op=op)
+
+
+class Argsort(Primitive):
+    """The int64 indices that sort the last axis. Equal elements keep their order; NaN is last."""
+
+    def infer(self, x: Spec) -> Spec:
+        dtypes.require(self.name, x.dtype, "biuf")
+        if not x.ndim:
+            raise ShapeError("Cannot sort a tensor with no axes.")
+        return x.with_dtype(dtypes.int64)
+
+    def tangent(self, *_: Any) -> None:
+        return None
+
+
+check_index = CheckIndex("check_index")
+gather = Gather("gather")
+scatter = Scatter("scatter")
+argsort = Argsort("argsort")
+
+
+def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """The elements of `x` at `indices` along `axis`. The other axes have the same sizes in both."""
+    along = [indices if a == axis else iota(spec=indices.spec, axis=a) for a in range(x.ndim)]
+    return gather(x, *along)
+
+
+def _selection(name: str, x: Spec, indices: Sequence[Spec]) -> Spec:
+    if not 0 < len(indices) <= x.ndim or set(indices) != {indices[0].with_dtype(dtypes.int64)}:
+        raise ShapeError(f"{name} of {x} takes int64 indices of one shape, not {list(indices)}.")
+    return x.with_shape(indices[0].shape + x.shape[len(indices) :])
+
+
+def _survives(target: Tensor, updates: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """Whether each update is the last one written to its place."""
+    spec = indices[0].spec
+    order = reshape_to(iota(spec=spec.with_shape((spec.size,)), axis=0), spec.shape)
+    places = filled(0, spec.with_shape(target.shape[: len(indices)]))
+    is_last = gather(scatter(places, order, *indices, op="set"), *indices) == order
+    padded = reshape_to(is_last, spec.shape + (1,) * (updates.ndim - spec.ndim))
+    return padded & filled(True, updates.spec.with_dtype(dtypes.bool_))

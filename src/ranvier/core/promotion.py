@@ -1,0 +1,60 @@
+"""Bringing the operands of an operation to one dtype and one shape."""
+
+import functools
+from collections.abc import Sequence
+
+from ranvier.core import dtypes, primitives
+from ranvier.core.conversion import scalar_type, to_tensor
+from ranvier.core.dtypes import DType
+from ranvier.core.errors import ShapeError
+from ranvier.core.spec import Shape
+from ranvier.core.tensor import Tensor
+
+
+def promote(*values: object, inexact: bool = False) -> list[Tensor]:
+    """`values` as tensors of their common dtype. With `inexact`, integers become float32."""
+    kinds = [scalar_type(value) for value in values]
+    values = tuple([v if kind else to_tensor(v) for v, kind in zip(values, kinds, strict=True)])
+    given = [v.dtype for v, k in zip(values, kinds, strict=True) if not k and isinstance(v, Tensor)]
+    dtype: DType = functools.reduce(dtypes.promote, given, dtypes.bool_)
+    for kind in filter(None, kinds):
+        dtype = dtypes.promote_scalar(dtype, kind)
+    if inexact and not dtypes.is_inexact(dtype):
+        dtype = dtypes.float32
+    return [to_tensor(value, dtype) for value in values]
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """The shape that `shapes` broadcast to."""
+    rank = max(map(len, shapes), default=0)
+    result = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                raise ShapeError(
+                    f"The shapes {' and '.join(map(str, shapes))} do not broadcast: counted from "
+                    f"the right, sizes must be equal or 1, but {result[axis]} meets {size}."
+                )
+    return tuple(result)
+
+
+def broadcast_together(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`tensors` with their common shape."""
+    shape = broadcast_shapes(*[tensor.shape for tensor in tensors])
+    return [primitives.broadcast_to(tensor, shape) for tensor in tensors]
+
+
+def align(*values: object, inexact: bool = False) -> list[Tensor]:
+    """`values` as tensors of one dtype and one shape, ready for an elementwise primitive."""
+    first = values[0]
+    if (
+        isinstance(first, Tensor)
+        and all(
+            isinstance(v, Tensor) and v.spec is first.spec and not scalar_type(v) for v in values
+        )
+        and (not inexact or dtypes.is_inexact(first.dtype))
+    ):
+        return list(values)  # type: ignore[arg-type]
+    return broadcast_together(promote(*values, inexact=inexact))

@@ -1,0 +1,214 @@
+"""Tracing: running a Python function on stand-ins for tensors, to record its graph."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ranvier.core import passes
+from ranvier.core.errors import TraceError
+from ranvier.core.graph import Equation, Graph, Origin, Var
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from types import FrameType
+
+    from ranvier.core.primitive import Primitive
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class _ThreadState(threading.local):
+    trace: Trace | None = None
+    origin = Origin()
+    records_lines = False
+
+
+state = _ThreadState()
+
+
+class Tracer(Tensor):
+    """A tensor with a type and no data, which stands for a value of the graph being traced."""
+
+    __slots__ = ("trace", "var")
+
+    def __init__(self, trace: Trace, var: Var) -> None:
+        super().__init__(var.spec, None)
+        self.trace = trace
+        self.var = var
+
+    def _concrete(self, use: str) -> Tensor:
+        if self.trace.finished:
+            raise leaked(self)
+        return self.trace.peek(self.var, use)
+
+    def __repr__(self) -> str:
+        return f"Traced({self.spec})"
+
+
+class ScalarTracer(Tracer):
+    """A traced Python scalar. It has full precision until it meets a tensor and takes its type."""
+
+    __slots__ = ()
+
+
+class Traced(NamedTuple):
+    """A graph, and the tensors that the function closed over, which are its first inputs."""
+
+    graph: Graph
+    captured: list[Tensor]
+
+
+class Trace:
+    """The record of one function's operations."""
+
+    def __init__(self) -> None:
+        self.finished = False
+        self.equations: list[Equation] = []
+        self.captured: dict[int, tuple[Tensor, Var]] = {}
+        self.values: dict[Var, Tensor] = {}
+
+    def var_of(self, tensor: Tensor) -> Var:
+        """The graph's value for `tensor`. One from outside this trace becomes an input."""
+        if isinstance(tensor, Tracer):
+            if tensor.trace is self:
+                return tensor.var
+            if tensor.trace.finished:
+                raise leaked(tensor)
+        if id(tensor) not in self.captured:
+            var = Var(tensor.spec)
+            self.captured[id(tensor)] = tensor, var
+            if self.values:
+                self.values[var] = tensor
+        return self.captured[id(tensor)][1]
+
+    def record(
+        self,
+        primitive: Primitive,
+        operands: Sequence[Tensor],
+        params: Mapping[str, Any],
+        specs: Sequence[Spec],
+    ) -> list[Tensor]:
+        """Add an equation, and give tracers for its outputs."""
+        origin = state.origin
+        if state.records_lines and not origin.line:
+            origin = origin._replace(line=user_line())
+        inputs = tuple([self.var_of(operand) for operand in operands])
+        outputs = tuple([Var(spec) for spec in specs])
+        self.equations.append(Equation(primitive, inputs, outputs, params, origin))
+        return [Tracer(self, var) for var in outputs]
+
+    def peek(self, var: Var, use: str) -> Tensor:
+        """Compute `var` now, which is possible if the trace was given its inputs' values."""
+        if not self.values:
+            raise TraceError(
+                f"The value of a traced {var.spec} tensor is needed for {use}, but while a "
+                "function is traced its tensors have only shapes and dtypes. Choose between "
+                "values with rv.where or rv.cond, loop with rv.while_loop or rv.scan, print with "
+                "rv.debug.print, or name the argument in jit's static=."
+            )
+        values = self.values
+        with suspended():
+            for step in passes.needed_equations(self.equations, [var], known=values, effects=False):
+                operands = [values[operand]._concrete(use) for operand in step.inputs]
+                results = step.primitive.bind(operands, step.params)
+                values.update(zip(step.outputs, results, strict=True))
+        return values[var]._concrete(use)
+
+
+def trace(
+    fn: Callable[..., Sequence[Tensor]],
+    specs: Sequence[Spec],
+    values: Sequence[Tensor] = (),
+) -> Traced:
+    """Record `fn`, which takes one tensor for each of `specs` and returns a list of tensors.
+
+    With `values` for the arguments, `fn` may branch on tensors, and the graph holds for those
+    values alone.
+    """
+    current = Trace()
+    inputs = [Var(spec) for spec in specs]
+    if values:
+        current.values.update(zip(inputs, values, strict=True))
+    outer, state.trace = state.trace, current
+    try:
+        outputs = [current.var_of(out) for out in fn(*[Tracer(current, var) for var in inputs])]
+        equations = passes.needed_equations(current.equations, outputs)
+        used = {var for equation in equations for var in equation.inputs}.union(outputs)
+        captured = {var: tensor for tensor, var in current.captured.values() if var in used}
+        return Traced(Graph([*captured, *inputs], equations, outputs), list(captured.values()))
+    finally:
+        state.trace = outer
+        current.finished = True
+        # A leaked tracer keeps its trace alive, which must not keep the user's data alive too.
+        current.equations, current.captured, current.values = [], {}, {}
+
+
+def evaluate(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
+    """Apply `graph`'s primitives one by one: to the current trace if there is one, else at once."""
+    values = dict(zip(graph.inputs, (*graph.constants, *arguments), strict=True))
+    for equation, dying in zip(graph.equations, passes.last_uses(graph), strict=True):
+        with replaying(equation):
+            results = equation.primitive.bind([values[v] for v in equation.inputs], equation.params)
+        values.update(zip(equation.outputs, results, strict=True))
+        for var in dying:
+            del values[var]
+    return [values[var] for var in graph.outputs]
+
+
+def is_tracing() -> bool:
+    """Whether this thread is recording operations instead of running them."""
+    return state.trace is not None
+
+
+def leaked(tracer: Tracer) -> TraceError:
+    """The error for a tracer used outside its trace."""
+    return TraceError(
+        f"A traced {tracer.spec} tensor was used outside the function that traced it, where it "
+        "has no data. Return it from that function instead of storing it in a global, a list or "
+        "an attribute, or passing it to another thread."
+    )
+
+
+def user_line() -> str:
+    """The innermost line on the stack that is outside this package, as `path:number`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+@contextlib.contextmanager
+def _setting(name: str, value: object) -> Iterator[None]:
+    previous = getattr(state, name)
+    setattr(state, name, value)
+    try:
+        yield
+    finally:
+        setattr(state, name, previous)
+
+
+def suspended() -> contextlib.AbstractContextManager[None]:
+    """Run operations at once, even inside a trace."""
+    return _setting("trace", None)
+
+
+def recording_lines() -> contextlib.AbstractContextManager[None]:
+    """Note the user's line on each operation traced in this block."""
+    return _setting("records_lines", True)
+
+
+def named_scope(name: str) -> contextlib.AbstractContextManager[None]:
+    """Label the operations traced in this block, for errors and profiles."""
+    return _setting("origin", state.origin._replace(scope=name))
+
+
+def replaying(equation: Equation) -> contextlib.AbstractContextManager[None]:
+    """Give the operations traced in this block the origin of `equation`, which they derive from."""
+    scope, line = equation.origin
+    return _setting("origin", Origin(scope or state.origin.scope, line or state.origin.line))
