@@ -1,0 +1,291 @@
+"""Activation functions. A layer takes one by name, as a function, or as a `functools.partial`.
+
+Kinks are written with `where`, not `maximum` or `abs`: the gradient is then one select, its value
+at the kink is stated here, and a NaN passes through.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ranvier import ops
+from ranvier.core.errors import DTypeError, unknown_name
+from ranvier.core.tensor import Tensor
+from ranvier.nn._precision import floating, widened
+from ranvier.transforms import stop_gradient
+
+__all__ = [
+    "celu",
+    "elu",
+    "exp",
+    "gelu",
+    "get",
+    "hard_sigmoid",
+    "hard_silu",
+    "hard_tanh",
+    "leaky_relu",
+    "linear",
+    "log_sigmoid",
+    "log_softmax",
+    "mish",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "softsign",
+    "tanh",
+]
+
+Activation = Callable[[Tensor], Tensor]
+
+# The fixed point of Klambauer et al., "Self-Normalizing Neural Networks" (2017).
+SELU_ALPHA = 1.6732632423543772
+SELU_SCALE = 1.0507009873554805
+
+
+def linear(x: Any) -> Tensor:
+    """`x`, unchanged.
+
+    >>> nn.activations.linear([-1.0, 2.0]).tolist()
+    [-1.0, 2.0]
+    """
+    return ops.asarray(x)
+
+
+def relu(x: Any) -> Tensor:
+    """`max(x, 0)`. The gradient at 0 is 0.
+
+    >>> nn.activations.relu([-1.0, 2.0]).tolist()
+    [0.0, 2.0]
+    """
+    x = ops.asarray(x)
+    return ops.where(x <= 0, 0, x)
+
+
+def relu6(x: Any) -> Tensor:
+    """`x` held between 0 and 6. The gradient at both ends is 0.
+
+    >>> nn.activations.relu6([-1.0, 2.0, 7.0]).tolist()
+    [0.0, 2.0, 6.0]
+    """
+    return _clamp(ops.asarray(x), 0, 6)
+
+
+def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, else `negative_slope * x`. Keras's default slope is 0.2.
+
+    >>> nn.activations.leaky_relu([-1.0, 2.0], negative_slope=0.5).tolist()
+    [-0.5, 2.0]
+    """
+    x = floating(x)
+    return ops.where(x > 0, x, x * negative_slope)
+
+
+def elu(x: Any, alpha: float = 1.0) -> Tensor:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`.
+
+    >>> nn.activations.elu([-100.0, 2.0]).tolist()
+    [-1.0, 2.0]
+    """
+    x = floating(x)
+    positive = x > 0
+    # The branch not taken must stay finite, or its gradient is 0 * inf.
+    return ops.where(positive, x, ops.expm1(ops.where(positive, 0, x)) * alpha)
+
+
+def celu(x: Any, alpha: float = 1.0) -> Tensor:
+    """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`: ELU with a continuous slope.
+
+    >>> nn.activations.celu([-100.0, 2.0], alpha=0.5).tolist()
+    [-0.5, 2.0]
+    """
+    x = floating(x)
+    positive = x > 0
+    return ops.where(positive, x, ops.expm1(ops.where(positive, 0, x) / alpha) * alpha)
+
+
+def selu(x: Any) -> Tensor:
+    """ELU, scaled so that it keeps a mean of 0 and a variance of 1.
+
+    >>> round(nn.activations.selu(1.0).item(), 4)
+    1.0507
+    """
+    return elu(x, SELU_ALPHA) * SELU_SCALE
+
+
+def exp(x: Any) -> Tensor:
+    """`e ** x`.
+
+    >>> nn.activations.exp(0.0).item()
+    1.0
+    """
+    return ops.exp(floating(x))
+
+
+def tanh(x: Any) -> Tensor:
+    """The hyperbolic tangent.
+
+    >>> nn.activations.tanh([0.0, 50.0]).tolist()
+    [0.0, 1.0]
+    """
+    return ops.tanh(floating(x))
+
+
+def sigmoid(x: Any) -> Tensor:
+    """`1 / (1 + exp(-x))`.
+
+    >>> nn.activations.sigmoid(0.0).item()
+    0.5
+    """
+    return ops.sigmoid(floating(x))
+
+
+def silu(x: Any) -> Tensor:
+    """`x * sigmoid(x)`, also known as swish.
+
+    >>> nn.activations.silu([0.0, 50.0]).tolist()
+    [0.0, 50.0]
+    """
+    x = floating(x)
+    return x * ops.sigmoid(x)
+
+
+def gelu(x: Any, approximate: bool = False) -> Tensor:
+    """`x` times the normal distribution function of `x`; `approximate` gives the tanh form.
+
+    >>> round(nn.activations.gelu(1.0).item(), 4)
+    0.8413
+    """
+    x = floating(x)
+    if not approximate:
+        # erfc keeps the left tail, which 1 + erf would cancel away.
+        return x * (ops.erfc(x * -math.sqrt(0.5)) * 0.5)
+    # (1 + tanh(u)) / 2 is sigmoid(2u). It has saturated long before the cube could overflow.
+    held = _clamp(x, -30, 30)
+    return x * ops.sigmoid(held * (1 + held * held * 0.044715) * math.sqrt(8 / math.pi))
+
+
+def softplus(x: Any) -> Tensor:
+    """`log(1 + exp(x))`, without overflow.
+
+    >>> nn.activations.softplus(1000.0).item()
+    1000.0
+    """
+    x = floating(x)
+    positive = x > 0
+    return ops.where(positive, x, 0) + ops.log1p(ops.exp(ops.where(positive, -x, x)))
+
+
+def log_sigmoid(x: Any) -> Tensor:
+    """`log(sigmoid(x))`, without underflow.
+
+    >>> nn.activations.log_sigmoid(-1000.0).item()
+    -1000.0
+    """
+    return -softplus(-floating(x))
+
+
+def mish(x: Any) -> Tensor:
+    """`x * tanh(softplus(x))`.
+
+    >>> round(nn.activations.mish(1.0).item(), 4)
+    0.8651
+    """
+    x = floating(x)
+    return x * ops.tanh(softplus(x))
+
+
+def softsign(x: Any) -> Tensor:
+    """`x / (1 + |x|)`.
+
+    >>> nn.activations.softsign([-1.0, 3.0]).tolist()
+    [-0.5, 0.75]
+    """
+    x = floating(x)
+    return x / (1 + ops.abs(x))
+
+
+def hard_tanh(x: Any) -> Tensor:
+    """`x` held between -1 and 1. The gradient at both ends is 0.
+
+    >>> nn.activations.hard_tanh([-3.0, 0.5]).tolist()
+    [-1.0, 0.5]
+    """
+    return _clamp(ops.asarray(x), -1, 1)
+
+
+def hard_sigmoid(x: Any) -> Tensor:
+    """`x / 6 + 1 / 2`, held between 0 and 1.
+
+    >>> nn.activations.hard_sigmoid([-4.0, 0.0, 3.0]).tolist()
+    [0.0, 0.5, 1.0]
+    """
+    return relu6(floating(x) + 3) / 6
+
+
+def hard_silu(x: Any) -> Tensor:
+    """`x * hard_sigmoid(x)`, also known as hard swish.
+
+    >>> nn.activations.hard_silu([1.5, 4.0]).tolist()
+    [1.125, 4.0]
+    """
+    x = floating(x)
+    return x * hard_sigmoid(x)
+
+
+def softmax(x: Any, axis: int | tuple[int, ...] = -1) -> Tensor:
+    """`exp(x)`, scaled to sum to 1 along `axis`. Half types are computed in float32.
+
+    >>> nn.activations.softmax([1000.0, 1000.0]).tolist()
+    [0.5, 0.5]
+    """
+    x = floating(x)
+    powers = ops.exp(_below_zero(widened(x), axis))
+    # One division a row: neither this nor its gradient divides per element.
+    return ops.astype(powers * (1 / ops.sum(powers, axis=axis, keepdims=True)), x.dtype)
+
+
+def log_softmax(x: Any, axis: int | tuple[int, ...] = -1) -> Tensor:
+    """`log(softmax(x))`, without underflow. Half types are computed in float32.
+
+    >>> nn.activations.log_softmax([0.0, 1000.0]).tolist()
+    [-1000.0, 0.0]
+    """
+    x = floating(x)
+    shifted = _below_zero(widened(x), axis)
+    total = ops.sum(ops.exp(shifted), axis=axis, keepdims=True)
+    return ops.astype(shifted - ops.log(total), x.dtype)
+
+
+def _below_zero(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
+    # The shift cancels in the result, so a gradient through it would be work that sums to zero.
+    return x - ops.max(stop_gradient(x), axis=axis, keepdims=True)
+
+
+def _clamp(x: Tensor, low: int, high: int) -> Tensor:
+    return ops.where(x <= low, low, ops.where(x >= high, high, x))
+
+
+BY_NAME: dict[str, Activation] = {name: globals()[name] for name in __all__ if name != "get"}
+
+
+def get(activation: str | Activation | None) -> Activation:
+    """The activation with this name. A function is returned as it is, and None gives `linear`.
+
+    >>> nn.activations.get("relu") is nn.activations.relu
+    True
+    """
+    if activation is None:
+        return linear
+    if isinstance(activation, str):
+        if activation not in BY_NAME:
+            raise unknown_name("activation", activation, BY_NAME)
+        return BY_NAME[activation]
+    if not callable(activation):
+        raise DTypeError(
+            f"An activation is a name such as 'relu', or a function, but got {activation!r}."
+        )
+    return activation
