@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.backends.numpy import elementwise, layout, reductions
+from ranvier.backends.numpy import elementwise, layout, linalg, reductions
 from ranvier.backends.numpy.kernel import Array, Kernel
 from ranvier.core.backend import Backend
 from ranvier.core.primitive import Primitive
@@ -13,6 +13,7 @@ from ranvier.core.primitive import Primitive
 KERNELS: dict[str, Kernel] = {
     **elementwise.KERNELS,
     **layout.KERNELS,
+    **linalg.KERNELS,
     **reductions.KERNELS,
 }
 
