@@ -1,0 +1,44 @@
+"""A small typed builder of LLVM IR: values with operators, pointers, loops and branches."""
+
+from ranvier.backends.native.ir.function import Function, Module, Variable
+from ranvier.backends.native.ir.memory import Pointer, lookup
+from ranvier.backends.native.ir.values import (
+    Index,
+    Operand,
+    Value,
+    any_lane,
+    bitcast,
+    cast,
+    copysign,
+    floor,
+    fma,
+    maximum,
+    minimum,
+    rint,
+    select,
+    shuffle,
+    sqrt,
+)
+
+__all__ = [
+    "Function",
+    "Index",
+    "Module",
+    "Operand",
+    "Pointer",
+    "Value",
+    "Variable",
+    "any_lane",
+    "bitcast",
+    "cast",
+    "copysign",
+    "floor",
+    "fma",
+    "lookup",
+    "maximum",
+    "minimum",
+    "rint",
+    "select",
+    "shuffle",
+    "sqrt",
+]

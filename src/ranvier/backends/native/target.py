@@ -1,0 +1,128 @@
+"""The CPU that code is compiled for, and the number of threads it may use."""
+
+import functools
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from ranvier.core.errors import ArgumentError, BackendError, unknown_name
+
+MAX_THREADS = 256
+
+_AVX2 = "avx avx2 fma bmi bmi2"
+_AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
+
+# LLVM aborts the process on a name it does not know, so only these and the host's are passed on.
+# Each group of names comes with the features that the host needs to stand in for them.
+_CPUS = {
+    "x86_64": {
+        "x86-64": "",
+        "x86-64-v2 nehalem westmere": "sse4.2",
+        "sandybridge ivybridge": "avx",
+        "x86-64-v3 haswell broadwell skylake alderlake znver1 znver2 znver3": _AVX2,
+        "x86-64-v4 skylake-avx512 cascadelake": _AVX512,
+        "icelake-client icelake-server znver4": f"{_AVX512} avx512vbmi2",
+        "znver5": f"{_AVX512} avx512vp2intersect",
+        "sapphirerapids emeraldrapids graniterapids": f"{_AVX512} avx512fp16",
+    },
+    "aarch64": {
+        "generic cortex-a53 cortex-a57 cortex-a72": "",
+        "cortex-a76 neoverse-n1": "lse",
+    },
+}
+
+
+class Target(NamedTuple):
+    """What the generated code depends on, besides the graph. None of it changes a result."""
+
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+    threads: int
+
+    @property
+    def is_x86(self) -> bool:
+        """Whether this is x86-64, and not AArch64."""
+        return self.triple.startswith("x86_64")
+
+
+@functools.cache
+def current_target() -> Target:
+    """The target that `RANVIER_CPU` and `RANVIER_THREADS` choose. They are read once."""
+    return make_target(os.environ.get("RANVIER_CPU") or None, _thread_count())
+
+
+def make_target(cpu: str | None, threads: int) -> Target:
+    """The target for an LLVM CPU name, or for the host if it is None."""
+    triple = llvm.get_process_triple()
+    architecture = triple.partition("-")[0].replace("arm64", "aarch64")
+    if architecture not in _CPUS:
+        raise BackendError(
+            f"The native backend compiles for x86-64 and AArch64, and this is {architecture}. "
+            "Set RANVIER_BACKEND to numpy or xla."
+        )
+    host, host_cpu = _host_features(), llvm.get_host_cpu_name()
+    if cpu is None or cpu == host_cpu:
+        cpu, usable = host_cpu, {name for name, present in host.items() if present}
+    else:
+        needs = {n: wanted for names, wanted in _CPUS[architecture].items() for n in names.split()}
+        if cpu not in needs:
+            raise unknown_name("RANVIER_CPU", cpu, {*needs, host_cpu})
+        usable = set(needs[cpu].split())
+        if missing := sorted(name for name in usable if not host.get(name)):
+            raise BackendError(
+                f"RANVIER_CPU={cpu} needs {', '.join(missing)}, which this {host_cpu} lacks. "
+                "Name an older CPU, or unset the variable."
+            )
+    # Whatever the name implies, LLVM is told not to use a feature that the host lacks.
+    flags = [f"+{name}" for name in sorted(usable)]
+    flags += [f"-{name}" for name, present in sorted(host.items()) if not present]
+    vector_bytes = 64 if "avx512vl" in usable else 32 if "avx" in usable else 16
+    registers = 32 if vector_bytes == 64 or architecture == "aarch64" else 16
+    return Target(triple, cpu, ",".join(flags), vector_bytes, registers, threads)
+
+
+def _host_features() -> dict[str, bool]:
+    try:
+        return dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # Some systems do not tell, and then the CPU's name has to do.
+        return {}
+
+
+def _thread_count() -> int:
+    setting = os.environ.get("RANVIER_THREADS")
+    if not setting:
+        return min(usable_cores(), MAX_THREADS)
+    if not (setting.isdecimal() and 1 <= int(setting) <= MAX_THREADS):
+        raise ArgumentError(
+            f"RANVIER_THREADS is {setting!r}. Set it to a number from 1 to {MAX_THREADS}, "
+            "or unset it to use every core."
+        )
+    return int(setting)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may use, by its affinity and its container's CPU quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    groups = root / "sys/fs/cgroup"
+    memberships = [line.split(":", 2) for line in _words(root / "proc/self/cgroup")]
+    own = {Path(fields[-1].lstrip("/")) for fields in memberships} | {Path()}
+    for path in {folder for leaf in own for folder in (leaf, *leaf.parents)}:
+        version_1 = [groups / "cpu" / path / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+        limit = _words(groups / path / "cpu.max") or [w for f in version_1 for w in _words(f)]
+        if len(limit) == 2 and all(word.isdecimal() and int(word) for word in limit):
+            cores = min(cores, math.ceil(int(limit[0]) / int(limit[1])))
+    return cores
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
