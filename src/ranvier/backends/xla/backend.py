@@ -1,0 +1,97 @@
+"""Devices, data and un-jitted operations on XLA."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+from numpy.typing import NDArray
+
+from ranvier.backends.xla import disk_cache
+from ranvier.backends.xla.program import Program, XlaExecutable, translated
+from ranvier.core import primitives
+from ranvier.core.backend import Backend, Executable
+from ranvier.core.cache import BoundedCache
+from ranvier.core.graph import Equation, Graph, Var, params_key
+from ranvier.core.primitive import Primitive
+from ranvier.core.spec import Spec
+
+
+class XlaBackend(Backend):
+    """Runs graphs on this process's JAX devices.
+
+    A buffer is a `jax.Array`, except that a scalar may stay a NumPy array: it is then sent with
+    the call that uses it, and constants of different values share one program.
+    """
+
+    on_host = False
+
+    def __init__(self) -> None:
+        self._shardings: dict[str, Sharding] = {}
+        for platform in dict.fromkeys((jax.default_backend(), "cpu")):
+            for number, device in enumerate(jax.local_devices(backend=platform)):
+                placed = jax.device_put(np.zeros(0, np.uint8), device)
+                self._shardings[f"{platform}:{number}"] = placed.sharding
+        self._programs: BoundedCache[object, Program] = BoundedCache(2048)
+
+    def devices(self) -> list[str]:
+        return [f"{self.name}:{device}" for device in self._shardings]
+
+    def resolve(self, device: str) -> str | None:
+        matches = (name for name in self.devices() if f"{name}:".startswith(f"{device}:"))
+        return next(matches, None)
+
+    def put(self, array: NDArray[Any], device: str) -> Any:
+        # On the CPU, JAX takes over the memory of an aligned array instead of copying it.
+        private = array.copy()
+        if not array.ndim:
+            return private
+        with jax.enable_x64(True):
+            return jax.device_put(private, self._sharding(device))
+
+    def get(self, buffer: Any) -> NDArray[Any]:
+        try:
+            return np.asarray(buffer)
+        except jax.errors.JaxRuntimeError as error:
+            raise translated(error) from error
+
+    def wait(self, buffer: Any) -> None:
+        try:
+            if isinstance(buffer, jax.Array):
+                buffer.block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            raise translated(error) from error
+
+    def run(
+        self, primitive: Primitive, buffers: Sequence[Any], params: Mapping[str, Any], device: str
+    ) -> Sequence[Any]:
+        if primitive is primitives.full:
+            spec = params["spec"]
+            scalar = np.asarray(params["value"], spec.dtype)
+            if not spec.ndim:
+                return [scalar]
+            return self.run(primitives.broadcast, [scalar], {"shape": spec.shape}, device)
+        types = tuple([(buffer.shape, buffer.dtype) for buffer in buffers])
+        key = (primitive, types, params_key(params), device)
+        program = self._programs.get(key)
+        if program is None:
+            graph = _graph_of(primitive, [Spec(*pair) for pair in types], params)
+            program = self._programs.put(key, Program(graph, self._sharding(device)))
+        return program(buffers)
+
+    def compile(self, graph: Graph, device: str) -> Executable:
+        return XlaExecutable(graph, device, self._sharding(device))
+
+    def describe(self) -> dict[str, str]:
+        return {"JAX": jax.__version__, "cache": disk_cache.folder()}
+
+    def _sharding(self, device: str) -> Sharding:
+        return self._shardings[device.partition(":")[2]]
+
+
+def _graph_of(primitive: Primitive, specs: Sequence[Spec], params: Mapping[str, Any]) -> Graph:
+    inferred = primitive.infer(*specs, **params)
+    inputs = tuple(map(Var, specs))
+    outputs = tuple(map(Var, [inferred] if isinstance(inferred, Spec) else inferred))
+    return Graph(inputs, [Equation(primitive, inputs, outputs, params)], outputs)

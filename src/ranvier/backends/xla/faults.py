@@ -1,0 +1,60 @@
+"""Index checks in compiled code.
+
+XLA cannot raise. So a graph that checks indices carries a record of its first fault through every
+loop and branch, and returns it with its outputs; the host reads it once, when the call is over.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ranvier.backends.xla.rule import Array
+from ranvier.core import dtypes
+from ranvier.core.dtypes import DType
+from ranvier.core.errors import index_out_of_range
+
+
+class _Check(NamedTuple):
+    what: str
+    size: int
+    wrap: bool
+    dtype: DType
+
+
+class Faults:
+    """The checks of one graph.
+
+    While the graph is lowered, `record` is the fault so far: the number of the check that failed,
+    counted from 1, and the index that failed it. Both are 0 while all is well.
+    """
+
+    def __init__(self) -> None:
+        self.checks: list[_Check] = []
+        self.record: Array | None = None
+
+    def current(self) -> Array:
+        """The record, which before the first check is clean."""
+        return jnp.zeros(2, dtypes.int64) if self.record is None else self.record
+
+    def check_index(self, index: Array, *, size: int, wrap: bool, what: str) -> Array:
+        """The lowering of `check_index`."""
+        wide = index.astype(dtypes.int64)
+        # An unsigned index that turns negative as int64 is too large, not one from the end.
+        least = -size if wrap and dtypes.KINDS[index.dtype] == "i" else 0
+        outside = ((wide < least) | (wide >= size)).ravel()
+        self.checks.append(_Check(what, size, wrap, index.dtype))
+        first = jnp.min(jnp.where(outside, jnp.arange(outside.size), outside.size))
+        value = lax.dynamic_index_in_dim(wide.ravel(), first, keepdims=False)
+        earlier = self.current()
+        is_first = (first < outside.size) & (earlier[0] == 0)
+        self.record = jnp.where(is_first, jnp.array([len(self.checks), value]), earlier)
+        return jnp.where(wide < 0, wide + size, wide) if least else wide
+
+    def raise_any(self, record: Array) -> None:
+        """Raise the error that a finished call's `record` describes, if there is one."""
+        number, value = np.asarray(record)
+        if number:
+            what, size, wrap, dtype = self.checks[number - 1]
+            raise index_out_of_range(what, int(value.astype(dtype)), size, wrap)

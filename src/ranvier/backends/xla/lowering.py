@@ -1,0 +1,45 @@
+"""A graph as a JAX computation."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from ranvier.backends.xla import elementwise, layout, reductions, sliding
+from ranvier.backends.xla.faults import Faults
+from ranvier.backends.xla.rule import Array, Rule
+from ranvier.core.errors import UnsupportedError
+from ranvier.core.graph import Equation, Graph, has_effects, nested_graphs
+
+RULES: dict[str, Rule] = {
+    **elementwise.RULES,
+    **layout.RULES,
+    **reductions.RULES,
+    **sliding.RULES,
+}
+
+
+class Lowering:
+    """Applies the rule for each primitive of a graph to JAX's tracers."""
+
+    def __init__(self) -> None:
+        self.faults = Faults()
+        self._rules: dict[str, Rule] = {**RULES, "check_index": self.faults.check_index}
+
+    def __call__(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
+        values = dict(zip(graph.inputs, arguments, strict=True))
+        for equation in graph.equations:
+            results = self._apply(equation, [values[var] for var in equation.inputs])
+            values.update(zip(equation.outputs, results, strict=True))
+        return [values[var] for var in graph.outputs]
+
+    def _apply(self, equation: Equation, operands: Sequence[Array]) -> Sequence[Array]:
+        name, params = equation.primitive.name, equation.params
+        specs = [var.spec for var in equation.outputs]
+        # No rule need think about empty results, many of which JAX refuses.
+        is_plain = not has_effects(equation) and not any(nested_graphs(params))
+        if is_plain and not any(spec.size for spec in specs):
+            return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
+        if name not in self._rules:
+            raise UnsupportedError(f"The xla backend has no rule for the primitive {name}.")
+        results = self._rules[name](*operands, **params)
+        return results if isinstance(results, list | tuple) else [results]

@@ -1,0 +1,89 @@
+"""A graph compiled by XLA, and the `Executable` that calls it with tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+from ranvier.backends.xla import disk_cache
+from ranvier.backends.xla.lowering import Lowering
+from ranvier.backends.xla.rule import Array
+from ranvier.core import tracing
+from ranvier.core.backend import Executable
+from ranvier.core.errors import AllocationError, BackendError
+from ranvier.core.graph import Graph
+from ranvier.core.tensor import Tensor
+
+# Otherwise XLA skips the rounding between two operations on a half type.
+_OPTIONS = {"xla_allow_excess_precision": False}
+
+
+class Program:
+    """Machine code for a graph. It takes buffers or NumPy arrays, and gives buffers."""
+
+    def __init__(self, graph: Graph, sharding: Sharding) -> None:
+        lowering = Lowering()
+        self._faults = lowering.faults
+
+        def ranvier_graph(*arguments: Array) -> tuple[list[Array], Array | None]:
+            outputs = lowering(graph, arguments)
+            record, self._faults.record = self._faults.record, None
+            return outputs, record
+
+        with jax.enable_x64(True), jax.disable_jit(False):
+            inputs = [
+                jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding)
+                for spec in graph.input_specs
+            ]
+            lowered = jax.jit(ranvier_graph, out_shardings=sharding).lower(*inputs)
+            self.compiled = lowered.compile(_OPTIONS)
+
+    def __call__(self, buffers: Sequence[Any]) -> list[Array]:
+        try:
+            with jax.enable_x64(True):
+                outputs, record = self.compiled(*buffers)
+            if record is not None:
+                self._faults.raise_any(record)
+        except jax.errors.JaxRuntimeError as error:
+            raise translated(error) from error
+        return outputs  # type: ignore[no-any-return]
+
+
+class XlaExecutable(Executable):
+    """A whole graph as one XLA program, kept in the disk cache."""
+
+    def __init__(self, graph: Graph, device: str, sharding: Sharding) -> None:
+        hits = disk_cache.counts.hits
+        with disk_cache.enabled():
+            self._program = Program(graph, sharding)
+        self.from_disk = disk_cache.counts.hits > hits
+        self._device = device
+        self._specs = graph.output_specs
+
+    def __call__(self, arguments: Sequence[Tensor], placement: str | None) -> list[Tensor]:
+        device = self._device
+        buffers = [x._buffer if x._placement == device else _from_host(x) for x in arguments]
+        outputs = self._program(buffers)
+        return [Tensor(spec, data, device) for spec, data in zip(self._specs, outputs, strict=True)]
+
+    def explain(self) -> str:
+        text = self._program.compiled.as_text()
+        return f"{self._device} runs this as one program, which XLA optimised to:\n{text}"
+
+
+def _from_host(tensor: Tensor) -> Any:
+    """An argument that the call itself sends, in a fifth of the time that `device_put` takes."""
+    if isinstance(tensor, tracing.Tracer):
+        raise tracing.leaked(tensor)
+    # XLA may read it in place after the call has returned, when its owner may be changing it.
+    return tensor._host_array().copy()
+
+
+def translated(error: Exception) -> Exception:
+    """Ranvier's error for one of XLA's."""
+    if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+        return AllocationError(
+            f"The device has too little memory. Check the shapes, or use smaller batches. {error}"
+        )
+    return BackendError(f"XLA failed while it ran a program: {error}")

@@ -1,0 +1,148 @@
+"""Reductions, matrix products and convolutions."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ranvier.backends.xla.rule import Array, Rule, widened
+from ranvier.core import dtypes
+from ranvier.core.primitives.layout import Axes
+from ranvier.core.primitives.products import Geometry
+from ranvier.core.primitives.reductions import identity
+from ranvier.core.spec import Shape
+
+# By default GPUs and TPUs round float32 factors to 11 or 8 bits.
+_PRECISION = lax.Precision.HIGHEST
+
+_CUMULATIVE = {"add": lax.cumsum, "mul": lax.cumprod, "max": lax.cummax, "min": lax.cummin}
+
+
+def reduce(x: Array, *, op: str, axes: Axes, first: bool = False) -> Array:
+    combine = getattr(
+        lax, {"max": "bitwise_or", "min": "bitwise_and"}[op] if x.dtype == bool else op
+    )
+    result: Array = lax.reduce(x, np.asarray(identity(op, x.dtype), x.dtype), combine, axes)
+    return result
+
+
+def cumulative(x: Array, *, op: str, axis: int) -> Array:
+    numbers = x.astype(dtypes.uint8) if x.dtype == bool else x
+    return _CUMULATIVE[op](numbers, axis).astype(x.dtype)
+
+
+def dot(a: Array, b: Array) -> Array:
+    batch = range(a.ndim - 2)
+    axes = (((a.ndim - 1,), (b.ndim - 2,)), (batch, batch))
+    total = dtypes.float32 if a.dtype in dtypes.HALVES else a.dtype
+    return lax.dot_general(a, b, axes, _PRECISION, total).astype(a.dtype)
+
+
+def conv(image: Array, kernel: Array, *, geometry: Geometry) -> Array:
+    if not image.size or not kernel.size:
+        return jnp.zeros((len(image), *geometry.positions, kernel.shape[-1]), image.dtype)
+    return _convolve(
+        image,
+        kernel,
+        geometry.padding,
+        strides=geometry.strides,
+        dilation=geometry.dilation,
+        groups=geometry.groups,
+    )
+
+
+def conv_image_grad(output: Array, kernel: Array, *, geometry: Geometry) -> Array:
+    groups, (ins, outs) = geometry.groups, kernel.shape[-2:]
+    if not output.size:
+        return jnp.zeros((len(output), *geometry.size, groups * ins), output.dtype)
+    flipped = lax.rev(kernel, range(kernel.ndim - 2))
+    by_group = flipped.reshape(*geometry.window, ins, groups, outs // groups)
+    swapped = by_group.swapaxes(-3, -1).reshape(*geometry.window, outs // groups, groups * ins)
+    padding = [
+        (reach - 1 - low, size + low - covered)
+        for reach, (low, _), size, covered in zip(
+            _spans(geometry.window, geometry.dilation),
+            geometry.padding,
+            geometry.size,
+            _spans(geometry.positions, geometry.strides),
+            strict=True,
+        )
+    ]
+    return _convolve(
+        output, swapped, padding, spread=geometry.strides, dilation=geometry.dilation, groups=groups
+    )
+
+
+def conv_kernel_grad(image: Array, output: Array, *, geometry: Geometry) -> Array:
+    """The image convolved with the output, where the batch plays the part of the channels."""
+    groups, ins = geometry.groups, image.shape[-1] // geometry.groups
+    if not image.size or not output.size:
+        return jnp.zeros((*geometry.window, ins, output.shape[-1]), image.dtype)
+    by_group = image.reshape(len(image), *geometry.size, groups, ins)
+    rows = jnp.moveaxis(by_group, (-1, 0), (0, -1)).reshape(ins, *geometry.size, -1)
+    padding = [
+        (low, reach + covered - 1 - size - low)
+        for reach, (low, _), size, covered in zip(
+            _spans(geometry.window, geometry.dilation),
+            geometry.padding,
+            geometry.size,
+            _spans(geometry.positions, geometry.strides),
+            strict=True,
+        )
+    ]
+    result = _convolve(
+        rows,
+        jnp.moveaxis(output, 0, -2),
+        padding,
+        strides=geometry.dilation,
+        dilation=geometry.strides,
+        groups=groups,
+    )
+    return jnp.moveaxis(result, 0, -2)
+
+
+def _spans(counts: Shape, steps: Axes) -> list[int]:
+    return [(count - 1) * step + 1 for count, step in zip(counts, steps, strict=True)]
+
+
+def _convolve(
+    image: Array,
+    kernel: Array,
+    padding: Sequence[tuple[int, int]],
+    *,
+    dilation: Axes,
+    groups: int,
+    strides: Axes | None = None,
+    spread: Axes | None = None,
+) -> Array:
+    """A channels-last convolution.
+
+    The gradients move their axes into this layout, although XLA accepts any. On the CPU it has a
+    fast kernel for this one alone, and converts the others only outside loops: inside one, they
+    run 25 times slower and round differently.
+    """
+    rank = image.ndim - 2
+    pixels = (0, rank + 1, *range(1, rank + 1))
+    layout = lax.ConvDimensionNumbers(pixels, (rank + 1, rank, *range(rank)), pixels)
+    return lax.conv_general_dilated(
+        image,
+        kernel,
+        strides or (1,) * rank,
+        padding,
+        spread,
+        dilation,
+        layout,
+        groups,
+        precision=_PRECISION,
+    )
+
+
+RULES: dict[str, Rule] = {
+    "reduce": widened(reduce),
+    "cumulative": widened(cumulative),
+    "dot": dot,
+    "conv": widened(conv),
+    "conv_image_grad": widened(conv_image_grad),
+    "conv_kernel_grad": widened(conv_kernel_grad),
+}
