@@ -40,7 +40,7 @@ def binary_paired(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
     """As `paired`. A label below 0 or above 1 is an IndexError."""
     true, pred = paired(y_true, y_pred)
     stray = ops.where(true < 0, ops.floor(true), ops.where(true > 1, ops.ceil(true), 0))
-    zero = check_index(ops.astype(stray, dtypes.int32), size=2, wrap=False, what="binary label")
+    zero = check_index(ops.astype(stray, dtypes.int64), size=2, wrap=False, what="binary label")
     # Using the check's result keeps it in a compiled graph.
     return true + ops.astype(zero, true.dtype), pred
 
@@ -80,7 +80,7 @@ def class_indices(y_true: Any, scores: Tensor) -> Tensor:
 def checked_labels(labels: Tensor, classes: int) -> Tensor:
     """Labels of any dtype as integers. All but the whole numbers below `classes` are refused."""
     what = "label"
-    if labels.dtype.kind not in "biu":
+    if dtypes.is_floating(labels.dtype):
         labels = ops.where(labels == ops.floor(labels), labels, -1)
         what = "label (-1 stands for any fraction or NaN)"
     checked: Tensor = check_index(

@@ -58,7 +58,7 @@ class Initializer(ABC):
 
     def __call__(self, key: Tensor, shape: Sequence[int], dtype: Any = dtypes.float32) -> Tensor:
         # Half types are drawn in float32 and rounded once.
-        working = dtypes.float64 if dtype == dtypes.float64 else dtypes.float32
+        working = dtypes.promote(dtypes.as_dtype(dtype), dtypes.float32)
         return ops.astype(self._draw(key, tuple(shape), working), dtype)
 
     @abstractmethod

@@ -22,12 +22,10 @@ from ranvier.nn.losses._regression import (
 )
 
 # The names that are repeated with `as` serve the training loop, and are not public.
-from ranvier.nn.losses._selection import describe as describe
 from ranvier.nn.losses._selection import get
 from ranvier.nn.losses._selection import logits_form as logits_form
 from ranvier.nn.losses._selection import mean_and_weight as mean_and_weight
 from ranvier.nn.losses._selection import name_of as name_of
-from ranvier.nn.losses._selection import structure as structure
 from ranvier.nn.losses._selection import takes_logits as takes_logits
 from ranvier.nn.losses._selection import to_probabilities as to_probabilities
 

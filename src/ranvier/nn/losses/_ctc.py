@@ -55,7 +55,7 @@ def connectionist_temporal_classification(
     else:
         used = _within("label length", label_lengths, batch, labels.shape[1])
     labels = checked_labels(ops.where(used, labels, blank), classes)
-    running = ops.ones((batch, frames), dtype=dtypes.bool)
+    running = ops.ones((batch, frames), dtype=dtypes.bool_)
     if input_lengths is not None:
         running = _within("input length", input_lengths, batch, frames)
         logits = ops.where(running[..., None], logits, 0)

@@ -2,10 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
@@ -84,20 +82,6 @@ def name_of(loss: str | Loss) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__name__", type(function).__name__)
-
-
-def describe(loss: str | Loss) -> dict[str, Any]:
-    """The loss's name and options as JSON data that is the same in every process."""
-    function, keywords = unwrap(get(loss))
-    if isinstance(function, functools.partial):
-        keywords = {"args": function.args} | function.keywords | keywords
-    return {"name": name_of(loss), "options": _plain(keywords)}
-
-
-def structure(loss: str | Loss) -> Hashable:
-    """A key that is equal for losses that trace to the same graph, such as equal partials."""
-    function, keywords = unwrap(get(loss))
-    return function, _frozen(keywords)
 
 
 def takes_logits(loss: str | Loss) -> bool:
@@ -188,26 +172,3 @@ def _row_by_row(function: Loss, y_true: Any, y_pred: Any) -> Tensor:
     """The loss of each example, from a function that only gives a batch's mean."""
     batches_of_one = tree.map(lambda x: ops.asarray(x)[:, None], (y_true, y_pred))
     return widened(vmap(function)(*batches_of_one))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    return name_of(value) if callable(value) else type(value).__name__
-
-
-def _frozen(value: Any) -> Hashable:
-    if isinstance(value, Tensor | np.ndarray):
-        return value.dtype, value.shape, np.asarray(value).tobytes()
-    if isinstance(value, Mapping):
-        return frozenset((key, _frozen(item)) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return tuple(_frozen(item) for item in value)
-    # A new object equals no other, so an option that cannot be compared is never taken for another.
-    return value if isinstance(value, Hashable) else object()

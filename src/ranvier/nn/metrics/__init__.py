@@ -1,0 +1,43 @@
+"""Metrics: `f(y_true, y_pred, *, sample_weight=None)` gives a float64 scalar, as scikit-learn does.
+
+In a loop each is that of the whole epoch, whatever the batches. Set options with
+`functools.partial`.
+"""
+
+from ranvier.nn.metrics._accuracy import accuracy, top_k_categorical_accuracy
+from ranvier.nn.metrics._confusion import (
+    f1,
+    false_negatives,
+    false_positives,
+    precision,
+    recall,
+    sensitivity,
+    specificity,
+    true_negatives,
+    true_positives,
+)
+from ranvier.nn.metrics._metric import Metric
+from ranvier.nn.metrics._ranking import auc, average_precision
+from ranvier.nn.metrics._regression import mean_absolute_error, r2, root_mean_squared_error
+from ranvier.nn.metrics._selection import get
+
+__all__ = [
+    "Metric",
+    "accuracy",
+    "auc",
+    "average_precision",
+    "f1",
+    "false_negatives",
+    "false_positives",
+    "get",
+    "mean_absolute_error",
+    "precision",
+    "r2",
+    "recall",
+    "root_mean_squared_error",
+    "sensitivity",
+    "specificity",
+    "top_k_categorical_accuracy",
+    "true_negatives",
+    "true_positives",
+]

@@ -1,0 +1,90 @@
+"""How often a classifier is right."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ranvier import ops
+from ranvier.core import dtypes
+from ranvier.core.errors import ArgumentError
+from ranvier.core.tensor import Tensor
+from ranvier.nn._targets import binary_paired, class_indices, class_scores, one_hot
+from ranvier.nn.metrics._metric import WeightedMean, weighted_sums
+
+
+def is_binary(y_pred: Any, multilabel: bool) -> bool:
+    """Whether each prediction is a yes or no of its own, and not one class's share."""
+    shape = ops.asarray(y_pred).shape
+    return multilabel or len(shape) < 2 or shape[-1] == 1
+
+
+@dataclass(frozen=True)
+class Accuracy(WeightedMean):
+    name = "accuracy"
+    mode = "max"
+    wants_probabilities = True
+
+    threshold: float = 0.5
+    multilabel: bool = False
+
+    def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
+        if is_binary(y_pred, self.multilabel):
+            true, pred = binary_paired(y_true, y_pred)
+            right = (pred > self.threshold) == (true > 0.5)
+        else:
+            scores = class_scores(y_pred)
+            right = ops.argmax(scores, axis=-1) == class_indices(y_true, scores)
+        return weighted_sums(right, sample_weight)
+
+
+@dataclass(frozen=True)
+class TopK(WeightedMean):
+    name = "top_k_categorical_accuracy"
+    mode = "max"
+
+    k: int = 5
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.k, int) and self.k >= 1):
+            raise ArgumentError(f"k must be an integer of at least 1, but got {self.k!r}.")
+
+    def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
+        scores = class_scores(y_pred)
+        labels, classes = class_indices(y_true, scores), scores.shape[-1]
+        is_label = one_hot(labels, classes, dtypes.bool_)
+        own = ops.sum(ops.where(is_label, scores, 0), axis=-1, keepdims=True)
+        # Counting the classes that do not beat the label needs no sort, and a NaN is never right.
+        beaten = (scores < own) | ((scores == own) & (ops.arange(classes) <= labels[..., None]))
+        right = ops.sum(ops.astype(beaten, dtypes.int64), axis=-1) > max(classes - self.k, 0)
+        return weighted_sums(right, sample_weight)
+
+
+def accuracy(
+    y_true: Any,
+    y_pred: Any,
+    *,
+    threshold: float = 0.5,
+    multilabel: bool = False,
+    sample_weight: Any = None,
+) -> Tensor:
+    """The share of examples whose highest score is at the label, a class index or a one-hot row.
+
+    A single output is a yes where it is above `threshold`. With `multilabel` each output is one,
+    and each counts on its own.
+
+    >>> nn.metrics.accuracy([0, 1], [[0.7, 0.2, 0.1], [0.1, 0.1, 0.8]]).item()
+    0.5
+    """
+    return Accuracy(threshold, multilabel)(y_true, y_pred, sample_weight)
+
+
+def top_k_categorical_accuracy(
+    y_true: Any, y_pred: Any, *, k: int = 5, sample_weight: Any = None
+) -> Tensor:
+    """The share of examples whose label is among the `k` highest of `(..., classes)` scores.
+
+    Of equal scores the later class ranks higher, as in scikit-learn.
+
+    >>> nn.metrics.top_k_categorical_accuracy([1], [[0.7, 0.2, 0.1]], k=2).item()
+    1.0
+    """
+    return TopK(k)(y_true, y_pred, sample_weight)

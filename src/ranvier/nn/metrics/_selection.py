@@ -1,0 +1,73 @@
+"""From whatever a user calls a metric to a `Metric`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
+from ranvier.nn import losses
+from ranvier.nn.losses._selection import BY_NAME as LOSSES
+from ranvier.nn.losses._selection import built_in_name, unwrap
+from ranvier.nn.metrics import _accuracy, _confusion, _ranking, _regression
+from ranvier.nn.metrics._metric import FunctionMean, Metric
+
+# Each built-in function, and its running form at the defaults.
+_RUNNING: dict[Callable[..., Any], Any] = {
+    _accuracy.accuracy: _accuracy.Accuracy(),
+    _accuracy.top_k_categorical_accuracy: _accuracy.TopK(),
+    _regression.mean_absolute_error: _regression.MeanAbsoluteError(),
+    _regression.root_mean_squared_error: _regression.RootMeanSquaredError(),
+    _regression.r2: _regression.R2(),
+    **{getattr(_confusion, name): _confusion.Confusion(name) for name in _confusion.NAMES},
+    **{getattr(_ranking, name): _ranking.Ranking(name) for name in _ranking.NAMES},
+}
+_BY_NAME = LOSSES | {function.__name__: function for function in _RUNNING}
+_PROBABILITY_LOSSES = ("binary_cross_entropy", "categorical_cross_entropy", "kl_divergence")
+
+
+def get(
+    metric: str | Callable[..., Any] | Metric, loss: str | Callable[..., Any] | None = None
+) -> Metric:
+    """The `Metric` for a name, a function, a `functools.partial` with options, or a loss.
+
+    Built-in metrics give the figure of all batches together. Any other function is averaged by
+    example. If the model's `loss` is binary cross-entropy, `multilabel` is true by default.
+
+    >>> metric = nn.metrics.get("precision")
+    >>> state = metric.update(metric.init(), [1], [0.9])
+    >>> metric.result(metric.update(state, [0, 0, 0], [0.8, 0.7, 0.6])).item()
+    0.25
+    """
+    if isinstance(metric, Metric):
+        return metric
+    if isinstance(metric, str):
+        if metric not in _BY_NAME:
+            raise unknown_name("metric", metric, _BY_NAME)
+        metric = _BY_NAME[metric]
+    if isinstance(metric, type) or not callable(metric):
+        raise DTypeError(
+            "A metric is a name such as 'accuracy', a function of (y_true, y_pred), or an instance "
+            f"of nn.Metric, but got {metric!r}."
+        )
+    function, options = unwrap(metric)
+    running = next((form for known, form in _RUNNING.items() if known is function), None)
+    if running is not None:
+        return _with_options(running, options, loss)
+    name = built_in_name(metric)
+    if name is None:
+        return FunctionMean(metric, losses.name_of(metric).strip("<>"), None, False)
+    wants_probabilities = name in _PROBABILITY_LOSSES and not losses.takes_logits(metric)
+    return FunctionMean(metric, name, "min", wants_probabilities)
+
+
+def _with_options(running: Any, options: dict[str, Any], loss: Any) -> Metric:
+    known = {field.name for field in dataclasses.fields(running)} - {"name"}
+    if unknown := options.keys() - known:
+        raise ArgumentError(
+            f"The metric {running.name} has no option {min(unknown)!r}. "
+            f"Its options are: {', '.join(sorted(known)) or 'none'}."
+        )
+    if "multilabel" in known and loss is not None and built_in_name(loss) == "binary_cross_entropy":
+        options = {"multilabel": True} | options
+    configured: Metric = dataclasses.replace(running, **options)
+    return configured

@@ -1,0 +1,88 @@
+"""Gradient accumulation: several small batches that act as one big one."""
+
+from dataclasses import dataclass
+
+from ranvier import ops
+from ranvier.core import dtypes, tree
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Tree
+from ranvier.optim import _moments as moments
+from ranvier.optim._schedules import Schedule, ScheduleLike, as_schedule
+from ranvier.optim._settings import tunable, whole
+from ranvier.optim._transform import (
+    Context,
+    Transform,
+    as_transform,
+    map_leaves,
+    new_count,
+    scaled,
+)
+from ranvier.transforms import cond
+
+
+@dataclass(frozen=True, repr=False)
+class MultiSteps(Transform):
+    """Gather `every_k_schedule` gradients, then update once with `opt`. Updates are 0 in between.
+
+    `opt` gets their mean, weighted by the `weight` of each call to `update`, or with
+    `use_grad_mean=False` their plain sum. A trainer passes each batch's rows and sample weights, so
+    batches of 3, 3 and 2 act as one of 8. Decay, clipping and schedules inside `opt` tick once.
+    `every_k_schedule` is an integer, or a function of the number of updates that `opt` has made.
+
+    >>> optimizer = optim.MultiSteps(optim.sgd(1.0), 2)
+    >>> state = optimizer.init(rv.asarray(0.0))
+    >>> first, state = optimizer.update(rv.asarray(1.0), state, weight=3)
+    >>> second, state = optimizer.update(rv.asarray(5.0), state, weight=1)
+    >>> first.item(), second.item()
+    (0.0, -2.0)
+    """
+
+    opt: Transform = tunable()
+    every_k_schedule: ScheduleLike = tunable()
+    use_grad_mean: bool = True
+
+    def __post_init__(self) -> None:
+        every = self.every_k_schedule
+        every = every if callable(every) else whole("every_k_schedule", every, least=1)
+        object.__setattr__(self, "opt", as_transform(self.opt))
+        object.__setattr__(self, "every_k_schedule", as_schedule("every_k_schedule", every))
+
+    def _init(self, params: Tree) -> Tree:
+        return self._emptied(params, self.opt._init(params), new_count())
+
+    def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        weighted = scaled(grads, context.weight) if self.use_grad_mean else grads
+        memory = memory | {
+            "sum": map_leaves(ops.add, memory["sum"], weighted),
+            "weight": memory["weight"] + context.weight,
+            "gathered": memory["gathered"] + 1,
+        }
+
+        def emit(memory: Tree) -> tuple[Tree, Tree]:
+            total, weight = memory["sum"], memory["weight"]
+            if self.use_grad_mean:
+                total = scaled(total, 1 / ops.where(weight == 0, 1, weight))
+            whole_batch = context._replace(weight=weight)
+            updates, inner = self.opt._update(total, memory["inner"], whole_batch)
+            return updates, self._emptied(total, inner, memory["count"] + 1)
+
+        def wait(memory: Tree) -> tuple[Tree, Tree]:
+            return tree.map(ops.zeros_like, memory["sum"]), memory
+
+        assert isinstance(self.every_k_schedule, Schedule)
+        due = memory["gathered"] >= self.every_k_schedule._at(memory["count"])
+        result: tuple[Tree, Tree] = cond(due, emit, wait, memory)
+        return result
+
+    def _rate(self, memory: Tree) -> Tensor | None:
+        return self.opt._rate(memory["inner"])
+
+    @staticmethod
+    def _emptied(like: Tree, inner: Tree, count: Tensor) -> Tree:
+        return {
+            "sum": moments.filled_like(like),
+            "weight": ops.zeros((), dtype=dtypes.float64),
+            "gathered": new_count(),
+            "count": count,
+            "inner": inner,
+        }

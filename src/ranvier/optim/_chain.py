@@ -1,0 +1,44 @@
+"""Transforms in sequence."""
+
+from dataclasses import dataclass
+
+from ranvier.core.errors import ShapeError
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Tree
+from ranvier.optim._settings import tunable
+from ranvier.optim._transform import Context, Transform, as_transform
+
+
+@dataclass(frozen=True, repr=False)
+class Chain(Transform):
+    parts: tuple[Transform, ...] = tunable()
+
+    def _init(self, params: Tree) -> Tree:
+        return tuple(part._init(params) for part in self.parts)
+
+    def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        memories = []
+        for part, old in self._paired(memory):
+            grads, new = part._update(grads, old, context)
+            memories.append(new)
+        return grads, tuple(memories)
+
+    def _rate(self, memory: Tree) -> Tensor | None:
+        rates = (part._rate(own) for part, own in self._paired(memory))
+        return next((rate for rate in rates if rate is not None), None)
+
+    def _paired(self, memory: Tree) -> list[tuple[Transform, Tree]]:
+        if not (isinstance(memory, tuple | list) and len(memory) == len(self.parts)):
+            raise ShapeError(f"This state is from another optimizer than {self!r}. Call its init.")
+        return list(zip(self.parts, memory, strict=True))
+
+
+def chain(*transforms: Transform) -> Transform:
+    """Apply `transforms` in order, each to the updates of the one before.
+
+    >>> optimizer = optim.chain(optim.clip(1.0), optim.sgd(0.5))
+    >>> grads = rv.asarray([4.0, -0.5])
+    >>> optimizer.update(grads, optimizer.init(grads))[0].tolist()
+    [-0.5, 0.25]
+    """
+    return Chain(tuple(map(as_transform, transforms)))

@@ -1,0 +1,127 @@
+"""Transforms that limit or reshape gradients by their size."""
+
+from dataclasses import dataclass
+
+from ranvier import ops
+from ranvier.core import dtypes, tree
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Tree
+from ranvier.optim._settings import Number, constant, number, run_time, tunable
+from ranvier.optim._transform import Context, Scalar, Transform, map_leaves, scaled
+
+
+@dataclass(frozen=True, repr=False)
+class Clip(Transform):
+    max_delta: Number = tunable()
+
+    def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        limit = run_time(self.max_delta)
+        low, high = Scalar(-limit), Scalar(limit)
+        return tree.map(lambda grad: ops.clip(grad, low(grad), high(grad)), grads), memory
+
+
+@dataclass(frozen=True, repr=False)
+class ClipByGlobalNorm(Transform):
+    max_norm: Number = tunable()
+
+    def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        norm = _norm(grads)
+        within = norm <= self.max_norm
+        factor = ops.where(within, 1, self.max_norm / ops.where(within, 1, norm))
+        return scaled(grads, factor), memory
+
+
+@dataclass(frozen=True, repr=False)
+class ScaleByTrustRatio(Transform):
+    min_norm: float
+    trust_coefficient: float
+    eps: float
+
+    def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        def rescale(update: Tensor, param: Tensor) -> Tree:
+            wanted, size = (ops.maximum(_norm(x), self.min_norm) for x in (param, update))
+            unknown = (wanted == 0) | (size == 0)
+            ratio = self.trust_coefficient * wanted / ops.where(unknown, 1, size + self.eps)
+            return scaled(update, ops.where(unknown, 1, ratio))
+
+        return map_leaves(rescale, grads, context.require_params("The trust ratio")), memory
+
+
+@dataclass(frozen=True, repr=False)
+class Centralize(Transform):
+    def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        def center(grad: Tensor) -> Tensor:
+            inputs = tuple(range(grad.ndim - 1))
+            return grad - ops.mean(grad, axis=inputs, keepdims=True) if inputs else grad
+
+        return tree.map(center, grads), memory
+
+
+def global_norm(values: Tree) -> Tensor:
+    """The Euclidean norm of all leaves together, in float32 or wider. Its gradient at zero is 0.
+
+    >>> optim.global_norm({"a": rv.asarray([3.0]), "b": rv.asarray(4.0)}).item()
+    5.0
+    """
+    leaves = [ops.asarray(leaf) for leaf in tree.leaves(values)]
+    is_double = any(leaf.dtype == dtypes.float64 for leaf in leaves)
+    return ops.astype(_norm(leaves), dtypes.float64 if is_double else dtypes.float32)
+
+
+def _norm(values: Tree) -> Tensor:
+    # In float64 the square of a float32 neither overflows, just when clipping is needed, nor turns
+    # subnormal.
+    total = ops.zeros((), dtype=dtypes.float64)
+    for leaf in tree.leaves(values):
+        wide = ops.astype(leaf, dtypes.float64)
+        total = total + ops.sum(wide * wide)
+    return ops.where(total == 0, 0, ops.sqrt(ops.where(total == 0, 1, total)))
+
+
+def clip(max_delta: Number) -> Transform:
+    """Hold each element between `-max_delta` and `max_delta`.
+
+    >>> limit = optim.clip(1.0)
+    >>> grads = rv.asarray([0.5, -4.0])
+    >>> limit.update(grads, limit.init(grads))[0].tolist()
+    [0.5, -1.0]
+    """
+    return Clip(number("max_delta", max_delta, least=0))
+
+
+def clip_by_global_norm(max_norm: Number) -> Transform:
+    """Scale all gradients down together wherever their `global_norm` is above `max_norm`.
+
+    >>> limit = optim.clip_by_global_norm(2.5)
+    >>> grads = rv.asarray([3.0, 4.0])
+    >>> limit.update(grads, limit.init(grads))[0].tolist()
+    [1.5, 2.0]
+    """
+    return ClipByGlobalNorm(number("max_norm", max_norm, least=0))
+
+
+def scale_by_trust_ratio(
+    min_norm: float = 0.0, trust_coefficient: float = 1.0, eps: float = 0.0
+) -> Transform:
+    """Scale each leaf by `trust_coefficient * |parameter| / (|update| + eps)`.
+
+    Both norms are at least `min_norm`. Where either is 0, the update is left as it is.
+    """
+    return ScaleByTrustRatio(
+        constant("min_norm", min_norm, least=0),
+        constant("trust_coefficient", trust_coefficient),
+        constant("eps", eps, least=0),
+    )
+
+
+def centralize() -> Transform:
+    """Subtract from each kernel's gradient its mean over every axis but the last, the output's.
+
+    Vectors are left alone. Optax keeps the first axis instead.
+
+    >>> center = optim.centralize()
+    >>> grads = rv.asarray([[1.0, 10.0], [3.0, 30.0]])
+    >>> center.update(grads, center.init(grads))[0].tolist()
+    [[-1.0, -10.0], [1.0, 10.0]]
+    """
+    return Centralize()

@@ -1,0 +1,78 @@
+"""Transforms that multiply gradients by one number."""
+
+from dataclasses import dataclass
+
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Tree
+from ranvier.optim._schedules import Schedule, ScheduleLike, as_schedule
+from ranvier.optim._settings import Number, number, run_time, tunable
+from ranvier.optim._transform import Context, Transform, new_count, scaled
+
+
+@dataclass(frozen=True, repr=False)
+class Identity(Transform):
+    def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        return grads, memory
+
+
+@dataclass(frozen=True, repr=False)
+class Scale(Transform):
+    step_size: Number = tunable()
+
+    def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        return scaled(grads, run_time(self.step_size)), memory
+
+
+@dataclass(frozen=True, repr=False)
+class ScaleBySchedule(Transform):
+    schedule: Schedule = tunable()
+
+    def _init(self, params: Tree) -> Tree:
+        return {"count": new_count()}
+
+    def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        count = memory["count"]
+        return scaled(grads, self._factor(count, context)), {"count": count + 1}
+
+    def _factor(self, count: Tensor, context: Context) -> Tensor:
+        return self.schedule._at(count)
+
+
+@dataclass(frozen=True, repr=False)
+class ScaleByLearningRate(ScaleBySchedule):
+    flip_sign: bool
+
+    def _factor(self, count: Tensor, context: Context) -> Tensor:
+        rate = self.schedule._at(count) * context.rate_factor
+        return -rate if self.flip_sign else rate
+
+    def _rate(self, memory: Tree) -> Tensor:
+        return self.schedule._at(memory["count"])
+
+
+def identity() -> Transform:
+    """Leave gradients as they are."""
+    return Identity()
+
+
+def scale(step_size: Number) -> Transform:
+    """Multiply by `step_size`.
+
+    >>> double = optim.scale(2.0)
+    >>> double.update(rv.ones(2), double.init(rv.ones(2)))[0].tolist()
+    [2.0, 2.0]
+    """
+    return Scale(number("step_size", step_size))
+
+
+def scale_by_schedule(step_size_fn: ScheduleLike) -> Transform:
+    """Multiply by a schedule's value at the number of updates so far."""
+    return ScaleBySchedule(as_schedule("step_size_fn", step_size_fn))
+
+
+def scale_by_learning_rate(learning_rate: ScheduleLike, *, flip_sign: bool = True) -> Transform:
+    """Multiply by minus a number or schedule, so that updates go downhill.
+
+    This is the rate that `learning_rate` reads and that `scale_learning_rate` changes.
+    """
+    return ScaleByLearningRate(as_schedule("learning_rate", learning_rate, 0), bool(flip_sign))

@@ -1,0 +1,259 @@
+"""What a gradient transform is, and what its state holds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from ranvier import ops
+from ranvier.core import dtypes, tree
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Tree
+from ranvier.optim._settings import Number, Settings, number, run_time
+
+State: TypeAlias = dict[str, Any]
+
+
+class Context(NamedTuple):
+    """What one update knows beside its gradients."""
+
+    params: Tree
+    weight: Tensor
+    rate_factor: Tensor
+
+    def require_params(self, purpose: str) -> Tree:
+        """The parameters, which `purpose` cannot do without."""
+        if self.params is None:
+            raise ArgumentError(
+                f"{purpose} needs the parameters: call update(grads, state, params)."
+            )
+        return self.params
+
+
+@dataclass(frozen=True, repr=False)
+class Transform(Settings, ABC):
+    """A rule that turns gradients into updates. Every optimizer is one.
+
+    It is a frozen value: equal settings compare and hash equal. Its state is a plain tree of
+    tensors. Half-precision parameters get float32 moments and updates.
+
+    >>> optimizer = optim.sgd(0.5)
+    >>> params = {"w": rv.asarray([1.0, 2.0])}
+    >>> updates, state = optimizer.update({"w": rv.ones(2)}, optimizer.init(params), params)
+    >>> optim.apply_updates(params, updates)["w"].tolist()
+    [0.5, 1.5]
+    """
+
+    def init(self, params: Tree) -> State:
+        """The state before the first update of `params`."""
+        bound = self._bound(self._numbers())
+        return self.retune({"memory": bound._init(_wide(params)), "rate_factor": run_time(1.0)})
+
+    def update(
+        self, grads: Tree, state: State, params: Tree = None, *, weight: Number = 1.0
+    ) -> tuple[Tree, State]:
+        """`(updates, new_state)` for `grads`. Only `MultiSteps` reads `weight`."""
+        return self.advance(grads, self.retune(state), params, weight)
+
+    def advance(
+        self, grads: Tree, state: State, params: Tree = None, weight: Number = 1.0
+    ) -> tuple[Tree, State]:
+        """As `update`, but with the rates and limits in `state`, whatever this object's are.
+
+        So one trace of it serves every optimizer with an equal `structure()`.
+        """
+        bound = self._bound(_checked(state)["settings"])
+        context = Context(_wide(params), run_time(weight), state["rate_factor"])
+        updates, memory = bound._update(_wide(grads), state["memory"], context)
+        return updates, state | {"memory": memory, "scheduled_rate": bound._rate(memory)}
+
+    def retune(self, state: State) -> State:
+        """`state`, with this optimizer's rates and limits. Moments and counts are kept."""
+        settings = self._numbers()
+        rate = self._bound(settings)._rate(_checked(state)["memory"])
+        return state | {"settings": settings, "scheduled_rate": rate}
+
+    # A subclass defines the methods below. They run on a copy whose tunable numbers are tensors.
+
+    def _init(self, params: Tree) -> Tree:
+        """What this transform remembers between updates."""
+        return ()
+
+    @abstractmethod
+    def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        """The updates and the new memory."""
+
+    def _rate(self, memory: Tree) -> Tensor | None:
+        """The next update's learning rate before `rate_factor`, if this transform has one."""
+        return None
+
+
+@dataclass(frozen=True, repr=False)
+class GradientTransformation(Transform):
+    """Your own transform, from `init(params)` and `update(grads, state, params)` functions.
+
+    >>> signs = optim.GradientTransformation(
+    ...     lambda params: (), lambda grads, state, params: (rv.tree.map(rv.sign, grads), state)
+    ... )
+    >>> optimizer = optim.chain(signs, optim.sgd(0.5))
+    >>> grads = rv.asarray([-3.0, 8.0])
+    >>> optimizer.update(grads, optimizer.init(grads))[0].tolist()
+    [0.5, -0.5]
+    """
+
+    init_fn: Callable[[Tree], Tree]
+    update_fn: Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+
+    def __post_init__(self) -> None:
+        if not (callable(self.init_fn) and callable(self.update_fn)):
+            raise DTypeError("GradientTransformation takes two functions: init and update.")
+
+    def _init(self, params: Tree) -> Tree:
+        return self.init_fn(params)
+
+    def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        return self.update_fn(grads, memory, context.params)
+
+
+def as_transform(optimizer: Any) -> Transform:
+    """`optimizer` as a `Transform`, if it is any object with `init` and `update`."""
+    if isinstance(optimizer, Transform):
+        return optimizer
+    if hasattr(optimizer, "init") and hasattr(optimizer, "update"):
+        return GradientTransformation(optimizer.init, optimizer.update)
+    hint = " Call it, with its settings." if callable(optimizer) else ""
+    raise DTypeError(
+        f"Expected an optimizer or transform such as optim.adam(1e-3), but got {optimizer!r}.{hint}"
+    )
+
+
+def apply_updates(params: Tree, updates: Tree) -> Tree:
+    """`params + updates`, leaf by leaf, in each parameter's own dtype.
+
+    >>> optim.apply_updates({"w": rv.ones(2)}, {"w": rv.ones(2)})["w"].tolist()
+    [2.0, 2.0]
+    """
+    return map_leaves(
+        lambda param, update: ops.astype(param + update, param.dtype),
+        tree.map(ops.asarray, params),
+        tree.map(ops.asarray, updates),
+    )
+
+
+def learning_rate(state: State) -> Tensor | None:
+    """The float64 rate of the next update, or None if the optimizer has no learning rate.
+
+    >>> optim.learning_rate(optim.adam(1e-3).init(rv.zeros(2))).item()
+    0.001
+    """
+    rate: Tensor | None = _checked(state)["scheduled_rate"]
+    return None if rate is None else rate * state["rate_factor"]
+
+
+def scale_learning_rate(state: State, factor: Number) -> State:
+    """`state` with every later learning rate times `factor`. Nothing compiles again.
+
+    >>> state = optim.scale_learning_rate(optim.sgd(1.0).init(rv.zeros(2)), 0.25)
+    >>> optim.learning_rate(state).item()
+    0.25
+    """
+    _scheduled_rate(state)
+    return state | {"rate_factor": state["rate_factor"] * run_time(number("factor", factor, 0))}
+
+
+def set_learning_rate(state: State, rate: Number) -> State:
+    """`state` with the next learning rate at `rate`. A schedule goes on in proportion from there.
+
+    >>> state = optim.set_learning_rate(optim.sgd(1.0).init(rv.zeros(2)), 0.5)
+    >>> optim.learning_rate(state).item()
+    0.5
+    """
+    scheduled = _scheduled_rate(state)
+    if number("rate", scheduled) == 0:
+        raise ArgumentError(
+            "The scheduled rate is 0 here, and no factor can change that. Go on with an optimizer "
+            "that has the rate you want."
+        )
+    return state | {"rate_factor": run_time(number("rate", rate, 0)) / scheduled}
+
+
+def map_leaves(fn: Callable[..., Any], first: Tree, *rest: Tree) -> Tree:
+    """`tree.map` over tensors of equal shapes. Broadcasting here would be a silent fault."""
+    paths, leaves, structure = tree.flatten_with_paths(first)
+    for other in rest:
+        other_paths, other_leaves, _ = tree.flatten_with_paths(other)
+        if other_paths != paths:
+            stray = sorted(map(path_text, set(paths) ^ set(other_paths)))
+            raise ShapeError(
+                "Gradients, parameters and the optimizer's state must have one structure, but "
+                f"only some of them have: {', '.join(stray)}. Call init with these parameters."
+            )
+        for path, leaf, match in zip(paths, leaves, other_leaves, strict=True):
+            if leaf.shape != match.shape:
+                raise ShapeError(
+                    "Gradients, parameters and the optimizer's state must have equal shapes, but "
+                    f"{path_text(path)} has both {leaf.shape} and {match.shape}."
+                )
+    return tree.unflatten(structure, map(fn, leaves, *map(tree.leaves, rest)))
+
+
+def scaled(values: Tree, factor: Tensor) -> Tree:
+    """Each leaf times a scalar."""
+    like = Scalar(factor)
+    return tree.map(lambda leaf: leaf * like(leaf), values)
+
+
+class Scalar:
+    """A float64 scalar that is rounded once for each dtype it meets, not once for each leaf."""
+
+    def __init__(self, value: Tensor) -> None:
+        self._by_dtype = {value.dtype: value}
+        self._value = value
+
+    def __call__(self, leaf: Tensor) -> Tensor:
+        if leaf.dtype not in self._by_dtype:
+            self._by_dtype[leaf.dtype] = ops.astype(self._value, leaf.dtype)
+        return self._by_dtype[leaf.dtype]
+
+
+def new_count() -> Tensor:
+    """A count of updates, at 0."""
+    return ops.zeros((), dtype=dtypes.int64)
+
+
+def path_text(path: tree.Path) -> str:
+    """A leaf's path as users write it."""
+    return "/".join(map(str, path)) or "the root"
+
+
+def _wide(values: Tree) -> Tree:
+    paths, leaves, structure = tree.flatten_with_paths(values)
+    tensors = [ops.asarray(leaf) for leaf in leaves]
+    for path, tensor in zip(paths, tensors, strict=True):
+        if not dtypes.is_floating(tensor.dtype):
+            raise DTypeError(
+                f"Optimizers work on real floating tensors, but {path_text(path)} is "
+                f"{tensor.dtype}. Convert it, or leave it out."
+            )
+    wide = (ops.astype(x, dtypes.promote(x.dtype, dtypes.float32)) for x in tensors)
+    return tree.unflatten(structure, wide)
+
+
+def _checked(state: Any) -> State:
+    if not (isinstance(state, dict) and {"memory", "rate_factor"} <= state.keys()):
+        raise DTypeError(
+            "This is not an optimizer's state. Pass what init or update returned; the order is "
+            "update(grads, state, params)."
+        )
+    return state
+
+
+def _scheduled_rate(state: State) -> Tensor:
+    rate: Tensor | None = _checked(state)["scheduled_rate"]
+    if rate is None:
+        raise ArgumentError(
+            "This optimizer has no learning rate to change. End its chain with "
+            "optim.scale_by_learning_rate(rate)."
+        )
+    return rate
