@@ -1,5 +1,6 @@
 """Turning Python and NumPy data into tensors."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +12,7 @@ from ranvier.core.errors import AllocationError, ArgumentError, DTypeError, Shap
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
-TensorLike: TypeAlias = Tensor | NDArray[Any] | np.generic | Scalar
+TensorLike: TypeAlias = Tensor | NDArray[Any] | np.generic | Scalar | Sequence[Any]
 
 _SCALAR_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex}
 _PYTHON_DEFAULTS = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
@@ -29,14 +30,21 @@ def scalar_type(value: object) -> type | None:
 
 def to_tensor(value: object, dtype: DType | None = None) -> Tensor:
     """`value` as a tensor of `dtype`. By default arrays keep their dtype and floats get float32."""
+    if type(value) is Tensor and dtype is None:
+        return value
     if (kind := scalar_type(value)) is not None:
         dtype = dtypes.DEFAULTS[kind] if dtype is None else dtype
         if isinstance(value, tracing.ScalarTracer):
             return primitives.cast(tracing.Tracer(value.trace, value.var), dtype)
-        return primitives.filled(_checked(value, dtype), Spec((), dtype))
+        return primitives.filled(checked_scalar(value, dtype), Spec((), dtype))
     if isinstance(value, np.generic) and value.dtype in dtypes.KINDS:
         value = primitives.filled(value.item(), Spec((), value.dtype))
-    tensor = value if isinstance(value, Tensor) else from_array(host_array(value, dtype))
+    if isinstance(value, Tensor):
+        tensor = value
+    elif isinstance(value, list | tuple) and _holds_tensors(value):
+        tensor = _assembled(value, dtype)
+    else:
+        tensor = from_array(host_array(value, dtype))
     return tensor if dtype is None else primitives.cast(tensor, dtype)
 
 
@@ -79,13 +87,33 @@ def host_array(value: object, dtype: DType | None = None) -> NDArray[Any]:
     return array
 
 
+def _holds_tensors(items: Sequence[Any]) -> bool:
+    kinds = set(map(type, items))
+    if kinds <= dtypes.DEFAULTS.keys():
+        return False
+    return any(issubclass(kind, Tensor) for kind in kinds) or any(
+        _holds_tensors(item) for item in items if isinstance(item, list | tuple)
+    )
+
+
+def _assembled(items: Sequence[Any], dtype: DType | None) -> Tensor:
+    """Nested lists with tensors in them, stacked by primitives so that derivatives flow."""
+    from ranvier.core.promotion import promote  # It needs this module.
+
+    parts = promote(*items) if dtype is None else [to_tensor(item, dtype) for item in items]
+    if len(shapes := {part.shape for part in parts}) > 1:
+        raise ShapeError(f"The nested lists are ragged: their items have shapes {sorted(shapes)}.")
+    return primitives.concatenate(*[primitives.add_batch_axis(part, 1) for part in parts], axis=0)
+
+
 def _holds_arrays(value: object) -> bool:
     while isinstance(value, list | tuple) and value:
         value = value[0]
     return hasattr(value, "dtype")
 
 
-def _checked(value: Any, dtype: DType) -> Scalar:
+def checked_scalar(value: Any, dtype: DType) -> Scalar:
+    """The Python scalar `value`, which must fit `dtype`."""
     if isinstance(value, complex) and dtypes.KINDS[dtype] not in "bc":
         raise DTypeError(f"The complex number {value} does not fit {dtype}. Take its real part.")
     if dtypes.is_integer(dtype):

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 from ranvier.core import dtypes, primitives
 from ranvier.core.conversion import scalar_type, to_tensor
-from ranvier.core.dtypes import DType
 from ranvier.core.errors import ShapeError
 from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
@@ -13,15 +13,31 @@ from ranvier.core.tensor import Tensor
 
 def promote(*values: object, inexact: bool = False) -> list[Tensor]:
     """`values` as tensors of their common dtype. With `inexact`, integers become float32."""
+    if set(map(type, values)) == {Tensor}:
+        tensors = cast("list[Tensor]", list(values))
+        (dtype, *others) = {tensor.spec.dtype for tensor in tensors}
+        if not others and (not inexact or dtypes.is_inexact(dtype)):
+            return tensors
     kinds = [scalar_type(value) for value in values]
     values = tuple([v if kind else to_tensor(v) for v, kind in zip(values, kinds, strict=True)])
     given = [v.dtype for v, k in zip(values, kinds, strict=True) if not k and isinstance(v, Tensor)]
-    dtype: DType = functools.reduce(dtypes.promote, given, dtypes.bool_)
+    dtype = functools.reduce(dtypes.promote, given, dtypes.bool_)
     for kind in filter(None, kinds):
         dtype = dtypes.promote_scalar(dtype, kind)
     if inexact and not dtypes.is_inexact(dtype):
         dtype = dtypes.float32
     return [to_tensor(value, dtype) for value in values]
+
+
+def to_inexact(value: object) -> Tensor:
+    """`value` as a floating or complex tensor. Integers and booleans become float32."""
+    tensor = to_tensor(value)
+    return tensor if dtypes.is_inexact(tensor.dtype) else primitives.cast(tensor, dtypes.float32)
+
+
+def widened(x: Tensor) -> Tensor:
+    """A half type as float32, so that a formula of several steps rounds to it only at the end."""
+    return primitives.cast(x, dtypes.float32) if x.dtype in dtypes.HALVES else x
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

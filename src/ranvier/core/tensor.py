@@ -2,25 +2,57 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
-from typing import Any
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ranvier.core.dtypes import DType
-from ranvier.core.errors import ShapeError
+from ranvier.core import dtypes
+from ranvier.core.dtypes import DType, DTypeLike
+from ranvier.core.errors import DTypeError, Error, ShapeError, unknown_name
 from ranvier.core.spec import Shape, Spec
 
+_Operator: TypeAlias = "Callable[[Tensor, Any], Tensor]"
 
-def _binary(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
+_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+_DLPACK_CPU = 1
+
+
+class ExportError(Error, BufferError):
+    """A tensor's memory cannot be handed to another library in the way that was asked."""
+
+
+def _namespace() -> ModuleType:
+    return importlib.import_module("ranvier")
+
+
+def _binary(name: str) -> tuple[_Operator, _Operator]:
+    """The methods for `tensor op other` and `other op tensor`."""
+
+    def forward(self: Tensor, other: Any) -> Tensor:
         if not isinstance(other, _OPERAND_TYPES):
             return NotImplemented  # type: ignore[no-any-return]
-        function = getattr(operators, name)
-        return operators.apply(function, *((other, self) if reflected else (self, other)))
+        return operators.apply(getattr(operators, name), self, other)
 
+    def reflected(self: Tensor, other: Any) -> Tensor:
+        if not isinstance(other, _OPERAND_TYPES):
+            return NotImplemented  # type: ignore[no-any-return]
+        return operators.apply(getattr(operators, name), other, self)
+
+    return forward, reflected
+
+
+def _reduction(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, axis: int | Sequence[int] | None = None, **options: Any) -> Any:
+        # Only NumPy passes `out`: `np.sum(t)` calls `t.sum`, and should give NumPy's result.
+        if "out" in options:
+            return getattr(np.asarray(self), name)(axis=axis, **options)
+        return getattr(_namespace(), name)(self, axis=axis, **options)
+
+    method.__name__, method.__doc__ = name, f"Short for `rv.{name}(self, axis=axis, ...)`."
     return method
 
 
@@ -69,9 +101,40 @@ class Tensor:
         default = devices.default_device()
         return default if self._buffer is None or devices.backend_of(default).on_host else "native"
 
+    @property
+    def T(self) -> Tensor:
+        """The transpose of a matrix. Other ranks raise: see `mT` and `rv.permute_dims`."""
+        if self.ndim != 2:
+            raise ShapeError(
+                f".T transposes a matrix, and this tensor has shape {self.shape}. Swap the last "
+                "two axes with .mT, or order them all with rv.permute_dims."
+            )
+        return self.mT
+
+    @property
+    def mT(self) -> Tensor:
+        """This tensor with its last two axes swapped."""
+        if self.ndim < 2:
+            raise ShapeError(f"Transposing takes two axes or more, not shape {self.shape}.")
+        return primitives.matrix_transpose(self)
+
+    @property
+    def at(self) -> indexing.At:
+        """`t.at[index].set(v)` and `.add(v)` give a changed copy, in place of assignment.
+
+        >>> rv.arange(4).at[1:3].set(0).tolist()
+        [0, 0, 0, 3]
+        """
+        return indexing.At(conversion.to_tensor(self))
+
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
         """This tensor on `device`, where operations on it will then run."""
         return devices.place(self, device)
+
+    def block_until_ready(self) -> Tensor:
+        """This tensor, once its device has finished computing it. Call it when timing."""
+        devices.wait([self])
+        return self
 
     def _concrete(self, use: str) -> Tensor:
         """This tensor with its data, for `use`. A traced value may have none, and then raises."""
@@ -100,52 +163,149 @@ class Tensor:
         """The elements as nested Python lists."""
         return self._host_array("tolist()").tolist()
 
+    def astype(self, dtype: DTypeLike, /) -> Tensor:
+        """Short for `rv.astype(self, dtype)`."""
+        return _namespace().astype(self, dtype)  # type: ignore[no-any-return]
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        """Short for `rv.reshape(self, shape)`. The sizes may be given one by one."""
+        return _namespace().reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[no-any-return]
+
+    sum, mean, min, max = map(_reduction, ("sum", "mean", "min", "max"))
+    argmin, argmax, all, any = map(_reduction, ("argmin", "argmax", "all", "any"))
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *_API_VERSIONS):
+            raise unknown_name("array API version", api_version, _API_VERSIONS)
+        return _namespace()
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         view = self._host_array().view()
         view.flags.writeable = False
         return np.asarray(view, dtype=dtype, copy=copy)
 
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """A copy in host memory, since consumers such as PyTorch ignore the read-only flag."""
+        if copy is False:
+            raise ExportError(
+                "A tensor is immutable, so DLPack gives only copies of it. Leave out copy=False, "
+                "or take a read-only view with np.asarray(t)."
+            )
+        if self.dtype == dtypes.bfloat16:
+            raise ExportError("Cannot export bfloat16 by DLPack. Convert to float32 first.")
+        array = self._host_array("DLPack").copy()
+        return array.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU, 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The values alone, so that a pickle loads on a machine with other devices."""
+        return conversion.to_tensor, (np.asarray(self),)
+
+    def __copy__(self) -> Tensor:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self
+
     def __bool__(self) -> bool:
         return bool(self._item("`if`, `while`, `and`, `or` or bool()"))
 
     def __int__(self) -> int:
+        dtypes.require("int()", self.dtype, "biuf")
         return int(self._item("int()"))
 
     def __float__(self) -> float:
+        dtypes.require("float()", self.dtype, "biuf")
         return float(self._item("float()"))
 
+    def __complex__(self) -> complex:
+        return complex(self._item("complex()"))
+
     def __index__(self) -> int:
-        return operator.index(self._item("a Python integer"))
+        if self.ndim or not dtypes.is_integer(self.dtype):
+            raise DTypeError(f"Only an integer tensor of shape () is an index, not {self.spec}.")
+        return int(self._item("a Python integer"))
 
     def __repr__(self) -> str:
-        return f"Tensor({self._host_array()}, dtype={self.dtype}, device={self.device!r})"
+        array = self._host_array("printing")
+        if self.dtype == dtypes.bfloat16:
+            array = array.astype(np.float32)
+        values = np.array2string(array, separator=", ", prefix="Tensor(", suffix=",")
+        is_whole = 0 < self.size <= np.get_printoptions()["threshold"]
+        shape = "" if is_whole else f"shape={self.shape}, "
+        return f"Tensor({values}, {shape}dtype={self.dtype}, device={self.device!r})"
+
+    def __format__(self, format_spec: str) -> str:
+        if not format_spec:
+            return repr(self)
+        return format(self._item(f"the format {format_spec!r}"), format_spec)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise DTypeError("A tensor of shape () has no length. Read its value with item().")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(indexing.unstack(self, 0) if len(self) else ())
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return indexing.read(conversion.to_tensor(self), index)
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise DTypeError(
+            "A tensor is immutable, so its items cannot be assigned. Make a changed copy with "
+            "t = t.at[index].set(value) or t = t.at[index].add(value)."
+        )
 
     def __neg__(self) -> Tensor:
-        return operators.apply(lambda x: primitives.neg(conversion.to_tensor(x)), self)
+        return operators.apply(operators.negative, self)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __abs__(self) -> Tensor:
+        return operators.apply(operators.abs, self)
 
     def __invert__(self) -> Tensor:
-        return primitives.not_(self)
+        return operators.bitwise_invert(self)
 
-    def __and__(self, other: Any) -> Tensor:
-        return primitives.and_(*promotion.align(self, other))
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
 
-    def __or__(self, other: Any) -> Tensor:
-        return primitives.or_(*promotion.align(self, other))
-
-    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
-    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", reflected=True)
-    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", reflected=True)
-    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", reflected=True)
-    __pow__, __rpow__ = _binary("power"), _binary("power", reflected=True)
-    __matmul__, __rmatmul__ = _binary("matmul"), _binary("matmul", reflected=True)
-    __lt__, __gt__ = _binary("less"), _binary("less", reflected=True)
-    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", reflected=True)
-    __eq__ = _binary("equal")  # type: ignore[assignment]
-    __ne__ = _binary("not_equal")  # type: ignore[assignment]
+    __add__, __radd__ = _binary("add")
+    __sub__, __rsub__ = _binary("subtract")
+    __mul__, __rmul__ = _binary("multiply")
+    __truediv__, __rtruediv__ = _binary("divide")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide")
+    __mod__, __rmod__ = _binary("remainder")
+    __pow__, __rpow__ = _binary("pow")
+    __matmul__, __rmatmul__ = _binary("matmul")
+    __and__, __rand__ = _binary("bitwise_and")
+    __or__, __ror__ = _binary("bitwise_or")
+    __xor__, __rxor__ = _binary("bitwise_xor")
+    __lshift__, __rlshift__ = _binary("bitwise_left_shift")
+    __rshift__, __rrshift__ = _binary("bitwise_right_shift")
+    __lt__, __gt__ = _binary("less")
+    __le__, __ge__ = _binary("less_equal")
+    __eq__ = _binary("equal")[0]  # type: ignore[assignment]
+    __ne__ = _binary("not_equal")[0]  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
 
 
 _OPERAND_TYPES = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
 
 # These need `Tensor`, and its methods need them.
-from ranvier.core import conversion, devices, operators, primitives, promotion  # noqa: E402
+from ranvier.core import conversion, devices, indexing, operators, primitives  # noqa: E402

@@ -1,0 +1,281 @@
+"""NumPy's basic and advanced indexing, for reading and for making changed copies.
+
+An index first cuts a *region* out of the tensor with one slice. Index tensors, if there are any,
+then pick from that region with one gather or scatter.
+"""
+
+import operator
+from typing import Any, Literal
+
+import numpy as np
+
+from ranvier.core import dtypes
+from ranvier.core import primitives as p
+from ranvier.core.conversion import TensorLike, scalar_type, to_tensor
+from ranvier.core.errors import (
+    ArgumentError,
+    DTypeError,
+    OutOfRangeError,
+    ShapeError,
+    TraceError,
+    index_out_of_range,
+)
+from ranvier.core.promotion import broadcast_shapes
+from ranvier.core.spec import Shape
+from ranvier.core.tensor import Tensor
+
+_VALID = "Index with integers, slices, None, `...`, and integer or boolean tensors."
+
+
+class At:
+    """What `tensor.at` gives. Index it, then call `set` or `add`."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __getitem__(self, index: Any) -> "Place":
+        return Place(self._tensor, index)
+
+
+class Place:
+    """Some elements of a tensor. Values broadcast to the shape of `tensor[index]`."""
+
+    __slots__ = ("_index", "_tensor")
+
+    def __init__(self, tensor: Tensor, index: Any) -> None:
+        self._tensor = tensor
+        self._index = index
+
+    def set(self, values: TensorLike, /) -> Tensor:
+        """A copy with `values` at these elements. Where an index repeats, the last one wins."""
+        return _write(self._tensor, self._index, values, "set")
+
+    def add(self, values: TensorLike, /) -> Tensor:
+        """A copy with `values` added to these elements. Every repeat of an index counts."""
+        return _write(self._tensor, self._index, values, "add")
+
+
+def read(x: Tensor, index: Any) -> Tensor:
+    """`x[index]`."""
+    plan = _Plan(x.shape, _entries(index))
+    region = plan.region(x)
+    if not plan.picks:
+        return p.reshape_to(region, plan.kept)
+    picked = p.gather(p.permute_to(region, plan.picked_first), *plan.picks.values())
+    return p.permute_to(p.reshape_to(picked, plan.picks_shape + plan.kept), plan.result_axes)
+
+
+def unstack(x: Tensor, axis: int) -> list[Tensor]:
+    """The parts of `x` at each index of `axis`, which has at least one."""
+    pieces = p.split.bind([x], {"sizes": (1,) * x.shape[axis], "axis": axis})
+    return [p.reshape(piece, shape=x.shape[:axis] + x.shape[axis + 1 :]) for piece in pieces]
+
+
+def _write(x: Tensor, index: Any, values: TensorLike, op: Literal["set", "add"]) -> Tensor:
+    updates, entries = _updates(values, x.dtype), _entries(index)
+    if len(entries) == 1 and _is_mask(mask := entries[0]) and updates.ndim <= x.ndim - mask.ndim:
+        # Every chosen element gets the same values, so their number need not be known.
+        _check_mask(mask, x.shape, 0)
+        chosen = p.reshape_to(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
+        updates = p.broadcast_to(_fitted(updates, x.shape[mask.ndim :]), x.shape)
+        return p.select(p.broadcast_to(chosen, x.shape), updates if op == "set" else x + updates, x)
+    plan = _Plan(x.shape, entries)
+    updates = _fitted(updates, plan.result_shape)
+    if not updates.size and not plan.picks:
+        return x
+    if plan.picks:
+        target = p.permute_to(plan.region(x), plan.picked_first)
+        rows = p.permute_to(updates, _inverse(plan.result_axes))
+        rows = p.reshape_to(rows, plan.picks_shape + target.shape[len(plan.picks) :])
+        changed = p.scatter(target, rows, *plan.picks.values(), op=op)
+        region = p.permute_to(changed, _inverse(plan.picked_first))
+    else:
+        region = p.reshape_to(updates, plan.counts)
+        region = region if op == "set" else plan.region(x) + region
+    return plan.with_region(x, region)
+
+
+class _Plan:
+    """An index, resolved against a shape."""
+
+    def __init__(self, shape: Shape, entries: list[Any]) -> None:
+        # The tensor's shape, with a new axis for each boolean scalar, and the region's part of it.
+        self.shape: Shape = ()
+        self.starts: Shape = ()
+        self.steps: Shape = ()
+        self.counts: Shape = ()
+        self.kept: Shape = ()  # The result's axes that come from slices and None.
+        self.picks: dict[int, Tensor] = {}
+
+        picking: list[tuple[int, int]] = []  # Each such entry's place in the index and the result.
+        axis = 0
+        for place, entry in _expanded(entries, shape):
+            if entry is None:
+                self.kept += (1,)
+            elif isinstance(entry, slice):
+                self._add_axis(shape[axis], _span(entry, shape[axis]))
+                self.kept += self.counts[-1:]
+            else:
+                picking.append((place, len(self.kept)))
+                self._add_pick(entry, shape, axis)
+            axis += _rank(entry)
+
+        self.picks_shape = _common_shape([pick.shape for pick in self.picks.values()])
+        self.picks = {a: p.broadcast_to(pick, self.picks_shape) for a, pick in self.picks.items()}
+        self.picked_first = [
+            *self.picks,
+            *[a for a in range(len(self.shape)) if a not in self.picks],
+        ]
+        # NumPy's rule: picked axes stay in place if their entries are neighbours, else go first.
+        together = picking and picking[-1][0] - picking[0][0] == len(picking) - 1
+        rank, sizes = len(self.picks_shape), self.picks_shape + self.kept
+        position = rank + (picking[0][1] if together else 0)
+        self.result_axes = [*range(rank, position), *range(rank), *range(position, len(sizes))]
+        self.result_shape = tuple(sizes[a] for a in self.result_axes)
+
+    def _add_axis(self, size: int, span: range) -> None:
+        self.shape += (size,)
+        self.starts += (span.start if span else 0,)
+        self.steps += (span.step if len(span) > 1 else 1,)
+        self.counts += (len(span),)
+
+    def _add_pick(self, entry: int | Tensor, shape: Shape, axis: int) -> None:
+        if isinstance(entry, int):
+            size = shape[axis]
+            if not -size <= entry < size:
+                raise index_out_of_range("index", entry, size, wrap=True)
+            self._add_axis(size, range(entry % size, entry % size + 1))
+            return
+        if _is_mask(entry):
+            _check_mask(entry, shape, axis)
+            mask = np.atleast_1d(entry._host_array("a boolean index, whose result's size varies"))
+            picks = zip(mask.shape, map(to_tensor, mask.nonzero()), strict=True)
+        else:
+            checked = p.check_index(entry, size=shape[axis], wrap=True, what="index")
+            picks = zip([shape[axis]], [checked], strict=True)
+        for size, pick in picks:
+            self.picks[len(self.shape)] = pick
+            self._add_axis(size, range(size))
+
+    def region(self, x: Tensor) -> Tensor:
+        """The part of `x` that the integers and slices select."""
+        x = p.reshape_to(x, self.shape)
+        if self.counts == self.shape and -1 not in self.steps:
+            return x
+        return p.slice_(x, start=self.starts, step=self.steps, shape=self.counts)
+
+    def with_region(self, x: Tensor, region: Tensor) -> Tensor:
+        """`x` with `region` in place of its own."""
+        if not region.size:
+            return x
+        region = p.flip(region, [axis for axis, step in enumerate(self.steps) if step < 0])
+        if self.counts == self.shape:
+            return p.reshape_to(region, x.shape)
+        widths = []
+        axes = zip(self.shape, self.starts, self.steps, self.counts, strict=True)
+        for size, start, step, count in axes:
+            low, high = sorted((start, start + step * (count - 1)))
+            widths.append((low, size - 1 - high, abs(step) - 1))
+        everywhere = p.filled(True, region.spec.with_dtype(dtypes.bool_))
+        inside = p.pad(everywhere, widths=tuple(widths), value=0)
+        placed = p.pad(region, widths=tuple(widths), value=0)
+        return p.reshape_to(p.select(inside, placed, p.reshape_to(x, self.shape)), x.shape)
+
+
+def _entries(index: Any) -> list[Any]:
+    """The parts of an index: None, `...`, slices, Python integers and tensors."""
+    return [_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
+
+
+def _entry(entry: Any) -> Any:
+    if entry is None or entry is ... or type(entry) in (int, slice):
+        return entry
+    if isinstance(entry, list | tuple | range) and not entry:
+        return to_tensor(entry, dtypes.int64)
+    if isinstance(entry, Tensor | np.ndarray | list | tuple | range | bool | np.bool_):
+        # Arrays stay concrete while a function is traced, and a boolean's value decides a shape.
+        tensor = to_tensor(np.asarray(entry) if isinstance(entry, bool | np.bool_) else entry)
+        if dtypes.is_inexact(tensor.dtype):
+            raise OutOfRangeError(f"Cannot index with a {tensor.dtype} tensor. {_VALID}")
+        return tensor
+    try:
+        return operator.index(entry)
+    except TypeError:
+        raise OutOfRangeError(f"Cannot index with {entry!r}. {_VALID}") from None
+
+
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and entry.dtype == dtypes.bool_
+
+
+def _rank(entry: Any) -> int:
+    """How many axes of the tensor `entry` uses."""
+    return 0 if entry is None or entry is ... else entry.ndim if _is_mask(entry) else 1
+
+
+def _expanded(entries: list[Any], shape: Shape) -> list[tuple[int, Any]]:
+    """Each entry with its place in the index, and whole slices for the axes left unnamed."""
+    used = sum(map(_rank, entries))
+    if used > len(shape):
+        raise OutOfRangeError(f"The index names {used} axes, but the tensor has shape {shape}.")
+    gaps = [place for place, entry in enumerate(entries) if entry is ...]
+    if len(gaps) > 1:
+        raise OutOfRangeError("An index can have only one `...`.")
+    gap = gaps[0] if gaps else len(entries)
+    placed = list(enumerate(entries))
+    return placed[:gap] + [(gap, slice(None))] * (len(shape) - used) + placed[gap + 1 :]
+
+
+def _span(entry: slice, size: int) -> range:
+    try:
+        return range(size)[entry]
+    except TraceError:
+        raise TraceError(
+            "A slice's bounds decide the result's shape, so they cannot be traced. For a fixed "
+            "size at a traced start, use rv.dynamic_slice or rv.dynamic_update_slice."
+        ) from None
+    except TypeError:
+        raise DTypeError(f"The bounds of {entry} must be integers or None.") from None
+    except ValueError:
+        raise ArgumentError("A slice's step cannot be zero.") from None
+
+
+def _check_mask(mask: Tensor, shape: Shape, axis: int) -> None:
+    if mask.shape != shape[axis : axis + mask.ndim]:
+        raise OutOfRangeError(
+            f"A boolean index of shape {mask.shape} does not match shape {shape} from axis {axis}."
+        )
+
+
+def _common_shape(shapes: list[Shape]) -> Shape:
+    try:
+        return broadcast_shapes(*shapes)
+    except ShapeError as error:
+        raise OutOfRangeError(f"The index tensors do not fit together. {error}") from None
+
+
+def _updates(values: TensorLike, dtype: dtypes.DType) -> Tensor:
+    """`values` as `dtype`, which may round them but not drop a fraction or an imaginary part."""
+    given = to_tensor(values) if (kind := scalar_type(values)) is None else None
+    source = dtypes.DEFAULTS[kind or bool] if given is None else given.dtype
+    order = "b", "iu", "f", "c"
+    rank = {kind: place for place, kinds in enumerate(order) for kind in kinds}
+    if rank[dtypes.KINDS[source]] > rank[dtypes.KINDS[dtype]] and (given is None or given.size):
+        raise DTypeError(
+            f"Cannot put {source} values in a tensor of {dtype}. Convert one with rv.astype."
+        )
+    return to_tensor(values, dtype)
+
+
+def _fitted(updates: Tensor, shape: Shape) -> Tensor:
+    extra = max(updates.ndim - len(shape), 0)
+    sizes = zip(reversed(updates.shape), [*reversed(shape), *[1] * extra], strict=False)
+    if any(given not in (1, wanted) for given, wanted in sizes):
+        raise ShapeError(f"Cannot put values of shape {updates.shape} in a selection of {shape}.")
+    return p.broadcast_to(p.reshape_to(updates, updates.shape[extra:]), shape)
+
+
+def _inverse(axes: list[int]) -> list[int]:
+    return [axes.index(axis) for axis in range(len(axes))]

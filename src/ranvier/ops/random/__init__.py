@@ -1,0 +1,34 @@
+"""Random numbers, as pure functions of a key.
+
+A key gives the same bits on any CPU, jitted or not: these functions use only integer operations,
+`+ - * /` and square roots.
+"""
+
+from ranvier.ops.random.continuous import (
+    exponential,
+    gumbel,
+    multivariate_normal,
+    normal,
+    truncated_normal,
+    uniform,
+)
+from ranvier.ops.random.discrete import bernoulli, categorical, choice, permutation, randint
+from ranvier.ops.random.keys import bits, fold_in, key, split
+
+__all__ = [
+    "bernoulli",
+    "bits",
+    "categorical",
+    "choice",
+    "exponential",
+    "fold_in",
+    "gumbel",
+    "key",
+    "multivariate_normal",
+    "normal",
+    "permutation",
+    "randint",
+    "split",
+    "truncated_normal",
+    "uniform",
+]

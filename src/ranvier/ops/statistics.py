@@ -1,0 +1,106 @@
+"""Averages and spreads. Integers give float32, and half types are computed in float32."""
+
+import math
+
+from ranvier.core import dtypes
+from ranvier.core import primitives as p
+from ranvier.core.conversion import TensorLike
+from ranvier.core.errors import ShapeError
+from ranvier.core.operators import where
+from ranvier.core.promotion import to_inexact, widened
+from ranvier.core.tensor import Tensor
+from ranvier.ops import reductions
+from ranvier.ops.arguments import AxisLike, as_axes
+from ranvier.ops.elementwise import conj, isnan, real
+from ranvier.ops.sorting import sort
+from ranvier.ops.transcendental import guarded_sqrt
+
+
+def mean(x: TensorLike, /, axis: AxisLike = None, *, keepdims: bool = False) -> Tensor:
+    """The mean along `axis`, or NaN if it is empty.
+
+    >>> rv.mean([[1, 2], [3, 5]], axis=1).tolist()
+    [1.5, 4.0]
+    """
+    x = to_inexact(x)
+    total = reductions.sum(widened(x), axis, keepdims=keepdims)
+    return p.cast(total / _count(x, axis), x.dtype)
+
+
+def var(
+    x: TensorLike, /, axis: AxisLike = None, *, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
+    """The variance along `axis`: squared deviations over `count - correction` (NumPy's `ddof`).
+
+    >>> rv.var([1, 3, 5], correction=1).item()
+    4.0
+    """
+    x = to_inexact(x)
+    return p.cast(_variance(widened(x), axis, correction, keepdims), dtypes.real_dtype(x.dtype))
+
+
+def std(
+    x: TensorLike, /, axis: AxisLike = None, *, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
+    """The square root of `var`. Where all elements are equal, its gradient is zero.
+
+    >>> rv.std([1, 3, 5], correction=1).item()
+    2.0
+    """
+    x = to_inexact(x)
+    spread = guarded_sqrt(_variance(widened(x), axis, correction, keepdims))
+    return p.cast(spread, dtypes.real_dtype(x.dtype))
+
+
+def median(x: TensorLike, /, axis: AxisLike = None, *, keepdims: bool = False) -> Tensor:
+    """The middle element along `axis`, or the mean of the middle two. NaN anywhere gives NaN.
+
+    >>> rv.median([5, 1, 2, 100]).item()
+    3.5
+    """
+    x = to_inexact(x)
+    axes, count = as_axes(axis, x.ndim), _count(x, axis)
+    if not count:
+        raise ShapeError(f"There is no median along an empty axis of shape {x.shape}.")
+    kept = [a for a in range(x.ndim) if a not in axes]
+    rows = p.reshape_to(p.permute_to(x, [*kept, *axes]), (*[x.shape[a] for a in kept], count))
+    ordered = sort(rows)
+    middle = ordered[..., count // 2]
+    if count % 2 == 0:
+        middle = p.cast(widened(ordered[..., count // 2 - 1]) / 2 + widened(middle) / 2, x.dtype)
+    result = where(isnan(ordered[..., -1]), math.nan, middle)
+    return reductions.restored(result, x, axes, keepdims)
+
+
+def cov(x: TensorLike, /, *, rowvar: bool = True, correction: float = 1.0) -> Tensor:
+    """The covariance matrix of `(..., variables, observations)`, or the variance of a vector.
+
+    With `rowvar=False` the variables are the columns. Unlike in NumPy, leading axes are a batch,
+    and a matrix of one variable gives shape `(1, 1)`.
+
+    >>> rv.cov([[1, 2, 3], [6, 4, 2]]).tolist()
+    [[1.0, -2.0], [-2.0, 4.0]]
+    """
+    x = to_inexact(x)
+    if not x.ndim:
+        raise ShapeError("A covariance needs a vector or a matrix of observations, not a scalar.")
+    if x.ndim == 1:
+        return var(x, correction=correction)
+    rows = widened(x if rowvar else x.mT)
+    deviations = rows - mean(rows, -1, keepdims=True)
+    products = deviations @ conj(deviations).mT
+    return p.cast(products / _freedom(rows.shape[-1], correction), x.dtype)
+
+
+def _variance(x: Tensor, axis: AxisLike, correction: float, keepdims: bool) -> Tensor:
+    deviations = x - mean(x, axis, keepdims=True)
+    total = reductions.sum(real(deviations * conj(deviations)), axis, keepdims=keepdims)
+    return total / _freedom(_count(x, axis), correction)
+
+
+def _count(x: Tensor, axis: AxisLike) -> int:
+    return math.prod(x.shape[a] for a in as_axes(axis, x.ndim))
+
+
+def _freedom(count: int, correction: float) -> float:
+    return float(count - correction) if count > correction else math.nan
