@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from ranvier.backends.xla import elementwise, layout, reductions, sliding
+from ranvier.backends.xla import elementwise, layout, linalg, reductions, sliding
 from ranvier.backends.xla.faults import Faults
 from ranvier.backends.xla.rule import Array, Rule
 from ranvier.core.errors import UnsupportedError
@@ -13,6 +13,7 @@ from ranvier.core.graph import Equation, Graph, has_effects, nested_graphs
 RULES: dict[str, Rule] = {
     **elementwise.RULES,
     **layout.RULES,
+    **linalg.RULES,
     **reductions.RULES,
     **sliding.RULES,
 }
