@@ -1,0 +1,252 @@
+"""Running a plan: the forward pass, and the pass that finds which weights it needs."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ranvier import ops, transforms
+from ranvier.core import tree
+from ranvier.core.dtypes import DType
+from ranvier.core.errors import ArgumentError, DTypeError, Error, ShapeError
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+from ranvier.core.tracing import named_scope
+from ranvier.nn.feeding import bind_inputs
+from ranvier.nn.graph import Node
+from ranvier.nn.hooks import watch
+from ranvier.nn.layer import Composite, Layer, not_a_layer
+from ranvier.nn.plan import Plan, ancestors, make_plan
+from ranvier.nn.scope import Logits as Logits
+from ranvier.nn.scope import Scope, cast_floats
+from ranvier.nn.structure import InputLayer
+from ranvier.nn.weights import Faults, Weights, by_path, nest
+
+_GROUPS = ("params", "buffers")
+_KEY = Spec((2,), np.uint32)
+
+
+class Pass(NamedTuple):
+    """The result of a forward pass."""
+
+    output: Any
+    #: Shaped like `output`: `Logits` where a softmax or sigmoid gave it, else None.
+    logits: Any
+    #: The weights, with the buffers that training updated.
+    weights: Weights
+
+
+class Need(NamedTuple):
+    """A parameter or buffer that a layer asked for."""
+
+    shape: tuple[int, ...]
+    init: Callable[..., Tensor]
+
+
+class Survey(NamedTuple):
+    """What a model needs and gives for inputs of some shapes."""
+
+    #: By group (`"params"`, `"buffers"`), then by path.
+    needs: dict[str, dict[str, Need]]
+    #: For each step, a tree of specs.
+    outputs: list[Any]
+
+
+def forward(
+    plan: Plan, weights: Weights, x: Any, key: Tensor | None = None, *, debug: bool = False
+) -> Pass:
+    """Run a model: in training mode if there is a `key`, else in inference mode."""
+    if not isinstance(weights, Weights):
+        raise DTypeError(
+            f"A model takes its Weights first, then the input, but got a {type(weights).__name__}. "
+            "Make weights with model.init(example), and change them with weights.merge(...)."
+        )
+    run = Run(plan, weights, key, debug)
+    inputs = bind_inputs(plan, x, weights.dtype)
+    try:
+        output = run.steps(plan, inputs)[-1]
+    finally:
+        # Also after an error: a stand-in for a missing weight may be what led to it.
+        _check_fit(run, plan, inputs)
+    if key is not None:
+        weights = Weights(weights.params, nest(run.tensors["buffers"]), weights.frozen, run.dtype)
+    return Pass(cast_floats(output, run.dtype), tree.map(run.logits_of, output), weights)
+
+
+def survey(plan: Plan, inputs: Mapping[str, Any], dtype: DType, debug: bool) -> Survey:
+    """Trace a training pass on bound inputs or their specs. Nothing is computed."""
+    needs = {}
+
+    def trace(inputs: dict[str, Any], key: Tensor) -> list[Any]:
+        run = Run(plan, Weights({}, {}, (), dtype), key, debug)
+        needs.update(run.asked)
+        return run.steps(plan, bind_inputs(plan, inputs, dtype))
+
+    outputs = transforms.eval_shape(trace, dict(inputs), _KEY)
+    return Survey(needs, outputs)
+
+
+def check_weights(plan: Plan, weights: Weights, specs: Mapping[str, Spec]) -> None:
+    """Raise unless `weights` fit inputs of these types. Nothing is computed."""
+    transforms.eval_shape(lambda x, key: forward(plan, weights, x, key).output, dict(specs), _KEY)
+
+
+class Run:
+    """The state of one pass, which scopes read and change."""
+
+    def __init__(self, plan: Plan, weights: Weights, key: Tensor | None, debug: bool) -> None:
+        self.key = key
+        self.debug = debug
+        self.dtype = weights.dtype
+        self.compute_dtype = weights.dtype if plan.compute_dtype is None else plan.compute_dtype
+        self.frozen = frozenset(weights.frozen)
+        self.tensors = {group: by_path(getattr(weights, group)) for group in _GROUPS}
+        self.asked: dict[str, dict[str, Need]] = {group: {} for group in _GROUPS}
+        self.faults = Faults()
+        self.draws: collections.Counter[str] = collections.Counter()
+        self.skipped: set[str] = set()
+        self.finished = False
+        self._logits: dict[int, tuple[Tensor, Logits]] = {}
+
+    def steps(self, plan: Plan, inputs: Mapping[str, Any], prefix: str = "") -> list[Any]:
+        """The result of every step."""
+        values: list[Any] = []
+        for layer, path, positions, keywords in plan.steps:
+            if isinstance(layer, InputLayer):
+                values.append(inputs.get(path))
+            else:
+                arguments = tuple(values[position] for position in positions)
+                named = {name: values[position] for name, position in keywords}
+                values.append(self._apply(prefix + path, layer, arguments, named))
+            for hook in plan.hooks:
+                if hook.layer is layer and values[-1] is not None:
+                    values[-1] = watch(hook, values[-1])
+        self.finished = not prefix
+        return values
+
+    def apply_within(
+        self, path: str, layer: Layer, inputs: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        """Apply a layer or block that another layer holds."""
+        if not isinstance(layer, Layer):
+            raise not_a_layer(layer)
+        if not isinstance(layer, Composite):
+            return self._apply(path, layer, inputs, keywords)
+        given = [*inputs, *keywords.values()]
+        nodes = [Node(InputLayer(name=f"#{index}"), (), {}) for index in range(len(given))]
+        named = dict(zip(keywords, nodes[len(inputs) :], strict=True))
+        plan, _ = make_plan(layer._attach(tuple(nodes[: len(inputs)]), named, ()))
+        bound = {f"#{index}": value for index, value in enumerate(given)}
+        return self.steps(plan, bound, f"{path}/")[-1]
+
+    def weight(
+        self, group: str, path: str, shape: tuple[int, ...], init: Callable[..., Tensor], x: Any
+    ) -> Tensor:
+        """A parameter or buffer, for a layer whose inputs are `x`.
+
+        Zeros stand in for one that is missing or misshapen, so that the pass goes on to find the
+        other faults too.
+        """
+        first = self.asked[group].setdefault(path, Need(shape, init))
+        if first.shape != shape:
+            raise ShapeError(
+                f"{path} is shared, and needs shape {first.shape} in one place but {shape} here. "
+                "Use layer.copy() for a layer with parameters of its own."
+            )
+        value = self.tensors[group].get(path)
+        if value is not None and not isinstance(value, Tensor):
+            value = ops.asarray(value)
+        if value is None or value.shape != shape:
+            if value is None:
+                self.faults.missing[f"{group}/{path}"] = shape
+            else:
+                why = f" for {_describe_inputs(x)}"
+                self.faults.misshapen[f"{group}/{path}"] = (value.shape, shape, why)
+            value = ops.zeros(shape, dtype=self.dtype)
+        self.tensors[group][path] = value
+        return value
+
+    def remember(self, output: Tensor, logits: Logits) -> None:
+        """Note where some probabilities came from. Holding `output` keeps its id its own."""
+        self._logits[id(output)] = output, logits
+
+    def logits_of(self, output: Any) -> Logits | None:
+        """What `remember` noted for this very tensor."""
+        return self._logits.get(id(output), (None, None))[1]
+
+    def _apply(
+        self, path: str, layer: Layer, inputs: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        if not layer.takes_absent and any(value is None for value in inputs):
+            self.skipped.add(path)
+            return None
+        dtype = self.dtype if layer.full_precision else self.compute_dtype
+        scope = Scope(self, path, dtype, inputs)
+        try:
+            with named_scope(path):
+                cast = cast_floats(inputs, dtype)
+                output = layer.apply(scope, *cast, **cast_floats(keywords, dtype))
+                if len(inputs) == 1 and (logits := self.logits_of(inputs[0])) is not None:
+                    output = self._follow(logits, layer, scope, inputs[0], cast[0], output)
+                return output
+        except Exception as error:
+            _locate(error, path, layer, (inputs, keywords), self.debug)
+            raise
+
+    def _follow(
+        self, logits: Logits, layer: Layer, scope: Scope, x: Tensor, cast: Tensor, output: Any
+    ) -> Any:
+        """Keep track of logits through a layer that leaves their probabilities as they were."""
+        if output is cast:
+            return x
+        if layer.rearranges and logits.activation == "sigmoid":
+            self.remember(output, Logits("sigmoid", layer.apply(scope, logits.values)))
+        return output
+
+
+def _check_fit(run: Run, plan: Plan, inputs: Mapping[str, Any]) -> None:
+    if run.finished:
+        ignored = plan.spare | run.skipped
+        unused = [
+            (group, path)
+            for group in _GROUPS
+            for path in run.tensors[group]
+            if path not in run.asked[group] and ignored.isdisjoint(ancestors(path))
+        ]
+        # Inference may leave out what only training uses.
+        needs = survey(plan, inputs, run.dtype, run.debug).needs if unused else {}
+        for group, path in unused:
+            if path not in needs[group]:
+                run.faults.extra[f"{group}/{path}"] = np.shape(run.tensors[group][path])
+    if run.faults:
+        raise run.faults.error("The weights do not fit this model and input.") from None
+
+
+def _describe_inputs(inputs: Any) -> str:
+    shapes = [str(value.shape) for value in tree.leaves(inputs) if hasattr(value, "shape")]
+    if len(shapes) == 1:
+        return f"an input of shape {shapes[0]}"
+    return f"inputs of shapes {', '.join(shapes)}" if shapes else "no input"
+
+
+def _locate(error: Exception, path: str, layer: Layer, inputs: Any, debug: bool) -> None:
+    """Name the innermost layer that an error came from."""
+    if vars(error).setdefault("layer", path) != path:
+        return
+    place = f"In layer {path!r} ({type(layer).__name__}), with {_describe_inputs(inputs)}"
+    if debug and "_origin" in vars(layer):
+        place += ", made at {}:{}".format(*vars(layer)["_origin"])
+    if isinstance(error, Error) and len(error.args) == 1:
+        error.args = (f"{place}: {error.args[0]}",)
+    else:
+        error.add_note(f"{place}.")
+
+
+def check_key(key: object) -> Tensor:
+    """The random key that a training pass was given."""
+    if getattr(key, "shape", None) != (2,) or getattr(key, "dtype", None) != np.uint32:
+        raise ArgumentError(f"Expected a key such as rv.random.key(0), but got {key!r}.")
+    return ops.asarray(key)

@@ -1,0 +1,77 @@
+"""Scaled dot-product attention."""
+
+import math
+
+from ranvier import ops
+from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.tensor import Tensor
+from ranvier.nn import activations
+from ranvier.nn.functional.dropout import dropout
+from ranvier.nn.functional.shapes import as_mask
+
+
+def attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    dropout_rate: float = 0.0,
+    key: Tensor | None = None,
+) -> Tensor:
+    """`softmax(queries · keys / sqrt(width)) @ values`, each `(batch, steps, heads, width)`.
+
+    A mask is true where a query may look: `(batch, keys)`, `(batch, queries, keys)` or
+    `(batch, heads, queries, keys)`. With `causal`, query `i` sees keys up to `i`. A query that may
+    look nowhere gives zeros. Dropping attention weights at `dropout_rate` takes a random `key`.
+
+    >>> x = rv.ones((2, 5, 4, 8))
+    >>> nn.functional.attention(x, x, x, causal=True).shape
+    (2, 5, 4, 8)
+    """
+    if (
+        (queries.ndim, keys.ndim) != (4, 4)
+        or keys.shape[:3] != values.shape[:-1]
+        or (queries.shape[0], *queries.shape[2:]) != (keys.shape[0], *keys.shape[2:])
+    ):
+        raise ShapeError(
+            f"Queries {queries.shape}, keys {keys.shape} and values {values.shape} do not go "
+            "together. Each is (batch, steps, heads, width); keys and values have the same steps."
+        )
+    scaled = ops.permute_dims(queries * (1 / math.sqrt(queries.shape[-1])), (0, 2, 1, 3))
+    scores = scaled @ ops.permute_dims(keys, (0, 2, 3, 1))
+    allowed = None if mask is None else _expand(as_mask(mask), scores.shape)
+    if causal:
+        earlier = ops.arange(scores.shape[3]) <= ops.arange(scores.shape[2])[:, None]
+        allowed = earlier if allowed is None else allowed & earlier
+    blind = None
+    if allowed is not None and mask is not None:
+        # Such a row attends everywhere, which keeps its softmax finite, and is zeroed afterwards.
+        blind = ~ops.any(allowed, axis=-1, keepdims=True)
+        allowed = allowed | blind
+    if allowed is not None:
+        scores = ops.where(allowed, scores, -math.inf)
+    shares = activations.softmax(scores)
+    if dropout_rate:
+        if key is None:
+            raise ArgumentError("Attention with a dropout_rate needs key=, a random key.")
+        shares = dropout(key, shares, dropout_rate)
+    mixed = shares @ ops.permute_dims(values, (0, 2, 1, 3))
+    return ops.permute_dims(mixed if blind is None else ops.where(blind, 0, mixed), (0, 2, 1, 3))
+
+
+def _expand(mask: Tensor, full: tuple[int, ...]) -> Tensor:
+    """The mask with an axis for each of batch, heads, queries and keys."""
+    shape = (*mask.shape[:1], *[1] * (4 - mask.ndim), *mask.shape[1:])
+    if (
+        not 2 <= mask.ndim <= 4
+        or shape[3] != full[3]
+        or any(size not in (1, whole) for size, whole in zip(shape, full, strict=True))
+    ):
+        batch, _, queries, keys = full
+        raise ShapeError(
+            f"The mask must have shape {(batch, keys)}, {(batch, queries, keys)} or {full}, where "
+            f"any axis but the last may be 1. It has shape {mask.shape}."
+        )
+    return ops.reshape(mask, shape)

@@ -1,0 +1,170 @@
+"""Recurrent networks over `(batch, steps, ...)`, with Keras's order of gates.
+
+Each gives the output of every step, and the final state. Where a `(batch, steps)` mask is false,
+the step is skipped: the state stays, and the output repeats. With `reverse` the steps are read
+from last to first, and the outputs stay in the order of the input.
+"""
+
+from collections.abc import Callable, Sequence
+
+from ranvier import ops, transforms
+from ranvier.core.errors import ShapeError
+from ranvier.core.tensor import Tensor
+from ranvier.nn.functional.convolution import conv
+from ranvier.nn.functional.linear import dense
+from ranvier.nn.functional.shapes import Padding, Sizes, require_axes, step_mask
+
+State = tuple[Tensor, ...]
+_Function = Callable[[Tensor], Tensor]
+
+
+def lstm(
+    x: Tensor,
+    kernel: Tensor,
+    recurrent_kernel: Tensor,
+    bias: Tensor | None = None,
+    *,
+    initial_state: Sequence[Tensor] | None = None,
+    mask: Tensor | None = None,
+    reverse: bool = False,
+    activation: _Function = ops.tanh,
+    recurrent_activation: _Function = ops.sigmoid,
+) -> tuple[Tensor, State]:
+    """An LSTM, whose state is `(hidden, cell)`. The gates are input, forget, candidate, output.
+
+    The kernels are `(in, 4 * units)` and `(units, 4 * units)`.
+
+    >>> outputs, (h, c) = nn.functional.lstm(rv.ones((2, 5, 3)), rv.ones((3, 16)), rv.ones((4, 16)))
+    >>> outputs.shape, h.shape
+    ((2, 5, 4), (2, 4))
+    """
+    require_axes(x, "batch", "steps", "features")
+
+    def step(state: State, driven: Tensor) -> State:
+        gates = driven + state[0] @ recurrent_kernel
+        return _lstm_update(gates, state[1], activation, recurrent_activation)
+
+    driven = dense(_time_major(x, mask), kernel, bias)
+    start = _start(initial_state, 2, (x.shape[0], recurrent_kernel.shape[0]), driven)
+    return _recur(step, start, driven, x, mask, reverse)
+
+
+def gru(
+    x: Tensor,
+    kernel: Tensor,
+    recurrent_kernel: Tensor,
+    bias: Tensor | None = None,
+    recurrent_bias: Tensor | None = None,
+    *,
+    initial_state: Sequence[Tensor] | None = None,
+    mask: Tensor | None = None,
+    reverse: bool = False,
+    activation: _Function = ops.tanh,
+    recurrent_activation: _Function = ops.sigmoid,
+) -> tuple[Tensor, State]:
+    """A GRU, whose state is `(hidden,)`. The gates are update, reset, candidate.
+
+    The reset gate acts after the recurrent product, as in Keras and PyTorch.
+    """
+    require_axes(x, "batch", "steps", "features")
+
+    def step(state: State, driven: Tensor) -> State:
+        (hidden,) = state
+        x_update, x_reset, x_new = ops.split(driven, 3, axis=-1)
+        recurrent = dense(hidden, recurrent_kernel, recurrent_bias)
+        h_update, h_reset, h_new = ops.split(recurrent, 3, axis=-1)
+        update = recurrent_activation(x_update + h_update)
+        candidate = activation(x_new + recurrent_activation(x_reset + h_reset) * h_new)
+        return (update * hidden + (1 - update) * candidate,)
+
+    driven = dense(_time_major(x, mask), kernel, bias)
+    start = _start(initial_state, 1, (x.shape[0], recurrent_kernel.shape[0]), driven)
+    return _recur(step, start, driven, x, mask, reverse)
+
+
+def conv_lstm(
+    x: Tensor,
+    kernel: Tensor,
+    recurrent_kernel: Tensor,
+    bias: Tensor | None = None,
+    *,
+    strides: Sizes = 1,
+    padding: Padding = "valid",
+    dilation: Sizes = 1,
+    initial_state: Sequence[Tensor] | None = None,
+    mask: Tensor | None = None,
+    reverse: bool = False,
+    activation: _Function = ops.tanh,
+    recurrent_activation: _Function = ops.sigmoid,
+) -> tuple[Tensor, State]:
+    """An LSTM over `(batch, steps, *space, channels)` whose products are convolutions.
+
+    `strides`, `padding` and `dilation` are those of the input's; the state's keeps its size.
+    """
+    frame_rank(x)
+
+    def step(state: State, driven: Tensor) -> State:
+        gates = driven + conv(state[0], recurrent_kernel, padding="same")
+        return _lstm_update(gates, state[1], activation, recurrent_activation)
+
+    batch, steps = x.shape[:2]
+    frames = ops.reshape(_time_major(x, mask), (steps * batch, *x.shape[2:]))
+    flat = conv(frames, kernel, bias, strides=strides, padding=padding, dilation=dilation)
+    driven = ops.reshape(flat, (steps, batch, *flat.shape[1:]))
+    shape = (batch, *flat.shape[1:-1], recurrent_kernel.shape[-2])
+    return _recur(step, _start(initial_state, 2, shape, driven), driven, x, mask, reverse)
+
+
+def frame_rank(x: Tensor) -> int:
+    """The number of spatial axes of a sequence of frames, which must be at least one."""
+    if x.ndim < 4:
+        raise ShapeError(f"Expected shape (batch, steps, *space, channels), but got {x.shape}.")
+    return x.ndim - 3
+
+
+def _lstm_update(gates: Tensor, cell: Tensor, squash: _Function, gate: _Function) -> State:
+    admit, keep, candidate, emit = ops.split(gates, 4, axis=-1)
+    cell = gate(keep) * cell + gate(admit) * squash(candidate)
+    return gate(emit) * squash(cell), cell
+
+
+def _time_major(x: Tensor, mask: Tensor | None) -> Tensor:
+    # Padding may hold anything, and a NaN there would reach the kernel's gradient.
+    return ops.moveaxis(x if mask is None else ops.where(step_mask(mask, x, 2), x, 0), 1, 0)
+
+
+def _start(
+    given: Sequence[Tensor] | None, count: int, shape: tuple[int, ...], driven: Tensor
+) -> State:
+    if given is None:
+        return (ops.zeros(shape, dtype=driven.dtype),) * count
+    state = tuple(given) if isinstance(given, tuple | list) else (given,)
+    zeros = ops.zeros(shape, dtype=driven.dtype)
+    parts = [zeros if part is None else ops.asarray(part, dtype=driven.dtype) for part in state]
+    if [part.shape for part in parts] != [shape] * count:
+        raise ShapeError(
+            f"The initial state must be {count} tensor(s) of shape {shape}, but the shapes are "
+            f"{[part.shape for part in parts]}."
+        )
+    return tuple(parts)
+
+
+def _recur(
+    step: Callable[[State, Tensor], State],
+    start: State,
+    driven: Tensor,
+    x: Tensor,
+    mask: Tensor | None,
+    reverse: bool,
+) -> tuple[Tensor, State]:
+    """Scan `step` over `driven`, the input's share of every step's gates, found in one product."""
+
+    def body(state: State, inputs: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
+        new = step(state, inputs[0])
+        if (kept := inputs[1]) is not None:
+            new = tuple(ops.where(kept, a, b) for a, b in zip(new, state, strict=True))
+        return new, new[0]
+
+    kept = None if mask is None else ops.moveaxis(step_mask(mask, x, 2), 1, 0)
+    final, outputs = transforms.scan(body, start, (driven, kept), reverse=reverse)
+    return ops.moveaxis(outputs, 0, 1), final

@@ -1,0 +1,281 @@
+"""The base class of every layer, and the blocks that chain layers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import re
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
+
+from ranvier.core.errors import ArgumentError, DTypeError, UnsupportedError
+from ranvier.nn.graph import Node
+
+if TYPE_CHECKING:
+    from ranvier.nn.model import Model
+    from ranvier.nn.scope import Scope
+
+_L = TypeVar("_L")
+_declaring = threading.RLock()
+
+
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(dataclasses.field,))
+class _LayerType(type):
+    """Makes each layer class a frozen dataclass when it is first used.
+
+    Waiting lets a class carry its own `@dataclass(frozen=True)`, and spares `import` the cost of
+    generating methods for dozens of classes that a program never makes.
+    """
+
+    def __call__(cls: type[_L], *args: Any, **options: Any) -> _L:
+        if "_declared" not in vars(cls):
+            _declare(cls)
+        layer: _L = type.__call__(cls, *args, **options)
+        caller = sys._getframe(1)
+        # Two plain values, shown only under debug=True. The stack is neither walked nor kept.
+        vars(layer)["_origin"] = (caller.f_code.co_filename, caller.f_lineno)
+        _check_name(vars(layer).get("name"))
+        return layer
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        _declare(cls)
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+def _declare(cls: Any) -> None:
+    with _declaring:
+        if "_declared" in vars(cls):
+            return
+        if "__dataclass_fields__" not in vars(cls) and cls.__init__ is _inherited_init(cls):
+            dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        cls._declared = True
+
+
+def _inherited_init(cls: type) -> object:
+    """The `__init__` of the nearest dataclass above `cls`; any other was written by hand."""
+    return next(vars(b).get("__init__") for b in cls.__mro__ if "__dataclass_fields__" in vars(b))
+
+
+def _check_name(name: object) -> None:
+    if name is not None and (not isinstance(name, str) or not name or "/" in name):
+        raise ArgumentError(
+            f"A layer's name must be a non-empty string without '/', but it is {name!r}. "
+            "To nest names, put the layers in nn.Block([...], name=...)."
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Layer(metaclass=_LayerType):
+    """One step of a model: a frozen dataclass of options, with an `apply` method.
+
+    Declare options as annotated fields, and check them in `__post_init__`. A layer holds no
+    weights: `apply` asks its scope for them. Calling a layer on models gives a new model, and one
+    layer object applied twice shares its parameters.
+
+    >>> class Scale(nn.Layer):
+    ...     start: float = 1.0
+    ...
+    ...     def apply(self, scope, x):
+    ...         return x * scope.param("factor", x.shape[-1:], nn.initializers.full(self.start))
+    >>> model = nn.Input("x") >> Scale(3.0)
+    >>> x = np.ones((1, 2))
+    >>> model.predict(model.init(x), x).tolist()
+    [[3.0, 3.0]]
+    """
+
+    name: str | None = dataclasses.field(default=None, kw_only=True)
+
+    #: Compute in the weights' dtype under mixed precision.
+    full_precision: ClassVar[bool] = False
+    #: Receive None for an absent optional input. Other layers are skipped, and give None.
+    takes_absent: ClassVar[bool] = False
+    #: Only moves elements about, so that logits can follow their probabilities through it.
+    rearranges: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for base in cls.__bases__:
+            if issubclass(base, Layer):
+                _declare(base)
+
+    def apply(self, scope: Scope, /, *inputs: Any, **keywords: Any) -> Any:
+        """Compute the output from tensors, asking `scope` for weights and randomness."""
+        raise UnsupportedError(f"{type(self).__name__} must define apply(self, scope, *inputs).")
+
+    @property
+    def output_count(self) -> int | None:
+        """The length of the tuple that `apply` gives, if it gives one: lets a model be unpacked."""
+        return None
+
+    def copy(self, *, name: str | None = None) -> Self:
+        """An equal layer with parameters of its own, called `name` or else named automatically."""
+        _check_name(name)
+        twin = _duplicate(self, {})
+        vars(twin)["name"] = name
+        return twin
+
+    def __call__(self, *inputs: Model, **keywords: Model | Sequence[Model] | None) -> Model:
+        """The model that applies this layer to the outputs of `inputs`."""
+        from ranvier.nn.model import connect  # Models are made of layers, and layers make models.
+
+        return connect(self, inputs, keywords)
+
+    def __rshift__(self, other: Layer) -> Block:
+        if not isinstance(other, Layer):
+            raise not_a_layer(other)
+        block = Block(())
+        # Set directly: checking every member again would make a long chain quadratic.
+        vars(block)["layers"] = _members(self) + _members(other)
+        return block
+
+    def __repr__(self) -> str:
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        shown = [
+            f"{option}={_show(value)}"
+            for option, value in options_of(self).items()
+            if type(value) is not type(defaults.get(option)) or value != defaults.get(option)
+        ]
+        named = [] if self.name is None else [f"name={self.name!r}"]
+        return f"{type(self).__name__}({', '.join(shown + named)})"
+
+    def _takes(self, keyword: str) -> bool:
+        parameters = _apply_signature(type(self)).parameters
+        return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+    def _attach(
+        self, inputs: tuple[Node, ...], keywords: Mapping[str, Node], within: tuple[Layer, ...]
+    ) -> Node:
+        """The graph of this layer applied to `inputs`, inside the named blocks `within`."""
+        _check_call(type(self), len(inputs), tuple(keywords))
+        return Node(self, inputs, keywords, within)
+
+
+class Composite(Layer):
+    """A layer that stands for several: applying it adds its members to the graph."""
+
+    def _inside(self, within: tuple[Layer, ...]) -> tuple[Layer, ...]:
+        return within if self.name is None else (*within, self)
+
+    def _check_keywords(self, keywords: Mapping[str, Node]) -> None:
+        for keyword in keywords:
+            if not self._takes(keyword):
+                raise DTypeError(f"No layer in this {type(self).__name__} takes {keyword}=.")
+
+
+class Block(Composite):
+    """Layers applied one after another; `a >> b` makes one.
+
+    A keyword such as `mask=` goes to every member that takes it. A block's name is put before the
+    names of its members, so that they can be frozen or loaded together.
+
+    >>> encoder = nn.Block([nn.Dense(8), nn.Dense(4)], name="encoder")
+    >>> list((nn.Input("x") >> encoder >> nn.Dense(1)).layers)
+    ['encoder/dense_0', 'encoder/dense_1', 'dense_0']
+    """
+
+    layers: Sequence[Layer]
+
+    def __post_init__(self) -> None:
+        layers = self.layers if isinstance(self.layers, list | tuple) else [self.layers]
+        for layer in layers:
+            if not isinstance(layer, Layer):
+                raise not_a_layer(layer)
+        vars(self)["layers"] = tuple(member for layer in layers for member in _members(layer))
+
+    def _takes(self, keyword: str) -> bool:
+        return any(layer._takes(keyword) for layer in self.layers)
+
+    def _attach(
+        self, inputs: tuple[Node, ...], keywords: Mapping[str, Node], within: tuple[Layer, ...]
+    ) -> Node:
+        self._check_keywords(keywords)
+        for layer in self.layers:
+            inputs = (attach_member(layer, inputs, keywords, self._inside(within)),)
+        if len(inputs) != 1:
+            raise DTypeError(f"An empty Block passes on one input, but it got {len(inputs)}.")
+        return inputs[0]
+
+
+def attach_member(
+    layer: Layer, inputs: tuple[Node, ...], keywords: Mapping[str, Node], within: tuple[Layer, ...]
+) -> Node:
+    """Apply a member of a block, with those of the block's keywords that it takes."""
+    taken = {keyword: node for keyword, node in keywords.items() if layer._takes(keyword)}
+    return layer._attach(inputs, taken, within)
+
+
+def options_of(layer: Layer) -> dict[str, Any]:
+    """What a layer was made from, but for its name."""
+    if type(layer).__init__ is _inherited_init(type(layer)):
+        names = [field.name for field in dataclasses.fields(layer) if field.init]
+    else:
+        names = [name for name in vars(layer) if name != "_origin"]
+    return {name: getattr(layer, name) for name in names if name != "name"}
+
+
+@functools.lru_cache(maxsize=256)
+def kind_of(class_name: str) -> str:
+    """The stem of automatic names: `conv_lstm` for ConvLSTM."""
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", class_name)
+    return words.lstrip("_").lower()
+
+
+def not_a_layer(value: object) -> DTypeError:
+    """The error for something else where a layer belongs."""
+    if isinstance(value, _LayerType):
+        hint = f"Make one from the class: {value.__name__}(...)."
+    elif hasattr(type(value), "predict"):
+        hint = "A model can only start a chain. To reuse layers, chain them without an Input."
+    elif callable(value):
+        hint = "Wrap a function in nn.Lambda(fn)."
+    else:
+        hint = "Use a layer such as nn.Dense(8) or nn.Activation('relu')."
+    return DTypeError(f"Expected a layer, but got a {type(value).__name__}. {hint}")
+
+
+def _members(layer: Layer) -> tuple[Layer, ...]:
+    return tuple(layer.layers) if type(layer) is Block and layer.name is None else (layer,)
+
+
+def _duplicate(value: _L, twins: dict[int, Any]) -> _L:
+    """Copy the layers in `value`. One that occurs twice is copied once, and so stays shared."""
+    twin: Any = value
+    if isinstance(value, Layer):
+        if id(value) not in twins:
+            twins[id(value)] = object.__new__(type(value))
+            vars(twins[id(value)]).update(_duplicate(vars(value), twins))
+        twin = twins[id(value)]
+    elif type(value) in (tuple, list):
+        twin = type(twin)(_duplicate(item, twins) for item in twin)
+    elif type(value) is dict:
+        twin = {key: _duplicate(item, twins) for key, item in twin.items()}
+    return twin  # type: ignore[no-any-return]
+
+
+def _show(value: object) -> str:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"<{value.dtype} {tuple(value.shape)}>"
+    return value.__name__ if inspect.isfunction(value) else repr(value)
+
+
+def _apply_signature(cls: type[Layer]) -> inspect.Signature:
+    if "_signature" not in vars(cls):
+        cls._signature = inspect.signature(cls.apply)  # type: ignore[attr-defined]
+    signature: inspect.Signature = vars(cls)["_signature"]
+    return signature
+
+
+def _check_call(cls: type[Layer], count: int, keywords: tuple[str, ...]) -> None:
+    try:
+        _apply_signature(cls).bind(None, None, *[None] * count, **dict.fromkeys(keywords))
+    except TypeError as error:
+        takes = ", ".join(list(_apply_signature(cls).parameters)[2:])
+        raise DTypeError(
+            f"{cls.__name__} takes ({takes}), and cannot be applied to {count} input(s)"
+            f"{''.join(f' and {keyword}=' for keyword in keywords)}: {error}."
+        ) from None

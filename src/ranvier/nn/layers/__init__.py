@@ -1,0 +1,82 @@
+"""The built-in layers, one family to a file. `ranvier.nn` exports them."""
+
+from ranvier.nn.layers.attention import MultiHeadAttention
+from ranvier.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv, SeparableConv
+from ranvier.nn.layers.dropout import AlphaDropout, Dropout, FeatureAlphaDropout, SpatialDropout
+from ranvier.nn.layers.embedding import Embedding, PositionEmbedding
+from ranvier.nn.layers.functions import Activation, Cond, Lambda
+from ranvier.nn.layers.linear import Bias, Bilinear, Dense
+from ranvier.nn.layers.merging import Add, Concatenate, Multiply, Residual, Subtract
+from ranvier.nn.layers.normalization import (
+    BatchNorm,
+    GroupNorm,
+    InstanceNorm,
+    LayerNorm,
+    Normalize,
+    RMSNorm,
+)
+from ranvier.nn.layers.pooling import (
+    AdaptiveAvgPool,
+    AdaptiveLpPool,
+    AdaptiveMaxPool,
+    AvgPool,
+    BlurPool,
+    GlobalAvgPool,
+    GlobalLpPool,
+    GlobalMaxPool,
+    LpPool,
+    MaxPool,
+)
+from ranvier.nn.layers.recurrent import GRU, LSTM, Bidirectional, ConvLSTM
+from ranvier.nn.layers.shaping import Flatten, Pad, Reshape, Resize, Split, Transpose
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "Activation",
+    "AdaptiveAvgPool",
+    "AdaptiveLpPool",
+    "AdaptiveMaxPool",
+    "Add",
+    "AlphaDropout",
+    "AvgPool",
+    "BatchNorm",
+    "Bias",
+    "Bidirectional",
+    "Bilinear",
+    "BlurPool",
+    "Concatenate",
+    "Cond",
+    "Conv",
+    "ConvLSTM",
+    "ConvTranspose",
+    "Dense",
+    "DepthwiseConv",
+    "Dropout",
+    "Embedding",
+    "FeatureAlphaDropout",
+    "Flatten",
+    "GlobalAvgPool",
+    "GlobalLpPool",
+    "GlobalMaxPool",
+    "GroupNorm",
+    "InstanceNorm",
+    "Lambda",
+    "LayerNorm",
+    "LpPool",
+    "MaxPool",
+    "MultiHeadAttention",
+    "Multiply",
+    "Normalize",
+    "Pad",
+    "PositionEmbedding",
+    "RMSNorm",
+    "Reshape",
+    "Residual",
+    "Resize",
+    "SeparableConv",
+    "SpatialDropout",
+    "Split",
+    "Subtract",
+    "Transpose",
+]

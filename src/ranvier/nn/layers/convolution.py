@@ -1,0 +1,140 @@
+"""Convolution layers. One class serves every number of spatial axes."""
+
+from dataclasses import KW_ONLY, field
+from typing import Any
+
+from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.tensor import Tensor
+from ranvier.nn import checks, functional
+from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, spatial_rank
+from ranvier.nn.layers.linear import Affine
+from ranvier.nn.scope import Activation, Scope
+
+
+class _Sliding(Affine):
+    _: KW_ONLY
+    strides: Sizes = 1
+    padding: Padding = "valid"
+    dilation: Sizes = 1
+    activation: Activation = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.sizes(self, "kernel_size", "strides", "dilation")
+        checks.padding(self, ("valid", "same", "causal"))
+        checks.activation(self)
+
+    @property
+    def _sliding(self) -> dict[str, Any]:
+        return {"strides": self.strides, "padding": self.padding, "dilation": self.dilation}
+
+
+class _Grouped(_Sliding):
+    filters: int
+    kernel_size: Sizes
+    groups: int = field(default=1, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.counts(self, "filters", "groups")
+        if self.filters % self.groups:
+            raise ArgumentError(f"{self.filters} filters make no {self.groups} equal groups.")
+
+    def _weights(self, scope: Scope, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        window = _window(self.kernel_size, x)
+        if x.shape[-1] % self.groups:
+            raise ShapeError(f"{x.shape[-1]} input channels make no {self.groups} equal groups.")
+        kernel = self._kernel(scope, *window, x.shape[-1] // self.groups, self.filters)
+        return kernel, self._bias(scope, self.filters)
+
+
+class Conv(_Grouped):
+    """Convolution of `(batch, *space, channels)`. The kernel is `(*window, in / groups, filters)`.
+
+    `padding` is `"valid"`, `"same"`, `"causal"`, an integer, or an integer or `(before, after)`
+    pair for each axis. Other keyword options: `strides`, `dilation`, `groups`, `activation`,
+    `use_bias`, `kernel_initializer`, `bias_initializer`.
+
+    >>> model = nn.Input("x") >> nn.Conv(8, 3, strides=2, padding="same")
+    >>> x = np.zeros((1, 28, 28, 3))
+    >>> model.predict(model.init(x), x).shape
+    (1, 14, 14, 8)
+    """
+
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        x = scope.floating(x)
+        y = functional.conv(x, *self._weights(scope, x), groups=self.groups, **self._sliding)
+        return scope.activate(self.activation, y)
+
+
+class ConvTranspose(_Grouped):
+    """The transpose of `Conv`, with its options, which upsamples by `strides`.
+
+    The kernel is `(*window, in / groups, filters)`; Keras's has the last two axes swapped.
+    `"same"` gives `size * strides`. Integer padding is cut from the output, and `output_padding`
+    is added to it, as in PyTorch.
+    """
+
+    output_padding: Sizes | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.output_padding is not None:
+            checks.sizes(self, "output_padding", least=0)
+
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        x = scope.floating(x)
+        weights = self._weights(scope, x)
+        y = functional.conv_transpose(
+            x, *weights, output_padding=self.output_padding, groups=self.groups, **self._sliding
+        )
+        return scope.activate(self.activation, y)
+
+
+class DepthwiseConv(_Sliding):
+    """Convolves each channel by itself. The kernel is `(*window, in, multiplier)`."""
+
+    kernel_size: Sizes
+    multiplier: int = field(default=1, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.counts(self, "multiplier")
+
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        x = scope.floating(x)
+        kernel = self._kernel(scope, *_window(self.kernel_size, x), x.shape[-1], self.multiplier)
+        bias = self._bias(scope, x.shape[-1] * self.multiplier)
+        y = functional.depthwise_conv(x, kernel, bias, **self._sliding)
+        return scope.activate(self.activation, y)
+
+
+class SeparableConv(_Sliding):
+    """A depthwise convolution, then a pointwise one.
+
+    `depthwise_kernel` is `(*window, in, multiplier)`, and `pointwise_kernel` is
+    `(*ones, in * multiplier, filters)`.
+    """
+
+    filters: int
+    kernel_size: Sizes
+    multiplier: int = field(default=1, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.counts(self, "filters", "multiplier")
+
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        x = scope.floating(x)
+        window = _window(self.kernel_size, x)
+        shape = (*window, x.shape[-1], self.multiplier)
+        depthwise = self._kernel(scope, *shape, name="depthwise_kernel")
+        spread = functional.depthwise_conv(x, depthwise, **self._sliding)
+        shape = (*[1] * len(window), spread.shape[-1], self.filters)
+        pointwise = self._kernel(scope, *shape, name="pointwise_kernel")
+        y = functional.conv(spread, pointwise, self._bias(scope, self.filters))
+        return scope.activate(self.activation, y)
+
+
+def _window(kernel_size: Sizes, x: Tensor) -> tuple[int, ...]:
+    return per_axis(kernel_size, spatial_rank(x), "kernel size")

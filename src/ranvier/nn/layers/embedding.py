@@ -1,0 +1,60 @@
+"""Layers that look vectors up in a table."""
+
+from dataclasses import KW_ONLY
+
+from ranvier.core.errors import ShapeError
+from ranvier.core.tensor import Tensor
+from ranvier.nn import checks, functional, initializers
+from ranvier.nn.functional.shapes import require_axes
+from ranvier.nn.layer import Layer
+from ranvier.nn.scope import Initializer, Scope
+
+_SMALL = initializers.normal(0.02)
+
+
+class Embedding(Layer):
+    """Turns integer ids into rows of a `(count, width)` kernel: `(...)` becomes `(..., width)`.
+
+    An id outside `range(count)` is an `IndexError`. The kernel starts normal with deviation 0.02.
+
+    >>> model = nn.Input("ids") >> nn.Embedding(10, 4)
+    >>> ids = np.array([[1, 2, 9]])
+    >>> model.predict(model.init(ids), ids).shape
+    (1, 3, 4)
+    """
+
+    count: int
+    width: int
+    _: KW_ONLY
+    kernel_initializer: Initializer = _SMALL
+
+    # Only the rows that are used get cast, and their gradients add up in full precision.
+    full_precision = True
+
+    def __post_init__(self) -> None:
+        checks.counts(self, "count", "width")
+        checks.initializer(self, "kernel_initializer")
+
+    def apply(self, scope: Scope, ids: Tensor) -> Tensor:
+        kernel = scope.param("kernel", (self.count, self.width), self.kernel_initializer)
+        return functional.embedding(ids, kernel)
+
+
+class PositionEmbedding(Layer):
+    """Adds a trained vector to each step of `(batch, steps, width)`, for up to `length` steps."""
+
+    length: int
+    _: KW_ONLY
+    kernel_initializer: Initializer = _SMALL
+
+    def __post_init__(self) -> None:
+        checks.counts(self, "length")
+        checks.initializer(self, "kernel_initializer")
+
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        x = scope.floating(x)
+        require_axes(x, "batch", "steps", "width")
+        _, steps, width = x.shape
+        if steps > self.length:
+            raise ShapeError(f"There are {steps} steps, but positions for only {self.length}.")
+        return x + scope.param("kernel", (self.length, width), self.kernel_initializer)[:steps]

@@ -1,0 +1,91 @@
+"""Dense, bilinear and bias layers."""
+
+from dataclasses import KW_ONLY
+
+from ranvier.core.tensor import Tensor
+from ranvier.nn import checks, functional
+from ranvier.nn.functional.shapes import channels
+from ranvier.nn.layer import Layer
+from ranvier.nn.scope import Activation, Initializer, Scope
+
+
+class Affine(Layer):
+    """The options of layers that have a kernel and a bias."""
+
+    _: KW_ONLY
+    use_bias: bool = True
+    kernel_initializer: Initializer = "glorot_uniform"
+    bias_initializer: Initializer = "zeros"
+
+    def __post_init__(self) -> None:
+        checks.flags(self, "use_bias")
+        checks.initializer(self, "kernel_initializer", "bias_initializer")
+
+    def _kernel(self, scope: Scope, *shape: int, name: str = "kernel") -> Tensor:
+        return scope.param(name, shape, self.kernel_initializer)
+
+    def _bias(self, scope: Scope, width: int, name: str = "bias") -> Tensor | None:
+        return scope.param(name, (width,), self.bias_initializer) if self.use_bias else None
+
+
+class Dense(Affine):
+    """`activation(x @ kernel + bias)` on the last axis. The kernel is `(in, units)`.
+
+    Keyword options: `use_bias`, `kernel_initializer`, `bias_initializer`.
+
+    >>> model = nn.Input("x") >> nn.Dense(4, activation="relu")
+    >>> model.init(np.zeros((1, 3))).params["dense_0"]["kernel"].shape
+    (3, 4)
+    """
+
+    units: int
+    activation: Activation = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.counts(self, "units")
+        checks.activation(self)
+
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        x = scope.floating(x)
+        kernel = self._kernel(scope, channels(x), self.units)
+        y = functional.dense(x, kernel, self._bias(scope, self.units))
+        return scope.activate(self.activation, y)
+
+
+class Bilinear(Affine):
+    """A quadratic form of two inputs for each unit. The kernel is `(in_a, in_b, units)`.
+
+    >>> model = nn.Bilinear(4)(nn.Input("a"), nn.Input("b"))
+    >>> weights = model.init({"a": np.zeros((1, 2)), "b": np.zeros((1, 3))})
+    >>> weights.params["bilinear_0"]["kernel"].shape
+    (2, 3, 4)
+    """
+
+    units: int
+    activation: Activation = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.counts(self, "units")
+        checks.activation(self)
+
+    def apply(self, scope: Scope, a: Tensor, b: Tensor) -> Tensor:
+        a, b = scope.floating(a), scope.floating(b)
+        kernel = self._kernel(scope, channels(a), channels(b), self.units)
+        y = functional.bilinear(a, b, kernel, self._bias(scope, self.units))
+        return scope.activate(self.activation, y)
+
+
+class Bias(Layer):
+    """Adds a trained `bias` along the last axis."""
+
+    _: KW_ONLY
+    initializer: Initializer = "zeros"
+
+    def __post_init__(self) -> None:
+        checks.initializer(self, "initializer")
+
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        x = scope.floating(x)
+        return x + scope.param("bias", (channels(x),), self.initializer)

@@ -1,0 +1,120 @@
+"""Layers that join several models. They ignore absent optional inputs."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY
+from typing import Any
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.core import tree
+from ranvier.core.errors import ShapeError
+from ranvier.core.tensor import Tensor
+from ranvier.nn import checks
+from ranvier.nn.graph import Node
+from ranvier.nn.layer import Composite, Layer, attach_member, not_a_layer
+from ranvier.nn.scope import Scope
+
+
+class Add(Layer):
+    """The sum of its inputs. Axes of size one broadcast.
+
+    >>> x = nn.Input("x")
+    >>> model = nn.Add()(x, x, x)
+    >>> row = np.ones((1, 2))
+    >>> model.predict(model.init(row), row).tolist()
+    [[3.0, 3.0]]
+    """
+
+    takes_absent = True
+
+    def apply(self, scope: Scope, *inputs: Any) -> Tensor | None:
+        return _combine(operator.add, scope, inputs)
+
+
+class Multiply(Layer):
+    """The elementwise product of its inputs. Axes of size one broadcast."""
+
+    takes_absent = True
+
+    def apply(self, scope: Scope, *inputs: Any) -> Tensor | None:
+        return _combine(operator.mul, scope, inputs)
+
+
+class Subtract(Layer):
+    """The first input minus the second. Axes of size one broadcast."""
+
+    takes_absent = True
+
+    def apply(self, scope: Scope, a: Tensor | None, b: Tensor | None) -> Tensor | None:
+        if a is None and b is not None:
+            return -scope.floating(b)
+        return _combine(operator.sub, scope, (a, b))
+
+
+class Concatenate(Layer):
+    """Its inputs side by side along `axis`."""
+
+    axis: int = -1
+
+    takes_absent = True
+
+    def __post_init__(self) -> None:
+        checks.axis(self)
+
+    def apply(self, scope: Scope, *inputs: Any) -> Tensor | None:
+        present = tree.leaves(inputs)
+        return ops.concat(present, axis=self.axis) if present else None
+
+
+class Residual(Composite):
+    """`x + block(x)`, or `shortcut(x) + block(x)`. Keywords go to the members that take them.
+
+    Its members are layers of the model like any other, followed by an `Add`.
+
+    >>> list((nn.Input("x") >> nn.Residual(nn.LayerNorm() >> nn.Dense(4))).layers)
+    ['layer_norm_0', 'dense_0', 'add_0']
+    """
+
+    block: Layer
+    _: KW_ONLY
+    shortcut: Layer | None = None
+
+    def __post_init__(self) -> None:
+        for member in self._members:
+            if not isinstance(member, Layer):
+                raise not_a_layer(member)
+
+    @property
+    def _members(self) -> tuple[Layer, ...]:
+        return (self.block,) if self.shortcut is None else (self.block, self.shortcut)
+
+    def _takes(self, keyword: str) -> bool:
+        return any(member._takes(keyword) for member in self._members)
+
+    def _attach(
+        self, inputs: tuple[Node, ...], keywords: Mapping[str, Node], within: tuple[Layer, ...]
+    ) -> Node:
+        self._check_keywords(keywords)
+        within = self._inside(within)
+        branch, skip = attach_member(self.block, inputs, keywords, within), inputs[0]
+        if self.shortcut is not None:
+            skip = attach_member(self.shortcut, inputs[:1], keywords, within)
+        add = Add()
+        vars(add)["_origin"] = vars(self)["_origin"]
+        return add._attach((branch, skip), {}, within)
+
+
+def _combine(join: Callable[[Tensor, Tensor], Tensor], scope: Scope, inputs: Any) -> Tensor | None:
+    present = [scope.floating(x) for x in tree.leaves(inputs)]
+    shapes = [x.shape for x in present]
+    try:
+        result = np.broadcast_shapes(*shapes)
+    except ValueError:
+        result = None
+    # (n, 1) with (n,) would broadcast to (n, n), which is never what was meant.
+    if result is None or (result not in shapes and len(set(map(len, shapes))) > 1):
+        raise ShapeError("The inputs must have one shape, but for axes of size one.")
+    return functools.reduce(join, present) if present else None

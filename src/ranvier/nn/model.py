@@ -1,0 +1,332 @@
+"""Models: immutable graphs of layers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ranvier.core import dtypes
+from ranvier.core.dtypes import DType, DTypeLike
+from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
+from ranvier.core.tensor import Tensor
+from ranvier.nn import checks, execution, feeding, hooks
+from ranvier.nn.description import Description, describe
+from ranvier.nn.graph import Hook, Node
+from ranvier.nn.layer import Layer, not_a_layer
+from ranvier.nn.plan import Plan, cut, make_graph, make_plan
+from ranvier.nn.programs import Programs, initial_weights, programs_for, specs_of, to_numpy
+from ranvier.nn.structure import ConstantLayer, InputLayer, Pack, Select
+from ranvier.nn.weights import Weights, float_dtype
+
+if TYPE_CHECKING:
+    from ranvier.nn.views import Summary
+
+
+class Model:
+    """An immutable graph of layers, which holds no weights. Start one with `nn.Input`.
+
+    >>> model = nn.Input("x") >> nn.Dense(8, "relu") >> nn.Dense(2)
+    >>> x = np.zeros((5, 3))
+    >>> model.predict(model.init(x), x).shape
+    (5, 2)
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def __rshift__(self, layer: Layer) -> Model:
+        if not isinstance(layer, Layer):
+            raise not_a_layer(layer)
+        return layer(self)
+
+    def __getitem__(self, index: int | str) -> Model:
+        """The model that gives one of this model's several outputs."""
+        if not isinstance(index, str) and not checks.is_integer(index):
+            raise DTypeError(
+                f"model[index] picks one of several outputs by number or name, not by {index!r}. "
+                "To index a tensor, use nn.Lambda(lambda x: x[...])."
+            )
+        return Select(index if isinstance(index, str) else int(index))(self)
+
+    def __iter__(self) -> Iterator[Model]:
+        count = self._node.layer.output_count
+        if count is None:
+            raise DTypeError(
+                f"This model ends in {type(self._node.layer).__name__}, which does not give a "
+                "tuple of known length, so it cannot be unpacked. Pick an output with model[index]."
+            )
+        return (self[index] for index in range(count))
+
+    def init(
+        self,
+        example: Any,
+        seed: int | Tensor = 0,
+        dtype: DTypeLike = dtypes.float32,
+        *,
+        debug: bool = False,
+    ) -> Weights:
+        """Fresh weights for inputs like `example`: an array, a `Spec`, or a dict of them by name.
+
+        Each tensor depends only on its path and on `seed`, an integer or a random key. With
+        `debug=True`, an error gives the line that made the layer.
+        """
+        resolved = float_dtype(dtype)
+        if debug:
+            found = execution.survey(self.plan, specs_of(self.plan, example), resolved, debug)
+        else:
+            found = self._programs.survey(example, resolved)
+        return initial_weights(self.plan, found.needs, seed, resolved)
+
+    def predict(self, weights: Weights, x: Any, batch_size: int | None = None) -> Any:
+        """Compiled inference on `x`, at most `batch_size` rows at a time.
+
+        Gives NumPy arrays, or tensors if `x` holds tensors.
+        """
+        if batch_size is None and type(x) is np.ndarray and x.dtype.kind == "f":
+            return to_numpy(self._programs.infer(weights, x))
+        return self._programs.predict(weights, x, batch_size)
+
+    def build(
+        self, mode: str = "inference", debug: bool = False
+    ) -> tuple[Callable[..., Weights], Callable[..., Any]]:
+        """The pure functions `(init, apply)`, to use under `rv.jit`, `rv.grad` and `rv.vmap`.
+
+        `apply(weights, x)` gives the output. With `mode="train"`, `apply(weights, x, key)` gives
+        `(output, new_weights)`. With `debug=True`, an error gives the line that made the layer.
+
+        >>> init, apply = (nn.Input("x") >> nn.Dropout(0.5)).build("train")
+        >>> x = rv.ones((1, 4))
+        >>> output, weights = apply(init(x), x, rv.random.key(0))
+        """
+        plan = self.plan
+
+        def infer(weights: Weights, x: Any) -> Any:
+            return execution.forward(plan, weights, x, debug=debug).output
+
+        def train(weights: Weights, x: Any, key: Tensor) -> tuple[Any, Weights]:
+            result = execution.forward(plan, weights, x, execution.check_key(key), debug=debug)
+            return result.output, result.weights
+
+        if mode not in ("inference", "train"):
+            raise unknown_name("mode", mode, ("inference", "train"))
+        return functools.partial(self.init, debug=debug), train if mode == "train" else infer
+
+    def check(self, weights: Weights, example: Any) -> None:
+        """Raise unless `weights` fit inputs like `example`, listing every path that does not."""
+        execution.check_weights(self.plan, weights, specs_of(self.plan, example))
+
+    def check_ids(self, x: Any) -> None:
+        """Raise `IndexError` if NumPy ids in `x` are outside the embedding that they feed."""
+        feeding.check_ids(self.plan, feeding.by_name(self.plan, x))
+
+    @property
+    def layers(self) -> dict[str, Layer]:
+        """The layers by name, in running order, without the inputs."""
+        return {s.path: s.layer for s in self.plan.steps if not isinstance(s.layer, InputLayer)}
+
+    def upto(self, name: str) -> Model:
+        """This model cut after a layer or named block; after its last use, if it has several.
+
+        Layers keep their names, and the weights of the whole model still fit.
+
+        >>> model = nn.Input("x") >> nn.Dense(8) >> nn.Dense(2)
+        >>> x = np.zeros((1, 3))
+        >>> model.upto("dense_0").predict(model.init(x), x).shape
+        (1, 8)
+        """
+        plan, nodes = self._planned
+        for step, node in zip(reversed(plan.steps), reversed(nodes), strict=True):
+            if f"{step.path}/".startswith(f"{name}/"):
+                return Model(cut(plan, node))
+        raise unknown_name("layer", name, self.layers)
+
+    def map_layers(self, change: Callable[[str, Layer], Layer]) -> Model:
+        """This model with `change(name, layer)`, a layer or a block, in place of each layer.
+
+        An unnamed replacement inherits the name, so that the weights of the others still fit.
+        """
+        return Model(make_graph(self.plan, change))
+
+    def replace(self, name: str, layer: Layer) -> Model:
+        """This model with `layer` in place of the layer called `name`.
+
+        >>> model = nn.Input("x") >> nn.Dense(8) >> nn.Dense(1000)
+        >>> model.replace("dense_1", nn.Dense(2)).layers["dense_1"]
+        Dense(units=2)
+        """
+        self._layer(name)
+        return self.map_layers(lambda path, old: layer if path == name else old)
+
+    def hook(self, name: str, function: Callable[[Any], object], on: str = "forward") -> Model:
+        """This model, calling `function` with values of the layer `name`, also when compiled.
+
+        `on="initial"` gives its new weights, `"forward"` its output, and `"backward"` the gradient
+        of its output. Hooks are not part of the fingerprint, and are not saved.
+        """
+        if on not in hooks.OCCASIONS:
+            raise unknown_name("hook occasion", on, hooks.OCCASIONS)
+        if not callable(function):
+            raise DTypeError(f"A hook is a function of one argument, not {function!r}.")
+        added = (*self.plan.hooks, Hook(self._layer(name), on, function))
+        return from_plan(self.plan._replace(hooks=added))
+
+    def mixed_precision(self, dtype: DTypeLike | None) -> Model:
+        """This model computing in bfloat16 or float16; None undoes it.
+
+        Weights, norms, softmax and outputs keep the weights' dtype. With float16, a trainer scales
+        the loss dynamically.
+        """
+        resolved = None if dtype is None else dtypes.as_dtype(dtype)
+        if resolved is not None and resolved not in dtypes.HALVES:
+            raise ArgumentError(f"Mixed precision computes in bfloat16 or float16, not {resolved}.")
+        return from_plan(self.plan._replace(compute_dtype=resolved))
+
+    @property
+    def compute_dtype(self) -> DType | None:
+        """The dtype that `mixed_precision` set, or None."""
+        return self.plan.compute_dtype
+
+    @property
+    def fingerprint(self) -> str:
+        """A hex digest of the layers, their names, options and links; equal in every process."""
+        return self._description.digest
+
+    @property
+    def cache_key(self) -> Hashable | None:
+        """A key under which equal models may share traces.
+
+        None if the model holds a user's code, which could read anything, or arrays, which a cache
+        must not keep alive.
+        """
+        if not self._is_known or self._description.holds_data:
+            return None
+        return self.fingerprint, self.plan.spare
+
+    @property
+    def plan(self) -> Plan:
+        """The graph as a flat list of named steps, for code that runs or converts models."""
+        return self._planned[0]
+
+    def summary(self, example: Any, dtype: DTypeLike = dtypes.float32) -> Summary:
+        """A table of each layer's output shape, parameters and memory. Nothing is computed."""
+        from ranvier.nn import views
+
+        resolved = float_dtype(dtype)
+        return views.summarize(self.plan, self._programs.survey(example, resolved), resolved)
+
+    def to_mermaid(self) -> str:
+        """The graph as a Mermaid flowchart."""
+        from ranvier.nn import views
+
+        return views.mermaid(self.plan)
+
+    def _repr_html_(self) -> str:
+        from ranvier.nn import views
+
+        return views.html(self.plan)
+
+    def __repr__(self) -> str:
+        from ranvier.nn import views
+
+        return views.text(self.plan)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Model):
+            return NotImplemented
+        if self.fingerprint != other.fingerprint or self.plan.spare != other.plan.spare:
+            return False
+        return self._node is other._node or (self._is_known and other._is_known)
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_plan, (self.plan,)  # Flat, where pickle would recurse down the nodes.
+
+    def _layer(self, name: str) -> Layer:
+        layers = self.layers
+        if name not in layers:
+            raise unknown_name("layer", name, layers)
+        return layers[name]
+
+    @property
+    def _is_known(self) -> bool:
+        """Whether the fingerprint settles all that the model does."""
+        return self._description.exact and not self.plan.hooks
+
+    @functools.cached_property
+    def _planned(self) -> tuple[Plan, list[Node]]:
+        return make_plan(self._node)
+
+    @functools.cached_property
+    def _description(self) -> Description:
+        return describe((self.plan.steps, self.plan.compute_dtype))
+
+    @functools.cached_property
+    def _programs(self) -> Programs:
+        return programs_for(self.plan, self.cache_key)
+
+
+class Input(Model):
+    """The start of a model. Several inputs are fed as a dict by name.
+
+    A `shape` is checked against the data; None is any size. It includes the batch axis, as in
+    `(None, 28, 28, 1)`; one that leaves it out, as in Keras, is understood too. An `optional` input
+    may be absent: layers that depend on it alone are skipped, and merging layers ignore it.
+    """
+
+    def __init__(
+        self, name: str, shape: Sequence[int | None] | None = None, *, optional: bool = False
+    ) -> None:
+        super().__init__(Node(InputLayer(shape, optional, name=name), (), {}))
+
+
+class Constant(Model):
+    """A model with no input, which gives a fixed array. It is saved with the model."""
+
+    def __init__(self, value: Any, *, name: str | None = None) -> None:
+        super().__init__(Node(ConstantLayer(value, name=name), (), {}))
+
+
+def outputs(models: Mapping[str, Model]) -> Model:
+    """One model with several outputs, which it gives as a dict with these keys.
+
+    >>> trunk = nn.Input("x") >> nn.Dense(8)
+    >>> model = nn.outputs({"a": trunk >> nn.Dense(1), "b": trunk >> nn.Dense(2)})
+    >>> x = np.zeros((1, 3))
+    >>> model.predict(model.init(x), x)["b"].shape
+    (1, 2)
+    """
+    if not isinstance(models, Mapping) or not models or not all(isinstance(k, str) for k in models):
+        raise ArgumentError(
+            'nn.outputs takes a dict of models by name, such as {"a": m1, "b": m2}.'
+        )
+    return Pack(tuple(models))(*models.values())
+
+
+def from_plan(plan: Plan) -> Model:
+    """The model that has this plan."""
+    return Model(make_graph(plan))
+
+
+def connect(layer: Layer, inputs: Sequence[object], keywords: Mapping[str, object]) -> Model:
+    """The model that applies `layer` to the outputs of other models."""
+
+    def node_of(value: object) -> Node:
+        if isinstance(value, Model):
+            return value._node
+        if isinstance(value, tuple | list) and value:
+            return Node(Pack(), tuple(map(node_of, value)), {})
+        raise DTypeError(
+            f"A layer is applied to models, but {type(layer).__name__} got a "
+            f"{type(value).__name__}. Start from nn.Input(name) or nn.Constant(array). Inside "
+            "another layer, use scope.apply(name, layer, x); for plain tensors, see nn.functional."
+        )
+
+    if not inputs:
+        raise DTypeError(f"Apply {type(layer).__name__} to a model, such as nn.Input('x').")
+    named = {name: node_of(value) for name, value in keywords.items() if value is not None}
+    return Model(layer._attach(tuple(map(node_of, inputs)), named, ()))

@@ -1,0 +1,134 @@
+"""The work that equal models share: traces of inference, and surveys of their weights."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ranvier import ops, transforms
+from ranvier.core import dtypes, tree
+from ranvier.core.cache import BoundedCache
+from ranvier.core.dtypes import DType
+from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+from ranvier.nn import checks
+from ranvier.nn.execution import Need, Survey, check_key, forward, survey
+from ranvier.nn.feeding import by_name, check_ids
+from ranvier.nn.plan import Plan
+from ranvier.nn.scope import key_for
+from ranvier.nn.weights import Weights, nest
+
+_shared: BoundedCache[Hashable, Programs] = BoundedCache(32)
+
+
+def programs_for(plan: Plan, cache_key: Hashable | None) -> Programs:
+    """The programs of an equal model if there was one lately, else new ones."""
+    if cache_key is None:
+        return Programs(plan)
+    return _shared.get(cache_key) or _shared.put(cache_key, Programs(plan))
+
+
+class Programs:
+    """What has been traced for one plan."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._surveys: BoundedCache[Hashable, Survey] = BoundedCache(8)
+        self.infer = transforms.jit(lambda weights, x: forward(plan, weights, x).output)
+
+    def survey(self, example: Any, dtype: DType) -> Survey:
+        """What the model needs and gives for inputs like `example`."""
+        specs = specs_of(self._plan, example)
+        key = (dtype, *sorted(specs.items()))
+        found = self._surveys.get(key)
+        return found or self._surveys.put(key, survey(self._plan, specs, dtype, debug=False))
+
+    def predict(self, weights: Weights, x: Any, batch_size: int | None) -> Any:
+        """The output for any form of input: tensors if it holds a tensor, else NumPy arrays."""
+        inputs = by_name(self._plan, x)
+        check_ids(self._plan, inputs)
+        on_host = not any(isinstance(value, Tensor) for value in inputs.values())
+        outputs = []
+        for batch in _batches(inputs, batch_size):
+            output = self.infer(weights, batch)
+            outputs.append((batch, to_numpy(output) if on_host else output))
+        if len(outputs) == 1:
+            return outputs[0][1]
+        for batch, output in outputs:
+            _check_rows(output, next(iter(batch.values())).shape[0])
+        join = np.concatenate if on_host else ops.concat
+        return tree.map(lambda *parts: join(parts), *(output for _, output in outputs))
+
+
+def specs_of(plan: Plan, example: Any) -> dict[str, Spec]:
+    """The type of each input in `example`."""
+    return {
+        name: Spec(value.shape, value.dtype if value.dtype.isnative else value.dtype.newbyteorder())
+        for name, value in by_name(plan, example).items()
+    }
+
+
+def to_numpy(output: Any) -> Any:
+    """A tree of tensors as arrays that the caller may change. Traced values stay as they are."""
+    if type(output) is Tensor:
+        return output._host_array().copy()
+    return tree.map(lambda x: to_numpy(x) if type(x) is Tensor else x, output)
+
+
+def initial_weights(
+    plan: Plan, needs: Mapping[str, Mapping[str, Need]], seed: int | Tensor, dtype: DType
+) -> Weights:
+    """Draw each tensor from a key that depends on the seed and its path alone."""
+    root = check_key(seed) if getattr(seed, "shape", ()) else ops.random.key(seed)
+    params, buffers = (
+        {path: _draw(path, need, key_for(root, path), dtype) for path, need in needs[group].items()}
+        for group in ("params", "buffers")
+    )
+    for hook in plan.hooks:
+        if hook.on == "initial":
+            prefix = next(f"{step.path}/" for step in plan.steps if step.layer is hook.layer)
+            own = {
+                path.removeprefix(prefix): value
+                for path, value in (params | buffers).items()
+                if path.startswith(prefix)
+            }
+            transforms.debug.callback(hook.function, nest(own))
+    return Weights(nest(params), nest(buffers), (), dtype)
+
+
+def _draw(path: str, need: Need, key: Tensor, dtype: DType) -> Tensor:
+    try:
+        value = ops.asarray(need.init(key, need.shape, dtype))
+    except Exception as error:
+        error.add_note(f"In the initializer of {path}, called as init(key, {need.shape}, {dtype}).")
+        raise
+    if value.shape != need.shape:
+        raise ShapeError(f"The initializer of {path} gave shape {value.shape}, not {need.shape}.")
+    return ops.astype(value, dtype) if dtypes.is_floating(value.dtype) else value
+
+
+def _batches(inputs: dict[str, Any], size: int | None) -> list[dict[str, Any]]:
+    if size is None:
+        return [inputs]
+    if not checks.is_integer(size) or size < 1:
+        raise ArgumentError(f"batch_size must be a positive integer or None, but is {size!r}.")
+    lengths = {value.shape[:1] for value in inputs.values()}
+    if len(lengths) != 1 or lengths == {()}:
+        shapes = {name: value.shape for name, value in inputs.items()}
+        raise ShapeError(f"To be cut into batches, inputs need equal first axes, not {shapes}.")
+    return [
+        {name: value[start : start + size] for name, value in inputs.items()}
+        for start in range(0, max(lengths.pop()[0], 1), size)
+    ]
+
+
+def _check_rows(output: Any, rows: int) -> None:
+    for value in tree.leaves(output):
+        if value.shape[:1] != (rows,):
+            raise ShapeError(
+                f"A batch of {rows} rows gave an output of shape {value.shape}, so the batches' "
+                "outputs cannot be joined. Predict without batch_size."
+            )

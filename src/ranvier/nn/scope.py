@@ -1,0 +1,163 @@
+"""What a layer sees while it is applied: its weights, its randomness and the mode."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ranvier import ops, transforms
+from ranvier.core import dtypes, tree
+from ranvier.core.dtypes import DType
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.tensor import Tensor
+from ranvier.nn import activations, checks, initializers
+
+if TYPE_CHECKING:
+    from ranvier.nn.execution import Run
+    from ranvier.nn.layer import Layer
+
+Activation = str | Callable[[Tensor], Tensor] | None
+Initializer = str | Callable[..., Tensor]
+
+
+class Logits(NamedTuple):
+    """The values that a `"softmax"` or `"sigmoid"` turned into an output."""
+
+    activation: str
+    values: Tensor
+
+
+class Scope:
+    """The first argument of `Layer.apply`. Names are local to the layer.
+
+    `training` is the mode, `path` the layer's `/`-joined name, and `dtype` the floating type that
+    the layer computes in; its floating inputs and weights arrive in that type.
+    """
+
+    def __init__(self, run: Run, path: str, dtype: DType, inputs: Any) -> None:
+        self._run = run
+        self._inputs = inputs
+        self.path = path
+        self.dtype = dtype
+        self.training = run.key is not None
+
+    def param(self, name: str, shape: Sequence[int], init: Initializer) -> Tensor:
+        """The trained tensor `name`, which starts as `init(key, shape, dtype)`."""
+        value = self._weight("params", name, shape, init)
+        return transforms.stop_gradient(value) if self.is_frozen(name) else value
+
+    def buffer(self, name: str, shape: Sequence[int], init: Initializer) -> Tensor:
+        """The untrained tensor `name`, which `update` changes."""
+        return self._weight("buffers", name, shape, init)
+
+    def update(self, name: str, value: Tensor) -> None:
+        """Give a buffer a new value. Does nothing in inference, or if the buffer is frozen."""
+        path = self._path_of(name)
+        if path not in self._run.asked["buffers"]:
+            raise ArgumentError(
+                f"There is no buffer {name!r} to update. Call scope.buffer({name!r}, ...) first."
+            )
+        current, value = self._run.tensors["buffers"][path], ops.asarray(value)
+        if value.shape != current.shape:
+            raise ShapeError(
+                f"Buffer {name!r} has shape {current.shape}, but its update has {value.shape}."
+            )
+        if self.training and not self.is_frozen(name):
+            new = ops.astype(transforms.stop_gradient(value), current.dtype)
+            self._run.tensors["buffers"][path] = new
+
+    def is_frozen(self, name: str) -> bool:
+        """Whether the parameter or buffer `name` is frozen."""
+        return f"{self.path}/{name}" in self._run.frozen
+
+    def key(self) -> Tensor:
+        """A fresh random key: a function of the step's key and of this place in the graph."""
+        if self._run.key is None:
+            raise ArgumentError(
+                "Inference has no randomness. Call scope.key() only if scope.training."
+            )
+        self._run.draws[self.path] += 1
+        return key_for(self._run.key, f"{self.path}#{self._run.draws[self.path]}")
+
+    def apply(self, name: str, layer: Layer, /, *inputs: Any, **keywords: Any) -> Any:
+        """Apply another layer or block, which keeps its weights under `name` in this layer's."""
+        return self._run.apply_within(self._path_of(name), layer, inputs, keywords)
+
+    def activate(self, activation: Activation, x: Tensor) -> Tensor:
+        """Apply an activation. If a softmax or sigmoid ends the model, losses get its input."""
+        if activation is None:
+            return x
+        function = activations.get(activation)
+        if not takes_logits(function):
+            return function(x)
+        logits = to_floating(x, self._run.dtype)  # Half types are too coarse for probabilities.
+        output = function(logits)
+        kind = "softmax" if function is activations.softmax else "sigmoid"
+        self._run.remember(output, Logits(kind, logits))
+        return output
+
+    def floating(self, x: Any) -> Tensor:
+        """`x` in the layer's dtype, even if it holds integers or booleans."""
+        return to_floating(x, self.dtype)
+
+    def cast_floats(self, values: Any) -> Any:
+        """A tree of tensors with the floating ones in the layer's dtype."""
+        return cast_floats(values, self.dtype)
+
+    def _path_of(self, name: str) -> str:
+        if not isinstance(name, str) or not name or "/" in name:
+            raise ArgumentError(f"A name must be a non-empty string without '/', not {name!r}.")
+        return f"{self.path}/{name}"
+
+    def _weight(self, group: str, name: str, shape: Sequence[int], init: Initializer) -> Tensor:
+        sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+        if not all(checks.is_integer(size) and size >= 0 for size in sizes):
+            raise ShapeError(f"The shape of {name!r} must be a tuple of sizes, but is {shape!r}.")
+        path, plain = self._path_of(name), tuple(map(int, sizes))  # type: ignore[arg-type]
+        value = self._run.weight(group, path, plain, initializers.get(init), self._inputs)
+        return self.cast_floats(value)  # type: ignore[no-any-return]
+
+
+def takes_logits(function: object) -> bool:
+    """Whether `function` is the softmax or the sigmoid."""
+    return any(function is f for f in (activations.softmax, activations.sigmoid, ops.sigmoid))
+
+
+def key_for(key: Tensor, place: str) -> Tensor:
+    """The key of one place in a model.
+
+    Threefry gives unrelated streams for any two keys, so mixing in a 64-bit hash of the place is
+    enough, and costs one operation where `fold_in` would cost two rounds of the cipher.
+    """
+    digest = hashlib.sha256(place.encode("utf-8", "surrogatepass")).digest()
+    return key ^ np.frombuffer(digest, "<u4", count=2).astype(np.uint32)
+
+
+def one_tensor(x: Any) -> Tensor:
+    """`x`, which must not be a tuple or dict of tensors."""
+    if not isinstance(x, Tensor):
+        raise DTypeError(
+            f"Expected one tensor, but got a {type(x).__name__}. If the layer before has several "
+            "outputs, pick one with model[index]."
+        )
+    return x
+
+
+def to_floating(x: Tensor, dtype: DType) -> Tensor:
+    """The real tensor `x` in `dtype`."""
+    if dtypes.is_complex(one_tensor(x).dtype):
+        raise DTypeError(f"Expected real numbers, but got {x.dtype}. Take the parts you need.")
+    return x if x.dtype == dtype else ops.astype(x, dtype)
+
+
+def cast_floats(values: Any, dtype: DType) -> Any:
+    """A tree with its floating tensors in `dtype`."""
+
+    def cast(x: Any) -> Any:
+        differs = isinstance(x, Tensor) and x.dtype != dtype and dtypes.is_floating(x.dtype)
+        return ops.astype(x, dtype) if differs else x
+
+    return cast(values) if isinstance(values, Tensor) else tree.map(cast, values)

@@ -1,0 +1,232 @@
+"""A model's parameters and buffers."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.core import dtypes, tree
+from ranvier.core.dtypes import DType
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.tensor import Tensor
+
+_MOST_LISTED = 12
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Weights:
+    """The tensors of a model, as nested dicts by layer name. It is a tree, and it pickles.
+
+    `params` are trained; `buffers` are statistics that layers keep. `frozen` lists the `/`-joined
+    paths that training leaves alone, and floating inputs are cast to `dtype`.
+
+    >>> weights = (nn.Input("x") >> nn.Dense(3)).init(np.zeros((1, 2)))
+    >>> weights.params["dense_0"]["kernel"].shape
+    (2, 3)
+    """
+
+    params: dict[str, Any]
+    buffers: dict[str, Any]
+    frozen: tuple[str, ...] = ()
+    dtype: DType = dtypes.float32
+
+    @property
+    def trainable(self) -> dict[str, Any]:
+        """`params` without the frozen ones. `merge(params=...)` puts them back."""
+        frozen = set(self.frozen)
+        return nest({p: value for p, value in by_path(self.params).items() if p not in frozen})
+
+    def merge(
+        self,
+        *,
+        params: Mapping[str, Any] | None = None,
+        buffers: Mapping[str, Any] | None = None,
+        partial: bool = False,
+    ) -> Weights:
+        """These weights with the given paths overwritten, each cast to the dtype it had.
+
+        The dicts may be nested, or have `/`-joined keys. An unknown path or another shape is an
+        error; with `partial=True` such entries are left out, and it is an error only if none fits.
+
+        >>> weights = (nn.Input("x") >> nn.Dense(2)).init(np.zeros((1, 2)))
+        >>> weights.merge(params={"dense_0": {"bias": [1, 2]}}).params["dense_0"]["bias"].tolist()
+        [1.0, 2.0]
+        """
+        faults = Faults()
+        merged, fitting = {}, 0
+        for group, given in (("params", params), ("buffers", buffers)):
+            if given is None:
+                continue
+            if not isinstance(given, Mapping):
+                raise DTypeError(f"merge takes a dict for {group}, not a {type(given).__name__}.")
+            current = by_path(getattr(self, group))
+            for path, value in by_path(given).items():
+                if path not in current:
+                    faults.extra[f"{group}/{path}"] = np.shape(value)
+                    continue
+                value = _like(current[path], value, path)
+                if value.shape == current[path].shape:
+                    current[path] = value
+                    fitting += 1
+                else:
+                    faults.misshapen[f"{group}/{path}"] = (value.shape, current[path].shape, "")
+            merged[group] = nest(current)
+        if faults and not (partial and fitting):
+            hint = "" if partial else " Pass partial=True to take only those that fit."
+            raise faults.error(f"The given values do not fit these weights.{hint}")
+        return dataclasses.replace(self, **merged)  # type: ignore[arg-type]
+
+    def freeze(self, *patterns: str) -> Weights:
+        """These weights with the matching paths frozen; with no pattern, all of them.
+
+        A pattern is whole segments of a path (`"encoder/dense_0"`), or a glob (`"*/bias"`). It is
+        matched from the start of the path, and further in only if that finds nothing. A frozen
+        batch norm uses its stored statistics in training, and keeps them.
+
+        >>> model = nn.Input("x") >> nn.Dense(3) >> nn.Dense(1)
+        >>> model.init(np.zeros((1, 2))).freeze("dense_0").frozen
+        ('dense_0/bias', 'dense_0/kernel')
+        """
+        frozen = self._matching(patterns).union(self.frozen)
+        return dataclasses.replace(self, frozen=tuple(sorted(frozen)))
+
+    def unfreeze(self, *patterns: str) -> Weights:
+        """These weights with the matching paths trained again; patterns are as for `freeze`."""
+        frozen = set(self.frozen) - self._matching(patterns)
+        return dataclasses.replace(self, frozen=tuple(sorted(frozen)))
+
+    def to_tree(self) -> dict[str, Any]:
+        """These weights as plain dicts, lists and strings."""
+        return {
+            "params": self.params,
+            "buffers": self.buffers,
+            "frozen": list(self.frozen),
+            "dtype": self.dtype.name,
+        }
+
+    @classmethod
+    def from_tree(cls, plain: Mapping[str, Any]) -> Weights:
+        """The weights that `to_tree` described."""
+        params, buffers = (
+            nest({path: ops.asarray(value) for path, value in by_path(plain[group]).items()})
+            for group in ("params", "buffers")
+        )
+        return cls(params, buffers, tuple(map(str, plain["frozen"])), float_dtype(plain["dtype"]))
+
+    def __repr__(self) -> str:
+        params, buffers, trainable = (
+            sum(math.prod(np.shape(value)) for value in by_path(group).values())
+            for group in (self.params, self.buffers, self.trainable)
+        )
+        return (
+            f"Weights({params:,} parameters, {params - trainable:,} frozen, "
+            f"{buffers:,} buffered, {self.dtype})"
+        )
+
+    def _matching(self, patterns: tuple[str, ...]) -> set[str]:
+        paths = [*by_path(self.params), *by_path(self.buffers)]
+        found = set() if patterns else set(paths)
+        for pattern in patterns:
+            if not isinstance(pattern, str):
+                raise DTypeError(
+                    f"A pattern is a string, not a {type(pattern).__name__}. Give several as "
+                    "separate arguments: freeze('a', 'b')."
+                )
+            matches = _match(paths, pattern) or _match(paths, f"*/{pattern}")
+            if not matches:
+                layers = dict.fromkeys(path.rpartition("/")[0] for path in paths)
+                raise ArgumentError(
+                    f"{pattern!r} matches no weights. A pattern is whole segments of a path, or a "
+                    f"glob. The layers with weights are: {_abridge(layers)}."
+                )
+            found.update(matches)
+        return found
+
+
+tree.register_dataclass(Weights, static=("frozen", "dtype"))
+
+
+class Faults:
+    """The ways in which some weights fail to fit, gathered so that one error can list them all."""
+
+    def __init__(self) -> None:
+        self.missing: dict[str, tuple[int, ...]] = {}
+        self.extra: dict[str, tuple[int, ...]] = {}
+        #: The shape given, the shape needed, and why it is needed.
+        self.misshapen: dict[str, tuple[tuple[int, ...], tuple[int, ...], str]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.extra or self.misshapen)
+
+    def error(self, headline: str) -> ShapeError:
+        """The error that lists every fault under `headline`."""
+        lines = [f"missing: {path} of shape {shape}" for path, shape in self.missing.items()]
+        lines += [f"extra: {path} of shape {shape}" for path, shape in self.extra.items()]
+        lines += [
+            f"misshapen: {path} has shape {given}, but needs {needed}{why}"
+            for path, (given, needed, why) in self.misshapen.items()
+        ]
+        return ShapeError("\n  ".join([headline, *lines]))
+
+
+def by_path(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested dicts, by their `/`-joined paths."""
+    flat = {}
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            flat.update(by_path(value, f"{prefix}{key}/"))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The nested dicts that `by_path` flattened."""
+    nested: dict[str, Any] = {}
+    for path, value in flat.items():
+        *parents, last = path.split("/")
+        level = nested
+        for parent in parents:
+            level = level.setdefault(parent, {})
+            if not isinstance(level, dict):
+                break
+        if not isinstance(level, dict) or last in level:
+            raise ArgumentError(f"In {path!r}, one name stands for both a tensor and a layer.")
+        level[last] = value
+    return nested
+
+
+def float_dtype(dtype: object) -> DType:
+    """The real floating dtype that `dtype` names."""
+    resolved = dtypes.as_dtype(dtype)
+    if not dtypes.is_floating(resolved):
+        raise DTypeError(f"A model computes in a floating dtype such as float32, not {resolved}.")
+    return resolved
+
+
+def _like(current: Tensor, value: Any, path: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        value = np.asarray(value)  # Python floats keep their precision until the cast.
+        if value.dtype.kind in "OSU":
+            raise DTypeError(f"The value for {path} is not an array of numbers.")
+    tensor = ops.asarray(value)
+    if dtypes.is_complex(tensor.dtype) and not dtypes.is_complex(current.dtype):
+        raise DTypeError(f"The value for {path} is complex, but the weights are {current.dtype}.")
+    return tensor if tensor.dtype == current.dtype else ops.astype(tensor, current.dtype)
+
+
+def _match(paths: list[str], pattern: str) -> list[str]:
+    literal = [path for path in paths if f"{path}/".startswith(f"{pattern}/")]
+    return literal or [path for path in paths if fnmatch.fnmatchcase(f"{path}/", f"{pattern}/*")]
+
+
+def _abridge(names: Iterable[str]) -> str:
+    listed = list(names)
+    rest = f" and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
+    return ", ".join(listed[:_MOST_LISTED]) + rest if listed else "none"
