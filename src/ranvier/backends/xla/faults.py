@@ -1,19 +1,43 @@
-"""Index checks in compiled code.
+"""Errors in compiled code: an index out of range, or an exception in a callback.
 
-XLA cannot raise. So a graph that checks indices carries a record of its first fault through every
-loop and branch, and returns it with its outputs; the host reads it once, when the call is over.
+XLA cannot raise. So a graph that may fault carries a record of its first fault through every loop
+and branch, and returns it with its outputs; the host reads it once, when the call is over.
 """
 
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import NDArray
 
 from ranvier.backends.xla.rule import Array
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import index_out_of_range
+from ranvier.core.graph import Graph
+from ranvier.core.spec import Spec
+
+# Zeros while all is well. Else the number of the check that failed, counted from 1, and the index
+# that failed it; or `_EXCEPTION` and a key of `_exceptions`.
+RECORD = Spec((2,), dtypes.int64)
+
+_EXCEPTION = -1
+_exceptions: dict[int, BaseException] = {}
+_keys = itertools.count()
+
+
+def can_fault(graph: Graph) -> bool:
+    """Whether running `graph` may end in an error."""
+    return any(step.primitive.name in ("check_index", "callback") for step in graph.walk())
+
+
+def record_of(error: BaseException) -> NDArray[np.int64]:
+    """A record that stands for `error`, which is kept until the record is read."""
+    key = next(_keys)
+    _exceptions[key] = error
+    return np.array([_EXCEPTION, key], RECORD.dtype)
 
 
 class _Check(NamedTuple):
@@ -24,11 +48,7 @@ class _Check(NamedTuple):
 
 
 class Faults:
-    """The checks of one graph.
-
-    While the graph is lowered, `record` is the fault so far: the number of the check that failed,
-    counted from 1, and the index that failed it. Both are 0 while all is well.
-    """
+    """The index checks of one graph and, while it is lowered, its record so far."""
 
     def __init__(self) -> None:
         self.checks: list[_Check] = []
@@ -36,7 +56,7 @@ class Faults:
 
     def current(self) -> Array:
         """The record, which before the first check is clean."""
-        return jnp.zeros(2, dtypes.int64) if self.record is None else self.record
+        return jnp.zeros(RECORD.shape, RECORD.dtype) if self.record is None else self.record
 
     def check_index(self, index: Array, *, size: int, wrap: bool, what: str) -> Array:
         """The lowering of `check_index`."""
@@ -55,6 +75,8 @@ class Faults:
     def raise_any(self, record: Array) -> None:
         """Raise the error that a finished call's `record` describes, if there is one."""
         number, value = np.asarray(record)
+        if number == _EXCEPTION:
+            raise _exceptions.pop(value)
         if number:
             what, size, wrap, dtype = self.checks[number - 1]
             raise index_out_of_range(what, int(value.astype(dtype)), size, wrap)

@@ -1,10 +1,13 @@
 """A graph as a JAX computation."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax.numpy as jnp
 
 from ranvier.backends.xla import elementwise, layout, linalg, reductions, sliding
+from ranvier.backends.xla.callbacks import callback
+from ranvier.backends.xla.control import ControlFlow
 from ranvier.backends.xla.faults import Faults
 from ranvier.backends.xla.rule import Array, Rule
 from ranvier.core.errors import UnsupportedError
@@ -24,7 +27,12 @@ class Lowering:
 
     def __init__(self) -> None:
         self.faults = Faults()
-        self._rules: dict[str, Rule] = {**RULES, "check_index": self.faults.check_index}
+        self._rules: dict[str, Rule] = {
+            **RULES,
+            **ControlFlow(self, self.faults).rules,
+            "check_index": self.faults.check_index,
+            "callback": partial(callback, self.faults),
+        }
 
     def __call__(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
         values = dict(zip(graph.inputs, arguments, strict=True))
