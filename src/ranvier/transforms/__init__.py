@@ -1,1 +1,36 @@
-__all__: list[str] = []
+"""Functions from functions: compilation, derivatives, batching and control flow.
+
+Each transform traces its function to a graph, and interprets that graph with the rules of its
+primitives. The result is ordinary operations, so transforms compose in any order.
+"""
+
+from ranvier.transforms import debug
+from ranvier.transforms.branches import cond
+from ranvier.transforms.compiled import eval_shape, jit, make_graph
+from ranvier.transforms.custom import custom_vjp
+from ranvier.transforms.derivatives import grad, jvp, stop_gradient, value_and_grad, vjp
+from ranvier.transforms.jacobians import hessian, jacobian
+from ranvier.transforms.recompute import remat
+from ranvier.transforms.scans import scan
+from ranvier.transforms.vectorize import vmap
+from ranvier.transforms.while_loops import while_loop
+
+__all__ = [
+    "cond",
+    "custom_vjp",
+    "debug",
+    "eval_shape",
+    "grad",
+    "hessian",
+    "jacobian",
+    "jit",
+    "jvp",
+    "make_graph",
+    "remat",
+    "scan",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
+]

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.backends.numpy import elementwise, layout, linalg, reductions
+from ranvier.backends.numpy import control, elementwise, layout, linalg, reductions
 from ranvier.backends.numpy.kernel import Array, Kernel
 from ranvier.core.backend import Backend
 from ranvier.core.primitive import Primitive
 
 KERNELS: dict[str, Kernel] = {
+    **control.KERNELS,
     **elementwise.KERNELS,
     **layout.KERNELS,
     **linalg.KERNELS,

@@ -1,0 +1,175 @@
+"""`cond`, and its derivative and batching rules."""
+
+from collections.abc import Sequence
+
+from ranvier.core import dtypes, tracing
+from ranvier.core import primitives as p
+from ranvier.core.conversion import scalar_type, to_tensor
+from ranvier.core.dtypes import DType
+from ranvier.core.errors import ShapeError
+from ranvier.core.graph import Equation, Graph, Var
+from ranvier.core.primitive import Tangents
+from ranvier.core.primitives import control
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Structure, Tree
+from ranvier.transforms import batching, flat, forward, graphs, staging
+from ranvier.transforms.graphs import Mask, Passes
+from ranvier.transforms.reverse import Sweeps
+from ranvier.transforms.rules import RULES, Params, Pullback, Rules, dense, present
+from ranvier.transforms.staging import Function, LeafType, Staged
+
+
+def cond(pred: object, if_true: Function, if_false: Function, *operands: Tree) -> Tree:
+    """`if_true(*operands)` if the scalar `pred` holds, and otherwise `if_false(*operands)`.
+
+    Both are traced, and must return the same structure, shapes and dtypes. Only one runs.
+
+    >>> rv.cond(True, lambda x: x + 1, lambda x: x - 1, rv.asarray(5)).item()
+    6
+    """
+    flag = as_flag(pred, "The predicate of cond")
+    leaves, types, structure = staging.operands_of(operands, "operands")
+    first, first_types = _stage_branch(if_true, structure, types)
+    second, second_types = _stage_branch(if_false, structure, types)
+    staging.require_structure("if_true()", first.structure, "if_false()", second.structure)
+    chosen = _with_dtypes(first, list(map(_result_dtype, first_types, second_types)))
+    other = _with_dtypes(second, list(map(_result_dtype, second_types, first_types)))
+    staging.require_specs(
+        "if_true()",
+        chosen.graph.output_specs,
+        "if_false()",
+        other.graph.output_specs,
+        first.structure,
+    )
+    return first.structure.unflatten(flat.bind_cond(flag, chosen, other, leaves))
+
+
+def as_flag(value: object, name: str) -> Tensor:
+    """`value` as a boolean scalar, which is true for any number but zero."""
+    leaves, structure = staging.flatten(value, name, staging.to_operand)
+    if not structure.is_leaf() or leaves[0].shape:
+        found = leaves[0].spec if structure.is_leaf() else staging.outline(structure)
+        raise ShapeError(
+            f"{name} must be a scalar, not {found}. Reduce it with rv.any or rv.all, or choose "
+            "element by element with rv.where."
+        )
+    return to_tensor(leaves[0], dtypes.bool_)
+
+
+def _stage_branch(
+    fn: Function, structure: Structure, types: Sequence[LeafType]
+) -> tuple[Staged, list[LeafType]]:
+    staging.require_function("cond", fn)
+    returned: list[LeafType] = []
+
+    def convert(leaf: object) -> Tensor:
+        result = staging.to_operand(leaf)
+        returned.append(scalar_type(leaf) or result.spec)
+        return result
+
+    return staging.stage(fn, structure, types, convert=convert), returned
+
+
+def _result_dtype(own: LeafType, other: LeafType) -> DType:
+    """A Python scalar takes its dtype from what the other branch returns in its place."""
+    if not isinstance(own, type):
+        return own.dtype
+    return dtypes.promote_scalar(
+        dtypes.DEFAULTS[other] if isinstance(other, type) else other.dtype, own
+    )
+
+
+def _with_dtypes(branch: Staged, wanted: Sequence[DType]) -> tracing.Traced:
+    graph = branch.graph
+    equations, outputs = list(graph.equations), list(graph.outputs)
+    for index, (var, dtype) in enumerate(zip(graph.outputs, wanted, strict=True)):
+        if var.spec.dtype != dtype:
+            outputs[index] = Var(var.spec.with_dtype(dtype))
+            equations.append(Equation(p.convert, (var,), (outputs[index],), {"dtype": dtype}))
+    return tracing.Traced(Graph(graph.inputs, equations, outputs), branch.captured)
+
+
+def _reached(params: Params, inputs: Mask, through: Passes) -> list[bool]:
+    """Which results depend on the marked operands in either branch."""
+    return graphs.either(
+        graphs.reached_outputs(params["if_true"], inputs, through),
+        graphs.reached_outputs(params["if_false"], inputs, through),
+    )
+
+
+class _CondRules(Rules):
+    def jvp(
+        self, primals: Sequence[Tensor], tangents: Tangents, params: Params
+    ) -> tuple[Sequence[Tensor], Tangents]:
+        moving = _reached(params, present(tangents[1:]), graphs.differentiably)
+
+        def run(graph: Graph) -> list[Tensor]:
+            results, moved = forward.push(graph, primals[1:], tangents[1:])
+            return results + dense(moved, results, moving)
+
+        found = flat.cond(
+            primals[0], lambda: run(params["if_true"]), lambda: run(params["if_false"])
+        )
+        results, moved = graphs.cut(found, len(moving))
+        return results, graphs.expand(moved, moving)
+
+    def vjp(
+        self, operands: Sequence[Tensor], active: Mask, seeded: Mask, params: Params
+    ) -> tuple[Sequence[Tensor], Pullback]:
+        pred, *arguments = operands
+        sides = [Sweeps(params[name], active[1:], seeded) for name in ("if_true", "if_false")]
+        saved = {side: side.residuals(side.cotangents, side.inputs) for side in sides}
+        slots = saved[sides[0]] + saved[sides[1]]
+        reached = graphs.either(*[[var is not None for var in s.cotangents] for s in sides])
+
+        def ahead(side: Sweeps) -> list[Tensor]:
+            """Both branches give the residuals of both, with zeros for the other's."""
+            wanted = side.outputs + saved[side]
+            found = graphs.compute(side.forward, side.given(arguments), wanted)
+            own = dict(zip(wanted, found, strict=True))
+            return [p.or_zeros(own.get(var), var.spec) for var in side.outputs + slots]
+
+        found = flat.cond(pred, lambda: ahead(sides[0]), lambda: ahead(sides[1]))
+        results, kept = graphs.cut(found, len(seeded))
+        residuals = dict(zip(slots, kept, strict=True))
+
+        def pullback(cotangents: Tangents) -> Tangents:
+            def back(side: Sweeps) -> list[Tensor]:
+                seeds = dense(cotangents, results, seeded)
+                slopes = side.pull(side.given(arguments) | residuals, seeds)
+                return dense(slopes, arguments, reached)
+
+            slopes = flat.cond(pred, lambda: back(sides[0]), lambda: back(sides[1]))
+            return [None, *graphs.expand(slopes, reached)]
+
+        return results, pullback
+
+    def batch(
+        self, operands: Sequence[Tensor], batched: Mask, params: Params
+    ) -> tuple[Sequence[Tensor], Mask]:
+        pred, *arguments = operands
+        if_true, if_false = params["if_true"], params["if_false"]
+        size, mask = batching.size_of(operands, batched), batched[1:]
+        if not batched[0]:
+            wanted = _reached(params, mask, graphs.always)
+            return flat.cond(
+                pred,
+                lambda: batching.run_to(if_true, arguments, mask, size, wanted),
+                lambda: batching.run_to(if_false, arguments, mask, size, wanted),
+            ), wanted
+        if if_true.has_effects or if_false.has_effects:
+            return batching.lane_by_lane(control.cond, operands, batched, params)
+
+        def run(graph: Graph, live: Tensor) -> list[Tensor]:
+            specs = [spec.with_shape((size, *spec.shape)) for spec in graph.output_specs]
+            return flat.cond(
+                batching.any_lane(live),
+                lambda: batching.run_to(graph, batching.shadow(live, arguments, mask), mask, size),
+                lambda: [p.filled(0, spec) for spec in specs],
+            )
+
+        pairs = zip(run(if_true, pred), run(if_false, p.not_(pred)), strict=True)
+        return [batching.choose(pred, x, y) for x, y in pairs], [True] * len(if_true.outputs)
+
+
+RULES[control.cond] = _CondRules()

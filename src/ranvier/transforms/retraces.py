@@ -1,0 +1,45 @@
+"""The log of why a jitted function was traced again."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any, TypeAlias
+
+from ranvier.core.tree import Structure
+from ranvier.transforms.staging import LeafType, argument_name, outline
+
+# All that a trace depends on: the structure of `(args, kwargs)`, the types of its leaves, each
+# static argument's place and snapshot, and whether operations note the user's line.
+Signature: TypeAlias = tuple[
+    Structure, tuple[LeafType, ...], tuple[tuple[Any, Hashable], ...], bool
+]
+
+_REASONS_SHOWN = 3
+
+
+def log(name: str, before: Signature, now: Signature) -> None:
+    """Tell the logger "ranvier.jit" how the arguments differ from those of the last trace."""
+    import logging  # Slow to import, and many programs trace each function once.
+
+    logger = logging.getLogger("ranvier.jit")
+    if logger.isEnabledFor(logging.INFO):
+        reasons = list(_differences(before, now)) or ["its last trace could not be kept"]
+        if (more := len(reasons) - _REASONS_SHOWN) > 0:
+            reasons[_REASONS_SHOWN:] = [f"and {more} more"]
+        logger.info("Tracing %s again: %s.", name, "; ".join(reasons))
+
+
+def _differences(before: Signature, now: Signature) -> Iterator[str]:
+    if before[0] != now[0]:
+        yield f"(args, kwargs) was {outline(before[0])} and is now {outline(now[0])}"
+    else:
+        for index, (old, new) in enumerate(zip(before[1], now[1], strict=True)):
+            if old is not new:
+                yield f"{argument_name(now[0], index)} was {_show(old)} and is now {_show(new)}"
+    for place, value in now[2]:
+        if (place, value) not in before[2]:
+            yield f"the static argument {place!r} has a new value"
+    if before[3] != now[3]:
+        yield f"lines are {'now' if now[3] else 'no longer'} recorded for debugging"
+
+
+def _show(kind: LeafType) -> str:
+    return f"a Python {kind.__name__}" if isinstance(kind, type) else str(kind)

@@ -1,0 +1,180 @@
+"""Between users' functions, which take and give trees, and graphs, which take and give lists."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from ranvier.core import dtypes, tracing, tree
+from ranvier.core.conversion import scalar_type, to_tensor
+from ranvier.core.errors import DTypeError, ShapeError
+from ranvier.core.graph import Graph
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Structure, Tree
+
+Function: TypeAlias = Callable[..., Any]
+
+# What a trace knows of a leaf: a tensor's spec, or the type of a Python scalar.
+LeafType: TypeAlias = Spec | type
+
+_Leaf = TypeVar("_Leaf")
+
+
+class Staged(NamedTuple):
+    """A function's graph, which takes `captured` and then the leaves of the arguments."""
+
+    graph: Graph
+    captured: list[Tensor]
+    structure: Structure
+
+    def apply(self, operands: Sequence[Tensor]) -> Tree:
+        """The function's result, by running or recording the graph one primitive at a time."""
+        return self.structure.unflatten(tracing.evaluate(self.graph, [*self.captured, *operands]))
+
+
+def stage(
+    fn: Function,
+    structure: Structure,
+    types: Sequence[LeafType],
+    values: Sequence[Tensor] = (),
+    convert: Callable[[Any], Tensor] = to_tensor,
+) -> Staged:
+    """Trace `fn` on the tuple of arguments of `structure`. `convert` makes tensors of its results.
+
+    Given the leaves' `values`, `fn` may branch on them.
+    """
+    structures = []
+
+    def flat(*tracers: tracing.Tracer) -> list[Tensor]:
+        leaves = [
+            tracer if isinstance(kind, Spec) else tracing.ScalarTracer(tracer.trace, tracer.var)
+            for tracer, kind in zip(tracers, types, strict=True)
+        ]
+        results, returned = flatten(fn(*structure.unflatten(leaves)), "result", convert)
+        structures.append(returned)
+        return results
+
+    specs = [kind if isinstance(kind, Spec) else Spec((), dtypes.WIDEST[kind]) for kind in types]
+    graph, captured = tracing.trace(flat, specs, values)
+    return Staged(graph, captured, structures[0])
+
+
+def flatten(
+    values: Tree,
+    name: str,
+    convert: Callable[[Any], _Leaf] = to_tensor,  # type: ignore[assignment]
+) -> tuple[list[_Leaf], Structure]:
+    """The converted leaves of `values`, and its structure. Errors call the tree `name`."""
+    leaves, structure = tree.flatten(values)
+    converted: list[_Leaf] = []
+    try:
+        for leaf in leaves:
+            converted.append(convert(leaf))
+    except DTypeError as error:
+        raise not_a_tensor(leaf_name(name, structure, len(converted)), leaf) from error
+    return converted, structure
+
+
+def not_a_tensor(name: str, leaf: object, advice: str = "") -> DTypeError:
+    """The error for a leaf that a graph cannot hold."""
+    kind = type(leaf).__name__ + (f" of {leaf.dtype}" if hasattr(leaf, "dtype") else "")
+    return DTypeError(
+        f"{name} is a {kind}, but only tensors, numeric arrays and numbers can be traced, alone "
+        f"or in tuples, lists, dicts and classes given to rv.tree.register_dataclass. {advice}"
+    )
+
+
+def to_operand(leaf: object) -> Tensor:
+    """`leaf` as a tensor. A Python scalar keeps all its precision."""
+    kind = scalar_type(leaf)
+    return to_tensor(leaf, dtypes.WIDEST[kind] if kind else None)
+
+
+def operands_of(values: Tree, name: str) -> tuple[list[Tensor], list[LeafType], Structure]:
+    """The leaves of `values` as a graph's operands, their types, and the structure."""
+    operands, structure = flatten(values, name, to_operand)
+    pairs = zip(tree.leaves(values), operands, strict=True)
+    return operands, [scalar_type(leaf) or operand.spec for leaf, operand in pairs], structure
+
+
+def adapt(leaf: object, spec: Spec) -> Tensor:
+    """`leaf` as a tensor. A Python scalar takes the dtype of `spec`, if that is of its kind."""
+    kind = scalar_type(leaf)
+    fits = kind is not None and dtypes.promote_scalar(spec.dtype, kind) == spec.dtype
+    return to_tensor(leaf, spec.dtype if fits else None)
+
+
+def flatten_like(
+    values: Tree, name: str, structure: Structure, specs: Sequence[Spec], model: str
+) -> list[Tensor]:
+    """The leaves of `values`, which must have the `structure` and `specs` of the tree `model`."""
+    require_structure(name, tree.flatten(values)[1], model, structure)
+    remaining = iter(specs)
+    leaves, _ = flatten(values, name, lambda leaf: adapt(leaf, next(remaining)))
+    require_specs(name, specs_of(leaves), model, specs, structure)
+    return leaves
+
+
+def require_structure(name: str, found: Structure, model: str, expected: Structure) -> None:
+    """Raise unless the trees called `name` and `model` have one structure."""
+    if found != expected:
+        raise ShapeError(
+            f"{name} has the structure {outline(found)}, but {model} has {outline(expected)}. "
+            "Give them the same tuples, lists and keys."
+        )
+
+
+def require_specs(
+    name: str, found: Sequence[Spec], model: str, expected: Sequence[Spec], structure: Structure
+) -> None:
+    """Raise unless the leaves of the trees called `name` and `model` have the same types."""
+    for index, (one, other) in enumerate(zip(found, expected, strict=True)):
+        if one is not other:
+            clash = (
+                f"{leaf_name(name, structure, index)} is {one}, but "
+                f"{leaf_name(model, structure, index)} is {other}."
+            )
+            if one.shape != other.shape:
+                raise ShapeError(f"{clash} Give them one shape.")
+            raise DTypeError(f"{clash} Give them one dtype with rv.astype.")
+
+
+def specs_of(tensors: Sequence[Tensor]) -> list[Spec]:
+    """The spec of each tensor."""
+    return [tensor.spec for tensor in tensors]
+
+
+def leaf_name(name: str, structure: Structure, index: int) -> str:
+    """How to reach a leaf of the tree called `name`, such as `args[0]['bias']`."""
+    return name + "".join([f"[{key!r}]" for key in structure.paths()[index]])
+
+
+def argument_name(structure: Structure, index: int) -> str:
+    """How to reach a leaf of the tree `(args, kwargs)`."""
+    group, *keys = structure.paths()[index]
+    return ("args", "kwargs")[group] + "".join([f"[{key!r}]" for key in keys])
+
+
+def outline(structure: Structure) -> str:
+    """A tree's structure with a star for each leaf, such as `(*, {'a': *})`."""
+    return repr(structure).removeprefix("PyTreeSpec(")[:-1].partition(", namespace=")[0]
+
+
+def require_function(transform: str, fn: object) -> None:
+    """Raise unless `fn` can be called."""
+    if not callable(fn):
+        raise DTypeError(
+            f"{transform} takes a function, not a {type(fn).__name__}. "
+            "Pass the function itself, without calling it."
+        )
+
+
+def name_of(fn: Function) -> str:
+    """What to call `fn` in a message."""
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def wraps(transform: str, fn: Function) -> Callable[[Function], Function]:
+    """Check `fn`, and give its name, docstring and signature to the function that transforms it."""
+    require_function(transform, fn)
+    return functools.wraps(fn, updated=())
