@@ -1,6 +1,7 @@
 """Turning Python and NumPy data into tensors."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,7 +36,7 @@ def to_tensor(value: object, dtype: DType | None = None) -> Tensor:
     if (kind := scalar_type(value)) is not None:
         dtype = dtypes.DEFAULTS[kind] if dtype is None else dtype
         if isinstance(value, tracing.ScalarTracer):
-            return primitives.cast(tracing.Tracer(value.trace, value.var), dtype)
+            return _converted(_checked_tracer(tracing.Tracer(value.trace, value.var), dtype), dtype)
         return primitives.filled(checked_scalar(value, dtype), Spec((), dtype))
     if isinstance(value, np.generic) and value.dtype in dtypes.KINDS:
         value = primitives.filled(value.item(), Spec((), value.dtype))
@@ -45,7 +46,13 @@ def to_tensor(value: object, dtype: DType | None = None) -> Tensor:
         tensor = _assembled(value, dtype)
     else:
         tensor = from_array(host_array(value, dtype))
-    return tensor if dtype is None else primitives.cast(tensor, dtype)
+    return tensor if dtype is None else _converted(tensor, dtype)
+
+
+def _converted(x: Tensor, dtype: DType) -> Tensor:
+    if x.dtype != dtype and dtypes.is_complex(x.dtype) and dtypes.KINDS[dtype] not in "bc":
+        raise DTypeError(f"{dtype} cannot hold {x.dtype}. Take rv.real or rv.abs first.")
+    return primitives.cast(x, dtype)
 
 
 def from_array(array: NDArray[Any]) -> Tensor:
@@ -81,10 +88,33 @@ def host_array(value: object, dtype: DType | None = None) -> NDArray[Any]:
             f"as {array.dtype}. Tensors hold only booleans and numbers of up to 64 bits: convert "
             "or drop text, None and other objects first."
         )
-    if is_python and dtype is None and array.dtype in _PYTHON_DEFAULTS and not _holds_arrays(value):
-        with np.errstate(over="ignore"):
-            return array.astype(_PYTHON_DEFAULTS[array.dtype])
-    return array
+    if not is_python or dtype is not None or array.dtype not in _PYTHON_DEFAULTS:
+        return array
+    if array.size and all(type(leaf) is int for leaf in _leaves(value)):
+        raise ArgumentError("Some of these integers do not fit int64. Pass dtype=, such as uint64.")
+    if hasattr(next(_leaves(value), None), "dtype"):
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(_PYTHON_DEFAULTS[array.dtype])
+
+
+def common_dtype(values: Iterable[object]) -> DType:
+    """The dtype of arithmetic on arrays, tensors and Python scalars, which adapt to the others."""
+    dtype, scalars = dtypes.bool_, []
+    for value in values:
+        if kind := scalar_type(value):
+            scalars.append(kind)
+        else:
+            dtype = dtypes.promote(dtype, to_tensor(value).dtype)
+    return functools.reduce(dtypes.promote_scalar, scalars, dtype)
+
+
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
 
 
 def _holds_tensors(items: Sequence[Any]) -> bool:
@@ -98,18 +128,21 @@ def _holds_tensors(items: Sequence[Any]) -> bool:
 
 def _assembled(items: Sequence[Any], dtype: DType | None) -> Tensor:
     """Nested lists with tensors in them, stacked by primitives so that derivatives flow."""
-    from ranvier.core.promotion import promote  # It needs this module.
-
-    parts = promote(*items) if dtype is None else [to_tensor(item, dtype) for item in items]
+    dtype = common_dtype(_leaves(items)) if dtype is None else dtype
+    parts = [to_tensor(item, dtype) for item in items]
     if len(shapes := {part.shape for part in parts}) > 1:
         raise ShapeError(f"The nested lists are ragged: their items have shapes {sorted(shapes)}.")
     return primitives.concatenate(*[primitives.add_batch_axis(part, 1) for part in parts], axis=0)
 
 
-def _holds_arrays(value: object) -> bool:
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
-    return hasattr(value, "dtype")
+def _checked_tracer(x: Tensor, dtype: DType) -> Tensor:
+    """The traced Python scalar `x`. An integer that does not fit `dtype` raises at run time."""
+    if x.dtype != dtypes.int64 or dtype == dtypes.int64 or not dtypes.is_integer(dtype):
+        return x
+    info, what = np.iinfo(dtype), f"Python integer that must fit {dtype},"
+    size = min(info.max + 1, 2**63 - 1)
+    checked = primitives.check_index(x, size=size, wrap=info.min < 0, what=what)
+    return primitives.select(x < 0, x, checked) if info.min < 0 else checked
 
 
 def checked_scalar(value: Any, dtype: DType) -> Scalar:

@@ -19,7 +19,8 @@ def apply(function: Callable[..., Tensor], *operands: object) -> Tensor:
     kinds = [kind for kind in map(scalar_type, operands) if kind]
     if len(kinds) < len(operands):
         return function(*operands)
-    least = dtypes.bool_ if function in (bitwise_and, bitwise_or, bitwise_xor) else dtypes.int64
+    is_logic = function in (bitwise_and, bitwise_or, bitwise_xor, bitwise_invert)
+    least = dtypes.bool_ if is_logic else dtypes.int64
     if function is divide or (function is pow and type(operands[1]) is int and operands[1] < 0):
         least = dtypes.float64
     dtype = least
@@ -145,8 +146,9 @@ def remainder(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     result = p.select(_signs_differ(rest, y), rest + y, rest)
     if dtypes.is_integer(x.dtype):
         return result
-    # Adding a zero of the right sign changes only a zero of the wrong one.
-    return p.select(y < 0, -(0 - result), result + 0)
+    # Subtracting this +0 keeps the sign of the zero, and gives it the remainder's derivative.
+    zero = where(y < 0, -0.0, p.filled(0, y.spec)) - (p.stop_gradient(rest) - rest)
+    return p.select(rest == 0, zero, result)
 
 
 def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:
@@ -180,7 +182,7 @@ def equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     >>> rv.equal([1, 2], 2).tolist()
     [False, True]
     """
-    return p.eq(*align(x1, x2))
+    return p.eq(*_comparable(x1, x2))
 
 
 def not_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -198,7 +200,7 @@ def less(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     >>> rv.less([1, 2], 2).tolist()
     [True, False]
     """
-    return p.lt(*align(x1, x2))
+    return p.lt(*_comparable(x1, x2))
 
 
 def less_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -207,7 +209,7 @@ def less_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     >>> rv.less_equal([1, 2], 2).tolist()
     [True, True]
     """
-    return p.le(*align(x1, x2))
+    return p.le(*_comparable(x1, x2))
 
 
 def greater(x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -226,6 +228,18 @@ def greater_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     [False, True]
     """
     return less_equal(x2, x1)
+
+
+def _comparable(x1: TensorLike, x2: TensorLike) -> list[Tensor]:
+    """Aligned operands. A Python integer need not fit: -1 is less than every uint8."""
+    for x, number in ((x1, x2), (x2, x1)):
+        if isinstance(x, Tensor) and scalar_type(number) is int and dtypes.is_integer(x.dtype):
+            least, greatest = dtypes.limits(x.dtype)
+            fits = isinstance(number, int) and least.real <= number <= greatest.real
+            if not fits and x.dtype != dtypes.uint64:
+                wide = to_tensor(number, dtypes.int64)
+                return align(x, wide) if x is x1 else align(wide, x)
+    return align(x1, x2)
 
 
 def bitwise_invert(x: TensorLike, /) -> Tensor:

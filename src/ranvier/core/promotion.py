@@ -1,11 +1,10 @@
 """Bringing the operands of an operation to one dtype and one shape."""
 
-import functools
 from collections.abc import Sequence
 from typing import cast
 
 from ranvier.core import dtypes, primitives
-from ranvier.core.conversion import scalar_type, to_tensor
+from ranvier.core.conversion import common_dtype, scalar_type, to_tensor
 from ranvier.core.errors import ShapeError
 from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
@@ -18,12 +17,8 @@ def promote(*values: object, inexact: bool = False) -> list[Tensor]:
         (dtype, *others) = {tensor.spec.dtype for tensor in tensors}
         if not others and (not inexact or dtypes.is_inexact(dtype)):
             return tensors
-    kinds = [scalar_type(value) for value in values]
-    values = tuple([v if kind else to_tensor(v) for v, kind in zip(values, kinds, strict=True)])
-    given = [v.dtype for v, k in zip(values, kinds, strict=True) if not k and isinstance(v, Tensor)]
-    dtype = functools.reduce(dtypes.promote, given, dtypes.bool_)
-    for kind in filter(None, kinds):
-        dtype = dtypes.promote_scalar(dtype, kind)
+    values = tuple([value if scalar_type(value) else to_tensor(value) for value in values])
+    dtype = common_dtype(values)
     if inexact and not dtypes.is_inexact(dtype):
         dtype = dtypes.float32
     return [to_tensor(value, dtype) for value in values]

@@ -280,7 +280,7 @@ class Tensor:
         return operators.apply(operators.abs, self)
 
     def __invert__(self) -> Tensor:
-        return operators.bitwise_invert(self)
+        return operators.apply(operators.bitwise_invert, self)
 
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other

@@ -26,14 +26,18 @@ def as_int(name: str, value: Any, least: int | None = None) -> int:
 
 def as_ints(name: str, values: Any, least: int | None = None) -> tuple[int, ...]:
     """An integer or a sequence of them, as a tuple."""
-    is_many = isinstance(values, Sequence) or getattr(values, "ndim", 0)
-    return tuple([as_int(name, value, least) for value in (values if is_many else (values,))])
+    return tuple([as_int(name, one, least) for one in (values if is_many(values) else (values,))])
+
+
+def is_many(values: object) -> bool:
+    """Whether `values` is a sequence or an array with axes, and not one number."""
+    return isinstance(values, Sequence) or getattr(values, "shape", ()) != ()
 
 
 def per_axis(name: str, values: Any, rank: int) -> tuple[int, ...]:
     """A positive integer for each of `rank` axes. A single integer serves them all."""
     numbers = as_ints(name, values, least=1)
-    if not isinstance(values, Sequence) and len(numbers) == 1:
+    if not is_many(values):
         return numbers * rank
     if len(numbers) != rank:
         raise ArgumentError(f"Give the {name} as one integer or as {rank}, not as {values!r}.")

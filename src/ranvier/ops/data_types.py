@@ -58,9 +58,7 @@ def astype(
     dtype = dtypes.as_dtype(dtype)
     kind = scalar_type(x)
     tensor = to_tensor(x, dtypes.WIDEST[kind] if kind else None)
-    if dtypes.is_complex(tensor.dtype) and dtypes.KINDS[dtype] not in "bc":
-        raise DTypeError(f"{dtype} cannot hold {tensor.dtype}. Take rv.real or rv.abs first.")
-    return placed(p.cast(tensor, dtype), device)
+    return placed(to_tensor(tensor, dtype), device)
 
 
 def bitcast(x: TensorLike, dtype: DTypeLike, /) -> Tensor:
@@ -90,17 +88,12 @@ def result_type(*arrays_and_dtypes: TensorLike | DTypeLike) -> DType:
 
 
 def can_cast(from_: TensorLike | DTypeLike, to: DTypeLike, /) -> bool:
-    """Whether promotion takes `from_` to `to`, and so whether `to` holds its values exactly.
+    """Whether arithmetic on `from_` and `to` gives `to`.
 
-    >>> rv.can_cast(rv.uint8, rv.int16), rv.can_cast(rv.int64, rv.float32)
+    >>> rv.can_cast(rv.uint8, rv.int16), rv.can_cast(rv.float64, rv.float32)
     (True, False)
     """
     source, target = _dtype_of(from_), dtypes.as_dtype(to)
-    families = ("b", "iu", "fc")
-    if not any(
-        dtypes.KINDS[source] in kinds and dtypes.KINDS[target] in kinds for kinds in families
-    ):
-        return False
     try:
         return dtypes.promote(source, target) == target
     except DTypeError:
@@ -131,7 +124,7 @@ def finfo(type: TensorLike | DTypeLike, /) -> FloatInfo:
     """
     dtype = dtypes.real_dtype(_dtype_of(type))
     dtypes.require("finfo", dtype, "fc")
-    info = ml_dtypes.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     limits = map(float, (info.eps, info.max, info.min, info.smallest_normal))
     return FloatInfo._make((info.bits, *limits, dtype))
 

@@ -118,7 +118,7 @@ def sign(x: TensorLike, /) -> Tensor:
     dtypes.require("sign", x.dtype, "iufc")
     if dtypes.is_complex(x.dtype):
         size = where(x == 0, 1, abs(x))
-        return p.complex_(real(x) / size, imag(x) / size)
+        return where(x == 0, 0, p.complex_(real(x) / size, imag(x) / size))
     signs = p.cast(x > 0, x.dtype) - p.cast(x < 0, x.dtype)
     return where(isnan(x), math.nan, signs) if dtypes.is_floating(x.dtype) else signs
 

@@ -78,6 +78,7 @@ def dynamic_slice(x: TensorLike, starts: TensorLike, sizes: Sequence[int], /) ->
     Unlike in JAX, a block that does not lie inside `x` is an `IndexError`.
 
     >>> rv.jit(lambda i: rv.dynamic_slice(rv.arange(10), [i], [3]))(4).tolist()
+    [4, 5, 6]
     """
     x = to_tensor(x)
     order, index = _block(x.shape, starts, as_shape(sizes))

@@ -13,7 +13,7 @@ from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.promotion import broadcast_together, promote
 from ranvier.core.spec import as_shape
 from ranvier.core.tensor import Tensor
-from ranvier.ops.arguments import AxisLike, as_axes, as_axis, as_int, as_ints
+from ranvier.ops.arguments import AxisLike, as_axes, as_axis, as_int, as_ints, is_many
 
 
 def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
@@ -178,7 +178,7 @@ def split(
     x = to_tensor(x)
     axis = as_axis(axis, x.ndim)
     size = x.shape[axis]
-    if isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0):
+    if is_many(indices_or_sections):
         cuts = [len(range(size)[:cut]) for cut in as_ints("index", indices_or_sections)]
         sizes = tuple(high - low for low, high in itertools.pairwise([0, *cuts, size]))
         if min(sizes) < 0:

@@ -11,7 +11,7 @@ from ranvier.core.errors import ArgumentError, ShapeError, unknown_name
 from ranvier.core.operators import where
 from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
-from ranvier.ops.arguments import as_ints
+from ranvier.ops.arguments import as_ints, is_many
 
 Widths: TypeAlias = tuple[tuple[int, int], ...]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
@@ -38,10 +38,8 @@ def pad(
     x = to_tensor(x)
     if mode not in _MODES:
         raise unknown_name("padding mode", mode, _MODES)
-    entries: Sequence[Any] = pad_width if isinstance(pad_width, Sequence) else [pad_width]
-    if getattr(pad_width, "ndim", 0):
-        entries = pad_width.tolist()  # type: ignore[union-attr]
-    pairs = entries if all(isinstance(entry, Sequence) for entry in entries) else [entries]
+    entries: Any = pad_width if is_many(pad_width) else [pad_width]
+    pairs = entries if all(map(is_many, entries)) else [entries]
     widths = _pairs(list(pairs) * x.ndim if len(pairs) == 1 else pairs, x.ndim)
     if mode != "constant":
         for axis, (before, after) in enumerate(widths):

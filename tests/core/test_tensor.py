@@ -1,0 +1,196 @@
+"""The tensor's attributes and protocols, and how Python data becomes one."""
+
+import copy
+import operator
+import pickle
+
+import numpy as np
+import pytest
+
+import ranvier as rv
+from ranvier.core import dtypes
+
+MATRIX = np.arange(6.0).reshape(2, 3)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (True, rv.bool), (1, rv.int64), (1.0, rv.float32), (1j, rv.complex64), ([], rv.float32),
+        ([1, 2.5], rv.float32), (range(3), rv.int64), (np.float64(1), rv.float64),
+        ([np.ones(2), np.ones(2)], rv.float64), (np.ones(2, ">i2"), rv.int16),
+        (memoryview(b"ab"), rv.uint8),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_asarray(value, dtype):
+    tensor = rv.asarray(value)
+    assert tensor.dtype == dtype
+    assert tensor.tolist() == np.asarray(value).tolist()
+
+
+def test_lists_of_tensors_promote_as_arithmetic_does():
+    half = rv.asarray(1.5, rv.bfloat16)
+    assert rv.asarray([2.0, half]).dtype == rv.bfloat16
+    assert rv.asarray([[2.0], [half]], rv.int8).tolist() == [[2], [1]]
+
+
+def test_python_floats_keep_their_digits_beside_tensors():
+    assert rv.asarray([[0.1], [rv.ones((), rv.float64)]]).tolist() == [[0.1], [1.0]]
+
+
+def test_python_integers_never_wrap(backend):
+    def compare(x, n):
+        return x == n, x < n, n <= x
+
+    for dtype, inside, outside in ((np.uint8, 200, -56), (np.int8, -56, 200)):
+        x = np.array([inside, 0], dtype)
+        for run in (lambda f: f, rv.jit):
+            found = run(compare)(rv.asarray(x), outside)
+            assert [t.tolist() for t in found] == [a.tolist() for a in compare(x, outside)]
+            assert run(rv.subtract)(x, inside).tolist() == (x - inside).tolist()
+            with pytest.raises(rv.Error, match=str(outside)):
+                run(rv.subtract)(x, outside).tolist()
+
+
+def test_only_copy_false_shares_memory():
+    for make in (rv.asarray, rv.from_dlpack):
+        array = np.zeros(3)
+        copied, lent = make(array), make(array, copy=False)
+        array[0] = 1
+        assert (copied[0].item(), lent[0].item()) == (0, 1)
+
+
+def test_nothing_handed_out_can_change_a_tensor(backend):
+    import torch
+
+    tensor = rv.asarray(MATRIX) + 0
+    torch.from_dlpack(tensor)[0] = -1
+    np.from_dlpack(tensor)[0] = -1
+    np.array(tensor)[0] = -1
+    with pytest.raises(ValueError, match="read-only"):
+        np.asarray(tensor)[0] = -1
+    alias = tensor
+    alias += 1
+    assert tensor.tolist() == MATRIX.tolist()
+    assert rv.from_dlpack(torch.from_dlpack(tensor.T)).tolist() == MATRIX.T.tolist()
+
+
+@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
+def test_pickle_and_copy(dtype, backend):
+    tensor = rv.asarray(MATRIX.astype(dtype))
+    for clone in (pickle.loads(pickle.dumps(tensor)), copy.copy(tensor), copy.deepcopy(tensor)):
+        assert (clone.spec, clone.tolist()) == (tensor.spec, tensor.tolist())
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (1.5, "Tensor(1.5, dtype=float32"),
+        ([[1, 2], [30, 4]], "Tensor([[ 1,  2],\n        [30,  4]], dtype=int64"),
+        (np.zeros((0, 2)), "Tensor([], shape=(0, 2), dtype=float64"),
+        (
+            np.arange(2000),
+            "Tensor([   0,    1,    2, ..., 1997, 1998, 1999], shape=(2000,), dtype=int64",
+        ),
+        (np.array([0.5, 2], rv.bfloat16), "Tensor([0.5, 2. ], dtype=bfloat16"),
+    ],
+)
+def test_printing(value, text):
+    tensor = rv.asarray(value, device="numpy")
+    assert repr(tensor) == str(tensor) == f"{tensor}" == f"{text}, device='numpy')"
+
+
+def test_python_protocols():
+    tensor = rv.asarray(MATRIX)
+    assert len(tensor) == 2
+    assert [row.tolist() for row in tensor] == MATRIX.tolist()
+    assert [row.tolist() for row in reversed(tensor)] == MATRIX[::-1].tolist()
+    assert list(tensor[:0]) == []
+    assert 4 in tensor and 9 not in tensor
+    assert f"{tensor[1, 1]:.2f}" == "4.00"
+    assert "abc"[rv.asarray(1)] == "b"
+    assert complex(tensor[0, 1]) == 1
+    assert [part.item() for part in divmod(rv.asarray(-7), 2)] == [-4, 1]
+    assert tensor.block_until_ready() is tensor
+    assert tensor.__array_namespace__(api_version="2024.12") is rv
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "min", "max", "argmin", "argmax", "all", "any"])
+def test_reduction_methods_leave_numpy_functions_to_numpy(name):
+    tensor, wanted = rv.asarray(MATRIX), getattr(MATRIX, name)(1, keepdims=True)
+    ours, numpys = (
+        getattr(tensor, name)(1, keepdims=True),
+        getattr(np, name)(tensor, 1, keepdims=True),
+    )
+    assert (type(ours), type(numpys)) == (rv.Tensor, np.ndarray)
+    assert ours.tolist() == numpys.tolist() == wanted.tolist()
+
+
+def test_shape_methods():
+    tensor = rv.asarray(MATRIX)
+    assert tensor.reshape(3, 2).shape == tensor.reshape((3, -1)).shape == tensor.T.shape == (3, 2)
+    assert tensor.reshape(-1).astype(rv.int8).spec is rv.Spec((6,), rv.int8)
+    assert np.reshape(tensor, (3, 2)).tolist() == MATRIX.reshape(3, 2).tolist()
+
+
+@pytest.mark.parametrize("left", [MATRIX, np.float64(2), [1.0, 2.0, 3.0], 2], ids=type)
+def test_the_tensor_may_be_on_the_right(left):
+    for operation in (operator.sub, operator.pow, operator.lt, operator.mod):
+        result = operation(left, rv.asarray(MATRIX + 1))
+        assert isinstance(result, rv.Tensor)
+        np.testing.assert_allclose(result, operation(left, MATRIX + 1))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda a, n, flag: a * 3 + n / 7,
+        lambda a, n, flag: abs(-a) ** 2 % 0.003 + n // 2 + n % -3,
+        lambda a, n, flag: n**-1 + 2**n + (n << 1) + ~n + (+a),
+        lambda a, n, flag: (flag + flag) * a - (flag & (n > 3)),
+    ],
+)
+def test_traced_python_scalars_behave_as_python_scalars(formula):
+    for dtype in (rv.float16, rv.float64):
+        ones = rv.ones(2, dtype)
+        result = rv.jit(lambda x, *scalars: x * formula(*scalars))(ones, 0.1, 5, True)
+        assert result.dtype == dtype
+        assert result.tolist() == (ones * formula(0.1, 5, True)).tolist()
+
+
+def test_small_powers_are_multiplications():
+    graph = rv.make_graph(lambda x: x**5)(rv.Spec((3,), rv.float32))
+    assert [equation.primitive.name for equation in graph.equations] == ["mul"] * 3
+
+
+@pytest.mark.parametrize(
+    ("use", "error", "message"),
+    [
+        (lambda: rv.asarray([[1, 2], [3]]), ValueError, "ragged"),
+        (lambda: rv.asarray([rv.ones(2), rv.ones(3)]), ValueError, "ragged"),
+        (lambda: rv.asarray(np.array([1, None])), TypeError, "object"),
+        (lambda: rv.asarray(["a"]), TypeError, "text"),
+        (lambda: rv.asarray([300], rv.uint8), ValueError, "300"),
+        (lambda: rv.asarray([1, 2**63]), ValueError, "uint64"),
+        (lambda: rv.asarray(np.array([1j]), rv.float32), TypeError, "rv.real"),
+        (lambda: rv.asarray([1.0], copy=False), ValueError, "needs a copy"),
+        (lambda: rv.ones(2, rv.uint8) + 300, ValueError, "does not fit uint8"),
+        (lambda: rv.ones(2) + rv.ones(3), ValueError, r"\(2,\) and \(3,\)"),
+        (lambda: bool(rv.ones(2)), ValueError, "rv.any"),
+        (lambda: len(rv.ones(())), TypeError, "no length"),
+        (lambda: iter(rv.ones(())), TypeError, "no length"),
+        (lambda: operator.index(rv.ones(())), TypeError, "integer tensor"),
+        (lambda: float(rv.asarray(1j)), TypeError, "complex64"),
+        (lambda: rv.ones((2, 2, 2)).T, ValueError, "mT"),
+        (lambda: rv.ones(2).mT, ValueError, "two axes"),
+        (lambda: rv.ones(2).__dlpack__(copy=False), BufferError, "immutable"),
+        (lambda: rv.ones(2, rv.bfloat16).__dlpack__(), BufferError, "bfloat16"),
+        (lambda: rv.ones(2).__array_namespace__(api_version="1999.12"), ValueError, "2024.12"),
+        (lambda: rv.jit(lambda n: 2**n)(-1), IndexError, "base as a float"),
+    ],
+)
+def test_bad_input(use, error, message):
+    with pytest.raises(error, match=message) as caught:
+        use()
+    assert isinstance(caught.value, rv.Error)
