@@ -1,15 +1,14 @@
 """JAX's persistent compile cache, switched on for Ranvier's graphs and for nothing else."""
 
 import contextlib
-import os
 import threading
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
-import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
+
+from ranvier.core.cache import cache_folder
 
 _HIT_EVENT = "/jax/compilation_cache/cache_hits"
 
@@ -23,8 +22,7 @@ counts = _Counts()
 
 def folder() -> str:
     """Where compiled code is kept: in the user's own JAX cache if they have set one up."""
-    root = os.environ.get("RANVIER_CACHE_DIR") or platformdirs.user_cache_dir("ranvier")
-    return jax.config.values["jax_compilation_cache_dir"] or str(Path(root) / "xla")
+    return jax.config.values["jax_compilation_cache_dir"] or str(cache_folder() / "xla")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,31 @@
+"""The `ranvier` command."""
+
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, Parameter
+
+from ranvier.cli import bench, cache, info, inspect
+from ranvier.core.errors import Error
+
+__all__ = ["main"]
+
+_app = App(
+    name="ranvier",
+    help="Tensors, automatic differentiation and neural networks.",
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+_app.command(bench.bench)
+_app.command(info.info)
+_app.command(inspect.inspect)
+_app.command(App(name="cache", help="Manage the cache of compiled code.")).command(cache.clear)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, by default the one in `sys.argv`, and give its exit status."""
+    try:
+        return int(_app(arguments) or 0)
+    except Error as error:
+        print(f"ranvier: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,53 @@
+"""`ranvier info` and `ranvier cache clear`."""
+
+import jax
+import numpy as np
+import pytest
+
+import ranvier as rv
+from ranvier.cli import main
+from ranvier.core import devices
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANVIER_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def test_info(cache, capsys):
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    for fact in (
+        f"ranvier {rv.__version__}",
+        f"numpy {np.__version__}",
+        f"jax {jax.__version__}",
+        f"Cache: {cache} (0 files, 0 B)",
+        "Backend native",
+        "xla:cpu:0, xla:cpu:1",
+    ):
+        assert fact in text
+    assert "threads" in text.lower()
+
+
+def test_info_reports_a_broken_backend_and_goes_on(monkeypatch, capsys):
+    monkeypatch.setattr(devices, "_entry_points", lambda: {"broken": "no_such_module:Backend"})
+    assert main(["info"]) == 0
+    assert "Backend broken\n  unavailable: No module named" in capsys.readouterr().out
+
+
+def test_clearing_removes_compiled_code_and_nothing_else(cache, capsys):
+    (cache / "notes.txt").write_text("mine")
+    for backend in ("native", "xla"):
+        rv.jit(lambda x: x * 0.8125 - 77, backend=backend)(np.ones(13, np.float32))
+    assert {path.name for path in cache.iterdir()} == {"native", "xla", "notes.txt"}
+    assert main(["cache", "clear"]) == 0
+    assert [path.name for path in cache.iterdir()] == ["notes.txt"]
+    assert main(["cache", "clear"]) == 0
+    first, second = capsys.readouterr().out.splitlines()
+    assert first != second == f"Removed 0 files, 0 B from {cache}"
+
+
+def test_an_error_is_a_message_and_a_status(tmp_path, capsys):
+    assert main(["inspect", str(tmp_path / "missing.safetensors")]) == 1
+    assert "missing.safetensors" in capsys.readouterr().err
