@@ -1,8 +1,10 @@
-"""A bounded cache that threads can share."""
+"""A bounded cache that threads can share, and the folder of the caches on disk."""
 
 import collections
 import contextlib
+import os
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Generic, TypeVar
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -38,3 +40,12 @@ class BoundedCache(Generic[_Key, _Value]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+
+def cache_folder() -> Path:
+    """Where compiled code is kept. Each backend uses the subfolder with its own name."""
+    if chosen := os.environ.get("RANVIER_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("ranvier")

@@ -1,7 +1,27 @@
-"""Compiled code for the CPU."""
+"""Compiled code for the CPU, made with LLVM. See docs/architecture.md for its stages."""
 
 from ranvier.backends.numpy import NumpyBackend
+from ranvier.core.backend import Executable
+from ranvier.core.graph import Graph
 
 
 class NativeBackend(NumpyBackend):
-    """Compiles graphs to machine code. Un-jitted operations run on NumPy, in the same memory."""
+    """Compiles graphs to machine code. Un-jitted operations run on NumPy, in the same memory.
+
+    LLVM is loaded by the first compile, so a program that jits nothing never pays for it.
+    """
+
+    def compile(self, graph: Graph, device: str) -> Executable:
+        from ranvier.backends.native.executable import load_or_compile
+        from ranvier.backends.native.target import current_target
+
+        return load_or_compile(graph, current_target())
+
+    def describe(self) -> dict[str, str]:
+        from ranvier.backends.native.target import current_target
+
+        target = current_target()
+        return {
+            "CPU target": f"{target.cpu}, {8 * target.vector_bytes}-bit vectors",
+            "threads": str(target.threads),
+        }

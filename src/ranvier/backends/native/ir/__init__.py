@@ -1,7 +1,7 @@
 """A small typed builder of LLVM IR: values with operators, pointers, loops and branches."""
 
 from ranvier.backends.native.ir.function import Function, Module, Variable
-from ranvier.backends.native.ir.memory import Pointer, lookup
+from ranvier.backends.native.ir.memory import SHUFFLED_STRIDE, Pointer, lanes_for, lookup
 from ranvier.backends.native.ir.values import (
     Index,
     Operand,
@@ -21,6 +21,7 @@ from ranvier.backends.native.ir.values import (
 )
 
 __all__ = [
+    "SHUFFLED_STRIDE",
     "Function",
     "Index",
     "Module",
@@ -34,6 +35,7 @@ __all__ = [
     "copysign",
     "floor",
     "fma",
+    "lanes_for",
     "lookup",
     "maximum",
     "minimum",

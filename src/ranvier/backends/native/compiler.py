@@ -1,0 +1,38 @@
+"""The compiler's stages, end to end. A run whose code is all on disk never imports this."""
+
+from ranvier.backends.native.disk import Entry
+from ranvier.backends.native.emit.driver import ProgramCode
+from ranvier.backends.native.machine import assemble
+from ranvier.backends.native.schedule import schedule
+from ranvier.backends.native.schedule.kernel import Kernel
+from ranvier.backends.native.target import Target
+from ranvier.core.graph import Graph
+
+
+def compile_graph(
+    graph: Graph, target: Target, *, fused: bool = True, timed: bool = False
+) -> Entry:
+    """Object code for `graph`. With `timed`, it fills the counters that a profile reads."""
+    program = schedule(graph, target.threads, fused=fused)
+    code = ProgramCode(program, target, timed=timed)
+    rows: dict[object, int] = {}
+    counters = [
+        (rows.setdefault(row, len(rows)), work.flops, work.bytes)
+        if isinstance(work, Kernel)
+        else (rows.setdefault(row, len(rows)), 0, 0)
+        for work, row in code.timed_work
+    ]
+    facts = {
+        "arena_size": program.arena_size,
+        "is_parallel": code.is_parallel,
+        "host_keys": code.host_keys,
+        "rows": [(str(row), row.scope if isinstance(row, Kernel) else "") for row in rows],
+        "counters": counters,
+    }
+    return Entry(assemble(str(code.module), target), facts)
+
+
+def explain(graph: Graph, target: Target) -> str:
+    """The program for `graph`, for people to read."""
+    threads = f"{target.threads} thread{'s' * (target.threads > 1)}"
+    return f"native code for {target.cpu} on {threads}, with an {schedule(graph, target.threads)}"

@@ -1,0 +1,86 @@
+"""The cache of object code on disk.
+
+A file is a SHA-256 of the key and the rest, one line of JSON, and the code. LLVM crashes on a
+damaged object, so one whose checksum fails is compiled again. The cache only saves time: if it
+cannot be read or written, everything still works.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite.binding
+
+from ranvier import core
+from ranvier.backends.native.target import Target
+from ranvier.core.cache import cache_folder
+
+_DIGEST_BYTES = 32
+
+# When the folder passes this size, the files used longest ago go. One write in 64 checks.
+_MOST_BYTES = 1 << 30
+
+
+class Entry(NamedTuple):
+    """Object code, and the facts needed to call it."""
+
+    code: bytes
+    facts: dict[str, Any]
+
+
+def cached(name: str, target: Target, build: Callable[[], Entry]) -> tuple[Entry, bool]:
+    """The entry for `name`, built if need be, and whether it came from disk."""
+    key = hashlib.sha256(repr((name, target, _compiler_digest())).encode()).digest()
+    path = cache_folder() / "native" / f"{key.hex()[:40]}.bin"
+    with contextlib.suppress(OSError):
+        content = path.read_bytes()
+        payload = content[_DIGEST_BYTES:]
+        if content[:_DIGEST_BYTES] == hashlib.sha256(key + payload).digest():
+            facts, _, code = payload.partition(b"\n")
+            with contextlib.suppress(OSError):
+                os.utime(path)
+            return Entry(code, json.loads(facts)), True
+    entry = build()
+    payload = json.dumps(entry.facts).encode() + b"\n" + entry.code
+    with contextlib.suppress(OSError):
+        _write(path, hashlib.sha256(key + payload).digest() + payload)
+        if key[0] < 4:
+            trim(path.parent, _MOST_BYTES)
+    return entry, False
+
+
+def trim(folder: Path, most_bytes: int) -> None:
+    """Remove the files used longest ago, until the rest fit in `most_bytes`."""
+    files = [(path.stat(), path) for path in folder.glob("*.bin")]
+    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+        most_bytes -= status.st_size
+        if most_bytes < 0:
+            path.unlink(missing_ok=True)
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}.bin")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    """A hash of all that decides the code for a graph: this package, the core, and LLVM."""
+    digest = hashlib.sha256(
+        repr((llvmlite.__version__, llvmlite.binding.llvm_version_info)).encode()
+    )
+    for package in (Path(__file__).parent, Path(core.__file__).parent):
+        for path in sorted(package.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

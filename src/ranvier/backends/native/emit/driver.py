@@ -1,0 +1,193 @@
+"""The function that runs a whole program: its loops, branches and calls of kernels."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import assert_never
+
+from ranvier.backends.native import layout
+from ranvier.backends.native.emit import processor
+from ranvier.backends.native.emit.loops import emit_loops
+from ranvier.backends.native.emit.matmul import Product, is_tiled
+from ranvier.backends.native.emit.sort import sort_function
+from ranvier.backends.native.emit.steps import KernelFunction, buffers_of
+from ranvier.backends.native.ir import Function, Index, Module, Pointer, Value, Variable
+from ranvier.backends.native.schedule.kernel import Kernel
+from ranvier.backends.native.schedule.program import (
+    Block,
+    Branch,
+    Call,
+    Fence,
+    HostCall,
+    Loop,
+    Program,
+    Region,
+    Sort,
+)
+from ranvier.backends.native.schedule.views import Buffer, Row
+from ranvier.backends.native.target import Target
+from ranvier.core.dtypes import bool_, int32, int64
+
+
+class ProgramCode:
+    """The IR of a program. Its `main` takes the table that `layout` describes.
+
+    With `timed`, each call in `timed_work` adds its nanoseconds and a count to two counters.
+    """
+
+    def __init__(self, program: Program, target: Target, *, timed: bool = False) -> None:
+        self.module = Module()
+        self.program, self.target, self.timed = program, target, timed
+        self.host_keys: list[str] = []
+        self.timed_work: list[tuple[Kernel | Call, Kernel | Call]] = []
+        self.is_parallel = False
+        self._kernels: dict[object, str] = {}
+
+        body = _Caller(self)
+        body.block(program.body)
+        main = Function(self.module, optimize=False)
+        table = main.pointer_parameter()
+        mode = processor.enter_ieee_mode(main, target)
+        main.call(self.module.define(body.function, "program"), table)
+        processor.set_mode(main, target, mode)
+        self.module.define(main, "main", exported=True)
+
+    def kernel_function(self, kernel: Kernel) -> str:
+        """The function for `kernel`. Kernels that differ only in their buffers share one."""
+        slots = {buffer: slot for slot, buffer in enumerate(buffers_of(kernel))}
+        plain = kernel.map_views(lambda v: v._replace(buffer=v.buffer and slots[v.buffer.storage]))  # type: ignore[arg-type]
+        key = (plain.shape, plain.steps, plain.reduction, plain.ordered)
+        if key not in self._kernels:
+            code = KernelFunction(Function(self.module), kernel)
+            if is_tiled(kernel):
+                Product(code, kernel, self.target).emit()
+            else:
+                emit_loops(code, kernel, self.target)
+            self._kernels[key] = self.module.define(code.function, "kernel")
+        return self._kernels[key]
+
+
+class _Caller:
+    """A function that only finds buffers and makes calls, and so is not worth optimising."""
+
+    def __init__(self, code: ProgramCode) -> None:
+        self.code = code
+        self.function = Function(code.module, optimize=False)
+        self.table = self.function.pointer_parameter()
+        self.arena = self.table.load_pointer(layout.ARENA)
+        self.scratch = self.arena
+
+    def address(self, buffer: Buffer) -> Pointer:
+        buffer = buffer.storage
+        if isinstance(buffer, Row):
+            count = self.address(buffer.counter).load(int64)
+            return self.address(buffer.parent).at(count * buffer.step)
+        if buffer.slot is not None:
+            return self.table.load_pointer(layout.TENSORS + buffer.slot)
+        return (self.scratch if buffer.is_private else self.arena).at(buffer.offset)
+
+    def block(self, block: Block) -> None:
+        for instruction in block:
+            match instruction:
+                case Kernel():
+                    self.kernel(instruction, 0, instruction)
+                case Region():
+                    self._region(instruction)
+                case Loop():
+                    self._loop(instruction)
+                case Branch():
+                    buffer, offset = instruction.condition
+                    holds = self.address(buffer).at(offset).load(bool_)
+                    for condition, branch in zip((holds, ~holds), instruction.blocks, strict=True):
+                        with self.function.when(condition):
+                            self.block(branch)
+                case Sort():
+                    sort = sort_function(self.code.module, instruction.rows, instruction.length)
+                    with self._timing(instruction, instruction):
+                        self.function.call(sort, *self._operands(instruction))
+                case HostCall():
+                    self._host_call(instruction)
+                case Fence():
+                    pass
+                case _:
+                    assert_never(instruction)
+
+    def kernel(self, kernel: Kernel, chunk: Index, row: Kernel) -> None:
+        pointers = [self.address(buffer) for buffer in buffers_of(kernel)]
+        with self._timing(kernel, row):
+            self.function.call(self.code.kernel_function(kernel), *pointers, chunk)
+
+    def _region(self, region: Region) -> None:
+        code, task = self.code, _Caller(self.code)
+        chunk, task.scratch = task.function.index_parameter(), task.function.pointer_parameter()
+        whole = region.chunks - bool(region.last)
+        for stages, applies in ((region.stages, chunk < whole), (region.last, chunk >= whole)):
+            with task.function.when(applies):
+                for stage, row in zip(stages, region.stages, strict=False):
+                    task.kernel(stage, chunk, row)
+        name = code.module.define(task.function, "task")
+        scratch = self.arena.at(code.program.scratch_offset)
+        if code.target.threads == 1:
+            with self.function.loop(region.chunks) as number:
+                self.function.call(name, self.table, number, scratch)
+            return
+        code.is_parallel = True
+        self.function.call(
+            self.table.load_pointer(layout.SHARE),
+            self.table.load_pointer(layout.POOL),
+            Pointer(self.function, name),
+            self.table,
+            region.chunks,
+            scratch,
+            code.program.scratch_size,
+        )
+
+    def _loop(self, loop: Loop) -> None:
+        function, control = self.function, self.address(loop.control)
+        if loop.length is not None:
+            with function.loop(loop.length) as count:
+                control.store(function.index(loop.length - 1 - count if loop.reverse else count))
+                self.block(loop.body)
+            return
+        go_on = Variable(function.constant(True, bool_))
+        with function.repeat(lambda: go_on.value):
+            self.block(loop.test)
+            go_on.value = control.load(bool_)
+            with function.when(go_on.value):
+                self.block(loop.body)
+
+    def _host_call(self, call: HostCall) -> None:
+        operands, keys = self._operands(call), self.code.host_keys
+        addresses = self.function.allocate(8 * len(operands))
+        for place, operand in enumerate(operands):
+            addresses.store_pointer(place, operand)
+        keys.append(call.key)
+        self.arena.store(self.function.index(1))
+        with self._timing(call, call):
+            host = self.table.load_pointer(layout.HOST)
+            self.function.call(host, self.arena, len(keys) - 1, addresses)
+        self.function.return_if(self.arena.load(int64) != 0)
+
+    def _operands(self, call: Call) -> list[Pointer]:
+        inputs = [self.address(buffer).at(offset) for buffer, offset in call.inputs]
+        return inputs + [self.address(buffer) for buffer in call.outputs]
+
+    @contextlib.contextmanager
+    def _timing(self, work: Kernel | Call, row: Kernel | Call) -> Iterator[None]:
+        """Count the time of `work`, which belongs to the profile's row for `row`."""
+        if not self.code.timed:
+            yield
+            return
+        start = self._now()
+        yield
+        elapsed = self._now() - start
+        counters = self.table.load_pointer(layout.COUNTERS).at(2 * len(self.code.timed_work), int64)
+        counters.fetch_add(elapsed)
+        counters.at(1, int64).fetch_add(1)
+        self.code.timed_work.append((work, row))
+
+    def _now(self) -> Value:
+        function, moment = self.function, self.function.allocate(16)
+        function.module.declare("void", "clock_gettime", ["i32", "ptr"])
+        function.call("@clock_gettime", function.constant(time.CLOCK_MONOTONIC, int32), moment)
+        return moment.load(int64) * 10**9 + moment.at(1, int64).load(int64)

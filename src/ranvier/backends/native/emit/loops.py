@@ -1,0 +1,129 @@
+"""Elementwise kernels and reductions: a nest of loops with one axis in vectors."""
+
+import math
+
+from ranvier.backends.native import ir
+from ranvier.backends.native.emit.arithmetic import OPERATIONS
+from ranvier.backends.native.emit.blocks import blocks
+from ranvier.backends.native.emit.steps import KernelFunction, Lanes, vectors
+from ranvier.backends.native.ir import Index, Value, Variable
+from ranvier.backends.native.schedule.formula import Steps
+from ranvier.backends.native.schedule.kernel import LANES, Kernel, Reduction
+from ranvier.backends.native.target import Target
+from ranvier.core import dtypes
+from ranvier.core.primitives.reductions import identity
+
+# A reduction keeps this many vectors of results going, to hide the latency of each addition.
+_VECTORS_IN_FLIGHT = 4
+
+
+def emit_loops(code: KernelFunction, kernel: Kernel, target: Target) -> None:
+    """Fill in the function of `kernel`."""
+    vector_axis, width = _choose_vectors(kernel, target)
+
+    def nest(index: list[Index], lanes: Lanes) -> None:
+        axis = len(index)
+        if axis == len(kernel.shape):
+            total = _reduce(code, kernel.reduction, index, lanes) if kernel.reduction else None
+            code.run(kernel.steps, index, lanes, total)
+        elif axis == vector_axis:
+            for position, part in vectors(code.function, axis, kernel.shape[axis], width):
+                nest([*index, position], part)
+        else:
+            with code.function.loop(kernel.shape[axis]) as position:
+                nest([*index, position], lanes)
+
+    nest([], Lanes())
+
+
+def _reduce(code: KernelFunction, reduction: Reduction, index: list[Index], lanes: Lanes) -> Value:
+    if reduction.in_lanes:
+        return _reduce_in_lanes(code, reduction, index)
+    start = _identity(code, reduction).spread(lanes.width)
+    total = Variable(start)
+    with blocks(code.function, reduction, [total]) as block:
+        chain = Variable(start)
+        with block.terms([chain]) as (place, _):
+            if reduction.op == "dot":
+                values = code.run(reduction.steps[:-1], [*index, *place], lanes)
+                a, b = (values[operand] for operand in reduction.steps[-1].operands)
+                chain.value = ir.fma(a, b, chain.value)
+            else:
+                term = code.run(reduction.steps, [*index, *place], lanes)[-1]
+                chain.value = OPERATIONS[reduction.op](chain.value, term)
+        total.value = total.value + chain.value if reduction.block else chain.value
+    return total.value
+
+
+def _reduce_in_lanes(code: KernelFunction, reduction: Reduction, index: list[Index]) -> Value:
+    (length,), combine = reduction.shape, OPERATIONS[reduction.op]
+    # Partial results that would get no term hold the identity, so leaving them out changes nothing.
+    width = min(LANES, ir.lanes_for(length))
+    neutral = _identity(code, reduction).spread(width)
+    partial, rest = Variable(neutral), length % width
+    with code.function.loop(length - rest, step=width, changing=[partial]) as position:
+        if length >= width:
+            term = code.run(reduction.steps, [*index, position], Lanes(len(index), width, width))
+            partial.value = combine(partial.value, term[-1])
+    if rest:
+        term = code.run(reduction.steps, [*index, length - rest], Lanes(len(index), rest, width))
+        present = code.function.vector([lane < rest for lane in range(width)], dtypes.bool_)
+        partial.value = combine(partial.value, ir.select(present, term[-1], neutral))
+    total = partial.value
+    while (half := total.lanes // 2) >= 1:
+        low, high = (ir.shuffle(total, total, range(first, first + half)) for first in (0, half))
+        total = combine(low, high)
+    return total
+
+
+def _identity(code: KernelFunction, reduction: Reduction) -> Value:
+    dtype = reduction.steps[-1].dtype
+    value = 0 if reduction.op == "dot" else identity(reduction.op, dtype)
+    return code.function.constant(value.real, dtype)
+
+
+def _choose_vectors(kernel: Kernel, target: Target) -> tuple[int | None, int]:
+    """The axis along which vectors cost least, or None if scalars do, and their width."""
+    reduction = kernel.reduction
+    if reduction is not None and reduction.in_lanes:
+        return None, 1
+    parts = [(kernel.steps, 1)]
+    if reduction is not None:
+        parts.append((reduction.steps, math.prod(reduction.shape)))
+    is_wide = all(step.dtype.itemsize == 8 for step in kernel.stores)
+    width = target.vector_bytes // (8 if is_wide else 4)
+
+    def cost(axis: int | None) -> float:
+        if axis is None:
+            return sum(_cost(steps, Lanes()) * weight for steps, weight in parts)
+        extent = kernel.shape[axis]
+        lanes = Lanes(axis, min(extent, width), width)
+        each = sum(_cost(steps, lanes) * weight for steps, weight in parts)
+        return each * math.ceil(extent / width) / extent
+
+    free = [axis for axis in reversed(range(len(kernel.shape))) if axis not in kernel.ordered]
+    best = min([*free, None], key=cost)
+    if best is not None and reduction is not None:
+        is_light = sum(step.cost for steps, _ in parts for step in steps) <= 24
+        if is_light and all(view.strides[best] in (0, 1) for view in kernel.views()):
+            whole = 1 << (kernel.shape[best].bit_length() - 1)
+            width = max(width, min(whole, width * _VECTORS_IN_FLIGHT))
+    return best, width
+
+
+def _cost(steps: Steps, lanes: Lanes) -> float:
+    """The instructions for one vector, with those for memory that is not read in order."""
+    total, varies = 1.0, []
+    for step in steps:
+        stride = lanes.stride(step.view) if step.view is not None else 0
+        varies.append(bool(stride) or any(varies[place] for place in step.operands))
+        total += step.cost
+        if step.op not in ("load", "store"):
+            continue
+        if (
+            step.is_indirect and varies[step.operands[-1]]
+        ) or not 0 <= stride <= ir.SHUFFLED_STRIDE:
+            total += 2 * lanes.count
+        elif stride > 1:
+            total += 2 * stride
+    return total

@@ -1,0 +1,78 @@
+"""The worker threads: Python threads that stay inside generated code, without the GIL."""
+
+import ctypes
+import os
+import threading
+
+from ranvier.backends.native import disk, layout
+from ranvier.backends.native.machine import Library, assemble
+from ranvier.backends.native.target import Target
+
+
+class Pool:
+    """`target.threads - 1` workers. They sleep on Python's own locks, which need no GIL."""
+
+    def __init__(self, target: Target) -> None:
+        self._library = Library(_pool_code(target), ["share", "serve"], target)
+        count = layout.THREADS + target.threads * layout.THREAD_WORDS
+        self._memory = (ctypes.c_uint64 * (count + layout.LINE))()
+        self.address = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % 128
+        self.share = self._library.addresses["share"]
+
+        python = ctypes.pythonapi
+        words = (ctypes.c_uint64 * count).from_address(self.address)
+        words[layout.ACQUIRE] = _address(python.PyThread_acquire_lock)
+        words[layout.RELEASE] = _address(python.PyThread_release_lock)
+        new_lock = ctypes.PYFUNCTYPE(ctypes.c_uint64)(_address(python.PyThread_allocate_lock))
+        two_words = ctypes.CFUNCTYPE(None, ctypes.c_uint64, ctypes.c_int64)
+        serve = two_words(self._library.addresses["serve"])
+        # Workers never return, so their memory must outlive the interpreter's shutdown.
+        python.Py_IncRef(ctypes.py_object(self))
+        for thread in range(1, target.threads):
+            lock = words[layout.THREADS + thread * layout.THREAD_WORDS + layout.LOCK] = new_lock()
+            two_words(words[layout.ACQUIRE])(lock, 1)
+            worker = threading.Thread(
+                target=serve, args=(self.address, thread), name=f"ranvier-{thread}", daemon=True
+            )
+            try:
+                worker.start()
+            except RuntimeError:  # No more threads can be had. Those there are do the work.
+                break
+
+
+_pools: dict[int, Pool] = {}
+_lock = threading.Lock()
+
+
+def pool_for(target: Target) -> Pool:
+    """This process's pool, which starts when a program first has work to share."""
+    if (pool := _pools.get(target.threads)) is not None:
+        return pool
+    with _lock:
+        if target.threads not in _pools:
+            _pools[target.threads] = Pool(target)
+        return _pools[target.threads]
+
+
+def _pool_code(target: Target) -> bytes:
+    def build() -> disk.Entry:
+        from ranvier.backends.native.emit.threads import pool_module
+
+        return disk.Entry(assemble(str(pool_module(target)), target), {})
+
+    return disk.cached("thread pool", target, build)[0].code
+
+
+def _address(function: object) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+def _forget_pools() -> None:
+    """A forked child has none of the workers, so it starts its own."""
+    _pools.clear()
+    _lock.release()
+
+
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_pools
+)

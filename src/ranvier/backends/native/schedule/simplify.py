@@ -1,0 +1,133 @@
+"""Rewriting a graph into the primitives that the rest of the compiler knows."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ranvier.core import dtypes, passes, tracing
+from ranvier.core import primitives as p
+from ranvier.core.graph import Equation, Graph
+from ranvier.core.primitive import Primitive
+from ranvier.core.primitives import control
+from ranvier.core.primitives.elementwise import Elementwise
+from ranvier.core.tensor import Tensor
+
+_CONTROL = ("scan", "while", "cond", "barrier")
+_MOVES = frozenset(
+    {"full", "iota", "broadcast", "reshape", "permute", "slice", "pad", "concatenate", "split"}
+    | {"windows", "gather", "select", "convert", "bitcast", "check_index"}
+)
+_COMBINES = frozenset(
+    {"reduce", "cumulative", "scatter", "overlap_add", "argsort"}
+    | {"dot", "conv", "conv_image_grad", "conv_kernel_grad"}
+)
+
+
+def runs_on_host(equation: Equation) -> bool:
+    """Whether NumPy computes `equation`: it has complex numbers, or no kernel."""
+    primitive = equation.primitive
+    if primitive.name in _CONTROL:
+        return False
+    has_kernel = isinstance(primitive, Elementwise) or primitive.name in _MOVES | _COMBINES
+    values = equation.inputs + equation.outputs
+    return not has_kernel or any(dtypes.is_complex(var.spec.dtype) for var in values)
+
+
+def simplify(graph: Graph) -> Graph:
+    """`graph` with calls inlined, half types widened, rewrites applied and nothing done twice."""
+    rewritten = tracing.trace(lambda *inputs: _rewrite(graph, inputs), graph.input_specs).graph
+    return passes.merge_duplicates(rewritten)
+
+
+def _rewrite(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    for equation in graph.equations:
+        with tracing.replaying(equation):
+            results = _rewrite_one(equation, [values[var] for var in equation.inputs])
+        values.update(zip(equation.outputs, results, strict=True))
+    return [values[var] for var in graph.outputs]
+
+
+def _rewrite_one(equation: Equation, operands: list[Tensor]) -> list[Tensor]:
+    primitive, params = equation.primitive, equation.params
+    if isinstance(primitive, control.Call):
+        return _rewrite(params["body"], operands)
+    if primitive is p.stop_gradient:
+        return operands
+    if primitive.name in _CONTROL:
+        nested = {name: simplify(g) for name, g in params.items() if isinstance(g, Graph)}
+        return primitive.bind(operands, {**params, **nested})
+    if primitive.name in _MOVES or params.get("op") == "set" or runs_on_host(equation):
+        return primitive.bind(operands, params)
+    wide = [p.cast(x, dtypes.float32) if x.dtype in dtypes.HALVES else x for x in operands]
+    return [p.cast(_apply(primitive, wide, params), equation.outputs[0].spec.dtype)]
+
+
+def _apply(primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str, Any]) -> Tensor:
+    return _REWRITES.get(primitive, primitive)(*operands, **params)
+
+
+def _argsort(x: Tensor) -> Tensor:
+    """Sort unsigned keys that have the order of `x`."""
+    top = 1 << 63
+    if dtypes.is_floating(x.dtype):
+        # Adding zero makes -0 equal to +0.
+        bits = p.bitcast(p.cast(x, dtypes.float64) + 0.0, dtype=dtypes.uint64)
+        ordered = p.select(bits >= top, ~bits, bits | top)
+        return p.argsort(p.select(x == x, ordered, p.filled(2 * top - 1, ordered.spec)))
+    keys = p.cast(x, dtypes.uint64)
+    return p.argsort(keys + top if dtypes.KINDS[x.dtype] == "i" else keys)
+
+
+def _padded(image: Tensor, geometry: p.Geometry) -> tuple[Tensor, p.Geometry]:
+    if geometry.padded != geometry.size:
+        widths = ((0, 0, 0), *[(low, high, 0) for low, high in geometry.padding], (0, 0, 0))
+        image = p.pad(image, widths=widths, value=0)
+    return image, geometry._replace(size=geometry.padded, padding=((0, 0),) * len(geometry.size))
+
+
+def _conv(image: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> Tensor:
+    image, geometry = _padded(image, geometry)
+    return p.conv(image, kernel, geometry=geometry)
+
+
+def _conv_kernel_grad(image: Tensor, output: Tensor, *, geometry: p.Geometry) -> Tensor:
+    image, geometry = _padded(image, geometry)
+    return p.conv_kernel_grad(image, output, geometry=geometry)
+
+
+def _conv_image_grad(output: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> Tensor:
+    """Each output position's share of its window, added back into the image.
+
+    Unlike a convolution of the padded output, this multiplies no zeros, whatever the strides.
+    """
+    groups, batch = geometry.groups, output.shape[0]
+    rows, taps = math.prod(output.shape[:-1]), math.prod(geometry.window)
+    inputs, outputs = kernel.shape[-2], kernel.shape[-1] // groups
+    left = p.reshape_to(output, (rows, groups, outputs))
+    right = p.reshape_to(kernel, (taps, inputs, groups, outputs))
+    if outputs == 1:
+        shares = left * p.permute_to(right, (0, 3, 2, 1))
+    else:
+        right = p.reshape_to(p.permute_to(right, (2, 3, 0, 1)), (groups, outputs, taps * inputs))
+        product = p.dot(p.permute_to(left, (1, 0, 2)), right)
+        shares = p.permute_to(p.reshape_to(product, (groups, rows, taps, inputs)), (2, 1, 0, 3))
+    # Groups keep an axis of their own until the end, so that `shares` is never copied.
+    window, channels = (1, *geometry.window, 1, 1), (groups, inputs)
+    padded = p.overlap_add(
+        p.reshape_to(shares, window + output.shape[:-1] + channels),
+        shape=(batch, *geometry.padded, *channels),
+        strides=(1, *geometry.strides, 1, 1),
+        dilation=(1, *geometry.dilation, 1, 1),
+    )
+    for axis, (size, (low, _)) in enumerate(zip(geometry.size, geometry.padding, strict=True), 1):
+        padded = p.slice_axis(padded, axis, low, size)
+    return p.reshape_to(padded, (batch, *geometry.size, groups * inputs))
+
+
+_REWRITES: dict[Primitive, Callable[..., Tensor]] = {
+    p.argsort: _argsort,
+    p.conv: _conv,
+    p.conv_kernel_grad: _conv_kernel_grad,
+    p.conv_image_grad: _conv_image_grad,
+}

@@ -1,0 +1,130 @@
+"""Buffers, and strided views of them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from ranvier.core.spec import Shape
+
+# For each new axis, the old axis that it walks, or None, and how many of its steps it takes.
+AxisMap: TypeAlias = Sequence[tuple[int | None, int]]
+
+_serials = itertools.count()
+
+
+class Buffer:
+    """Some bytes. Unless a later stage says otherwise, they are a temporary in the arena."""
+
+    __slots__ = ("alias", "is_private", "offset", "serial", "size", "slot")
+
+    def __init__(self, size: int, slot: int | None = None) -> None:
+        self.size = size
+        self.serial = next(_serials)  # Orders sets of buffers alike in every process.
+        self.slot = slot  # Its place among the arguments and results, if it is one.
+        self.alias: Buffer | None = None  # The buffer whose memory it shares.
+        self.is_private = False  # Whether each thread has its own, which holds one chunk.
+        self.offset = 0
+
+    @property
+    def storage(self) -> Buffer:
+        """The buffer that owns this one's memory."""
+        return self if self.alias is None else self.alias.storage
+
+
+class Row(Buffer):
+    """The part of `parent` that a loop is at: `step` bytes further on for each count."""
+
+    __slots__ = ("counter", "parent", "step")
+
+    def __init__(self, parent: Buffer, counter: Buffer, step: int) -> None:
+        super().__init__(abs(step))
+        self.parent = parent
+        self.counter = counter
+        self.step = step
+
+
+class View(NamedTuple):
+    """Element `offset + sum(index * strides) + chunk * drift` of a buffer.
+
+    With no buffer it is that number itself. An axis of size 1 always has stride 0.
+    """
+
+    buffer: Buffer | None
+    offset: int
+    strides: tuple[int, ...]
+    drift: int = 0
+
+    def reindex(self, shape: Shape, axes: AxisMap, start: Sequence[int] = ()) -> View:
+        """The view along new axes of `shape`, which begins at the old index `start`."""
+        old = self.strides
+        strides = [
+            0 if axis is None or size == 1 else old[axis] * factor
+            for size, (axis, factor) in zip(shape, axes, strict=True)
+        ]
+        offset = self.offset + sum(map(int.__mul__, start, old))
+        return View(self.buffer, offset, tuple(strides), self.drift)
+
+    def reshape(self, old: Shape, new: Shape) -> View | None:
+        """The same elements with another shape, or None if no strides can express that."""
+        sizes, axes = collapse(old, [self])
+        runs = [(size, self.strides[axis]) for size, axis in zip(sizes, axes, strict=True)]
+        strides = []
+        left, stride = 1, 0
+        for size in reversed(new):
+            if left == 1 and size > 1:
+                left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride if size > 1 else 0)
+            left, stride = left // size, stride * size
+        return self._replace(strides=tuple(strides[::-1]))
+
+    def reach(self, shape: Shape) -> tuple[int, int]:
+        """The first and last element that it touches."""
+        spans = [stride * (size - 1) for stride, size in zip(self.strides, shape, strict=True)]
+        return self.offset + sum(s for s in spans if s < 0), self.offset + sum(
+            s for s in spans if s > 0
+        )
+
+
+def dense(buffer: Buffer | None, shape: Shape) -> View:
+    """The row-major view of a whole buffer."""
+    strides = [math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape)]
+    return View(buffer, 0, tuple(strides))
+
+
+def along(*axes: int | None) -> list[tuple[int | None, int]]:
+    """The map that walks each of `axes` a step at a time."""
+    return [(axis, 1) for axis in axes]
+
+
+def collapse(
+    shape: Shape,
+    views: Sequence[View],
+    order: Sequence[int] | None = None,
+    apart: Sequence[int] = (),
+) -> tuple[Shape, list[int]]:
+    """The fewest axes that walk `views` as the axes in `order` do, and the old axis each follows.
+
+    Axes of size 1 go, and neighbours merge, except for those in `apart`.
+    """
+    sizes: list[int] = []
+    axes: list[int] = []
+    for axis in range(len(shape)) if order is None else order:
+        size = shape[axis]
+        if size == 1:
+            continue
+        if (
+            axes
+            and axis not in apart
+            and axes[-1] not in apart
+            and all(view.strides[axes[-1]] == view.strides[axis] * size for view in views)
+        ):
+            size *= sizes.pop()
+            axes.pop()
+        sizes.append(size)
+        axes.append(axis)
+    return tuple(sizes), axes

@@ -1,0 +1,401 @@
+"""Random graphs of every primitive that `native` has kernels for, and the checks made on them.
+
+`python -m tests.backends.native.random_graphs 0 20000` checks that many seeds.
+
+Each graph is checked in two ways. Compiled whole, it must give the same bits as when compiled one
+primitive at a time for another CPU and thread count. And each primitive's result must match what
+NumPy makes of the very same operands, so that rounding differences cannot grow along a chain.
+"""
+
+import math
+import random
+import sys
+
+import numpy as np
+
+import ranvier as rv
+from ranvier.backends.native.compiler import compile_graph
+from ranvier.backends.native.executable import NativeExecutable
+from ranvier.backends.native.target import make_target
+from ranvier.backends.numpy import NumpyBackend
+from ranvier.core import dtypes, tracing
+from ranvier.core import primitives as p
+from ranvier.core.graph import Graph
+from ranvier.core.primitive import PRIMITIVES
+from ranvier.core.primitives.elementwise import Elementwise
+from ranvier.core.primitives.sliding import window_counts
+
+SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 13, 15, 16, 17, 31, 32, 33, 64, 67, 131]
+LONG = [257, 331, 700, 1300, 2053, 4100]
+MOST_ELEMENTS = 300_000
+SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 0.5, 2.5, 1e-40, 6e4, 3e9, -1e19]
+ELEMENTWISE = [each for each in PRIMITIVES.values() if isinstance(each, Elementwise)]
+COMMON = [p.add, p.sub, p.mul, p.max_, p.neg]
+SUMS = {"reduce", "cumulative", "dot", "conv", "conv_image_grad", "conv_kernel_grad"}
+SUMS |= {"overlap_add", "scatter"}
+ROUNDED = {"exp", "expm1", "log", "log1p", "log2", "log10", "sigmoid", "cbrt", "pow", "atan2"}
+ROUNDED |= {"sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc", "erfinv"}
+ROUNDED |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
+
+
+def other_cpu():
+    """A CPU with narrower vectors than the host's, which the host can stand in for."""
+    host = make_target(None, 1)
+    return "generic" if not host.is_x86 else "haswell" if host.vector_bytes > 32 else "x86-64"
+
+
+class Generator:
+    """Applies random primitives to a pool of traced values."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.numbers = np.random.default_rng(seed)
+        self.pool = []
+        self.depth = 0
+        # Small integers make every sum exact, so that a missed term cannot hide in rounding.
+        self.style = self.random.choice(["whole", "normal", "normal", "special"])
+
+    def shape(self, rank=None):
+        rank = self.random.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]) if rank is None else rank
+        while True:
+            shape = tuple(self.size() for _ in range(rank))
+            if math.prod(shape) <= MOST_ELEMENTS // 3:
+                return shape
+
+    def size(self):
+        chance = self.random.random()
+        return 0 if chance < 0.02 else self.random.choice(LONG if chance < 0.1 else SIZES)
+
+    def dtype(self, kinds="biufc"):
+        if "f" in kinds and self.random.random() < 0.5:
+            return dtypes.float32
+        return self.random.choice([d for d in dtypes.ALL if dtypes.KINDS[d] in kinds])
+
+    def fresh(self, shape, dtype):
+        kind = dtypes.KINDS[dtype]
+        if kind in "iu" and self.style == "special":
+            info = np.iinfo(dtype)
+            choices = np.array([info.min, info.max, 0, 1, 7, 64, max(info.min, -1)], dtype)
+            values = self.numbers.choice(choices, shape)
+        elif kind in "biu" or self.style == "whole":
+            values = self.numbers.integers(
+                0 if kind in "bu" else -3, 2 if kind == "b" else 4, shape
+            )
+        else:
+            values = self.numbers.normal(size=shape) * 2
+            if self.style == "special":
+                chosen = self.numbers.random(shape) < 0.2
+                values = np.where(chosen, self.numbers.choice(SPECIAL, shape), values)
+        with np.errstate(all="ignore"):
+            return rv.asarray(np.asarray(values).astype(dtype))
+
+    def pick(self, kinds="biufc", rank=0):
+        """A recent value of one of `kinds`, with at least `rank` axes."""
+        fitting = [x for x in self.pool[-5:] if x.ndim >= rank]
+        if not fitting or self.random.random() < 0.1:
+            shape = self.shape()
+            return self.fresh(shape if len(shape) >= rank else self.shape(rank), self.dtype(kinds))
+        x = self.random.choice(fitting[-2:] + fitting)
+        return x if dtypes.KINDS[x.dtype] in kinds else p.cast(x, self.dtype(kinds))
+
+    def like(self, shape, dtype):
+        """A value of this type: from the pool, broadcast, transposed or new."""
+        same = [x for x in self.pool if x.size == math.prod(shape) and x.ndim]
+        chance = self.random.random()
+        if same and chance < 0.5:
+            return p.cast(p.reshape_to(self.random.choice(same), shape), dtype)
+        if chance < 0.7:
+            small = tuple(self.random.choice([1, size]) for size in shape)
+            return p.broadcast_to(self.fresh(small, dtype), shape)
+        if chance < 0.85 and len(shape) > 1:
+            return p.matrix_transpose(self.fresh((*shape[:-2], shape[-1], shape[-2]), dtype))
+        return self.fresh(shape, dtype)
+
+    def axes(self, x):
+        return tuple(axis for axis in range(x.ndim) if self.random.random() < 0.5)
+
+    def grow(self, count):
+        moves = [getattr(self, name) for name in dir(self) if name.startswith("do_")]
+        moves += [self.do_elementwise] * 8 + [self.do_dot, self.do_reduce] * 2
+        for _ in range(count):
+            results = self.random.choice(moves)()
+            results = results if isinstance(results, list) else [results]
+            self.pool += [x for x in results if x is not None and x.size <= MOST_ELEMENTS]
+
+    def do_elementwise(self):
+        primitive = self.random.choice(self.random.choice([COMMON, ELEMENTWISE]))
+        x = self.pick(primitive.kinds)
+        x = p.cast(x, dtypes.uint64) if primitive is p.threefry else x
+        return primitive(x, *[self.like(x.shape, x.dtype) for _ in range(primitive.arity - 1)])
+
+    def do_select(self):
+        x = self.pick()
+        return p.select(self.like(x.shape, dtypes.bool_), x, self.like(x.shape, x.dtype))
+
+    def do_convert(self):
+        return p.convert(self.pick(), dtype=self.dtype())
+
+    def do_bitcast(self):
+        # From integers only: a NaN's bits are unspecified.
+        x = self.pick("iu")
+        fitting = [d for d in dtypes.ALL if dtypes.KINDS[d] in "iuf"]
+        return p.bitcast(
+            x, dtype=self.random.choice([d for d in fitting if d.itemsize == x.dtype.itemsize])
+        )
+
+    def do_constant(self):
+        spec = self.pick(rank=1).spec
+        if dtypes.is_integer(spec.dtype):
+            return p.iota(spec=spec, axis=self.random.randrange(spec.ndim))
+        return p.filled(self.random.choice([0, 1, 2]), spec)
+
+    def do_broadcast(self):
+        x = self.pick()
+        shape = (self.random.choice(SIZES[:9]), *[n if n != 1 else 3 for n in x.shape])
+        return p.broadcast(x, shape=shape) if x.ndim < 5 else None
+
+    def do_reshape(self):
+        x, shape = self.pick(), []
+        left = x.size
+        for _ in range(self.random.randrange(3)):
+            shape.append(self.random.choice([n for n in range(1, 40) if left % n == 0]))
+            left //= shape[-1]
+        return p.reshape(x, shape=(*shape, left))
+
+    def do_permute(self):
+        x = self.pick(rank=2)
+        return p.permute(x, axes=tuple(self.random.sample(range(x.ndim), x.ndim)))
+
+    def do_slice(self):
+        x, parts = self.pick(rank=1), []
+        for size in x.shape:
+            step = self.random.choice([1, 1, 1, 2, 3, 5, -1, -2])
+            chosen = range(size)[self.random.choice([0, 0, 1]) :][::step]
+            parts.append((chosen.start if chosen else 0, step, len(chosen)))
+        start, step, shape = zip(*parts, strict=True)
+        return p.slice_(x, start=start, step=step, shape=shape)
+
+    def do_pad(self):
+        x = self.pick(rank=1)
+        widths = tuple(tuple(self.random.choice([0, 0, 0, 1, 2]) for _ in "abc") for _ in x.shape)
+        return p.pad(x, widths=widths, value=self.random.choice([0, 1])) if x.size < 9999 else None
+
+    def do_concatenate(self):
+        x = self.pick(rank=1)
+        parts = [x, self.like(x.shape, x.dtype), x][: self.random.randint(1, 3)]
+        return p.concatenate(*parts, axis=self.random.randrange(x.ndim))
+
+    def do_split(self):
+        x = self.pick(rank=1)
+        axis = self.random.randrange(x.ndim)
+        first = self.random.choice([x.shape[axis] // 2, self.random.randint(0, x.shape[axis])])
+        return p.split.bind([x], {"sizes": (first, x.shape[axis] - first), "axis": axis})
+
+    def do_windows(self):
+        x = self.pick("iuf", rank=1)
+        if x.ndim > 3 or x.size > MOST_ELEMENTS // 27:
+            return None
+        window, strides, dilation = (
+            tuple(self.random.choice(choices) for _ in x.shape)
+            for choices in ([1, 2, 3], [1, 2, 3], [1, 1, 2])
+        )
+        windows = p.windows(x, window=window, strides=strides, dilation=dilation)
+        shape = window + window_counts(x.shape, window, strides, dilation)
+        parts = windows + self.like(shape, x.dtype)
+        return [
+            p.reduce(windows, op=self.random.choice(["add", "max"]), axes=tuple(range(x.ndim))),
+            p.overlap_add(parts, shape=x.shape, strides=strides, dilation=dilation),
+        ]
+
+    def do_gather_and_scatter(self):
+        x = self.pick(rank=1)
+        count, shape = self.random.randint(1, x.ndim), self.shape(self.random.randrange(3))
+        if not x.size or math.prod(shape + x.shape[count:]) > MOST_ELEMENTS:
+            return None
+        indices = []
+        for size in x.shape[:count]:
+            raw = rv.asarray(self.numbers.integers(-size, size, shape).astype(np.int32))
+            checked = p.check_index(raw, size=size, wrap=True, what="index")
+            # Unchecked indices are clamped, however wild.
+            indices.append(
+                checked if self.random.random() < 0.7 else self.like(shape, dtypes.int64)
+            )
+        taken = p.gather(x, *indices)
+        op = "set" if x.dtype == dtypes.bool_ else self.random.choice(["set", "add"])
+        return [p.scatter(x, self.like(taken.shape, x.dtype), *indices, op=op), taken]
+
+    def do_argsort(self):
+        return p.argsort(self.pick("biuf", rank=1))
+
+    def combiner(self):
+        op = self.random.choice(["add", "add", "add", "max", "min", "mul"])
+        x = self.pick("iufc" if op in ("add", "mul") else "biuf", rank=1)
+        # A long product of floats overflows in one order and not in another.
+        return ("add" if op == "mul" and dtypes.is_inexact(x.dtype) and x.size > 12 else op), x
+
+    def do_reduce(self):
+        op, x = self.combiner()
+        axes = self.axes(x)
+        reduced = p.reduce(x, op=op, axes=axes)
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        return [reduced, p.broadcast_to(p.reshape_to(reduced, kept), x.shape)]
+
+    def do_cumulative(self):
+        op, x = self.combiner()
+        return p.cumulative(x, op=op, axis=self.random.randrange(x.ndim))
+
+    def do_dot(self):
+        a, size = self.pick("iufc", rank=2), self.size()
+        if size * max(a.size // 60, a.size // max(1, min(a.shape[-2:]))) > MOST_ELEMENTS:
+            return None
+        if self.random.random() < 0.3:
+            return p.dot(self.like((*a.shape[:-2], size, a.shape[-2]), a.dtype), a)
+        return p.dot(a, self.like((*a.shape[:-2], a.shape[-1], size), a.dtype))
+
+    def do_convolution(self):
+        choice, rank, dtype = self.random.choice, self.random.randint(1, 3), self.dtype("iuf")
+        sizes = [1, 2, 5, 8, 9] + [17, 30] * (rank < 3)
+        size, window, strides, dilation = (
+            tuple(choice(choices) for _ in range(rank))
+            for choices in (sizes, [1, 2, 3], [1, 1, 2, 3], [1, 1, 2])
+        )
+        padding = tuple((choice([0, 0, 1, 2]), choice([0, 0, 1])) for _ in size)
+        groups = choice([1, 1, 1, 2, 17])
+        inputs, outputs = (choice([1, 1, 2, 3] + [16, 19, 40] * (groups < 17)) for _ in "io")
+        geometry = p.Geometry(size, window, strides, padding, dilation, groups)
+        image = self.like((choice([0, 1, 2, 3, 9]), *size, groups * inputs), dtype)
+        kernel = self.like((*window, inputs, groups * outputs), dtype)
+        output = p.conv(image, kernel, geometry=geometry)
+        primitive, operands = choice(
+            [(p.conv_image_grad, (output, kernel)), (p.conv_kernel_grad, (image, output))]
+        )
+        return [primitive(*operands, geometry=geometry), output]
+
+    def body(self, inputs, wanted):
+        """A few operations on `inputs`, and then values with the types of `wanted`."""
+        outer, self.pool = self.pool, [*self.pool[-2:], *inputs]
+        self.depth += 1
+        self.grow(self.random.randrange(4))
+        results = tuple(self.like(x.shape, x.dtype) for x in wanted)
+        self.pool, self.depth = outer, self.depth - 1
+        return results
+
+    def do_control_flow(self):
+        if self.depth > 1:
+            return None
+        carry = (self.pick(), self.pick())
+        carry += (self.like(carry[0].shape, carry[0].dtype),)
+        kind = self.random.choice(["scan", "while", "cond"])
+        if kind == "cond":
+            branches = [lambda *values: self.body(values, carry)] * 2
+            return list(rv.cond(self.like((), dtypes.bool_), *branches, *carry))
+        length = self.random.choice([0, 1, 2, 3, 3])
+        if kind == "while":
+            _, results = rv.while_loop(
+                lambda state: state[0] < length,
+                lambda state: (state[0] + 1, self.body(state[1], carry)),
+                (rv.asarray(0), carry),
+            )
+            return list(results)
+
+        def step(values, x):
+            *values, y = self.body([*values, x], [*carry, x])
+            return tuple(values), y
+
+        xs = self.like((length, *carry[0].shape), carry[0].dtype)
+        results, ys = rv.scan(step, carry, xs, reverse=self.random.random() < 0.3)
+        return [*results, ys]
+
+
+def random_graph(seed):
+    """A graph and its arguments."""
+    generator = Generator(seed)
+
+    def build():
+        generator.grow(generator.random.randint(3, 10))
+        return generator.pool[-2:] + [x for x in generator.pool if generator.random.random() < 0.2]
+
+    return tracing.trace(build, [])
+
+
+def run(graph, arguments, target, fused=True):
+    executable = NativeExecutable(graph, target, compile_graph(graph, target, fused=fused))
+    return [np.asarray(result) for result in executable(arguments, None)]
+
+
+def assert_same_bits(actual, expected, what):
+    """Equal bits, but for the sign and payload of a NaN."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), what
+    if dtypes.is_complex(actual.dtype):
+        assert_same_bits(actual.imag, expected.imag, what)
+        actual, expected = actual.real, expected.real
+    words = f"u{actual.itemsize}"
+    with np.errstate(all="ignore"):
+        same = (actual.view(words) == expected.view(words)) | (
+            (actual != actual) & (expected != expected)
+        )
+    assert same.all(), f"{what}: {actual[~same][:4]} against {expected[~same][:4]}"
+
+
+@np.errstate(all="ignore")
+def assert_matches_numpy(equation, operands, results):
+    primitive, params, name = equation.primitive, equation.params, equation.primitive.name
+    for actual, expected in zip(
+        results, NumpyBackend().run(primitive, operands, params, ""), strict=True
+    ):
+        is_sum = name in SUMS and params.get("op") not in ("max", "min", "set")
+        is_complex = any(dtypes.is_complex(x.dtype) for x in operands)
+        if not (dtypes.is_inexact(actual.dtype) and (is_sum or name in ROUNDED or is_complex)):
+            assert_same_bits(actual, expected, name)
+            continue
+        info = rv.finfo(actual.dtype)
+        wide = np.complex128 if dtypes.is_complex(actual.dtype) else np.float64
+        actual, expected = actual.astype(wide), expected.astype(wide)
+        scale = np.abs(expected)
+        if is_sum:  # The error of a sum goes with the sizes of its terms.
+            sizes = [x if x.dtype == np.int64 else np.abs(x.astype(wide)) for x in operands]
+            (scale,) = NumpyBackend().run(primitive, sizes, params, "")
+        close = (
+            np.abs(actual - expected)
+            <= (32 if is_sum else 8) * info.eps * scale + 4 * info.smallest_normal
+        )
+        overflows = ~(scale < info.max / 2) & (is_sum or is_complex)
+        good = close | (actual == expected) | (np.isnan(actual) & np.isnan(expected)) | overflows
+        assert good.all(), f"{name}: {actual[~good][:4]} against {expected[~good][:4]}"
+
+
+def check(seed):
+    """Check one graph, and give the primitives and dtypes that it used."""
+    graph, arguments = random_graph(seed)
+    variables = [*graph.inputs, *[var for each in graph.equations for var in each.outputs]]
+    everything = Graph(graph.inputs, graph.equations, variables)
+    unfused = run(everything, arguments, make_target(other_cpu(), 1), fused=False)
+    values = dict(zip(variables, unfused, strict=True))
+    fused = run(graph, arguments, make_target(None, 2 + seed % 2))
+    for place, (result, var) in enumerate(zip(fused, graph.outputs, strict=True)):
+        assert_same_bits(result, values[var], f"fused output {place}")
+    for equation in graph.equations:
+        operands, results = ([values[v] for v in vs] for vs in (equation.inputs, equation.outputs))
+        graphs = [value for value in equation.params.values() if isinstance(value, Graph)]
+        inner = [step for nested in graphs for step in nested.walk()]
+        if not any(_rounds_its_own_way(step) for step in inner):
+            assert_matches_numpy(equation, operands, results)
+    steps = list(graph.walk())
+    return {s.primitive.name for s in steps} | {v.spec.dtype for s in steps for v in s.outputs}
+
+
+def _rounds_its_own_way(equation):
+    is_inexact = any(dtypes.is_inexact(var.spec.dtype) for var in equation.outputs)
+    return is_inexact and equation.primitive.name in SUMS | ROUNDED
+
+
+if __name__ == "__main__":
+    seeds, failed = range(*map(int, sys.argv[1:])), 0
+    for seed in seeds:
+        try:
+            check(seed)
+        except Exception as error:
+            failed += 1
+            print(f"seed {seed}: {error!r:.300}", flush=True)
+    print(f"{len(seeds) - failed} passed, {failed} failed")
+    sys.exit(bool(failed))
