@@ -1,0 +1,181 @@
+"""Batches of a source, in an order that depends on the seed and the epoch alone."""
+
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.core import tree
+from ranvier.core.errors import ArgumentError, DTypeError, OutOfRangeError
+from ranvier.core.tensor import Tensor
+from ranvier.data import shuffling
+from ranvier.data.background import read_ahead
+from ranvier.data.checks import whole_number
+from ranvier.data.sources import Indices, Source, as_tensor
+
+Share = tuple[int, int] | tuple[int, int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Batches:
+    """The epochs of a source, cut into batches. Make one with `batches`.
+
+    It is immutable and has no position: iterating over it always gives epoch 0, and a loop asks
+    for each `epoch` by number.
+    """
+
+    size: int
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    _source: Source = field(repr=False)
+    _maps: tuple[Callable[[Any, Tensor], Any], ...] = field(default=(), repr=False)
+    _read_ahead: int = field(default=0, repr=False)
+
+    @property
+    def examples(self) -> int:
+        """The number of examples in the source."""
+        return self._source.examples
+
+    def __len__(self) -> int:
+        return self.examples // self.size if self.drop_last else -(-self.examples // self.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.epoch(0)
+
+    def map(self, fn: Callable[[Any, Tensor], Any]) -> "Batches":
+        """These batches, each replaced by `fn(batch, key)`.
+
+        The random key depends on the seed, the epoch, the batch's number and the place of `fn`
+        among the maps, so augmentation repeats exactly in a resumed run.
+
+        >>> noisy = data.batches(np.zeros((4, 3)), 2).map(
+        ...     lambda x, key: x + rv.random.normal(key, x.shape)
+        ... )
+        >>> [x.tolist() for x in noisy] == [x.tolist() for x in noisy]
+        True
+        """
+        if not callable(fn):
+            raise DTypeError(f"map takes a function of (batch, key), not a {type(fn).__name__}.")
+        return replace(self, _maps=(*self._maps, fn))
+
+    def prefetch(self, depth: int = 2) -> "Batches":
+        """These batches, with up to `depth` of them read and mapped ahead in a thread."""
+        return replace(self, _read_ahead=whole_number("depth", depth, 1))
+
+    def epoch(
+        self, epoch: int, start: int = 0, *, share: Share | None = None
+    ) -> Generator[Any, None, None]:
+        """The batches of one epoch from number `start` on. Those before it are not read.
+
+        With `share=(index, count)` each batch is cut into `count` equal parts, and only part
+        `index` is read. Rows from the batch's start are repeated at its end to make it divide. A
+        third number rounds the rows of a part up to a multiple. A mapped batch is read whole and
+        cut afterwards, so that its randomness does not depend on `count`.
+
+        >>> [x.tolist() for x in data.batches(np.arange(7), 3).epoch(0, start=1)]
+        [[3, 4, 5], [6]]
+        """
+        epoch, start = whole_number("epoch", epoch, 0), whole_number("start", start, 0)
+        if start > len(self):
+            raise OutOfRangeError(f"Cannot start at batch {start}: an epoch has {len(self)}.")
+        if share is not None and not (0 <= share[0] < share[1] and share[-1] > 0):
+            raise ArgumentError(f"A share is (index, count) with index below count, not {share}.")
+        produced = self._produce(epoch, start, share)
+        return read_ahead(produced, self._read_ahead) if self._read_ahead else produced
+
+    def rows(self, number: int) -> int:
+        """The number of examples in batch `number`: `size`, but for a short last batch."""
+        if not 0 <= number < len(self):
+            raise OutOfRangeError(f"There is no batch {number}: an epoch has {len(self)}.")
+        return min(self.size, self.examples - number * self.size)
+
+    def order(self, epoch: int) -> Indices:
+        """The numbers of all the examples, in the order in which `epoch` takes them."""
+        epoch = whole_number("epoch", epoch, 0)
+        if self.shuffle:
+            return shuffling.permutation(self.examples, self.seed, epoch)
+        return np.arange(self.examples, dtype=np.int64)
+
+    def tensors(self) -> Any:
+        """The whole source as tensors, from which a loop can gather batches in compiled code.
+
+        None if batches must be made one at a time: for memory maps, datasets and `map`.
+        """
+        return None if self._maps else self._source.tensors()
+
+    def identity(self) -> dict[str, int | bool | str]:
+        """What decides these batches, by name and equal in every process, for a resume to check.
+
+        It reads all the data that is in memory, and a sample of a memory map past 256 MiB. Of a
+        dataset it knows the length, and the `fingerprint` attribute if that is a string.
+        """
+        return {
+            "batch size": self.size,
+            "shuffle": self.shuffle,
+            "shuffle seed": self.seed if self.shuffle or self._maps else 0,
+            "drop_last": self.drop_last,
+            "examples": self.examples,
+            "maps": len(self._maps),
+            "contents": self._source.digest(),
+        }
+
+    def _produce(self, epoch: int, start: int, share: Share | None) -> Generator[Any, None, None]:
+        read = self._source.reader()
+        order = self.order(epoch) if self.shuffle else None
+        for number in range(start, len(self)):
+            begin = number * self.size
+            end = begin + self.rows(number)
+            indices = np.arange(begin, end) if order is None else order[begin:end]
+            if share is None:
+                yield self._mapped(read(indices), epoch, number)
+            elif self._maps:
+                yield _cut(self._mapped(read(indices), epoch, number), share)
+            else:
+                yield read(indices[_positions(len(indices), *share)])
+
+    def _mapped(self, batch: Any, epoch: int, number: int) -> Any:
+        for place, fn in enumerate(self._maps):
+            seed = shuffling.mix(self.seed, epoch, number, place) >> 1  # It must fit an int64.
+            batch = fn(batch, ops.random.key(seed))
+            if batch is None:
+                raise DTypeError(f"The function {fn!r} given to map must return the new batch.")
+        return batch
+
+
+def batches(
+    source: Any, size: int, shuffle: bool = False, seed: int = 0, drop_last: bool = False
+) -> Batches:
+    """Cut `source` into batches of `size` examples, the last one shorter unless `drop_last`.
+
+    The source is a tree of arrays (NumPy's, memory maps, tensors, data frames) in tuples and dicts,
+    with one row an example, or anything with `__len__` and `__getitem__`. A batch is a tree of
+    tensors with the source's structure and dtypes. Arrays are not copied, so leave them unchanged
+    during a run. With `shuffle` each epoch has its own order, which depends on `seed` and the epoch
+    alone.
+
+    >>> x, y = np.zeros((5, 3), np.float32), np.arange(5)
+    >>> [(x.shape, y.tolist()) for x, y in data.batches((x, y), 2)]
+    [((2, 3), [0, 1]), ((2, 3), [2, 3]), ((1, 3), [4])]
+    """
+    if isinstance(size, np.ndarray | Tensor | list) and np.ndim(size):
+        raise DTypeError("The batch size is an array. Arrays go in a tuple: batches((x, y), size).")
+    size, seed = whole_number("batch size", size, 1), whole_number("seed", seed)
+    checked = Source(source)
+    if drop_last and checked.examples < size:
+        raise ArgumentError(
+            f"Every epoch would be empty: the source has {checked.examples} examples, fewer than "
+            f"one batch of {size}, and drop_last drops them. Use a smaller size or drop_last=False."
+        )
+    return Batches(size, bool(shuffle), seed, bool(drop_last), checked)
+
+
+def _positions(rows: int, index: int, count: int, multiple: int = 1) -> Indices:
+    width = -(-rows // (count * multiple)) * multiple
+    return np.arange(index * width, (index + 1) * width) % rows
+
+
+def _cut(batch: Any, share: Share) -> Any:
+    return tree.map(lambda x: as_tensor(np.asarray(x)[_positions(len(x), *share)]), batch)

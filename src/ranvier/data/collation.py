@@ -1,0 +1,97 @@
+"""Single examples become a batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ranvier.core import tree
+from ranvier.core.errors import DTypeError, ShapeError
+from ranvier.storage.arrays import DTYPES
+
+_Array = NDArray[Any]
+
+
+def collate(examples: Sequence[Any], indices: Sequence[int], where: str) -> Any:
+    """Stack equally structured examples into one tree of arrays. Errors cite their `indices`.
+
+    Tuples and mappings are structure. A list of numbers, or of such lists, is one array.
+    """
+    first = examples[0]
+    layout = _layout(first)
+    for index, example in zip(indices, examples, strict=True):
+        if _layout(example) != layout:
+            raise ShapeError(
+                f"The examples of {where} differ in structure: example {indices[0]} is "
+                f"{_describe(first)}, but example {index} is {_describe(example)}."
+            )
+    if isinstance(first, Mapping):
+        return {
+            key: collate([example[key] for example in examples], indices, f"{where}[{key!r}]")
+            for key in first
+        }
+    if layout is not None:
+        columns = enumerate(zip(*examples, strict=True))
+        parts = [collate(column, indices, f"{where}[{place}]") for place, column in columns]
+        return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
+    return _stack(examples, indices, where)
+
+
+def check_numeric(array: _Array, where: str) -> None:
+    """Refuse an array that could not become a tensor."""
+    if array.dtype.kind not in "biu" and array.dtype.name not in DTYPES:
+        example = f", such as {str(array.flat[0])[:60]!r}" if array.size else ""
+        held = "text" if array.dtype.kind in "SUT" else f"values of dtype {array.dtype}"
+        raise DTypeError(
+            f"Batches need numbers, but {where} holds {held}{example}. Convert it to a numeric "
+            "array: np.unique(labels, return_inverse=True) numbers text labels, and sequences of "
+            "unequal length need padding."
+        )
+
+
+def _layout(example: Any) -> frozenset[Any] | int | None:
+    if isinstance(example, Mapping):
+        return frozenset(example)
+    # PyTorch datasets often give [image, label] for (image, label).
+    is_record = isinstance(example, list) and any(
+        isinstance(item, Mapping | tuple) or getattr(item, "ndim", 0) for item in example
+    )
+    return len(example) if is_record or isinstance(example, tuple) else None
+
+
+def _describe(example: Any) -> str:
+    if isinstance(example, Mapping):
+        return f"a dict with the keys {list(example)}"
+    return "one value" if _layout(example) is None else f"a sequence of {len(example)}"
+
+
+def _stack(examples: Sequence[Any], indices: Sequence[int], where: str) -> _Array:
+    arrays = [_as_array(e, index, where) for e, index in zip(examples, indices, strict=True)]
+    for index, array in zip(indices, arrays, strict=True):
+        if array.shape != arrays[0].shape:
+            raise ShapeError(
+                f"The examples of {where} differ in shape: example {indices[0]} has "
+                f"{arrays[0].shape}, but example {index} has {array.shape}. Pad or resize them to "
+                "one shape. (A list is a sequence of examples: features and labels go in a tuple, "
+                "(x, y).)"
+            )
+    stacked = np.stack(arrays)
+    check_numeric(stacked, where)
+    if stacked.dtype == np.float64 and _is_python(examples):
+        return stacked.astype(np.float32)  # As rv.asarray makes Python's floats.
+    return stacked
+
+
+def _as_array(example: Any, index: int, where: str) -> _Array:
+    try:
+        return np.asarray(example)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DTypeError(f"Example {index} of {where} is no array of numbers: {error}") from error
+
+
+def _is_python(examples: Sequence[Any]) -> bool:
+    first = examples[0]
+    return not hasattr(first, "dtype") and all(
+        type(leaf) in (bool, int, float) for leaf in tree.leaves(list(examples))
+    )

@@ -1,0 +1,37 @@
+"""The dtypes that files hold, and the form in which their arrays enter and leave memory."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ranvier.core import dtypes
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+
+Array = NDArray[Any]
+
+SAFETENSORS_DTYPES: dict[str, dtypes.DType] = {
+    "BOOL": dtypes.bool_,
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": dtypes.bfloat16,
+    "C64": dtypes.complex64,
+}
+DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
+
+
+def canonical(array: Array) -> Array:
+    """`array` in C order and this machine's byte order, with booleans that are 0 or 1.
+
+    The safetensors library scrambles any other layout, and compiled code trusts all three.
+    """
+    if array.dtype == np.bool_:
+        array = np.asarray(array.view(np.uint8) != 0)
+    return np.asarray(array, DTYPES[array.dtype.name], order="C")
+
+
+def host_tensor(array: Array) -> Tensor:
+    """A tensor that shares the memory of `array`. It is on the host, so any device can use it."""
+    return Tensor(Spec(array.shape, array.dtype), array)

@@ -1,0 +1,65 @@
+"""Named tuples and registered dataclasses, found and rebuilt without running their code."""
+
+import dataclasses
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+import optree
+
+from ranvier.core import tree
+
+# Loaded lazily, so their classes may not exist yet. No other name in a file causes an import.
+_OWN_PACKAGES = ("ranvier.nn", "ranvier.optim", "ranvier.train")
+
+
+def field_names(cls: type) -> tuple[str, ...] | None:
+    """The fields of a named tuple or registered dataclass, and None for any other class."""
+    if issubclass(cls, tuple):
+        return getattr(cls, "_fields", None)
+    if dataclasses.is_dataclass(cls) and cls in _registered():
+        return tuple(field.name for field in dataclasses.fields(cls))
+    return None
+
+
+def module_of(cls: type) -> str:
+    """The module that a file records. Ranvier's private modules may move, so they are left out."""
+    return next(
+        (package for package in _OWN_PACKAGES if cls.__module__.startswith(package + ".")),
+        cls.__module__,
+    )
+
+
+def find(module: str, name: str, fields: Iterable[str], preferred: Iterable[type]) -> type | None:
+    """The class with this name and these fields, among `preferred` or else those defined so far.
+
+    The module only breaks ties, because a script is `__main__` on one day and imported on the
+    next. Among equals the latest wins, as it does in a notebook that runs a cell again.
+    """
+    if module in _OWN_PACKAGES:
+        importlib.import_module(module)
+    wanted = set(fields)
+    for candidates in (preferred, (*_subclasses(tuple), *_registered())):
+        named = [cls for cls in candidates if cls.__name__ == name]
+        fitting = [c for c in named if (own := field_names(c)) is not None and set(own) == wanted]
+        if fitting:
+            return ([cls for cls in fitting if module_of(cls) == module] or fitting)[-1]
+    return None
+
+
+def rebuild(cls: type, fields: dict[str, Any]) -> Any:
+    """An instance of `cls` with these fields, made without calling its constructor."""
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, (fields[name] for name in field_names(cls) or ()))
+    instance: object = object.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def _registered() -> Iterable[type]:
+    return optree.register_pytree_node.get(namespace=tree.NAMESPACE)  # type: ignore[attr-defined,no-any-return]
+
+
+def _subclasses(cls: type) -> list[type]:
+    return [sub for child in type.__subclasses__(cls) for sub in (child, *_subclasses(child))]

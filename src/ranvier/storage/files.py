@@ -1,0 +1,158 @@
+"""Saving and loading trees, and telling one kind of file from another."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ranvier.core.errors import ArgumentError, DTypeError, FormatError
+from ranvier.storage import container, numpy_files
+from ranvier.storage.arrays import Array, host_tensor
+from ranvier.storage.atomic import write_atomically
+from ranvier.storage.decoding import decode
+from ranvier.storage.encoding import encode
+from ranvier.storage.errors import DamagedFileError, StrPath, accessing, interpreting, quoted
+
+_LOADERS = {"tree": "rv.load", "model": "nn.load", "state": "train.load_state"}
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "is a Git LFS pointer. Fetch the real file with `git lfs pull`.",
+    b"\x89HDF": "is an HDF5 file. Read it with h5py or Keras.",
+    b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
+    b"<!DOCTYPE": "is a web page, perhaps from a failed download.",
+    b"<!doctype": "is a web page, perhaps from a failed download.",
+    **{
+        bytes([0x80, protocol]): f"is a pickle. {numpy_files.PICKLE_ADVICE}"
+        for protocol in range(2, 6)
+    },
+}
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a file holds. Only Ranvier's own files have a `kind` and a `version`."""
+
+    format: str
+    tree: Any
+    kind: str | None = None
+    version: int | None = None
+
+
+def save(path: StrPath, tree: Any) -> None:
+    """Save a tree of tensors and plain Python values as one safetensors file.
+
+    The tree may hold tensors, arrays, numbers, strings, bytes, dtypes and None, in lists, tuples,
+    sets, dicts, named tuples and registered dataclasses. The write is atomic, the file has a
+    checksum, and one tree always gives the same bytes. The folder must exist.
+
+    >>> rv.save("run.safetensors", {"kernel": rv.ones((2, 3)), "best": (3, float("inf"))})
+    >>> loaded = rv.load("run.safetensors")
+    >>> loaded["kernel"].shape, loaded["best"]
+    ((2, 3), (3, inf))
+    """
+    write(path, "tree", tree)
+
+
+def load(
+    path: StrPath,
+    *,
+    classes: Iterable[type] = (),
+    plain: bool = False,
+    max_bytes: int | None = None,
+) -> Any:
+    """Load what `save` wrote, or anyone's .safetensors, .npy or .npz file.
+
+    Arrays come back as tensors: one from an .npy file, and a dict by name from the other two. The
+    contents decide the format, not the suffix. No pickle is loaded and nothing is imported: named
+    tuples and dataclasses are looked up by name and fields, first in `classes` and then among the
+    classes defined so far. `plain=True` gives dicts in their place.
+
+    An .npz may expand to `max_bytes`: by default 256 MiB or 50 times its size, whichever is more.
+
+    >>> np.savez("arrays.npz", labels=[0, 2, 1])
+    >>> rv.load("arrays.npz")["labels"].tolist()
+    [0, 2, 1]
+    """
+    return _open(path, None, classes, plain, max_bytes).tree
+
+
+def write(path: StrPath, kind: str, tree: Any) -> None:
+    """Save `tree` as a file of this `kind`, which says who may `read` it."""
+    _check_path(path)
+    if os.fspath(path).lower().endswith((".npy", ".npz")):
+        raise ArgumentError(
+            f"Ranvier saves safetensors, which NumPy could not read from {quoted(path)}. "
+            "End the name in .safetensors, or use np.save or np.savez."
+        )
+    node, arrays = encode(tree)
+    with accessing(path, "write"):
+        content = container.serialize(path, kind, node, arrays)
+    write_atomically(path, content)
+
+
+def read(path: StrPath, kind: str, *, classes: Iterable[type] = ()) -> Any:
+    """The tree in a file that `write` made with this `kind`. Any other file is an error."""
+    return _open(path, kind, classes, False, None).tree
+
+
+def examine(path: StrPath) -> Contents:
+    """Verify any file that `load` reads, and give its format and its tree as plain data."""
+    return _open(path, None, (), True, None)
+
+
+def _open(
+    path: StrPath, kind: str | None, classes: Iterable[type], plain: bool, max_bytes: int | None
+) -> Contents:
+    _check_path(path)
+    with accessing(path, "read"):
+        file_format, document, arrays = _parse(path, max_bytes)
+        _check_kind(path, kind, document.kind if document else None)
+        if document:
+            tree = decode(path, document.tree, arrays, classes, plain)
+            return Contents(file_format, tree, document.kind, document.version)
+        tensors = {name: host_tensor(array) for name, array in arrays.items()}
+    return Contents(file_format, tensors[""] if file_format == "npy" else tensors)
+
+
+def _parse(
+    path: StrPath, max_bytes: int | None
+) -> tuple[str, container.Document | None, dict[str, Array]]:
+    mode = os.stat(path).st_mode
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(errno.EISDIR, "it is a folder; name a file inside it")
+    if not stat.S_ISREG(mode):  # Opening a pipe could wait forever.
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    with open(path, "rb") as file, interpreting(path):
+        head = file.read(32)
+        file.seek(0)
+        if head.startswith(b"\x93NUMPY"):
+            return "npy", None, {"": numpy_files.read_npy(path, file)}
+        if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            return "npz", None, numpy_files.read_npz(path, file, max_bytes)
+        if head[8:10] in (b'{"', b"{}", b"{ ", b"{\n"):
+            return "safetensors", *container.parse(path, file)
+    for magic, verdict in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise DamagedFileError(f"{quoted(path)} {verdict}")
+    if not head:
+        raise DamagedFileError.of(path, "it is empty")
+    raise DamagedFileError(
+        f"{quoted(path)} is damaged, or is no .safetensors, .npy or .npz file: it starts with "
+        f"{head[:16]!r}."
+    )
+
+
+def _check_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError(f"The first argument must be a file's path, not a {type(path).__name__}.")
+
+
+def _check_kind(path: StrPath, wanted: str | None, found: str | None) -> None:
+    if wanted is None or wanted == found:
+        return
+    holds = "was not saved by Ranvier" if found is None else f"holds a {found[:40]!r}"
+    raise FormatError(
+        f"Expected a saved {wanted}, but {quoted(path)} {holds}. "
+        f"Open it with {_LOADERS.get(found or '', 'rv.load')}."
+    )
