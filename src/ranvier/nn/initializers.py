@@ -57,8 +57,10 @@ class Initializer(ABC):
     """The function that makes this initializer again from its fields."""
 
     def __call__(self, key: Tensor, shape: Sequence[int], dtype: Any = dtypes.float32) -> Tensor:
+        dtype = dtypes.as_dtype(dtype)
+        dtypes.require(f"The {self.name} initializer", dtype, "f")
         # Half types are drawn in float32 and rounded once.
-        working = dtypes.promote(dtypes.as_dtype(dtype), dtypes.float32)
+        working = dtypes.promote(dtype, dtypes.float32)
         return ops.astype(self._draw(key, tuple(shape), working), dtype)
 
     @abstractmethod
@@ -69,6 +71,10 @@ class Initializer(ABC):
 class Full(Initializer):
     name = "full"
     value: float
+
+    def __call__(self, key: Tensor, shape: Sequence[int], dtype: Any = dtypes.float32) -> Tensor:
+        # Unlike the others, this also fills integer buffers.
+        return self._draw(key, tuple(shape), dtype)
 
     def _draw(self, key: Tensor, shape: Shape, dtype: Any) -> Tensor:
         return ops.full(shape, self.value, dtype=dtype)

@@ -1,6 +1,6 @@
 """Gradient accumulation: several small batches that act as one big one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
@@ -8,7 +8,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import _moments as moments
 from ranvier.optim._schedules import Schedule, ScheduleLike, as_schedule
-from ranvier.optim._settings import tunable, whole
+from ranvier.optim._settings import TUNABLE, whole
 from ranvier.optim._transform import (
     Context,
     Transform,
@@ -37,8 +37,8 @@ class MultiSteps(Transform):
     (0.0, -2.0)
     """
 
-    opt: Transform = tunable()
-    every_k_schedule: ScheduleLike = tunable()
+    opt: Transform = field(metadata=TUNABLE)
+    every_k_schedule: ScheduleLike = field(metadata=TUNABLE)
     use_grad_mean: bool = True
 
     def __post_init__(self) -> None:
@@ -51,6 +51,7 @@ class MultiSteps(Transform):
         return self._emptied(params, self.opt._init(params), new_count())
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        self._expect(memory, "gathered")
         weighted = scaled(grads, context.weight) if self.use_grad_mean else grads
         memory = memory | {
             "sum": map_leaves(ops.add, memory["sum"], weighted),
@@ -75,6 +76,7 @@ class MultiSteps(Transform):
         return result
 
     def _rate(self, memory: Tree) -> Tensor | None:
+        self._expect(memory, "inner")
         return self.opt._rate(memory["inner"])
 
     @staticmethod

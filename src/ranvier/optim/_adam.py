@@ -29,6 +29,7 @@ class _TwoMoments(Transform):
         }
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        self._expect(memory, "mu_mass")
         grads = tree.map(moments.squarable, grads)
         mu = moments.mean_step(memory["mu"], grads, self.b1)
         memory = memory | {
@@ -114,6 +115,7 @@ class ScaleByRadam(_TwoMoments):
         return super()._init(params) | {"count": new_count()}
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        self._expect(memory, "count")
         return super()._update(grads, memory | {"count": memory["count"] + 1}, context)
 
     def _direction(self, grads: Tree, memory: Tree) -> Tree:

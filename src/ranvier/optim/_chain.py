@@ -1,17 +1,16 @@
 """Transforms in sequence."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim._settings import tunable
+from ranvier.optim._settings import TUNABLE
 from ranvier.optim._transform import Context, Transform, as_transform
 
 
 @dataclass(frozen=True, repr=False)
 class Chain(Transform):
-    parts: tuple[Transform, ...] = tunable()
+    parts: tuple[Transform, ...] = field(metadata=TUNABLE)
 
     def _init(self, params: Tree) -> Tree:
         return tuple(part._init(params) for part in self.parts)
@@ -29,7 +28,7 @@ class Chain(Transform):
 
     def _paired(self, memory: Tree) -> list[tuple[Transform, Tree]]:
         if not (isinstance(memory, tuple | list) and len(memory) == len(self.parts)):
-            raise ShapeError(f"This state is from another optimizer than {self!r}. Call its init.")
+            raise self._foreign_state()
         return list(zip(self.parts, memory, strict=True))
 
 

@@ -1,7 +1,7 @@
 """Applying a transform to some of the parameters."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ from ranvier.core import tree
 from ranvier.core.errors import DTypeError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Path, Tree
-from ranvier.optim._settings import tunable
+from ranvier.optim._settings import TUNABLE
 from ranvier.optim._transform import Context, Transform, as_transform, path_text
 
 MaskLike: TypeAlias = Tree | Callable[[Tree], Tree]
@@ -19,7 +19,7 @@ _Choices: TypeAlias = tuple[tuple[Path, bool], ...]
 
 @dataclass(frozen=True, repr=False)
 class Masked(Transform):
-    inner: Transform = tunable()
+    inner: Transform = field(metadata=TUNABLE)
     mask: _Choices | Callable[[Tree], Tree]
 
     def _init(self, params: Tree) -> Tree:

@@ -25,6 +25,7 @@ class Trace(Transform):
         def push(grad: Tensor, old: Tensor) -> Tensor:
             return moments.first_moment(grad + ops.astype(old, grad.dtype) * self.decay)
 
+        self._expect(memory, "trace")
         traces = map_leaves(push, grads, memory["trace"])
         updates = map_leaves(push, grads, traces) if self.nesterov else traces
         return updates, {"trace": moments.stored(traces, self.accumulator_dtype)}
@@ -41,6 +42,7 @@ class Ema(Transform):
         return {"ema": means, "mass": moments.new_mass()}
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        self._expect(memory, "ema")
         means = moments.mean_step(memory["ema"], tree.map(moments.first_moment, grads), self.decay)
         mass = moments.mass_step(memory["mass"], self.decay)
         updates = scaled(means, 1 / mass) if self.debias else means

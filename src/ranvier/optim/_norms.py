@@ -1,18 +1,18 @@
 """Transforms that limit or reshape gradients by their size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim._settings import Number, constant, number, run_time, tunable
+from ranvier.optim._settings import TUNABLE, Number, constant, number, run_time
 from ranvier.optim._transform import Context, Scalar, Transform, map_leaves, scaled
 
 
 @dataclass(frozen=True, repr=False)
 class Clip(Transform):
-    max_delta: Number = tunable()
+    max_delta: Number = field(metadata=TUNABLE)
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
         limit = run_time(self.max_delta)
@@ -22,7 +22,7 @@ class Clip(Transform):
 
 @dataclass(frozen=True, repr=False)
 class ClipByGlobalNorm(Transform):
-    max_norm: Number = tunable()
+    max_norm: Number = field(metadata=TUNABLE)
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
         norm = _norm(grads)

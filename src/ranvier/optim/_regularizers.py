@@ -1,7 +1,7 @@
 """Transforms that add something to the gradients."""
 
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
@@ -11,18 +11,19 @@ from ranvier.core.tree import Tree
 from ranvier.optim import _moments as moments
 from ranvier.optim._masking import MaskLike, masked
 from ranvier.optim._schedules import Schedule, ScheduleLike, as_schedule
-from ranvier.optim._settings import Number, number, run_time, tunable
+from ranvier.optim._settings import TUNABLE, Number, number, run_time
 from ranvier.optim._transform import Context, Transform, map_leaves, new_count, scaled
 
 
 @dataclass(frozen=True, repr=False)
 class AddDecayedWeights(Transform):
-    weight_decay: Schedule = tunable()
+    weight_decay: Schedule = field(metadata=TUNABLE)
 
     def _init(self, params: Tree) -> Tree:
         return {"count": new_count()}
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        self._expect(memory, "count")
         count = memory["count"]
         # Decay stops at the floor, or it would take a dead unit's weights into the subnormals.
         params = tree.map(moments.first_moment, context.require_params("Weight decay"))
@@ -32,15 +33,16 @@ class AddDecayedWeights(Transform):
 
 @dataclass(frozen=True, repr=False)
 class AddNoise(Transform):
-    eta: Number = tunable()
-    gamma: Number = tunable()
-    key: tuple[Number, ...] = tunable()
+    eta: Number = field(metadata=TUNABLE)
+    gamma: Number = field(metadata=TUNABLE)
+    key: tuple[Number, ...] = field(metadata=TUNABLE)
 
     def _init(self, params: Tree) -> Tree:
         key = ops.astype(ops.stack([run_time(word) for word in self.key]), dtypes.uint32)
         return {"count": new_count(), "key": key}
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        self._expect(memory, "key")
         count = memory["count"] + 1
         deviation = ops.sqrt(self.eta / ops.astype(count, dtypes.float64) ** self.gamma)
         pair = ops.random.split(memory["key"])

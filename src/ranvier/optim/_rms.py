@@ -29,6 +29,7 @@ class ScaleByRms(Transform):
         return memory
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        self._expect(memory, *self._init(None))
         grads = tree.map(moments.squarable, grads)
         means = {"nu": moments.square_step(memory["nu"], grads, self.decay)}
         if self.centered:
@@ -51,6 +52,7 @@ class ScaleByRss(Transform):
         return {"sum_of_squares": moments.filled_like(params, self.initial_accumulator_value)}
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        self._expect(memory, "sum_of_squares")
         grads = tree.map(moments.squarable, grads)
         sums = map_leaves(lambda grad, total: total + grad * grad, grads, memory["sum_of_squares"])
         updates = map_leaves(lambda grad, total: _over_root(grad, total, self.eps), grads, sums)

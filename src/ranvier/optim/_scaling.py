@@ -1,11 +1,11 @@
 """Transforms that multiply gradients by one number."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim._schedules import Schedule, ScheduleLike, as_schedule
-from ranvier.optim._settings import Number, number, run_time, tunable
+from ranvier.optim._settings import TUNABLE, Number, number, run_time
 from ranvier.optim._transform import Context, Transform, new_count, scaled
 
 
@@ -17,7 +17,7 @@ class Identity(Transform):
 
 @dataclass(frozen=True, repr=False)
 class Scale(Transform):
-    step_size: Number = tunable()
+    step_size: Number = field(metadata=TUNABLE)
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
         return scaled(grads, run_time(self.step_size)), memory
@@ -25,12 +25,13 @@ class Scale(Transform):
 
 @dataclass(frozen=True, repr=False)
 class ScaleBySchedule(Transform):
-    schedule: Schedule = tunable()
+    schedule: Schedule = field(metadata=TUNABLE)
 
     def _init(self, params: Tree) -> Tree:
         return {"count": new_count()}
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
+        self._expect(memory, "count")
         count = memory["count"]
         return scaled(grads, self._factor(count, context)), {"count": count + 1}
 
@@ -47,6 +48,7 @@ class ScaleByLearningRate(ScaleBySchedule):
         return -rate if self.flip_sign else rate
 
     def _rate(self, memory: Tree) -> Tensor:
+        self._expect(memory, "count")
         return self.schedule._at(memory["count"])
 
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from ranvier import ops
@@ -12,13 +12,13 @@ from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError, ShapeError, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.optim._settings import (
+    TUNABLE,
     Number,
     Settings,
     constant,
     number,
     positive,
     run_time,
-    tunable,
 )
 
 
@@ -47,7 +47,7 @@ ScheduleLike: TypeAlias = Number | Callable[[Tensor], Any]
 
 @dataclass(frozen=True, repr=False)
 class Constant(Schedule):
-    value: Number = tunable()
+    value: Number = field(metadata=TUNABLE)
 
     def _at(self, count: Tensor) -> Tensor:
         return run_time(self.value)
@@ -66,11 +66,11 @@ class Function(Schedule):
 
 @dataclass(frozen=True, repr=False)
 class Polynomial(Schedule):
-    init_value: Number = tunable()
-    end_value: Number = tunable()
+    init_value: Number = field(metadata=TUNABLE)
+    end_value: Number = field(metadata=TUNABLE)
     power: float
-    transition_steps: Number = tunable()
-    transition_begin: Number = tunable()
+    transition_steps: Number = field(metadata=TUNABLE)
+    transition_begin: Number = field(metadata=TUNABLE)
 
     def _at(self, count: Tensor) -> Tensor:
         left = 1 - _progress(count - self.transition_begin, self.transition_steps)
@@ -79,12 +79,12 @@ class Polynomial(Schedule):
 
 @dataclass(frozen=True, repr=False)
 class Exponential(Schedule):
-    init_value: Number = tunable()
-    transition_steps: Number = tunable()
-    decay_rate: Number = tunable()
-    transition_begin: Number = tunable()
+    init_value: Number = field(metadata=TUNABLE)
+    transition_steps: Number = field(metadata=TUNABLE)
+    decay_rate: Number = field(metadata=TUNABLE)
+    transition_begin: Number = field(metadata=TUNABLE)
     staircase: bool
-    end_value: Number | None = tunable()
+    end_value: Number | None = field(metadata=TUNABLE)
 
     def _at(self, count: Tensor) -> Tensor:
         periods = ops.maximum(count - self.transition_begin, 0) / self.transition_steps
@@ -100,9 +100,9 @@ class Exponential(Schedule):
 
 @dataclass(frozen=True, repr=False)
 class Cosine(Schedule):
-    init_value: Number = tunable()
-    end_value: Number = tunable()
-    decay_steps: Number = tunable()
+    init_value: Number = field(metadata=TUNABLE)
+    end_value: Number = field(metadata=TUNABLE)
+    decay_steps: Number = field(metadata=TUNABLE)
     exponent: float
 
     def _at(self, count: Tensor) -> Tensor:
@@ -112,8 +112,8 @@ class Cosine(Schedule):
 
 @dataclass(frozen=True, repr=False)
 class Joined(Schedule):
-    schedules: tuple[Schedule, ...] = tunable()
-    boundaries: tuple[Number, ...] = tunable()
+    schedules: tuple[Schedule, ...] = field(metadata=TUNABLE)
+    boundaries: tuple[Number, ...] = field(metadata=TUNABLE)
 
     def _at(self, count: Tensor) -> Tensor:
         value = self.schedules[0]._at(count)

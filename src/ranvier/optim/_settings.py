@@ -1,6 +1,6 @@
 """Transforms and schedules as values, whose numbers can travel as run-time data.
 
-A field that is declared with `tunable()` holds a number, a tuple or another `Settings`. Its numbers
+A field with the metadata `TUNABLE` holds a number, a tuple or another `Settings`. Its numbers
 are read from the optimizer's state, so they are no part of a compiled update.
 """
 
@@ -15,15 +15,13 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.core import dtypes
-from ranvier.core.errors import ArgumentError, DTypeError, TraceError
+from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.core.tensor import Tensor
+from ranvier.core.tracing import Tracer
 
 Number: TypeAlias = float | Tensor
 
-
-def tunable() -> Any:
-    """Declare a dataclass field whose numbers are run-time data."""
-    return dataclasses.field(metadata={"tunable": True})
+TUNABLE = {"tunable": True}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -87,11 +85,10 @@ def constant(name: str, value: Any, least: float = -math.inf, below: float = mat
 
 
 def number(name: str, value: Any, least: float = -math.inf) -> Number:
-    """As `constant`, for a tunable field. A traced scalar is kept, so `vmap` can sweep it."""
-    try:
-        return constant(name, value, least)
-    except TraceError:
-        return ops.asarray(value, dtype=dtypes.float64)
+    """As `constant`, for a tunable field. A traced scalar is kept, for `vmap` and `grad`."""
+    if isinstance(value, Tracer) and value.shape == ():
+        return run_time(value)
+    return constant(name, value, least)
 
 
 def positive(name: str, value: Any) -> Number:

@@ -88,6 +88,14 @@ class Transform(Settings, ABC):
         """The next update's learning rate before `rate_factor`, if this transform has one."""
         return None
 
+    def _expect(self, memory: Tree, *names: str) -> None:
+        """Raise unless `memory` has these entries, as it does if this transform made it."""
+        if not (isinstance(memory, dict) and memory.keys() >= set(names)):
+            raise self._foreign_state()
+
+    def _foreign_state(self) -> ShapeError:
+        return ShapeError(f"This state is from another optimizer than {self!r}. Call its init.")
+
 
 @dataclass(frozen=True, repr=False)
 class GradientTransformation(Transform):
@@ -170,7 +178,7 @@ def set_learning_rate(state: State, rate: Number) -> State:
     0.5
     """
     scheduled = _scheduled_rate(state)
-    if number("rate", scheduled) == 0:
+    if scheduled == 0:
         raise ArgumentError(
             "The scheduled rate is 0 here, and no factor can change that. Go on with an optimizer "
             "that has the rate you want."

@@ -121,10 +121,10 @@ def _rate_function(name: str, summary: str, example: str) -> Callable[..., Tenso
     ) -> Tensor:
         return Confusion(name, threshold, average, multilabel)(y_true, y_pred, sample_weight)
 
-    details = """It is 0 where there is nothing to divide by. With one output or two classes, class 1
-    is predicted above `threshold`. With more, the highest score is, or with `multilabel` each
-    output above `threshold`. `average` is scikit-learn's "binary", "macro", "micro" or "weighted";
-    "auto" is "binary" for two classes and "macro" for more."""
+    details = """It is 0 where there is nothing to divide by. With one output or two classes,
+    class 1 is predicted above `threshold`. With more, the highest score is, or with `multilabel`
+    each output above `threshold`. `average` is scikit-learn's "binary", "macro", "micro" or
+    "weighted"; "auto" is "binary" for two classes and "macro" for more."""
     return _documented(metric, name, f"{summary}\n\n    {details}", example)
 
 

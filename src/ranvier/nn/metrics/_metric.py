@@ -1,5 +1,6 @@
 """The `Metric` protocol, and the mean of a function's values."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,9 +49,7 @@ class Metric(ABC):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if not hasattr(cls, "name") and "name" not in cls.__annotations__:
-            cls.name = "".join(f"_{c.lower()}" if c.isupper() else c for c in cls.__name__).strip(
-                "_"
-            )
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
     @abstractmethod
     def init(self) -> Tree:
