@@ -109,6 +109,7 @@ def test_python_protocols():
     assert list(tensor[:0]) == []
     assert 4 in tensor and 9 not in tensor
     assert f"{tensor[1, 1]:.2f}" == "4.00"
+    assert (round(tensor[0, 1] / 3, 2), round(tensor[0, 2] / 3)) == (0.33, 1)
     assert "abc"[rv.asarray(1)] == "b"
     assert complex(tensor[0, 1]) == 1
     assert [part.item() for part in divmod(rv.asarray(-7), 2)] == [-4, 1]
@@ -172,6 +173,10 @@ def test_small_powers_are_multiplications():
         (lambda: rv.asarray(np.array([1, None])), TypeError, "object"),
         (lambda: rv.asarray(["a"]), TypeError, "text"),
         (lambda: rv.asarray([300], rv.uint8), ValueError, "300"),
+        (lambda: rv.grad(np.sum)(rv.ones(2)), TypeError, "do not flow through NumPy"),
+        (lambda: rv.grad(np.exp)(1.0), TypeError, "do not flow through NumPy"),
+        (lambda: rv.asarray([1j], rv.float32), TypeError, "complex"),
+        (lambda: rv.ones(2) * 10**400, ValueError, "1329 bits"),
         (lambda: rv.asarray([1, 2**63]), ValueError, "uint64"),
         (lambda: rv.asarray(np.array([1j]), rv.float32), TypeError, "rv.real"),
         (lambda: rv.asarray([1.0], copy=False), ValueError, "needs a copy"),

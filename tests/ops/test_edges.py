@@ -79,6 +79,31 @@ def test_division_at_the_edges(backend):
         assert np.asarray(ours).tobytes() == theirs.tobytes()
 
 
+def test_numbers_beyond_the_dtype():
+    assert rv.clip(rv.ones(1, rv.uint8), rv.asarray(300)).tolist() == [255]
+    assert rv.eye(1, k=2**70).tolist() == [[0]]
+    assert rv.tril([[1, 2]], 2**70).tolist() == [[1, 2]]
+    assert rv.pad(rv.asarray([1e40], rv.float32), 1, constant_values=1e40).tolist() == [rv.inf] * 3
+    assert (rv.ones(1, rv.bfloat16) * 2**70).tolist() == [2**70]
+    assert rv.expm1([complex(-rv.inf, rv.inf), 1e-20]).tolist() == [-1, np.float32(1e-20)]
+
+
+def test_conv_transpose_with_groups_equals_pytorch():
+    import torch
+
+    rng = np.random.default_rng(0)
+    x, kernel = rng.normal(size=(2, 4, 5, 6)), rng.normal(size=(3, 2, 2, 6))
+    options = {"padding": (1, 0), "output_padding": (1, 2), "dilation": (2, 1), "groups": 3}
+    theirs = torch.nn.functional.conv_transpose2d(
+        torch.tensor(x).permute(0, 3, 1, 2),
+        torch.tensor(kernel).permute(3, 2, 0, 1),
+        stride=(2, 3),
+        **options,
+    )
+    ours = rv.conv_transpose(x, kernel, strides=(2, 3), **options)
+    np.testing.assert_allclose(ours, theirs.permute(0, 2, 3, 1).numpy(), atol=1e-12)
+
+
 GRADIENTS = {
     "clip": (lambda x: rv.clip(x, -1, 1) @ rv.asarray([2.0, -3, 5]), [0.5, -0.5, 4], [2, -3, 0]),
     "std of equals": (rv.std, [2.0, 2.0], [0, 0]),
@@ -155,6 +180,8 @@ def test_an_index_out_of_range_raises_compiled_or_not(use, bad, backend):
         (lambda: rv.reshape(ONES, (4, -1)), ValueError, "6 elements"),
         (lambda: rv.squeeze(ONES, 0), ValueError, "must be 1"),
         (lambda: rv.permute_dims(ONES, (0,)), ValueError, "each axis"),
+        (lambda: rv.stack(3), TypeError, "sequence"),
+        (lambda: rv.dynamic_slice([1, 2], 1, [1]), ValueError, "for each axis"),
         (lambda: rv.stack([]), ValueError, "at least one"),
         (lambda: rv.stack([ONES, ONES[:1]]), ValueError, r"index 1 has \(1, 3\)"),
         (lambda: rv.concat([ONES, ONES.T]), ValueError, r"\(2, 3\) and \(3, 2\)"),

@@ -1,6 +1,7 @@
 """Turning Python and NumPy data into tensors."""
 
 import functools
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from ranvier.core import devices, dtypes, primitives, tracing
 from ranvier.core.dtypes import DType, Scalar
-from ranvier.core.errors import AllocationError, ArgumentError, DTypeError, ShapeError
+from ranvier.core.errors import AllocationError, ArgumentError, DTypeError, ShapeError, TraceError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -69,12 +70,15 @@ def host_array(value: object, dtype: DType | None = None) -> NDArray[Any]:
     """A new C-ordered array of `value`. Nested lists get `dtype`; arrays keep their own."""
     is_python = isinstance(value, list | tuple | range | int | float | complex)
     try:
-        array = np.array(value, dtype=dtype if is_python else None, order="C")
+        with np.errstate(over="ignore"):
+            array = np.array(value, dtype=dtype if is_python else None, order="C")
     except MemoryError as error:
         raise AllocationError(f"There is not enough memory to copy the data: {error}") from None
     except OverflowError as error:
         raise ArgumentError(f"{error}. Choose a wider dtype.") from None
-    except ValueError as error:
+    except TraceError:
+        raise
+    except (TypeError, ValueError) as error:
         if "inhomogeneous" not in str(error):
             raise DTypeError(f"Cannot make a tensor of {dtype} from this data: {error}") from None
         raise ShapeError(
@@ -156,4 +160,8 @@ def checked_scalar(value: Any, dtype: DType) -> Scalar:
                 f"The number {value} does not fit {dtype}, which holds {info.min} to {info.max}. "
                 "Convert the tensor to a wider dtype with rv.astype."
             )
+    elif isinstance(value, int) and abs(value) >= 2**63 and dtypes.is_inexact(dtype):
+        if abs(value) > sys.float_info.max:
+            raise ArgumentError(f"An integer of {value.bit_length()} bits does not fit {dtype}.")
+        return float(value)  # bfloat16 takes no integers past 64 bits.
     return value  # type: ignore[no-any-return]

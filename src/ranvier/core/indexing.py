@@ -11,7 +11,7 @@ import numpy as np
 
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
-from ranvier.core.conversion import TensorLike, scalar_type, to_tensor
+from ranvier.core.conversion import TensorLike, common_dtype, to_tensor
 from ranvier.core.errors import (
     ArgumentError,
     DTypeError,
@@ -74,7 +74,7 @@ def unstack(x: Tensor, axis: int) -> list[Tensor]:
 
 
 def _write(x: Tensor, index: Any, values: TensorLike, op: Literal["set", "add"]) -> Tensor:
-    updates, entries = _updates(values, x.dtype), _entries(index)
+    updates, entries = as_updates(values, x.dtype), _entries(index)
     if len(entries) == 1 and _is_mask(mask := entries[0]) and updates.ndim <= x.ndim - mask.ndim:
         # Every chosen element gets the same values, so their number need not be known.
         _check_mask(mask, x.shape, 0)
@@ -256,15 +256,12 @@ def _common_shape(shapes: list[Shape]) -> Shape:
         raise OutOfRangeError(f"The index tensors do not fit together. {error}") from None
 
 
-def _updates(values: TensorLike, dtype: dtypes.DType) -> Tensor:
+def as_updates(values: TensorLike, dtype: dtypes.DType) -> Tensor:
     """`values` as `dtype`, which may round them but not drop a fraction or an imaginary part."""
-    given = to_tensor(values) if (kind := scalar_type(values)) is None else None
-    source = dtypes.DEFAULTS[kind or bool] if given is None else given.dtype
-    order = "b", "iu", "f", "c"
-    rank = {kind: place for place, kinds in enumerate(order) for kind in kinds}
-    if rank[dtypes.KINDS[source]] > rank[dtypes.KINDS[dtype]] and (given is None or given.size):
+    given = common_dtype([values])
+    if dtypes.is_inexact(given) and not dtypes.is_inexact(dtype):
         raise DTypeError(
-            f"Cannot put {source} values in a tensor of {dtype}. Convert one with rv.astype."
+            f"Cannot put {given} values in a tensor of {dtype}. Convert one with rv.astype."
         )
     return to_tensor(values, dtype)
 

@@ -1,10 +1,12 @@
 """Bringing the operands of an operation to one dtype and one shape."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
-from ranvier.core import dtypes, primitives
-from ranvier.core.conversion import common_dtype, scalar_type, to_tensor
+import numpy as np
+
+from ranvier.core import devices, dtypes, primitives, tracing
+from ranvier.core.conversion import checked_scalar, common_dtype, scalar_type, to_tensor
 from ranvier.core.errors import ShapeError
 from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
@@ -12,7 +14,7 @@ from ranvier.core.tensor import Tensor
 
 def promote(*values: object, inexact: bool = False) -> list[Tensor]:
     """`values` as tensors of their common dtype. With `inexact`, integers become float32."""
-    if set(map(type, values)) == {Tensor}:
+    if set(map(type, values)) in ({Tensor}, {tracing.Tracer}):
         tensors = cast("list[Tensor]", list(values))
         (dtype, *others) = {tensor.spec.dtype for tensor in tensors}
         if not others and (not inexact or dtypes.is_inexact(dtype)):
@@ -53,19 +55,36 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def broadcast_together(tensors: Sequence[Tensor]) -> list[Tensor]:
     """`tensors` with their common shape."""
-    shape = broadcast_shapes(*[tensor.shape for tensor in tensors])
+    shapes = dict.fromkeys([tensor.spec.shape for tensor in tensors])
+    if len(shapes) == 1:
+        return list(tensors)
+    shape = broadcast_shapes(*shapes)
     return [primitives.broadcast_to(tensor, shape) for tensor in tensors]
 
 
 def align(*values: object, inexact: bool = False) -> list[Tensor]:
     """`values` as tensors of one dtype and one shape, ready for an elementwise primitive."""
-    first = values[0]
-    if (
-        isinstance(first, Tensor)
-        and all(
-            isinstance(v, Tensor) and v.spec is first.spec and not scalar_type(v) for v in values
-        )
-        and (not inexact or dtypes.is_inexact(first.dtype))
-    ):
-        return list(values)  # type: ignore[arg-type]
+    first, last = values[0], values[-1]
+    if len(values) == 2 and not tracing.is_tracing():
+        # Un-jitted calls are mostly overhead, so the commonest operands take a short way.
+        if type(first) is Tensor and (other := _like(first, last, inexact)) is not None:
+            return [first, other]
+        if type(last) is Tensor and (other := _like(last, first, inexact)) is not None:
+            return [other, last]
     return broadcast_together(promote(*values, inexact=inexact))
+
+
+def _like(x: Tensor, value: Any, inexact: bool) -> Tensor | None:
+    """`value` with the type of `x`, if that takes no primitive and `x` needs no change."""
+    dtype, kind = x.spec.dtype, type(value)
+    if inexact and not dtypes.is_inexact(dtype):
+        return None
+    if kind is Tensor:
+        return value if value.spec is x.spec else None
+    if kind not in dtypes.DEFAULTS or dtypes.promote_scalar(dtype, kind) != dtype:
+        return None
+    if not devices.backend_of(x._placement or devices.default_device()).on_host:
+        return None
+    with np.errstate(all="ignore"):
+        element = np.array(checked_scalar(value, dtype), dtype).tobytes()
+    return Tensor(x.spec, np.ndarray(x.spec.shape, dtype, element, 0, (0,) * x.spec.ndim))

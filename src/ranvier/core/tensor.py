@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType, DTypeLike
-from ranvier.core.errors import DTypeError, Error, ShapeError, unknown_name
+from ranvier.core.errors import DTypeError, Error, ShapeError, TraceError, unknown_name
 from ranvier.core.spec import Shape, Spec
 
 _Operator: TypeAlias = "Callable[[Tensor, Any], Tensor]"
@@ -181,6 +181,12 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         view = self._host_array().view()
+        if self._buffer is None and dtypes.is_inexact(self.dtype):
+            raise TraceError(
+                f"A traced {self.spec} tensor cannot become a NumPy array, since derivatives do "
+                "not flow through NumPy. Use the rv function of the same name or, to read the "
+                "values as constants, t.tolist()."
+            )
         view.flags.writeable = False
         return np.asarray(view, dtype=dtype, copy=copy)
 
@@ -201,7 +207,7 @@ class Tensor:
             )
         if self.dtype == dtypes.bfloat16:
             raise ExportError("Cannot export bfloat16 by DLPack. Convert to float32 first.")
-        array = self._host_array("DLPack").copy()
+        array = np.array(self, order="C")
         return array.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -230,6 +236,9 @@ class Tensor:
 
     def __complex__(self) -> complex:
         return complex(self._item("complex()"))
+
+    def __round__(self, ndigits: int | None = None) -> float:
+        return round(float(self), ndigits)
 
     def __index__(self) -> int:
         if self.ndim or not dtypes.is_integer(self.dtype):

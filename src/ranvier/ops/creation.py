@@ -251,9 +251,9 @@ def eye(
     [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
     """
     with _on(device):
-        above = _diagonal_numbers(as_shape((n_rows, n_rows if n_cols is None else n_cols)))
+        above = _height_above(as_shape((n_rows, n_rows if n_cols is None else n_cols)), k)
         dtype = dtypes.as_dtype(float if dtype is None else dtype)
-        return placed(p.cast(above == as_int("diagonal", k), dtype), device)
+        return placed(p.cast(above == 0, dtype), device)
 
 
 def tril(x: TensorLike, /, k: int = 0) -> Tensor:
@@ -263,7 +263,7 @@ def tril(x: TensorLike, /, k: int = 0) -> Tensor:
     [[1, 0], [3, 4]]
     """
     x = to_tensor(x)
-    return operators.where(_diagonal_numbers(x.shape) <= as_int("diagonal", k), x, False)
+    return operators.where(_height_above(x.shape, k) <= 0, x, False)
 
 
 def triu(x: TensorLike, /, k: int = 0) -> Tensor:
@@ -273,15 +273,17 @@ def triu(x: TensorLike, /, k: int = 0) -> Tensor:
     [[1, 2], [0, 4]]
     """
     x = to_tensor(x)
-    return operators.where(_diagonal_numbers(x.shape) >= as_int("diagonal", k), x, False)
+    return operators.where(_height_above(x.shape, k) >= 0, x, False)
 
 
-def _diagonal_numbers(shape: tuple[int, ...]) -> Tensor:
-    """How far above the main diagonal each element of a matrix lies."""
+def _height_above(shape: tuple[int, ...], k: int) -> Tensor:
+    """How far above diagonal `k` each element of a matrix lies."""
     if len(shape) < 2:
         raise ShapeError(f"A triangle needs a matrix, or a stack of them, not shape {shape}.")
     spec = Spec(shape[-2:], dtypes.int64)
-    return p.iota(spec=spec, axis=1) - p.iota(spec=spec, axis=0)
+    k = max(-shape[-2], min(as_int("diagonal", k), shape[-1]))
+    above_main = p.iota(spec=spec, axis=1) - p.iota(spec=spec, axis=0)
+    return above_main - k if k else above_main
 
 
 def meshgrid(*arrays: TensorLike, indexing: Literal["xy", "ij"] = "xy") -> list[Tensor]:

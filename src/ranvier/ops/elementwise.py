@@ -62,8 +62,12 @@ def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None
         result = maximum(result, min)
     if max is not None and not (type(max) is int and max >= greatest):
         result = minimum(result, max)
-    same_kind = dtypes.is_inexact(result.dtype) == dtypes.is_inexact(x.dtype)
-    return p.cast(result, x.dtype) if same_kind else result
+    if result.dtype == x.dtype or dtypes.is_inexact(x.dtype):
+        return p.cast(result, x.dtype)
+    if dtypes.is_inexact(result.dtype):
+        return result
+    # Wider integer bounds may lie outside what `x` can hold, and converting would wrap.
+    return p.cast(minimum(maximum(result, least), greatest), x.dtype)
 
 
 def floor(x: TensorLike, /) -> Tensor:

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from ranvier.core import dtypes
+import numpy as np
+
+from ranvier.core import dtypes, indexing
 from ranvier.core import primitives as p
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.errors import ShapeError, index_out_of_range, unknown_name
 from ranvier.core.promotion import broadcast_together
 from ranvier.core.spec import Shape, Spec, as_shape
 from ranvier.core.tensor import Tensor
-from ranvier.ops.arguments import as_axis, only_axis
+from ranvier.ops.arguments import as_axis, is_many, only_axis
 from ranvier.ops.manipulation import unstack
 
 
@@ -91,7 +93,8 @@ def dynamic_update_slice(x: TensorLike, update: TensorLike, starts: TensorLike, 
     >>> rv.dynamic_update_slice([0, 0, 0, 0], [7, 8], [1]).tolist()
     [0, 7, 8, 0]
     """
-    x, update = to_tensor(x), to_tensor(update)
+    x = to_tensor(x)
+    update = indexing.as_updates(update, x.dtype)
     order, index = _block(x.shape, starts, update.shape)
     changed = p.permute_to(x, order).at[index].set(p.permute_to(update, order))
     return p.permute_to(changed, [*map(order.index, range(x.ndim))])
@@ -99,9 +102,9 @@ def dynamic_update_slice(x: TensorLike, update: TensorLike, starts: TensorLike, 
 
 def _block(shape: Shape, starts: Any, sizes: Shape) -> tuple[list[int], tuple[Any, ...]]:
     """An order of the axes that puts those with run-time starts first, and the block's index."""
-    starts = starts.tolist() if not isinstance(starts, Tensor | Sequence) else starts
+    starts = starts.tolist() if isinstance(starts, np.ndarray) else starts
     is_inside = len(sizes) == len(shape) and all(map(int.__le__, sizes, shape))
-    if not is_inside or not hasattr(starts, "__len__") or len(starts) != len(shape):
+    if not is_inside or not is_many(starts) or len(starts) != len(shape):
         raise ShapeError(
             f"A block of shape {shape} needs a start and a size that fits for each axis, not the "
             f"starts {starts} and sizes {sizes}."

@@ -9,7 +9,7 @@ import numpy as np
 from ranvier.core import dtypes, indexing
 from ranvier.core import primitives as p
 from ranvier.core.conversion import TensorLike, to_tensor
-from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.promotion import broadcast_together, promote
 from ranvier.core.spec import as_shape
 from ranvier.core.tensor import Tensor
@@ -146,6 +146,8 @@ def stack(arrays: Iterable[TensorLike], /, axis: int = 0) -> Tensor:
 
 
 def _parts(name: str, arrays: Iterable[TensorLike]) -> list[Tensor]:
+    if not isinstance(arrays, Iterable):
+        raise DTypeError(f"{name} takes a sequence of tensors, not {arrays!r}.")
     values = list(arrays)
     if not values:
         raise ArgumentError(f"{name} needs at least one tensor.")

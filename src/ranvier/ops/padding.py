@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
-from ranvier.core.conversion import TensorLike, checked_scalar, to_tensor
+from ranvier.core.conversion import TensorLike, checked_scalar, host_array, to_tensor
 from ranvier.core.dtypes import Scalar
 from ranvier.core.errors import ArgumentError, ShapeError, unknown_name
 from ranvier.core.operators import where
@@ -59,7 +59,7 @@ def padded(x: Tensor, widths: Widths, value: Scalar) -> Tensor:
     if not any(map(any, widths)):
         return x
     triples = tuple((before, after, 0) for before, after in widths)
-    return p.pad(x, widths=triples, value=x.dtype.type(value).item())
+    return p.pad(x, widths=triples, value=host_array(value, x.dtype).item())
 
 
 def _extended(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:

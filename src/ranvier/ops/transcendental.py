@@ -12,7 +12,7 @@ from ranvier.core.operators import where
 from ranvier.core.promotion import align, to_inexact, widened
 from ranvier.core.tensor import Tensor
 from ranvier.ops.data_types import finfo, unsigned_like
-from ranvier.ops.elementwise import clip, isinf
+from ranvier.ops.elementwise import clip, isfinite, isinf
 
 
 def sqrt(x: TensorLike, /) -> Tensor:
@@ -48,7 +48,11 @@ def expm1(x: TensorLike, /) -> Tensor:
     >>> print(f"{rv.expm1(1e-10):.4g}")
     1e-10
     """
-    return p.expm1(to_inexact(x))
+    x = to_inexact(x)
+    if dtypes.is_complex(x.dtype):
+        # Only the complex `exp` has the standard's results for infinities and NaN.
+        return p.select(isfinite(x), p.expm1(x), p.exp(x) - 1)
+    return p.expm1(x)
 
 
 def log(x: TensorLike, /) -> Tensor:
