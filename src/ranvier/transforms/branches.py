@@ -1,22 +1,23 @@
 """`cond`, and its derivative and batching rules."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.conversion import scalar_type, to_tensor
-from ranvier.core.dtypes import DType
 from ranvier.core.errors import ShapeError
-from ranvier.core.graph import Equation, Graph, Var
+from ranvier.core.graph import Graph
 from ranvier.core.primitive import Tangents
 from ranvier.core.primitives import control
+from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Structure, Tree
 from ranvier.transforms import batching, flat, forward, graphs, staging
 from ranvier.transforms.graphs import Mask, Passes
 from ranvier.transforms.reverse import Sweeps
 from ranvier.transforms.rules import RULES, Params, Pullback, Rules, dense, present
-from ranvier.transforms.staging import Function, LeafType, Staged
+from ranvier.transforms.staging import Function, LeafType
 
 
 def cond(pred: object, if_true: Function, if_false: Function, *operands: Tree) -> Tree:
@@ -29,19 +30,12 @@ def cond(pred: object, if_true: Function, if_false: Function, *operands: Tree) -
     """
     flag = as_flag(pred, "The predicate of cond")
     leaves, types, structure = staging.operands_of(operands, "operands")
-    first, first_types = _stage_branch(if_true, structure, types)
-    second, second_types = _stage_branch(if_false, structure, types)
+    first, second = _Branch(if_true, structure, types), _Branch(if_false, structure, types)
     staging.require_structure("if_true()", first.structure, "if_false()", second.structure)
-    chosen = _with_dtypes(first, list(map(_result_dtype, first_types, second_types)))
-    other = _with_dtypes(second, list(map(_result_dtype, second_types, first_types)))
-    staging.require_specs(
-        "if_true()",
-        chosen.graph.output_specs,
-        "if_false()",
-        other.graph.output_specs,
-        first.structure,
-    )
-    return first.structure.unflatten(flat.bind_cond(flag, chosen, other, leaves))
+    first.adapt_to(second.specs)
+    second.adapt_to(first.specs)
+    staging.require_specs("if_true()", first.specs, "if_false()", second.specs, first.structure)
+    return first.structure.unflatten(flat.bind_cond(flag, first.traced, second.traced, leaves))
 
 
 def as_flag(value: object, name: str) -> Tensor:
@@ -56,37 +50,30 @@ def as_flag(value: object, name: str) -> Tensor:
     return to_tensor(leaves[0], dtypes.bool_)
 
 
-def _stage_branch(
-    fn: Function, structure: Structure, types: Sequence[LeafType]
-) -> tuple[Staged, list[LeafType]]:
-    staging.require_function("cond", fn)
-    returned: list[LeafType] = []
+class _Branch:
+    """One side of a `cond`, traced."""
 
-    def convert(leaf: object) -> Tensor:
-        result = staging.to_operand(leaf)
-        returned.append(scalar_type(leaf) or result.spec)
-        return result
+    def __init__(self, fn: Function, structure: Structure, types: Sequence[LeafType]) -> None:
+        staging.require_function("cond", fn)
+        self._stage = functools.partial(staging.stage, fn, structure, types)
+        self._scalars: list[type | None] = []
 
-    return staging.stage(fn, structure, types, convert=convert), returned
+        def convert(leaf: object) -> Tensor:
+            self._scalars.append(scalar_type(leaf))
+            return to_tensor(leaf)
 
+        self._trace(convert)
 
-def _result_dtype(own: LeafType, other: LeafType) -> DType:
-    """A Python scalar takes its dtype from what the other branch returns in its place."""
-    if not isinstance(own, type):
-        return own.dtype
-    return dtypes.promote_scalar(
-        dtypes.DEFAULTS[other] if isinstance(other, type) else other.dtype, own
-    )
+    def adapt_to(self, specs: Sequence[Spec]) -> None:
+        """Give each Python scalar that it returns the dtype of the other side's result."""
+        triples = zip(self._scalars, self.specs, specs, strict=True)
+        if any(kind and own is not other for kind, own, other in triples):
+            remaining = iter(specs)
+            self._trace(lambda leaf: staging.adapt(leaf, next(remaining)))
 
-
-def _with_dtypes(branch: Staged, wanted: Sequence[DType]) -> tracing.Traced:
-    graph = branch.graph
-    equations, outputs = list(graph.equations), list(graph.outputs)
-    for index, (var, dtype) in enumerate(zip(graph.outputs, wanted, strict=True)):
-        if var.spec.dtype != dtype:
-            outputs[index] = Var(var.spec.with_dtype(dtype))
-            equations.append(Equation(p.convert, (var,), (outputs[index],), {"dtype": dtype}))
-    return tracing.Traced(Graph(graph.inputs, equations, outputs), branch.captured)
+    def _trace(self, convert: Callable[[object], Tensor]) -> None:
+        graph, captured, self.structure = self._stage(convert=convert)
+        self.traced, self.specs = tracing.Traced(graph, captured), graph.output_specs
 
 
 def _reached(params: Params, inputs: Mask, through: Passes) -> list[bool]:

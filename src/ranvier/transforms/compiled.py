@@ -1,5 +1,6 @@
 """`jit`, and the two ways to look at what it would trace."""
 
+import sys
 import types
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -75,6 +76,13 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if it is a decorated function, as Python's own are. Traces never travel."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Jitted, (self._fn, self._static.given, self._backend)
+
     def __repr__(self) -> str:
         return f"jit({staging.name_of(self._fn)})"
 
@@ -97,7 +105,7 @@ class Jitted:
                 leaves[len(kinds)] = operand = convert(leaf, *extra)
             except DTypeError as error:
                 name = staging.argument_name(structure, len(kinds))
-                advice = "Name any other argument in static=."
+                advice = " Name any other argument in static=."
                 raise staging.not_a_tensor(name, leaf, advice) from error
             kinds.append(scalar_type(leaf) or operand.spec)
         signature = (structure, tuple(kinds), settings, tracing.state.records_lines)

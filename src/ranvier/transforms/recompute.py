@@ -9,7 +9,7 @@ from ranvier.core.graph import Graph
 from ranvier.core.primitive import Tangents
 from ranvier.core.primitives import control
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Tree, flatten
+from ranvier.core.tree import Tree
 from ranvier.transforms import batching, forward, graphs, reverse, staging
 from ranvier.transforms.graphs import Mask
 from ranvier.transforms.rules import RULES, Params, Pullback, Rules, present
@@ -27,7 +27,9 @@ def remat(fn: Function) -> Function:
 
     @staging.wraps("remat", fn)
     def recomputed(*args: Any, **kwargs: Any) -> Tree:
-        graph, captured, returned = staging.stage(lambda: fn(*args, **kwargs), flatten(())[1], [])
+        graph, captured, returned = staging.stage(
+            lambda: fn(*args, **kwargs), staging.flat_arguments(0), []
+        )
         return returned.unflatten(_bind(tracing.Traced(graph, captured)))
 
     return recomputed

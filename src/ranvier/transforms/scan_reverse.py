@@ -45,7 +45,8 @@ class ReversedScan:
         self._emitted = [var for var in rows if var not in early or var in invariant]
         self._wanted = [*filter(None, self._of_carry), *self._sums.carried, *self._emitted]
         self._read = sweeps.residuals(self._wanted, self._fixed)
-        saved = self._read + [var for var in rows if var not in {*self._emitted, *sweeps.seeds}]
+        later = {*self._emitted, *sweeps.seeds}
+        saved = self._read + [var for var in rows if var not in later]
         self._stacks = dict(zip(x_vars, xs, strict=True))
         self.results = self._run_forward(xs, saved)
 
@@ -73,7 +74,8 @@ class ReversedScan:
     def _run_forward(self, xs: Tensors, saved: Sequence[Var]) -> list[Tensor]:
         sweeps, count = self._sweeps, len(self._first)
         y_vars = sweeps.outputs[count:]
-        extra = [var for var in dict.fromkeys(saved) if var not in {*self._stacks, *y_vars}]
+        at_hand = {*self._stacks, *y_vars}
+        extra = [var for var in dict.fromkeys(saved) if var not in at_hand]
 
         def step(carry: Tensors, x: Tensors) -> list[Tensor]:
             known = self._fixed | sweeps.given([*self._consts, *carry, *x])

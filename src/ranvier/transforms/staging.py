@@ -1,8 +1,8 @@
 """Between users' functions, which take and give trees, and graphs, which take and give lists."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from ranvier.core import dtypes, tracing, tree
 from ranvier.core.conversion import scalar_type, to_tensor
@@ -16,8 +16,6 @@ Function: TypeAlias = Callable[..., Any]
 
 # What a trace knows of a leaf: a tensor's spec, or the type of a Python scalar.
 LeafType: TypeAlias = Spec | type
-
-_Leaf = TypeVar("_Leaf")
 
 
 class Staged(NamedTuple):
@@ -60,13 +58,11 @@ def stage(
 
 
 def flatten(
-    values: Tree,
-    name: str,
-    convert: Callable[[Any], _Leaf] = to_tensor,  # type: ignore[assignment]
-) -> tuple[list[_Leaf], Structure]:
-    """The converted leaves of `values`, and its structure. Errors call the tree `name`."""
+    values: Tree, name: str, convert: Callable[[Any], Tensor] = to_tensor
+) -> tuple[list[Tensor], Structure]:
+    """The leaves of `values` as tensors, and its structure. Errors call the tree `name`."""
     leaves, structure = tree.flatten(values)
-    converted: list[_Leaf] = []
+    converted: list[Tensor] = []
     try:
         for leaf in leaves:
             converted.append(convert(leaf))
@@ -75,12 +71,25 @@ def flatten(
     return converted, structure
 
 
+def refill(
+    structure: Structure, leaves: Sequence[Any], places: Iterable[int], new: Sequence[Any]
+) -> Tree:
+    """The tree of `structure` around `leaves`, but with `new` ones at `places`."""
+    given = dict(zip(places, new, strict=True))
+    return structure.unflatten([given.get(place, leaf) for place, leaf in enumerate(leaves)])
+
+
+def flat_arguments(count: int) -> Structure:
+    """The structure of `count` positional arguments that are all leaves."""
+    return tree.flatten((0,) * count)[1]
+
+
 def not_a_tensor(name: str, leaf: object, advice: str = "") -> DTypeError:
     """The error for a leaf that a graph cannot hold."""
     kind = type(leaf).__name__ + (f" of {leaf.dtype}" if hasattr(leaf, "dtype") else "")
     return DTypeError(
         f"{name} is a {kind}, but only tensors, numeric arrays and numbers can be traced, alone "
-        f"or in tuples, lists, dicts and classes given to rv.tree.register_dataclass. {advice}"
+        f"or in tuples, lists, dicts and classes given to rv.tree.register_dataclass.{advice}"
     )
 
 
@@ -129,14 +138,21 @@ def require_specs(
 ) -> None:
     """Raise unless the leaves of the trees called `name` and `model` have the same types."""
     for index, (one, other) in enumerate(zip(found, expected, strict=True)):
-        if one is not other:
-            clash = (
-                f"{leaf_name(name, structure, index)} is {one}, but "
-                f"{leaf_name(model, structure, index)} is {other}."
-            )
-            if one.shape != other.shape:
-                raise ShapeError(f"{clash} Give them one shape.")
-            raise DTypeError(f"{clash} Give them one dtype with rv.astype.")
+        require_spec(name, one, model, other, structure, index)
+
+
+def require_spec(
+    name: str, found: Spec, model: str, expected: Spec, structure: Structure, index: int
+) -> None:
+    """`require_specs` for one leaf."""
+    if found is not expected:
+        clash = (
+            f"{leaf_name(name, structure, index)} is {found}, but "
+            f"{leaf_name(model, structure, index)} is {expected}."
+        )
+        if found.shape != expected.shape:
+            raise ShapeError(f"{clash} Give them one shape.")
+        raise DTypeError(f"{clash} Give them one dtype with rv.astype.")
 
 
 def specs_of(tensors: Sequence[Tensor]) -> list[Spec]:

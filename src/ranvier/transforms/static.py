@@ -1,5 +1,7 @@
 """Static arguments: which they are, and a key that changes whenever one of them does."""
 
+import contextlib
+import dataclasses
 import enum
 import functools
 import inspect
@@ -28,6 +30,7 @@ class StaticArguments:
         )
         if not all(type(item) in (int, str) for item in given):
             raise DTypeError(f"static takes positions and names of arguments, not {static!r}.")
+        self.given = tuple(given)
         self.places: set[Any] = set(given)
         try:
             parameters = list(inspect.signature(fn).parameters.values()) if given else []
@@ -87,7 +90,7 @@ def snapshot(value: object) -> Hashable:
     """
     if type(value) in _PLAIN:
         return type(value), value
-    tokens: list[Hashable] = []
+    tokens: list[object] = []
     visited: dict[int, tuple[int, object]] = {}
     pending = [value]
     while pending:
@@ -127,13 +130,15 @@ def _open(item: Any) -> tuple[Hashable, list[Any]]:
         return None, [item.func, item.args, item.keywords]
     if isinstance(item, types.MethodType):
         return None, [item.__func__, item.__self__]
-    if type(item).__hash__ is object.__hash__:
+    if callable(item) and "__wrapped__" in getattr(item, "__dict__", ()):
+        return _Same(item), [item.__wrapped__]  # A wrapper's own attributes are its caches.
+    if dataclasses.is_dataclass(item) and parts:
+        return None, parts
+    with contextlib.suppress(TypeError):
+        hash(item)
         return item, parts
     if parts:
-        # Its attributes say all that its `==` could, and its hash may change with them.
         return None, parts
-    if isinstance(item, Hashable):
-        return item, []
     raise DTypeError(
         f"A static argument holds a {type(item).__name__}, in which jit could not notice a change. "
         "Use numbers, strings, tuples or dataclasses."

@@ -43,11 +43,10 @@ def vmap(
         size = _common_size(batch, structure, axis_size)
 
         def one(*rows: Tensor) -> Tree:
-            given = dict(zip(batch, rows, strict=True))
-            args, kwargs = structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
+            args, kwargs = staging.refill(structure, leaves, batch, rows)
             return fn(*args, **kwargs)
 
-        operands, rows = tree.flatten(tuple(batch.values()))
+        operands, rows = list(batch.values()), staging.flat_arguments(len(batch))
         graph, captured, returned = staging.stage(one, rows, list(map(flat.row_of, operands)))
         batched = [False] * len(captured) + [True] * len(operands)
         results, has_axis = batching.run(graph, captured + operands, batched)
@@ -89,7 +88,7 @@ def _axis_first(leaf: object, axis: int, structure: Structure, index: int) -> Te
     try:
         x = to_tensor(leaf)
     except DTypeError as error:
-        advice = "Give it None in in_axes."
+        advice = " Give it None in in_axes."
         raise staging.not_a_tensor(staging.argument_name(structure, index), leaf, advice) from error
     if not -x.ndim <= axis < x.ndim:
         raise _no_axis(staging.argument_name(structure, index), x.shape, axis, "in")

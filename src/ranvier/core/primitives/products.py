@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ranvier.core import dtypes
 from ranvier.core.errors import DTypeError, ShapeError
 from ranvier.core.primitive import Bilinear, Tangents
-from ranvier.core.primitives.layout import Axes, move_axis, reshape_to
+from ranvier.core.primitives.layout import Axes, filled, move_axis, reshape_to
 from ranvier.core.primitives.sliding import window_counts
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
@@ -99,6 +99,8 @@ class _Convolution(Bilinear):
 
         one = self.infer(*[x.spec.with_shape(x.shape[1:]) for x in (a, b)], geometry=geometry)
         assert isinstance(one, Spec)
+        if not size:
+            return filled(0, one.with_shape((0, *one.shape)))
         wide = geometry._replace(groups=geometry.groups * size)
         result = self(grouped(a), grouped(b), geometry=wide)
         return move_axis(

@@ -43,8 +43,7 @@ def callback(fn: Function, /, *args: Any, returns: Tree = None, **kwargs: Any) -
         raise DTypeError(f"returns must be a tree of rv.Spec(shape, dtype), not {returns!r}.")
 
     def on_host(*arrays: NDArray[Any]) -> list[NDArray[Any]]:
-        given = dict(zip(places, arrays, strict=True))
-        args, kwargs = structure.unflatten([given.get(i, x) for i, x in enumerate(others)])
+        args, kwargs = staging.refill(structure, others, places, arrays)
         result = fn(*args, **kwargs)
         if not specs:
             return []

@@ -49,8 +49,7 @@ def check_nans(fn: Function) -> Function:
         operands, kinds, traced = staging.operands_of(tuple([leaves[i] for i in places]), "args")
 
         def call(*tracers: Tensor) -> Tree:
-            given = dict(zip(places, tracers, strict=True))
-            args, kwargs = structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
+            args, kwargs = staging.refill(structure, leaves, places, tracers)
             return fn(*args, **kwargs)
 
         with tracing.recording_lines():
@@ -137,12 +136,13 @@ class _Search:
             return self._scan(equation, operands)
         results = primitive.bind([from_array(np.asarray(x.value)) for x in operands], params)
         causes = [x.causes for x in operands]
+        inherited: Any
         if primitive is p.select:
             inherited = np.where(operands[0].value, *causes[1:])
         elif isinstance(primitive, Elementwise):
             inherited = functools.reduce(np.minimum, causes)
         else:
-            inherited = min([part.min(initial=_CLEAN) for part in causes], default=_CLEAN)
+            inherited = min([_CLEAN, *[int(part.min(initial=_CLEAN)) for part in causes]])
         return [self.watch(np.asarray(result), inherited, equation) for result in results]
 
     def _scan(self, equation: Equation, operands: list[_Watched]) -> list[_Watched]:
