@@ -1,7 +1,7 @@
 """Timing and verifying one primitive on one backend."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Literal
@@ -12,6 +12,13 @@ from ranvier.bench.cases import Array, Case
 from ranvier.bench.verification import find_mismatch
 from ranvier.core import devices
 from ranvier.core.tensor import Tensor
+
+_MEASURES: dict[str, Callable[[list[float]], float]] = {
+    "mean": statistics.fmean,
+    "std": statistics.pstdev,
+    "min": min,
+    "max": max,
+}
 
 
 @dataclass
@@ -25,8 +32,7 @@ class Trial:
 
     def summary(self) -> dict[str, float | None]:
         """The mean, standard deviation, least and greatest of `seconds`, or None if it is empty."""
-        measures = {"mean": statistics.fmean, "std": statistics.pstdev, "min": min, "max": max}
-        return {name: of(self.seconds) if self.seconds else None for name, of in measures.items()}
+        return {name: of(self.seconds) if self.seconds else None for name, of in _MEASURES.items()}
 
 
 class _WrongResultError(Exception):

@@ -7,7 +7,6 @@ are enabled, so JAX would otherwise narrow them.
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -44,7 +43,7 @@ def callback(faults: Faults, *operands: Array, results: tuple[Spec, ...]) -> lis
 
     sizes = [spec.nbytes for spec in given]
     sent = jnp.concatenate([_to_bytes(x) for x in (faults.current(), *operands)])
-    received = io_callback(on_host, jax.ShapeDtypeStruct((sum(sizes),), np.uint8), sent)
+    received = io_callback(on_host, Spec((sum(sizes),), dtypes.uint8), sent)
     faults.record, *values = map(_from_bytes, lax.split(received, sizes), given)
     return values
 

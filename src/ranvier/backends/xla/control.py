@@ -27,7 +27,7 @@ class ControlFlow:
             "cond": self.cond,
             "remat": self.call,
             "custom_vjp": self.call,
-            "barrier": lambda *operands: lax.optimization_barrier(operands),
+            "barrier": lambda *operands: lax.optimization_barrier(operands),  # type: ignore[no-untyped-call]
         }
 
     def scan(

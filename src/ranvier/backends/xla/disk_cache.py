@@ -1,57 +1,51 @@
 """JAX's persistent compile cache, switched on for Ranvier's graphs and for nothing else."""
 
-import contextlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from ranvier.core.cache import cache_folder
 
+_Compiled = TypeVar("_Compiled")
+
+_FOLDER_SETTING = "jax_compilation_cache_dir"
 _HIT_EVENT = "/jax/compilation_cache/cache_hits"
 
-
-class _Counts(threading.local):
-    hits = 0
-
-
-counts = _Counts()
+_lock = threading.Lock()
 
 
 def folder() -> str:
     """Where compiled code is kept: in the user's own JAX cache if they have set one up."""
-    return jax.config.values["jax_compilation_cache_dir"] or str(cache_folder() / "xla")
+    return jax.config.values[_FOLDER_SETTING] or str(cache_folder() / "xla")
 
 
-@contextlib.contextmanager
-def enabled() -> Iterator[None]:
-    """Let what compiles in this block use the cache. Callers take turns, under core's lock."""
-    if jax.config.values["jax_compilation_cache_dir"]:
-        yield
-        return
-    ours = {"jax_compilation_cache_dir": folder(), "jax_persistent_cache_min_compile_time_secs": 0}
-    theirs = {name: jax.config.values[name] for name in ours}
-    _configure(ours)
-    try:
+def through(compile_: Callable[[], _Compiled]) -> tuple[_Compiled, bool]:
+    """What `compile_` gives with the cache switched on, and whether it was found there."""
+    events: list[tuple[str, int]] = []
+
+    def listen(event: str, **_: str | int) -> None:
+        events.append((event, threading.get_ident()))
+
+    with _lock, warnings.catch_warnings():
         # A damaged entry or an unwritable folder costs a compile, and is no concern of the user's.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation")
-            yield
-    finally:
-        _configure(theirs)
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation")
+        ours = {_FOLDER_SETTING: folder(), "jax_persistent_cache_min_compile_time_secs": 0}
+        theirs = {name: jax.config.values[name] for name in ours}
+        jax.monitoring.register_event_listener(listen)
+        try:
+            _configure(theirs if theirs[_FOLDER_SETTING] else ours)
+            return compile_(), (_HIT_EVENT, threading.get_ident()) in events
+        finally:
+            _configure(theirs)
+            jax.monitoring.unregister_event_listener(listen)
 
 
-def _configure(settings: dict[str, object]) -> None:
+def _configure(settings: Mapping[str, object]) -> None:
     # JAX has no public way to set these for one block, and reads them again only after a reset.
     for name, value in settings.items():
-        jax.config.update(name, value)
+        jax.config.update(name, value)  # type: ignore[no-untyped-call]
     compilation_cache.reset_cache()
-
-
-def _count_hit(event: str, **_: str | int) -> None:
-    counts.hits += event == _HIT_EVENT
-
-
-jax.monitoring.register_event_listener(_count_hit)

@@ -10,7 +10,7 @@ from ranvier.backends.xla.rule import Array, Rule
 
 
 def _nan_unless_finite(rule: Rule) -> Rule:
-    """`rule`, giving NaN for each matrix that holds NaN or an infinity, on which LAPACK may hang."""
+    """`rule`, giving NaN for each matrix that is not finite, on which LAPACK may hang."""
 
     def lower(a: Array, *rest: Array, **params: Any) -> list[Array]:
         finite = jnp.isfinite(a).all(axis=(-2, -1))
@@ -18,7 +18,7 @@ def _nan_unless_finite(rule: Rule) -> Rule:
         def choose(x: Array, otherwise: Array | float) -> Array:
             return jnp.where(lax.expand_dims(finite, range(finite.ndim, x.ndim)), x, otherwise)
 
-        results = rule(choose(a, jnp.eye(*a.shape[-2:], dtype=a.dtype)), *rest, **params)
+        results = rule(choose(a, jnp.eye(a.shape[-2], a.shape[-1], dtype=a.dtype)), *rest, **params)
         return [choose(result, jnp.nan) for result in jax.tree.leaves(results)]
 
     return lower

@@ -1,6 +1,6 @@
 """A graph compiled by XLA, and the `Executable` that calls it with tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,37 +11,58 @@ from ranvier.backends.xla.lowering import Lowering
 from ranvier.backends.xla.rule import Array
 from ranvier.core import tracing
 from ranvier.core.backend import Executable
-from ranvier.core.errors import AllocationError, BackendError
+from ranvier.core.errors import AllocationError, BackendError, Error
 from ranvier.core.graph import Graph
+from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
-# Otherwise XLA skips the rounding between two operations on a half type.
-_OPTIONS = {"xla_allow_excess_precision": False}
+_OPTIONS: dict[str, str | bool] = {
+    # Otherwise XLA skips the rounding between two operations on a half type.
+    "xla_allow_excess_precision": False,
+    # Otherwise a training loop copies its weights at every step, before it updates them.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+}
 
 
 class Program:
-    """Machine code for a graph. It takes buffers or NumPy arrays, and gives buffers."""
+    """Machine code for a graph. It takes buffers or NumPy arrays, and gives buffers.
 
-    def __init__(self, graph: Graph, sharding: Sharding) -> None:
+    Outputs have `sharding`. So have the arguments, unless `inputs` gives other types and shardings
+    for them, from which `prepare` then makes the graph's own.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        sharding: Sharding,
+        inputs: Sequence[tuple[Spec, Sharding]] | None = None,
+        prepare: Callable[[Sequence[Array]], Sequence[Array]] = list,
+    ) -> None:
         lowering = Lowering()
         self._faults = lowering.faults
 
         def ranvier_graph(*arguments: Array) -> tuple[list[Array], Array | None]:
-            outputs = lowering(graph, arguments)
+            outputs = lowering(graph, prepare(arguments))
             record, self._faults.record = self._faults.record, None
             return outputs, record
 
-        with jax.enable_x64(True), jax.disable_jit(False):
-            inputs = [
-                jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding)
-                for spec in graph.input_specs
+        # The rules assume these settings, whatever the user's are.
+        with (
+            jax.enable_x64(True),
+            jax.disable_jit(False),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
+            types = [
+                jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=where)  # type: ignore[no-untyped-call]
+                for spec, where in inputs or [(spec, sharding) for spec in graph.input_specs]
             ]
-            lowered = jax.jit(ranvier_graph, out_shardings=sharding).lower(*inputs)
+            lowered = jax.jit(ranvier_graph, out_shardings=sharding).lower(*types)
             self.compiled = lowered.compile(_OPTIONS)
 
     def __call__(self, buffers: Sequence[Any]) -> list[Array]:
         try:
-            with jax.enable_x64(True):
+            with jax.enable_x64(True), jax.disable_jit(False):
                 outputs, record = self.compiled(*buffers)
             if record is not None:
                 self._faults.raise_any(record)
@@ -54,10 +75,7 @@ class XlaExecutable(Executable):
     """A whole graph as one XLA program, kept in the disk cache."""
 
     def __init__(self, graph: Graph, device: str, sharding: Sharding) -> None:
-        hits = disk_cache.counts.hits
-        with disk_cache.enabled():
-            self._program = Program(graph, sharding)
-        self.from_disk = disk_cache.counts.hits > hits
+        self._program, self.from_disk = disk_cache.through(lambda: Program(graph, sharding))
         self._device = device
         self._specs = graph.output_specs
 
@@ -73,17 +91,23 @@ class XlaExecutable(Executable):
 
 
 def _from_host(tensor: Tensor) -> Any:
-    """An argument that the call itself sends, in a fifth of the time that `device_put` takes."""
+    """An argument for the call itself to send, which is quicker than `device_put`."""
     if isinstance(tensor, tracing.Tracer):
         raise tracing.leaked(tensor)
     # XLA may read it in place after the call has returned, when its owner may be changing it.
     return tensor._host_array().copy()
 
 
-def translated(error: Exception) -> Exception:
+def translated(error: Exception) -> Error:
     """Ranvier's error for one of XLA's."""
     if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
         return AllocationError(
             f"The device has too little memory. Check the shapes, or use smaller batches. {error}"
+        )
+    if jax.process_count() > 1:
+        return BackendError(
+            "A step that several processes share has failed, most likely because one of the others "
+            "has stopped or cannot be reached. Start them all again, with resume=True to go on "
+            f"from the last checkpoint. XLA reported: {error}"
         )
     return BackendError(f"XLA failed while it ran a program: {error}")
