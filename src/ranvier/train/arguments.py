@@ -1,0 +1,36 @@
+"""Checks of the options that loops take."""
+
+import numbers
+import operator
+from typing import Any
+
+from ranvier.core.errors import ArgumentError, DTypeError
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """`value` as an int, which must be `least` or more."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise DTypeError(f"{name} must be a whole number, not {value!r}.")
+    if operator.index(value) < least:
+        raise ArgumentError(f"{name} must be at least {least}, not {value}.")
+    return operator.index(value)
+
+
+def optional_count(name: str, value: Any, least: int = 1) -> int | None:
+    """None, or `value` as an int that is `least` or more."""
+    return None if value is None else whole_number(name, value, least)
+
+
+def non_negative(name: str, value: Any) -> float:
+    """`value` as a float that is finite and not negative."""
+    if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
+        raise DTypeError(f"{name} must be a number, not {value!r}.")
+    if not 0 <= float(value) < float("inf"):
+        raise ArgumentError(f"{name} must be finite and not negative, not {value}.")
+    return float(value)
+
+
+def require_callable(name: str, value: object, form: str) -> None:
+    """Raise unless `value` is a function. `form` shows how it will be called."""
+    if not callable(value):
+        raise DTypeError(f"{name} must be a function {form}, not {value!r}.")

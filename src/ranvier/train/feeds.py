@@ -1,0 +1,209 @@
+"""Feeds: how the batches of an epoch reach the compiled step."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import weakref
+from collections.abc import Generator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ranvier import data
+from ranvier.core import dtypes, tree
+from ranvier.core.conversion import host_array
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Structure, Tree
+from ranvier.train.placement import Placement
+
+Source: TypeAlias = Any
+
+
+class Layout(NamedTuple):
+    """The types of one batch, and of the data arguments from which a call makes its batches."""
+
+    structure: Structure
+    batch: tuple[Spec, ...]
+    #: The whole arrays and then the order of their rows, or None if the batch itself is passed.
+    whole: tuple[Spec, ...] | None = None
+
+
+class Feed(abc.ABC):
+    """The batches of one source, for one run. `ready` sets the attributes for the next call."""
+
+    layout: Layout | None = None
+    arguments: list[Tensor]
+    #: The place in the order of rows at which the next batch starts.
+    first_row = 0
+    _epoch: int | None = None
+
+    def tensors(self) -> list[Tensor]:
+        """The data that is on some device already, and so has a say in where the run happens."""
+        return []
+
+    def go_to(self, epoch: int, iteration: int, step: int, placement: Placement) -> None:
+        """Go to batch `iteration` of `epoch`, the run's batch `step`, unless the epoch is open."""
+        if epoch != self._epoch:
+            self._open(epoch, iteration, step, placement)
+            self._epoch = epoch
+
+    @abc.abstractmethod
+    def _open(self, epoch: int, iteration: int, step: int, placement: Placement) -> None: ...
+
+    @abc.abstractmethod
+    def ready(self, iteration: int) -> int:
+        """How many batches of one layout are at hand from `iteration` on: 0 at the epoch's end."""
+
+    @abc.abstractmethod
+    def example(self) -> Tree:
+        """The batch that `ready` came to."""
+
+    def consume(self) -> None:  # noqa: B027 - Feeds that go by index have no position.
+        """Note that what `ready` offered has been used."""
+
+    def close(self) -> None:  # noqa: B027
+        """Leave the current epoch."""
+
+
+def feed_for(source: Source) -> Feed:
+    """The fastest feed that `source` allows."""
+    if isinstance(source, data.Batches) and (whole := source.tensors()) is not None:
+        return _ArrayFeed(source, whole)
+    return _IterableFeed(source)
+
+
+class _ArrayFeed(Feed):
+    """Arrays in memory. The compiled call gathers its own batches from them."""
+
+    def __init__(self, batches: data.Batches, whole: Tree) -> None:
+        self._batches = batches
+        self._arrays, structure = tree.flatten(whole)
+        self._order_spec = Spec((batches.examples,), dtypes.int64)
+        self._count = len(batches)
+        last = batches.rows(self._count - 1)
+        self._full = self._count if last == batches.size else self._count - 1
+        specs = (*(array.spec for array in self._arrays), self._order_spec)
+        self._full_layout, self._last_layout = (
+            Layout(structure, tuple(s.with_shape((n, *s.shape[1:])) for s in specs[:-1]), specs)
+            for n in (batches.rows(0), last)
+        )
+        self.arguments = []
+
+    def tensors(self) -> list[Tensor]:
+        return self._arrays
+
+    def _open(self, epoch: int, iteration: int, step: int, placement: Placement) -> None:
+        if not self.arguments:
+            self._arrays = placement.resident(self._arrays)
+        elif not self._batches.shuffle:
+            return
+        order = Tensor(self._order_spec, self._batches.order(epoch))
+        self.arguments = self._arrays + placement.resident([order])
+
+    def ready(self, iteration: int) -> int:
+        self.first_row = iteration * self._batches.size
+        if iteration < self._full:
+            self.layout = self._full_layout
+            return self._full - iteration
+        self.layout = self._last_layout
+        return 1 if iteration < self._count else 0
+
+    def example(self) -> Tree:
+        assert self.layout is not None
+        *arrays, order = map(np.asarray, self.arguments)
+        rows = order[self.first_row : self.first_row + self.layout.batch[0].shape[0]]
+        return self.layout.structure.unflatten(_as_tensor(array[rows]) for array in arrays)
+
+
+class _Cursor:
+    """How far an iterator has been read: `used` batches, and perhaps one more that is `held`."""
+
+    def __init__(self, used: int = 0) -> None:
+        self.used = used
+        self.held: tuple[list[Tensor], Structure] | None = None
+
+
+# A generator that one run leaves halfway is taken up at that place by a run that goes on from it.
+_cursors: weakref.WeakKeyDictionary[Any, _Cursor] = weakref.WeakKeyDictionary()
+
+
+class _IterableFeed(Feed):
+    """Any other source. Batches are passed in one at a time."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._one_shot = data.is_one_shot(source)
+        self._cursor = _Cursor()
+        if self._one_shot:
+            with contextlib.suppress(TypeError):  # Most iterators written in C have no weak refs.
+                self._cursor = _cursors.setdefault(source, self._cursor)
+        self._batches: Generator[Tree, None, None] | None = None
+
+    def _open(self, epoch: int, iteration: int, step: int, placement: Placement) -> None:
+        self.close()
+        self._placement = placement
+        cursor, skip = self._cursor, iteration
+        if not self._one_shot:
+            cursor.held = None
+        else:  # Such a stream runs on from one epoch into the next, so its position is the step.
+            skip = max(step - cursor.used, 0)
+            if skip and cursor.held:
+                cursor.held, skip = None, skip - 1
+            cursor.used = step
+        self._batches = data.open_epoch(self._source, epoch, skip)
+
+    def ready(self, iteration: int) -> int:
+        cursor = self._cursor
+        if cursor.held is None:
+            assert self._batches is not None
+            for batch in self._batches:
+                cursor.held = flatten_batch(batch)
+                break
+            else:
+                return 0
+        tensors, structure = cursor.held
+        specs = tuple([tensor.spec for tensor in tensors])
+        last = self.layout
+        if last is None or specs != last.batch or structure != last.structure:
+            self.layout = Layout(structure, specs)
+        self.arguments = self._placement.passing(tensors)
+        return 1
+
+    def example(self) -> Tree:
+        assert self.layout is not None
+        return self.layout.structure.unflatten(self.arguments)
+
+    def consume(self) -> None:
+        self._cursor.held = None
+        self._cursor.used += 1
+
+    def close(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+            self._batches = None
+
+
+def flatten_batch(batch: Tree) -> tuple[list[Tensor], Structure]:
+    """The arrays of a batch as tensors, and its structure. A list of numbers is one array."""
+    leaves, structure = tree.flatten(batch)
+    if leaves and not _SCALARS.isdisjoint(map(type, leaves)):
+        leaves, structure = tree.flatten(batch, _is_list_of_numbers)
+    return [leaf if type(leaf) is Tensor else _as_tensor(leaf) for leaf in leaves], structure
+
+
+_SCALARS = frozenset(dtypes.DEFAULTS)
+
+
+def _is_list_of_numbers(value: object) -> bool:
+    if type(value) is not list or not value:
+        return False
+    return all(type(item) in _SCALARS or _is_list_of_numbers(item) for item in value)
+
+
+def _as_tensor(value: Any) -> Tensor:
+    # Always a copy: an iterator may refill its array while a device is still reading it.
+    is_ready = type(value) is np.ndarray and value.dtype in dtypes.KINDS
+    array = value.copy() if is_ready else host_array(value)
+    return Tensor(Spec(array.shape, array.dtype), array)

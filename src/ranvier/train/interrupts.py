@@ -1,0 +1,47 @@
+"""Holding back Ctrl-C and SIGTERM until the loop is between two steps."""
+
+import signal
+import threading
+from types import FrameType
+
+# A program that has put its own handler on a signal keeps it.
+_DEFAULT_HANDLERS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+
+Interrupt = KeyboardInterrupt | SystemExit
+
+
+class Interrupts:
+    """A block in which a first signal is only noted, and a second raises at once."""
+
+    def __init__(self) -> None:
+        self.pending: Interrupt | None = None
+        self._taken: list[signal.Signals] = []
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number, default in _DEFAULT_HANDLERS.items():
+                if signal.getsignal(number) is default:
+                    self._taken.append(number)
+                    signal.signal(number, self._receive)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        while self._taken:
+            number = self._taken.pop()
+            if signal.getsignal(number) == self._receive:
+                signal.signal(number, _DEFAULT_HANDLERS[number])
+        if error_type is None:
+            self.check()
+
+    def defer(self, interrupt: Interrupt) -> None:
+        """Note `interrupt` for the next `check`. If one is waiting already, raise it now."""
+        if self.pending is not None:
+            raise interrupt
+        self.pending = interrupt
+
+    def check(self) -> None:
+        """Raise the interrupt that is waiting, if there is one."""
+        if self.pending is not None:
+            raise self.pending
+
+    def _receive(self, number: int, _frame: FrameType | None) -> None:
+        self.defer(KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number))

@@ -1,0 +1,112 @@
+"""The loss of a model: one function, or a weighted sum over several outputs."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Tree
+from ranvier.nn import Model, activations, losses
+from ranvier.nn.execution import Logits, Pass
+from ranvier.nn.structure import Pack
+from ranvier.train.arguments import non_negative
+from ranvier.train.tally import Means
+from ranvier.train.task import figure_name
+
+
+class Term(NamedTuple):
+    """The loss of one output. `output` is None for a model with only one."""
+
+    output: str | None
+    loss: Callable[..., Any]
+    weight: float
+
+
+class Score(NamedTuple):
+    """How a model did on a batch."""
+
+    loss: Tensor
+    #: How much the batch counts, against others, when gradients are accumulated.
+    weight: Tensor
+    figures: dict[str, Means]
+
+
+def output_names(model: Model) -> tuple[str, ...]:
+    """The names of a model's several outputs, or () if it has one."""
+    last = model.plan.steps[-1].layer
+    return last.keys or () if isinstance(last, Pack) else ()
+
+
+def terms_of(model: Model, loss: Any, loss_weights: Mapping[str, float] | None) -> tuple[Term, ...]:
+    """The terms that the arguments of `trainer` describe, in the order of their outputs' names."""
+    declared = output_names(model)
+    if not isinstance(loss, Mapping):
+        if not declared and loss_weights is None:
+            return () if loss is None else (Term(None, losses.get(loss), 1.0),)
+        loss = {} if loss is None else dict.fromkeys(declared, loss)
+    if not loss:
+        raise ArgumentError(
+            "A dict of losses, or loss_weights, must have an entry for at least one output of a "
+            "model made by nn.outputs({...})."
+        )
+    if not isinstance(loss_weights, Mapping | None):
+        raise DTypeError(f"loss_weights is a dict by output name, not {loss_weights!r}.")
+    weights = loss_weights or {}
+    for name in loss.keys() - (declared or loss):
+        raise unknown_name("output", name, declared)
+    for name in weights.keys() - loss.keys():
+        raise unknown_name("output with a loss", name, loss)
+    return tuple(
+        Term(name, losses.get(loss[name]), non_negative("A loss weight", weights.get(name, 1)))
+        for name in sorted(loss)
+    )
+
+
+def split_batch(batch: Tree) -> tuple[Tree, Tree, Tree]:
+    """The inputs, the targets, and the sample weights or None."""
+    if isinstance(batch, tuple | list) and len(batch) in (2, 3):
+        return batch[0], batch[1], batch[2] if len(batch) == 3 else None
+    size = f" of {len(batch)}" if isinstance(batch, tuple | list | dict) else ""
+    raise DTypeError(
+        f"A batch must be (x, y) or (x, y, sample_weight), but this is a {type(batch).__name__}"
+        f"{size}. For arrays, use data.batches((x, y), size)."
+    )
+
+
+def score(terms: tuple[Term, ...], result: Pass, y_true: Tree, sample_weight: Tree) -> Score:
+    """The loss of a forward pass, and its figures: "loss", and one for each of several outputs."""
+    values, weights, by_output = [], [], {}
+    for output, loss, factor in terms:
+        target, y_pred, logits, weighting = y_true, result.output, result.logits, sample_weight
+        if output is not None:
+            y_pred, logits = _entry(y_pred, output, "The model's outputs"), logits[output]
+            target = _entry(y_true, output, "The targets")
+            if isinstance(sample_weight, dict):
+                for name in sample_weight.keys() - result.output.keys():
+                    raise unknown_name("output among the sample weights", name, result.output)
+                weighting = sample_weight.get(output)
+        if isinstance(logits, Logits):
+            exact = losses.logits_form(loss, activations.get(logits.activation))
+            loss, y_pred = (loss, y_pred) if exact is None else (exact, logits.values)
+        value, weight = losses.mean_and_weight(loss, target, y_pred, weighting)
+        if output is not None:
+            by_output[figure_name("loss", output)] = Means((value,), (weight,))
+        values.append(value if factor == 1 else value * factor)
+        weights.append(weight)
+    figures = {"loss": Means(tuple(values), tuple(weights)), **by_output}
+    return Score(_total(values), _total(weights), figures)
+
+
+def _total(tensors: list[Tensor]) -> Tensor:
+    return functools.reduce(operator.add, tensors)
+
+
+def _entry(values: Any, output: str, what: str) -> Any:
+    if isinstance(values, dict) and output in values:
+        return values[output]
+    found = f"have {sorted(values)}" if isinstance(values, dict) else "are no dict"
+    raise ShapeError(
+        f"{what} must be a dict with the key {output!r}, which has a loss, but {found}."
+    )

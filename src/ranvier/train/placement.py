@@ -1,0 +1,38 @@
+"""Where a run's tensors live. All that a compiled step reads is placed, and compiled, here."""
+
+from collections.abc import Iterable
+
+from ranvier.core import compilation, devices
+from ranvier.core.backend import Executable
+from ranvier.core.graph import Graph
+from ranvier.core.tensor import Tensor
+
+
+class Placement:
+    """The device of one run: that of its placed tensors, or else the default, as with `jit`."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        placed = devices.common_placement(tensors)
+        self.device = placed or devices.default_device()
+        self._backend = devices.backend_of(self.device)
+        #: What results are labelled with. Host data that nobody placed stays unplaced.
+        self.label = placed if self._backend.on_host else self.device
+
+    def resident(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """`tensors` on the device, for many calls to read: state, constants and whole arrays."""
+        if self._backend.on_host:
+            return self.passing(tensors)
+        return [devices.place(tensor, self.device) for tensor in tensors]
+
+    def passing(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """`tensors` as arguments of one call, which copies host data itself: a batch."""
+        here = (None, self.device)
+        return [t if t._placement in here else devices.place(t, self.device) for t in tensors]
+
+    def groups_steps(self, step: Graph) -> bool:
+        """Whether many calls of `step` should run inside one compiled loop."""
+        return self._backend.groups_steps(step)
+
+    def compile(self, graph: Graph) -> Executable:
+        """`graph` compiled for the device."""
+        return compilation.executable_for(graph, self.device)

@@ -1,0 +1,175 @@
+"""From a step function to compiled calls.
+
+A step is traced once for each type of batch. The graph of a *call* is built around that trace: it
+gathers a batch, takes the step and adds to the running metrics, as many times as its cursor says.
+Its arguments are flat: the carry, the sums, the key, the cursor, then the data.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from ranvier import ops, transforms
+from ranvier.core import compilation, dtypes, primitives, tracing, tree
+from ranvier.core.backend import Executable
+from ranvier.core.cache import BoundedCache
+from ranvier.core.conversion import to_tensor
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Structure
+from ranvier.nn.description import describe
+from ranvier.train import carry as carries
+from ranvier.train.feeds import Layout
+from ranvier.train.placement import Placement
+from ranvier.train.tally import Means, Tally, Watch
+from ranvier.train.task import StepFunction, Task, init_and_step_keys
+
+#: The number of the first step, the place of its first row in the order, and how many to take.
+CURSOR = Spec((3,), dtypes.int64)
+_KEY = Spec((2,), dtypes.uint32)
+
+# Traces made of Ranvier's own code alone, for any equal loop to use. Their keys settle all that is
+# in them, so none is ever stale, and they hold no weights, data or functions of a user's.
+_shared: BoundedCache[Hashable, TracedStep] = BoundedCache(64)
+
+
+class Call(NamedTuple):
+    """The compiled form of a step, for one layout of data on one device."""
+
+    executable: Executable
+    #: What the step closed over. These go before the other arguments.
+    constants: list[Tensor]
+    #: Whether the cursor may ask for more than one step.
+    groups: bool
+
+
+class Program:
+    """A task with its metrics, and the traces that have been made of them."""
+
+    def __init__(self, task: Task, watches: tuple[Watch, ...] = ()) -> None:
+        self.task = task
+        self.watches = watches
+        self._own: BoundedCache[Hashable, TracedStep] = BoundedCache(64)
+
+    def traced(
+        self, validating: bool, structure: Structure, specs: tuple[Spec, ...], layout: Layout
+    ) -> TracedStep:
+        """The step of training or validation, for a carry and a batch of these types."""
+        cache = self._own if self._key is None else _shared
+        key = (self._key, validating, structure, specs, layout.structure, layout.batch)
+        if (found := cache.get(key)) is not None:
+            return found
+        step = self.task.evaluate if validating else self.task.step
+        return cache.put(key, TracedStep(step, self.watches, structure, specs, layout))
+
+    @functools.cached_property
+    def _key(self) -> Hashable | None:
+        digest, exact, holds_data = describe(self.watches)
+        if self.task.cache_key is None or not exact or holds_data:
+            return None
+        return self.task.cache_key, digest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.task, self.watches)
+
+
+class TracedStep:
+    """One trace of a step function, and the calls compiled from it."""
+
+    tally: Tally
+
+    def __init__(
+        self,
+        step: StepFunction,
+        watches: Sequence[Watch],
+        structure: Structure,
+        specs: tuple[Spec, ...],
+        layout: Layout,
+    ) -> None:
+        def flat_step(key: Tensor, *leaves: Tensor) -> list[Tensor]:
+            old = list(leaves[: len(specs)])
+            batch = layout.structure.unflatten(leaves[len(specs) :])
+            carry, outputs = step(structure.unflatten(old), batch, key)
+            new = carries.flatten_like(carry, structure, old)
+            complaint = "A step must return a carry with the shapes and dtypes of the one it got."
+            carries.check_fit(new, (old, structure), complaint)
+            self.moving = [i for i, leaf in enumerate(new[0]) if leaf is not old[i]]
+
+            self._names = list(outputs)
+            values = tree.map(_wide_if_float, list(outputs.values()))
+            results, self._results = carries.flatten(values, "The list of a step's outputs")
+            rows = next((spec.shape[0] for spec in layout.batch if spec.ndim), 1)
+            self.tally = Tally(self._outputs(results), watches, rows)
+            return [*(new[0][i] for i in self.moving), *results]
+
+        #: The leaves of the carry that a step changes. Frozen weights, say, are never copied.
+        self.moving: list[int] = []
+        self._specs = specs
+        self._batch = layout.batch
+        self._calls: BoundedCache[Hashable, Call] = BoundedCache(8)
+        compilation.count("traces")
+        self._graph, self._captured = tracing.trace(flat_step, [_KEY, *specs, *layout.batch])
+
+    def digest(self) -> str:
+        """A hash of what the step computes, with the arrays that it closed over."""
+        return describe((self._graph.fingerprint, self._captured)).digest
+
+    def call(self, whole: tuple[Spec, ...] | None, placement: Placement) -> Call:
+        """The step compiled for batches that are passed in, or gathered from `whole` arrays."""
+        key = (whole, placement.device)
+        if (found := self._calls.get(key)) is not None:
+            return found
+        groups = whole is not None and placement.groups_steps(self._graph)
+        sums = [tensor.spec for tensor in self.tally.zeros]
+        specs = [*self._specs, *sums, _KEY, CURSOR, *(whole or self._batch)]
+        body = functools.partial(self._take_steps, whole is not None, groups)
+        graph, constants = tracing.trace(body, specs)
+        call = Call(placement.compile(graph), placement.resident(constants), groups)
+        return self._calls.put(key, call)
+
+    def _take_steps(self, gathers: bool, groups: bool, *arguments: Tensor) -> list[Tensor]:
+        """The changed leaves of the carry, the sums, and the figures."""
+        carried, summed = len(self._specs), len(self.tally.zeros)
+        leaves, sums = list(arguments[:carried]), list(arguments[carried : carried + summed])
+        seed, cursor, *data = arguments[carried + summed :]
+        first_step, first_row, count = cursor[0], cursor[1], cursor[2]
+        steps_key = init_and_step_keys(seed)[1]
+
+        def take_step(state: Any) -> Any:
+            done, moving, sums = state
+            carry = self.merged(leaves, moving)
+            batch = self._gather(data, first_row, done) if gathers else data
+            key = ops.random.fold_in(steps_key, first_step + done)
+            results = tracing.evaluate(self._graph, [*self._captured, key, *carry, *batch])
+            outputs = self._outputs(results[len(moving) :])
+            return done + 1, results[: len(moving)], self.tally.add(sums, outputs)
+
+        state = to_tensor(0), [leaves[i] for i in self.moving], sums
+        if groups:
+            _, moving, sums = transforms.while_loop(lambda s: s[0] < count, take_step, state)
+        else:
+            _, moving, sums = take_step(state)
+        return [*moving, *sums, self.tally.figures(sums)]
+
+    def merged(self, leaves: list[Tensor], moved: Sequence[Tensor]) -> list[Tensor]:
+        """The whole carry, given new values for the leaves that a step changes."""
+        merged = leaves.copy()
+        for index, leaf in zip(self.moving, moved, strict=False):
+            merged[index] = leaf
+        return merged
+
+    def _gather(self, data: list[Tensor], first_row: Tensor, done: Tensor) -> list[Tensor]:
+        *arrays, order = data
+        size = self._batch[0].shape[0]
+        offsets = primitives.iota(spec=Spec((size,), dtypes.int64), axis=0)
+        rows = primitives.gather(order, first_row + done * size + offsets)
+        return [primitives.gather(array, rows) for array in arrays]
+
+    def _outputs(self, results: Sequence[Tensor]) -> dict[str, Means | Any]:
+        return dict(zip(self._names, self._results.unflatten(results), strict=True))
+
+
+def _wide_if_float(value: Any) -> Any:
+    return to_tensor(value, dtypes.float64) if type(value) is float else value

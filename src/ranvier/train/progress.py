@@ -1,0 +1,117 @@
+"""Showing progress: a line for each epoch and, on a terminal, a bar with the time left."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from ranvier.train.events import Handler, Listener, Rank, at_epoch_end
+from ranvier.train.state import State
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
+
+    from ranvier.train.runner import Run
+
+_SECONDS_BETWEEN_DRAWS = 0.1
+_SECONDS_BETWEEN_PLAIN_LINES = 30.0
+
+
+class Progress(Handler):
+    """The display of one run.
+
+    Epochs may take microseconds, so their lines are gathered and written ten times a second.
+    """
+
+    rank = Rank.REPORT
+
+    def __init__(self, epochs: int | None, steps_per_epoch: int | None) -> None:
+        self._epochs = epochs
+        self._of_epochs = "" if epochs is None else f"/{epochs}"
+        self._steps_per_epoch = steps_per_epoch
+        self._on_terminal = sys.stdout is not None and sys.stdout.isatty()
+        self._lines: list[str] = []
+        self._bar: Bar | None = None
+        self._drawn = self._written = time.perf_counter()
+        self._longest_epoch = 0
+
+    def attach(self, run: Run) -> Iterable[Listener]:
+        self._first_step = self._epoch_step = run.state.step - run.state.iteration
+        run.resources.callback(self.hide)
+        return at_epoch_end(self._epoch_ended)
+
+    def show(self, state: State) -> None:
+        """Bring the display up to date with `state`, if that is due."""
+        now = time.perf_counter()
+        if now - self._drawn < _SECONDS_BETWEEN_DRAWS:
+            return
+        self._drawn = now
+        if self._on_terminal:
+            self._draw_bar(state)
+        elif not self._lines and now - self._written >= _SECONDS_BETWEEN_PLAIN_LINES:
+            self._lines.append(f"{self._position(state)}  {_figures(state.metrics)}")
+        self._write_lines()
+
+    def hide(self) -> None:
+        """Take the bar away, and write what is left."""
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+        self._write_lines()
+
+    def _epoch_ended(self, state: State) -> None:
+        self._longest_epoch = max(self._longest_epoch, state.step - self._epoch_step)
+        self._epoch_step = state.step
+        self._lines.append(f"epoch {state.epoch}{self._of_epochs}  {_figures(state.metrics)}")
+        self.show(state)
+
+    def _write_lines(self) -> None:
+        if not self._lines:
+            return
+        text, self._lines = "\n".join(self._lines), []
+        self._written = time.perf_counter()
+        if self._bar is None:
+            print(text, flush=True)
+        else:
+            self._bar.console.out(text, highlight=False)
+
+    def _position(self, state: State) -> str:
+        epoch = state.epoch + 1 if state.iteration else max(state.epoch, 1)
+        return f"epoch {epoch}{self._of_epochs}  step {state.step}"
+
+    def _draw_bar(self, state: State) -> None:
+        per_epoch = self._steps_per_epoch or self._longest_epoch
+        total = self._epochs * per_epoch if self._epochs and per_epoch else None
+        done = state.epoch * per_epoch + min(state.iteration, per_epoch)
+        text = {"description": self._position(state), "figures": _figures(state.metrics)}
+        if self._bar is None:
+            self._bar = _new_bar()
+            self._task = self._bar.add_task(total=total, completed=done, start=True, **text)
+            self._bar.start()
+        else:
+            self._bar.update(self._task, total=total, completed=done, refresh=True, **text)
+
+
+def _new_bar() -> Bar:
+    from rich import console, progress, table  # Slow to import, and a short run needs no bar.
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=20),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn(
+            "{task.fields[figures]}", markup=False, table_column=table.Column(overflow="ellipsis")
+        ),
+        console=console.Console(emoji=False),
+        auto_refresh=False,
+        transient=True,
+    )
+
+
+def _figures(metrics: Mapping[str, float]) -> str:
+    text = "  ".join([f"{name} {value:.4g}" for name, value in metrics.items()])
+    # A metric's name must not smuggle control codes into the terminal.
+    return text if text.isprintable() else text.encode("unicode_escape").decode()

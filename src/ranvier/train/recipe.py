@@ -1,0 +1,31 @@
+"""The inputs of a run: what its loop is made of, and the arguments it was given."""
+
+from typing import Any, NamedTuple
+
+from ranvier.train.events import Handler
+from ranvier.train.feeds import Source
+from ranvier.train.program import Program
+from ranvier.train.state import State
+
+
+class Recipe(NamedTuple):
+    """What a loop is made of."""
+
+    program: Program
+    handlers: tuple[Handler, ...] = ()
+    #: The state given to `from_state`.
+    origin: State | None = None
+    #: The figures that must stay finite.
+    guarded: tuple[str, ...] = ()
+
+
+class Options(NamedTuple):
+    """The arguments of one run."""
+
+    batches: Source
+    weights: Any
+    epochs: int | None = 1
+    iterations: int | None = None
+    resume: bool = False
+    overwrite: bool = False
+    progress: bool = False

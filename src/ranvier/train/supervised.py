@@ -1,0 +1,198 @@
+"""The tasks of `trainer` and `evaluator`."""
+
+import functools
+import math
+from collections.abc import Hashable
+from typing import Any
+
+from ranvier import optim, transforms
+from ranvier.core import dtypes, tree
+from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Tree
+from ranvier.nn import Model, Weights, losses, metrics
+from ranvier.nn.description import describe
+from ranvier.nn.execution import forward
+from ranvier.train import carry as carries
+from ranvier.train import loss_scaling
+from ranvier.train.objective import output_names, score, split_batch, terms_of
+from ranvier.train.tally import Watch
+from ranvier.train.task import Outputs, Task, figure_name
+
+
+class Evaluation(Task):
+    """Measuring a model in inference mode. The carry is `{"weights": weights}`."""
+
+    def __init__(self, model: Model, loss: Any, loss_weights: Any, seed: int = 0) -> None:
+        super().__init__(seed)
+        if not isinstance(model, Model):
+            raise DTypeError(
+                f"Expected a model, not a {type(model).__name__}. A model starts from an input: "
+                "nn.Input('x') >> layers."
+            )
+        self._model = model
+        self._terms = terms_of(model, loss, loss_weights)
+
+    def start(self, batch: Tree, weights: Any) -> Tree:
+        if weights is None:
+            raise ArgumentError("An evaluator needs weights to measure: run(batches, weights).")
+        return {"weights": _checked(weights)}
+
+    def adopt(self, carry: Tree, batch: Tree) -> Tree:
+        return {"weights": _checked(carries.weights_in(carry))}
+
+    def step(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
+        return self.evaluate(carry, batch, key)
+
+    def evaluate(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
+        x, y, sample_weight = split_batch(batch)
+        result = forward(self._model.plan, carry["weights"], x)
+        figures = score(self._terms, result, y, sample_weight).figures if self._terms else {}
+        return carry, _outputs(figures, y, result.output, sample_weight)
+
+    @functools.cached_property
+    def cache_key(self) -> Hashable | None:
+        digest, exact, holds_data = describe(self._traced_parts())
+        if self._model.cache_key is None or not exact or holds_data:
+            return None
+        return type(self), self._model.cache_key, digest
+
+    def settings(self, weights: Any) -> dict[str, Any]:
+        terms = " + ".join(
+            _loss_settings(loss) + ("" if output is None else f" of {output} times {weight}")
+            for output, loss, weight in self._terms
+        )
+        return {"kind of loop": "evaluator", "model": self._model.fingerprint, "loss": terms}
+
+    def watches(self, metric: Any, name: str | None, output: str | None) -> list[Watch]:
+        loss_of = {term.output: term.loss for term in self._terms}
+        declared = output_names(self._model)
+        if output is not None and declared and output not in declared:
+            raise unknown_name("output", output, declared)
+        watches = []
+        for each in [output] if output is not None else loss_of or declared or [None]:
+            found = metrics.get(metric, loss_of.get(each))
+            label = name if name and output else figure_name(name or found.name, each)
+            watches.append(Watch(label, found, each, loss_of.get(each)))
+        return watches
+
+    def modes(self) -> dict[str, str | None]:
+        names = [figure_name("loss", term.output) for term in self._terms]
+        return dict.fromkeys(["loss", *names] if names else [], "min")
+
+    def _traced_parts(self) -> object:
+        """Everything but the model that a step's graph depends on."""
+        return self._terms
+
+
+class Training(Evaluation):
+    """Training a model. The carry has "weights", "optimizer" and, in float16, "loss_scale"."""
+
+    def __init__(
+        self, model: Model, loss: Any, loss_weights: Any, optimizer: Any, seed: int, dtype: Any
+    ) -> None:
+        super().__init__(model, loss, loss_weights, seed)
+        if not self._terms:
+            raise ArgumentError("A trainer needs a loss, such as 'mean_squared_error'.")
+        self._optimizer = optim.as_transform(optimizer)
+        self._dtype = dtypes.as_dtype(dtype)
+        dtypes.require("Training", self._dtype, "f")
+
+    def start(self, batch: Tree, weights: Any) -> Tree:
+        if weights is None:
+            weights = self._model.init(split_batch(batch)[0], self.seed, self._dtype)
+        elif self._dtype not in (_checked(weights).dtype, dtypes.float32):
+            raise DTypeError(
+                f"The trainer has dtype={self._dtype}, but the weights are {weights.dtype}. "
+                f"Make them with model.init(example, dtype={self._dtype})."
+            )
+        leaves, structure = carries.flatten(weights, "The weights")
+        weights = structure.unflatten(leaves)
+        carry = {"weights": weights, "optimizer": self._optimizer.init(weights.trainable)}
+        if dtypes.float16 in (self._model.compute_dtype, weights.dtype):
+            carry["loss_scale"] = loss_scaling.initial()
+        return carry
+
+    def adopt(self, carry: Tree, batch: Tree) -> Tree:
+        if not isinstance(carry, dict) or not {"weights", "optimizer"} <= carry.keys():
+            raise ArgumentError(
+                "This state is not a trainer's, so it has no optimizer to go on with. To start a "
+                "fresh one on its weights, use run(batches, state.weights)."
+            )
+        fresh = self.start(batch, _checked(carry["weights"]))
+        adopted = fresh | {name: carry[name] for name in fresh.keys() & carry.keys()}
+        adopted["optimizer"] = self._retuned(carry["optimizer"])
+        complaint = (
+            "The state does not fit this trainer's optimizer. To start a fresh optimizer on its "
+            "weights, use run(batches, state.weights)."
+        )
+        carries.check_fit(tree.flatten(adopted), carries.flatten(fresh, "The carry"), complaint)
+        return adopted
+
+    def step(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
+        x, y, sample_weight = split_batch(batch)
+        weights, scale = carry["weights"], carry.get("loss_scale")
+        params = weights.trainable
+
+        def objective(params: Tree) -> tuple[Tensor, Any]:
+            result = forward(self._model.plan, weights.merge(params=params), x, key)
+            loss, weight, figures = score(self._terms, result, y, sample_weight)
+            extras = weight, figures, result.output, result.weights.buffers
+            return loss if scale is None else loss * scale["scale"], extras
+
+        gradients, extras = transforms.grad(objective, has_aux=True)(params)
+        weight, figures, y_pred, buffers = extras
+        if scale is not None:
+            gradients, finite = loss_scaling.unscaled(gradients, scale)
+        updates, optimizer = self._optimizer.advance(gradients, carry["optimizer"], params, weight)
+        trained = weights.merge(params=optim.apply_updates(params, updates), buffers=buffers)
+        new = {**carry, "weights": trained, "optimizer": optimizer}
+        if scale is not None:
+            new = loss_scaling.kept_if(finite, new, carry)
+            new["loss_scale"] = loss_scaling.adjusted(scale, finite)
+        # Trees sort their keys, and "loss" should come first.
+        figures = {"loss": figures["loss"], **figures}
+        return new, _outputs(figures, y, y_pred, sample_weight)
+
+    def settings(self, weights: Any) -> dict[str, Any]:
+        settings = super().settings(weights) | {
+            "kind of loop": "trainer",
+            "optimizer": repr(self._optimizer),
+            "seed": self.seed,
+            "dtype": self._dtype.name,
+        }
+        if weights is not None:
+            settings["choice of frozen parameters"] = _checked(weights).frozen
+        return settings
+
+    def _retuned(self, state: Tree) -> Tree:
+        """An optimizer's state with this one's rates and limits."""
+        retuned = self._optimizer.retune(state)
+        # `retune` works the scheduled rate out with the host's mathematics. Where that only rounds
+        # differently, the compiled step's value stays, since handlers may derive a rate from it.
+        old, new = state["scheduled_rate"], retuned["scheduled_rate"]
+        if old is not None and new is not None and math.isclose(old, new, rel_tol=1e-6):
+            retuned["scheduled_rate"] = old
+        return retuned
+
+    def _traced_parts(self) -> object:
+        return self._terms, self._optimizer.structure()
+
+
+def _loss_settings(loss: Any) -> str:
+    """A loss's name, and a digest of its options. A user's code is known by the step's trace."""
+    description = describe(loss)
+    has_options = isinstance(loss, functools.partial) and description.exact
+    return losses.name_of(loss) + (f" with options {description.digest[:8]}" if has_options else "")
+
+
+def _outputs(figures: Outputs, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Outputs:
+    return {**figures, "y_true": y_true, "y_pred": y_pred, "sample_weight": sample_weight}
+
+
+def _checked(weights: Any) -> Weights:
+    if not isinstance(weights, Weights):
+        raise DTypeError(
+            f"Expected Weights, such as state.weights or model.init(example), not {weights!r}."
+        )
+    return weights

@@ -1,0 +1,174 @@
+"""Running metrics: what the compiled step adds up, and the figures that come of it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from ranvier import ops
+from ranvier.core import dtypes, tracing, tree
+from ranvier.core.conversion import to_tensor
+from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+from ranvier.nn import losses, metrics
+from ranvier.train import carry as carries
+
+#: The name of each figure, and the types of the tensors that it is added up in.
+TallyLayout: TypeAlias = tuple[tuple[str, tuple[Spec, ...]], ...]
+
+# Outputs of a step that feed its metrics, and are no figures themselves.
+_METRIC_INPUTS = ("y_true", "y_pred", "sample_weight")
+
+
+class Running(NamedTuple):
+    """The sums of an epoch so far."""
+
+    layout: TallyLayout
+    tensors: list[Tensor]
+    #: A vector with the figure for each name. The call that made the sums made this too.
+    figures: Tensor | None
+
+    def read(self) -> dict[str, float]:
+        """The figures, by name."""
+        values = [] if self.figures is None else self.figures.tolist()
+        return {name: value for (name, _), value in zip(self.layout, values, strict=True)}
+
+    def by_name(self) -> dict[str, list[Tensor]]:
+        """The sums of each figure."""
+        rest = iter(self.tensors)
+        return {name: [next(rest) for _ in specs] for name, specs in self.layout}
+
+    @classmethod
+    def from_names(cls, sums: Mapping[str, Sequence[Tensor]]) -> Running:
+        """The inverse of `by_name`."""
+        layout = tuple((name, tuple(t.spec for t in tensors)) for name, tensors in sums.items())
+        return cls(layout, [tensor for tensors in sums.values() for tensor in tensors], None)
+
+
+NOTHING_YET = Running((), [], None)
+
+
+class Means(NamedTuple):
+    """An output whose figure is a sum of weighted means, such as the loss of several outputs."""
+
+    values: tuple[Tensor, ...]
+    weights: tuple[Tensor | int, ...]
+
+
+class Watch(NamedTuple):
+    """A metric attached to a loop."""
+
+    name: str
+    metric: metrics.Metric
+    #: Which of several outputs it measures.
+    output: str | None
+    #: That output's loss, which tells whether predictions are logits.
+    loss: Callable[..., Any] | None
+
+
+class Tally:
+    """How the outputs of one step are added to the sums. Sums are float64."""
+
+    def __init__(self, outputs: Mapping[str, Any], watches: Sequence[Watch], rows: int) -> None:
+        """`outputs` are those of a step being traced, whose batch has `rows` examples."""
+        self._rows = rows
+        self._watches = watches
+        means = self._means(outputs)
+        with tracing.suspended():
+            zero = to_tensor(0, dtypes.float64)
+        sums = {name: [zero, zero] * len(mean.values) for name, mean in means.items()}
+        self._structures = []
+        for watch in watches:
+            if watch.name in sums:
+                raise ArgumentError(
+                    f"Two figures are called {watch.name!r}. Give the metric another name."
+                )
+            y_true, y_pred, _ = _operands(watch, outputs)
+            types = tree.map(lambda tensor: tensor.spec, (y_true, y_pred))
+            with tracing.suspended():
+                start = watch.metric.init_for(*types)
+                sums[watch.name], structure = carries.flatten(start, f"The state of {watch.name}")
+            self._structures.append(structure)
+        self._mean_names = list(means)
+        self.layout, self.zeros, _ = Running.from_names(sums)
+
+    def continuing(self, running: Running) -> list[Tensor]:
+        """The sums to go on from. A figure that `running` lacks starts from nothing."""
+        known, sums = set(running.layout), running.by_name()
+        start = Running(self.layout, self.zeros, None).by_name()
+        return [t for entry in self.layout for t in (sums if entry in known else start)[entry[0]]]
+
+    def add(self, tensors: list[Tensor], outputs: Mapping[str, Any]) -> list[Tensor]:
+        """The sums after one more step."""
+        sums = Running(self.layout, tensors, None).by_name()
+        added = []
+        for name, mean in self._means(outputs).items():
+            for (total, count), value, weight in zip(_pairs(sums[name]), *mean, strict=True):
+                weight = to_tensor(weight, dtypes.float64)
+                added += [total + to_tensor(value, dtypes.float64) * weight, count + weight]
+        for watch, structure in zip(self._watches, self._structures, strict=True):
+            y_true, y_pred, weighting = _operands(watch, outputs)
+            before = sums[watch.name]
+            after = watch.metric.update(structure.unflatten(before), y_true, y_pred, **weighting)
+            flat = carries.flatten_like(after, structure, before)
+            complaint = f"The metric {watch.name!r} must keep the shapes and dtypes of its state."
+            carries.check_fit(flat, (before, structure), complaint)
+            added += flat[0]
+        return added
+
+    def figures(self, tensors: list[Tensor]) -> Tensor:
+        """The vector of figures for these sums."""
+        sums = Running(self.layout, tensors, None).by_name()
+        figures = []
+        for name in self._mean_names:
+            terms = (total / ops.where(count == 0, 1, count) for total, count in _pairs(sums[name]))
+            figures.append(functools.reduce(operator.add, terms))
+        for watch, structure in zip(self._watches, self._structures, strict=True):
+            figure = watch.metric.result(structure.unflatten(sums[watch.name]))
+            figures.append(to_tensor(figure, dtypes.float64))
+            if figures[-1].ndim:
+                raise ShapeError(
+                    f"The metric {watch.name!r} must give one number, not shape {figure.shape}."
+                )
+        return ops.stack(figures) if figures else ops.zeros(0, dtype=dtypes.float64)
+
+    def _means(self, outputs: Mapping[str, Any]) -> dict[str, Means]:
+        means = {}
+        for name, value in outputs.items():
+            if isinstance(value, Means):
+                means[name] = value
+            elif isinstance(value, Tensor) and not value.ndim and name not in _METRIC_INPUTS:
+                dtypes.require(f"Averaging the output {name!r}", value.dtype, "biuf")
+                means[name] = Means((value,), (self._rows,))
+        return means
+
+
+def _pairs(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    return list(zip(tensors[::2], tensors[1::2], strict=True))
+
+
+def _operands(watch: Watch, outputs: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The targets, the predictions and the keyword arguments for one metric."""
+    y_true, y_pred, weight = (outputs.get(name) for name in _METRIC_INPUTS)
+    if y_true is None or y_pred is None:
+        raise ArgumentError(
+            f"The metric {watch.name!r} needs 'y_true' and 'y_pred' among the step's outputs, "
+            f"which are {sorted(outputs)}."
+        )
+    if watch.output is not None:
+        if not all(isinstance(v, dict) and watch.output in v for v in (y_true, y_pred)):
+            raise ShapeError(
+                f"The metric {watch.name!r} needs targets and predictions that are dicts with the "
+                f"key {watch.output!r}. Pass output= to say which output a metric is for."
+            )
+        y_true, y_pred = y_true[watch.output], y_pred[watch.output]
+        weight = weight.get(watch.output) if isinstance(weight, dict) else weight
+    if watch.metric.wants_probabilities:
+        y_pred = losses.to_probabilities(watch.loss, y_pred)
+    # A user's metric that takes no weights counts every example alike.
+    takes_weights = "sample_weight" in inspect.signature(watch.metric.update).parameters
+    return y_true, y_pred, {"sample_weight": weight} if takes_weights and weight is not None else {}
