@@ -1,0 +1,1 @@
+"""Ranvier beside its peers. Run `python -m benchmarks --help` in the repository's root."""

@@ -1,0 +1,136 @@
+"""Hand-written JAX and Optax, with the batches already on the device."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from benchmarks.jobs import LEARNING_RATE, Job
+
+_ACTIVATIONS = {"relu": jax.nn.relu, "sigmoid": jax.nn.sigmoid}
+
+
+def prepare(job: Job, variant: str) -> Callable[[], float]:
+    """Variants: one jitted call per `step`, or a `scan` over each epoch. Both donate the state."""
+    optimizer = {"adam": optax.adam, "rmsprop": optax.rmsprop}[job.optimizer](LEARNING_RATE)
+    initial = initial_parameters(job)
+
+    def loss_of(params, x, y):
+        return optax.softmax_cross_entropy(logits(job, params, x), y).mean()
+
+    def step(state, batch):
+        params, moments, total = state
+        loss, gradients = jax.value_and_grad(loss_of)(params, *batch)
+        updates, moments = optimizer.update(gradients, moments, params)
+        return optax.apply_updates(params, updates), moments, total + loss
+
+    if variant == "scan":
+        feed = [jax.device_put(job.stacked_batches())]
+
+        @partial(jax.jit, donate_argnums=0)
+        def advance(state, batches):
+            return jax.lax.scan(lambda state, batch: (step(state, batch), None), state, batches)[0]
+    else:
+        feed = jax.device_put(list(zip(*job.stacked_batches(), strict=True)))
+        advance = jax.jit(step, donate_argnums=0)
+
+    start = jax.jit(lambda params: (params, optimizer.init(params), jnp.zeros((), jnp.float32)))
+
+    def run() -> float:
+        state = start(initial)
+        for _ in range(job.epochs):
+            for batch in feed:
+                state = advance(state, batch)
+        return float(state[2]) / (job.epochs * job.steps)
+
+    return run
+
+
+def initial_parameters(job: Job) -> dict[str, np.ndarray]:
+    """Glorot-uniform kernels, made by NumPy so that JAX has nothing to compile for them."""
+    generator = np.random.default_rng(0)
+    params = {}
+
+    def declare(name, *shape):
+        if name.endswith("kernel"):
+            limit = np.sqrt(6 / (np.prod(shape[:-2]) * sum(shape[-2:])))
+            values = generator.uniform(-limit, limit, shape)
+        else:
+            values = np.full(shape, name.endswith("scale"))
+        params[name] = values.astype(np.float32)
+        return jnp.zeros(shape, jnp.float32)
+
+    jax.eval_shape(partial(_forward, job, declare), np.zeros((1, *job.example), np.float32))
+    return params
+
+
+def logits(job: Job, params, x):
+    """The job's model, short of its softmax."""
+    return _forward(job, lambda name, *shape: params[name], x)
+
+
+def _forward(job, param, x):
+    return _dense(param, "head", _BODIES[job.kind](job, param, x), job.classes)
+
+
+def _dense(param, name, x, width):
+    return x @ param(f"{name}/kernel", x.shape[-1], width) + param(f"{name}/bias", width)
+
+
+def _mlp(job, param, x):
+    for layer, width in enumerate(job.widths):
+        x = _ACTIVATIONS[job.activation](_dense(param, layer, x, width))
+    return x
+
+
+def _cnn(job, param, x):
+    layout, window = ("NHWC", "HWIO", "NHWC"), (1, 2, 2, 1)
+    for layer, width in enumerate(job.widths):
+        kernel = param(f"{layer}/kernel", 3, 3, x.shape[-1], width)
+        x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=layout)
+        x = _ACTIVATIONS[job.activation](x + param(f"{layer}/bias", width))
+        x = jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, window, "VALID")
+    return x.reshape(len(x), -1)
+
+
+def _lstm(job, param, x):
+    [units] = job.widths
+    recurrent = param("recurrent/kernel", units, 4 * units)
+
+    def cell(state, projected):
+        hidden, memory = state
+        enter, forget, candidate, leave = jnp.split(projected + hidden @ recurrent, 4, axis=-1)
+        memory = jax.nn.sigmoid(forget) * memory + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
+        return (jax.nn.sigmoid(leave) * jnp.tanh(memory), memory), None
+
+    zeros = jnp.zeros((len(x), units))
+    (hidden, _), _ = jax.lax.scan(
+        cell, (zeros, zeros), _dense(param, "in", x.swapaxes(0, 1), 4 * units)
+    )
+    return hidden
+
+
+def _encoder(job, param, x):
+    rows, tokens, depth = x.shape
+
+    def normalized(name, x):
+        x = jax.nn.standardize(x, epsilon=1e-5)
+        return x * param(f"{name}/scale", depth) + param(f"{name}/bias", depth)
+
+    for block, width in enumerate(job.widths):
+        projected = _dense(param, f"{block}/qkv", normalized(f"{block}/first", x), 3 * depth)
+        query, key, value = projected.reshape(rows, tokens, 3, job.heads, -1).transpose(
+            2, 0, 3, 1, 4
+        )
+        attention = jax.nn.softmax(query @ key.mT * query.shape[-1] ** -0.5)
+        mixed = (attention @ value).swapaxes(1, 2).reshape(x.shape)
+        x = x + _dense(param, f"{block}/out", mixed, depth)
+        hidden = _dense(param, f"{block}/up", normalized(f"{block}/second", x), width)
+        x = x + _dense(param, f"{block}/down", _ACTIVATIONS[job.activation](hidden), depth)
+    return x.mean(axis=1)
+
+
+_BODIES = {"mlp": _mlp, "cnn": _cnn, "lstm": _lstm, "encoder": _encoder}

@@ -1,0 +1,94 @@
+"""PyTorch with its own layers, a fused optimizer where it has one, and channels-last images."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from benchmarks.jobs import LEARNING_RATE, Job
+
+_ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
+
+
+def prepare(job: Job, variant: str) -> Callable[[], float]:
+    """Variants: `eager`, and `compile`, which needs a C++ compiler."""
+    torch.manual_seed(0)
+    model = build_model(job)
+    initial = copy.deepcopy(model.state_dict())
+    batches = list(zip(*map(torch.from_numpy, job.stacked_batches()), strict=True))
+
+    def loss_of(x, y):
+        return nn.functional.cross_entropy(model(x), y)
+
+    if variant == "compile":
+        loss_of = torch.compile(loss_of)
+
+    def run() -> float:
+        model.load_state_dict(initial)
+        if job.optimizer == "adam":
+            optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
+        else:
+            optimizer = torch.optim.RMSprop(model.parameters(), LEARNING_RATE, 0.9, foreach=True)
+        total = 0.0
+        for _ in range(job.epochs):
+            for x, y in batches:
+                optimizer.zero_grad()
+                loss = loss_of(x, y)
+                loss.backward()
+                optimizer.step()
+                total += loss.item()
+        return total / (job.epochs * job.steps)
+
+    return run
+
+
+def build_model(job: Job) -> nn.Module:
+    """The job's model, short of its softmax."""
+    body = nn.Sequential(*_BODIES[job.kind](job))
+    features = body(torch.zeros(1, *job.example)).shape[-1]
+    return body.append(nn.Linear(features, job.classes)).to(memory_format=torch.channels_last)
+
+
+class _Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def _mlp(job):
+    for before, width in zip((*job.example, *job.widths), job.widths, strict=False):
+        yield from (nn.Linear(before, width), _ACTIVATIONS[job.activation]())
+
+
+def _cnn(job):
+    # The data lies channels-last in memory already, so both permutations are views.
+    yield _Apply(lambda x: x.permute(0, 3, 1, 2))
+    for before, width in zip((job.example[-1], *job.widths), job.widths, strict=False):
+        yield from (nn.Conv2d(before, width, 3), _ACTIVATIONS[job.activation](), nn.MaxPool2d(2))
+    yield _Apply(lambda x: x.permute(0, 2, 3, 1).flatten(1))
+
+
+def _lstm(job):
+    yield nn.LSTM(job.example[-1], job.widths[0], batch_first=True)
+    yield _Apply(lambda result: result[1][0][0])
+
+
+def _encoder(job):
+    for width in job.widths:
+        yield nn.TransformerEncoderLayer(
+            job.example[-1],
+            job.heads,
+            width,
+            0.0,
+            job.activation,
+            batch_first=True,
+            norm_first=True,
+        )
+    yield _Apply(lambda x: x.mean(1))
+
+
+_BODIES = {"mlp": _mlp, "cnn": _cnn, "lstm": _lstm, "encoder": _encoder}

@@ -1,0 +1,84 @@
+"""The training jobs, described without reference to any library.
+
+Each comes in three sizes: `standard`; `awkward`, whose sizes fit no vector width; and `large`,
+with about ten times the arithmetic in a step.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+LEARNING_RATE = 1e-3
+
+
+@dataclass(frozen=True)
+class Job:
+    """A classifier trained in float32 with softmax cross-entropy."""
+
+    kind: str  # "mlp", "cnn", "lstm" or "encoder".
+    example: tuple[int, ...]  # The shape of one input.
+    widths: tuple[int, ...]  # Of each hidden layer; for an encoder, of each block's feed-forward.
+    batch: int
+    steps: int  # In one epoch.
+    epochs: int = 1
+    classes: int = 10
+    activation: str = "relu"
+    optimizer: str = "adam"
+    heads: int = 4
+
+    def data(self) -> tuple[np.ndarray, np.ndarray]:
+        """Random inputs and one-hot labels for one epoch."""
+        generator = np.random.default_rng(0)
+        rows = self.batch * self.steps
+        x = generator.standard_normal((rows, *self.example), dtype=np.float32)
+        y = np.eye(self.classes, dtype=np.float32)[generator.integers(self.classes, size=rows)]
+        return x, y
+
+    def stacked_batches(self) -> tuple[np.ndarray, np.ndarray]:
+        """`data` with the step as a leading axis."""
+        x, y = self.data()
+        leading = (self.steps, self.batch)
+        return x.reshape(*leading, *self.example), y.reshape(*leading, self.classes)
+
+
+JOBS = {
+    "small-mlp": Job(
+        "mlp",
+        example=(2,),
+        widths=(100, 30),
+        batch=25,
+        steps=40,
+        epochs=100,
+        classes=2,
+        activation="sigmoid",
+        optimizer="rmsprop",
+    ),
+    "wide-mlp": Job("mlp", example=(784,), widths=(128,), batch=128, steps=100, epochs=3),
+    "cnn": Job("cnn", example=(28, 28, 1), widths=(32, 64), batch=64, steps=20),
+    "lstm": Job("lstm", example=(50, 8), widths=(64,), batch=32, steps=50, epochs=2),
+    "encoder": Job("encoder", example=(64, 128), widths=(512, 512), batch=32, steps=8),
+}
+
+SIZES = {
+    "standard": JOBS,
+    "awkward": {
+        name: replace(JOBS[name], batch=19, **changes)
+        for name, changes in {
+            "small-mlp": {"example": (3,), "widths": (77, 23), "classes": 3},
+            "wide-mlp": {"example": (787,), "widths": (77,), "classes": 11},
+            "cnn": {"example": (29, 31, 3), "widths": (19, 77), "classes": 11},
+            "lstm": {"example": (37, 7), "widths": (77,), "classes": 11},
+            "encoder": {"example": (53, 77), "widths": (301, 301), "classes": 11, "heads": 7},
+        }.items()
+    },
+    "large": {
+        name: replace(JOBS[name], **changes)
+        for name, changes in {
+            "small-mlp": {"widths": (200, 60), "batch": 66, "epochs": 20},
+            "wide-mlp": {"widths": (512,), "batch": 320, "steps": 20},
+            "cnn": {"widths": (64, 128), "batch": 168, "steps": 2},
+            "lstm": {"example": (50, 16), "widths": (128,), "batch": 80, "steps": 8},
+            "encoder": {"example": (64, 256), "widths": (1024, 1024), "batch": 84, "steps": 2},
+        }.items()
+    },
+}
