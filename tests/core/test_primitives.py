@@ -139,9 +139,7 @@ CASES = [
     *convolutions(
         2, 3, size=(5,), window=(2,), strides=(1,), padding=((0, 0),), dilation=(1,), groups=1
     ),
-    *convolutions(
-        4, 6, size=(5, 4), window=(2, 2), padding=((1, 0), (0, 2)), groups=2, **WINDOWS
-    ),
+    *convolutions(4, 6, size=(5, 4), window=(2, 2), padding=((1, 0), (0, 2)), groups=2, **WINDOWS),
     case(p.windows, real(5, 6), window=(3, 2), **WINDOWS),
     case(p.overlap_add, real(3, 2, 2, 4), shape=(5, 6), **WINDOWS),
     case(control.barrier, ANY, real(2)),

@@ -1,13 +1,13 @@
 """`scan`, and its derivative and batching rules."""
 
+import functools
 from collections.abc import Sequence
 
 from ranvier.core import primitives as p
 from ranvier.core import tracing
-from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.errors import ShapeError
 from ranvier.core.primitive import Tangents
 from ranvier.core.primitives import control
-from ranvier.core.spec import as_shape
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Structure, Tree, flatten
 from ranvier.transforms import batching, carries, flat, forward, graphs, staging
@@ -53,22 +53,14 @@ def scan(
 
 
 def _common_length(xs: Sequence[Tensor], structure: Structure, length: int | None) -> int:
-    lengths: dict[int, int] = {}
     for index, x in enumerate(xs):
         if not x.ndim:
             raise ShapeError(
                 f"{staging.leaf_name('xs', structure, index)} is a scalar, so scan has no rows to "
                 "loop over. Make a list of numbers one tensor with rv.asarray."
             )
-        lengths.setdefault(x.shape[0], index)
-    given = set(() if length is None else as_shape(length))
-    if len(given | lengths.keys()) > 1:
-        found = [f"{staging.leaf_name('xs', structure, i)} has {n}" for n, i in lengths.items()]
-        found += [f"length is {n}" for n in given]
-        raise ShapeError(f"scan needs one number of rows, but {' and '.join(found)}.")
-    if not lengths and not given:
-        raise ArgumentError("scan has nothing to loop over. Give xs or a length.")
-    return (given | lengths.keys()).pop()
+    name = functools.partial(staging.leaf_name, "xs", structure)
+    return staging.common_size("scan", dict(enumerate(xs)), name, "length", length)
 
 
 class _ScanRules(Rules):

@@ -1,12 +1,13 @@
 """Between users' functions, which take and give trees, and graphs, which take and give lists."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 from ranvier.core import dtypes, tracing, tree
 from ranvier.core.conversion import scalar_type, to_tensor
-from ranvier.core.errors import DTypeError, ShapeError
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
@@ -153,6 +154,29 @@ def require_spec(
         if found.shape != expected.shape:
             raise ShapeError(f"{clash} Give them one shape.")
         raise DTypeError(f"{clash} Give them one dtype with rv.astype.")
+
+
+def common_size(
+    user: str, tensors: Mapping[int, Tensor], name: Callable[[int], str], option: str, given: Any
+) -> int:
+    """The size of the first axis of `tensors`, which the `option` of `user` may give as well.
+
+    `name` says what to call a tensor, from its key.
+    """
+    first_with = {x.shape[0]: key for key, x in reversed(tensors.items())}
+    if given is not None:
+        if not isinstance(given, SupportsIndex):
+            raise DTypeError(f"{user}'s {option} is an integer, not {given!r}.")
+        if (given := operator.index(given)) < 0:
+            raise ArgumentError(f"{user}'s {option} must be 0 or more, not {given}.")
+    sizes = {*first_with, given} - {None}
+    if len(sizes) > 1:
+        found = sorted([f"{name(key)} has {size}" for size, key in first_with.items()])
+        found += [] if given is None else [f"{option} is {given}"]
+        raise ShapeError(f"{user} goes along axes of one size, but {' and '.join(found)}.")
+    if not sizes:
+        raise ArgumentError(f"{user} has no tensor to go along. Give it one, or give {option}.")
+    return int(sizes.pop())
 
 
 def specs_of(tensors: Sequence[Tensor]) -> list[Spec]:

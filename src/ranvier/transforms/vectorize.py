@@ -1,5 +1,6 @@
 """`vmap`: one function for a whole batch, from a function for one member of it."""
 
+import functools
 import operator
 from typing import Any
 
@@ -7,7 +8,7 @@ from ranvier.core import primitives as p
 from ranvier.core import tree
 from ranvier.core.conversion import to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
-from ranvier.core.spec import Shape, as_shape
+from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Structure, Tree
 from ranvier.transforms import batching, flat, staging
@@ -40,7 +41,8 @@ def vmap(
             for index, axis in enumerate(axes)
             if axis is not None
         }
-        size = _common_size(batch, structure, axis_size)
+        name = functools.partial(staging.argument_name, structure)
+        size = staging.common_size("vmap", batch, name, "axis_size", axis_size)
 
         def one(*rows: Tensor) -> Tree:
             args, kwargs = staging.refill(structure, leaves, batch, rows)
@@ -100,15 +102,3 @@ def _no_axis(name: str, shape: Shape, axis: int, side: str) -> ShapeError:
         f"vmap cannot use axis {axis} of {name}, which has shape {shape}. "
         f"Give it another axis in {side}_axes, or None if it is the same for the whole batch."
     )
-
-
-def _common_size(batch: dict[int, Tensor], structure: Structure, axis_size: int | None) -> int:
-    sizes = {x.shape[0]: index for index, x in reversed(batch.items())}
-    given = set(() if axis_size is None else as_shape(axis_size))
-    if len(given | sizes.keys()) > 1:
-        found = [f"{staging.argument_name(structure, i)} has {n}" for n, i in sizes.items()]
-        found = sorted(found) + [f"axis_size is {size}" for size in given]
-        raise ShapeError(f"vmap needs mapped axes of one size, but {' and '.join(found)}.")
-    if not sizes and not given:
-        raise ArgumentError("vmap has nothing to map over. Map an argument, or give axis_size.")
-    return (given | sizes.keys()).pop()
