@@ -125,13 +125,14 @@ def trace(
     fn: Callable[..., Sequence[Tensor]],
     specs: Sequence[Spec],
     values: Sequence[Tensor] = (),
+    record: Trace | None = None,
 ) -> Traced:
     """Record `fn`, which takes one tensor for each of `specs` and returns a list of tensors.
 
     With `values` for the arguments, `fn` may branch on tensors, and the graph holds for those
-    values alone.
+    values alone. `record` is a new trace to use, for a caller that has its own kind.
     """
-    current = Trace()
+    current = record or Trace()
     inputs = [Var(spec) for spec in specs]
     if values:
         current.values.update(zip(inputs, values, strict=True))

@@ -104,8 +104,15 @@ def register_dataclass(cls: _Class, *, static: Iterable[str] = ()) -> _Class:
     children = tuple(name for name in names if name not in fixed)
 
     def take_apart(node: Any) -> tuple[Any, Any, Any]:
-        values = [getattr(node, name) for name in children]
-        return values, tuple([getattr(node, name) for name in fixed]), children
+        settings = tuple([getattr(node, name) for name in fixed])
+        try:
+            hash(settings)  # One that can change in place would leave compiled code stale.
+        except TypeError as error:
+            raise DTypeError(
+                f"The static fields {fixed} of {cls.__name__} must be hashable, but: {error}. "
+                "Use tuples in place of lists."
+            ) from None
+        return [getattr(node, name) for name in children], settings, children
 
     def put_together(settings: Any, values: Any) -> Any:
         node = object.__new__(cls)

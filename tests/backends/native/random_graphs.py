@@ -365,7 +365,7 @@ def assert_matches_numpy(equation, operands, results):
 
 
 def check(seed):
-    """Check one graph, and give the primitives and dtypes that it used."""
+    """Make both checks on the graph for `seed`."""
     graph, arguments = random_graph(seed)
     variables = [*graph.inputs, *[var for each in graph.equations for var in each.outputs]]
     everything = Graph(graph.inputs, graph.equations, variables)
@@ -380,8 +380,6 @@ def check(seed):
         inner = [step for nested in graphs for step in nested.walk()]
         if not any(_rounds_its_own_way(step) for step in inner):
             assert_matches_numpy(equation, operands, results)
-    steps = list(graph.walk())
-    return {s.primitive.name for s in steps} | {v.spec.dtype for s in steps for v in s.outputs}
 
 
 def _rounds_its_own_way(equation):

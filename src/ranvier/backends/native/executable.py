@@ -83,7 +83,8 @@ class NativeExecutable(Executable):
     def profile(self, arguments: Sequence[Tensor]) -> Profile:
         """Each kernel's least time in several calls, added up over the threads that ran it."""
         timed = self._timed
-        samples, deadline = [], time.perf_counter() + _PROFILE_SECONDS
+        samples: list[Array] = []
+        deadline = time.perf_counter() + _PROFILE_SECONDS
         while len(samples) < 2 or time.perf_counter() < deadline:
             samples.append(np.zeros((len(timed._facts["counters"]), 2), np.int64))
             timed(arguments, None, samples[-1].ctypes.data)

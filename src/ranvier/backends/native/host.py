@@ -67,4 +67,5 @@ class _Calls:
 
 
 def _array_at(address: int, spec: Spec) -> Array:
-    return np.ndarray(spec.shape, spec.dtype, (ctypes.c_char * spec.nbytes).from_address(address))
+    memory = (ctypes.c_char * spec.nbytes).from_address(address)
+    return np.ndarray(spec.shape, spec.dtype, memoryview(memory))

@@ -1,7 +1,8 @@
 """Host memory for compiled code: the addresses of arguments, results and arenas."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ _SHARED_BYTES = 512
 _KEPT_ARENA_BYTES = 2 << 30
 
 # Several times faster than NumPy's `array.ctypes.data`.
-_first_byte = ctypes.c_char.from_buffer
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
 def allocate(size: int) -> tuple[Array, int, int]:

@@ -20,7 +20,7 @@ class Pool:
         self.share = self._library.addresses["share"]
 
         python = ctypes.pythonapi
-        words = (ctypes.c_uint64 * count).from_address(self.address)
+        self.words = words = (ctypes.c_uint64 * count).from_address(self.address)
         words[layout.ACQUIRE] = _address(python.PyThread_acquire_lock)
         words[layout.RELEASE] = _address(python.PyThread_release_lock)
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_uint64)(_address(python.PyThread_allocate_lock))

@@ -12,12 +12,19 @@ from ranvier.core.spec import Shape
 
 
 class TermBlock(NamedTuple):
-    """Block `number` of a reduction: from the index `start`, the given `extents` of the last axes."""
+    """Block `number` of a reduction: `extents` along the last axes, from the index `start`."""
 
     function: Function
     number: Index
     start: list[Index]
     extents: list[Index]
+    last: int = 0
+
+    def when_last(self) -> contextlib.AbstractContextManager[None]:
+        """Run the `with` block only if no block of terms follows this one."""
+        if isinstance(self.number, int):
+            return contextlib.nullcontext()
+        return self.function.when(self.number == self.last)
 
     @contextlib.contextmanager
     def terms(self, changing: Sequence[Variable] = ()) -> Iterator[tuple[list[Index], Index]]:
@@ -54,7 +61,8 @@ def blocks(
         *outer, piece = unravel(number, counts)
         first, inner = piece * size, shape[axis + 1 :]
         extent = at_most(shape[axis] - first, size) if shape[axis] % size else size
-        yield TermBlock(function, number, [*outer, first, *[0] * len(inner)], [extent, *inner])
+        start = [*outer, first, *[0] * len(inner)]
+        yield TermBlock(function, number, start, [extent, *inner], math.prod(counts) - 1)
 
 
 def unravel(number: Index, shape: Shape) -> list[Index]:

@@ -113,7 +113,8 @@ def _choose_vectors(kernel: Kernel, target: Target) -> tuple[int | None, int]:
 
 def _cost(steps: Steps, lanes: Lanes) -> float:
     """The instructions for one vector, with those for memory that is not read in order."""
-    total, varies = 1.0, []
+    total = 1.0
+    varies: list[bool] = []
     for step in steps:
         stride = lanes.stride(step.view) if step.view is not None else 0
         varies.append(bool(stride) or any(varies[place] for place in step.operands))

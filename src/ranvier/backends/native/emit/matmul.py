@@ -7,8 +7,9 @@ windows need no copy. Axes along which the panel does not change are *rows*, and
     for each batch, each strip of columns, each stack of tiles of rows:
         for each block of terms:
             pack the panel's block, if it is transposed or far-flung
-            for each tile: multiply and add in registers, then add to the stack's sums
-        run the epilogue on the stack's sums
+            for each tile:
+                multiply and add in registers, then add to the stack's sums
+                after the last block, run the epilogue on those sums
 """
 
 import contextlib
@@ -20,11 +21,15 @@ from ranvier.backends.native.emit.blocks import TermBlock, at_most, blocks, long
 from ranvier.backends.native.emit.steps import KernelFunction, Lanes, vectors
 from ranvier.backends.native.ir import Index, Pointer, Value, Variable
 from ranvier.backends.native.schedule.kernel import Kernel
+from ranvier.backends.native.schedule.views import View
 from ranvier.backends.native.target import Target
 
 _STACK_BYTES = 64 << 10  # For the sums of one stack of tiles.
 _FAR_BYTES = 1024  # Rows of a panel this far apart crowd into few of the cache's sets.
 _ROWS_TO_PACK = 48
+_TERMS_AHEAD = 8
+_LINE_BYTES = 64
+_UNCACHED_BYTES = 256 << 10
 
 
 def is_tiled(kernel: Kernel) -> bool:
@@ -64,16 +69,21 @@ class Product:
             for axis in self.row_axes
         )
         self.tiles = math.prod(self.tile_counts)
-        is_far = abs(self.panel.strides[-1]) * self.dtype.itemsize >= _FAR_BYTES
         self.packs = self.panel.strides[column] != 1 or (
-            is_far and bool(self.reduction.shape) and self.tiles * self.tile.rows >= _ROWS_TO_PACK
+            self._is_far(self.panel) and self.tiles * self.tile.rows >= _ROWS_TO_PACK
         )
+        # With one block, a tile's sums are used at once, and all tiles can share one place.
         tile_bytes = self.tile.rows * self.strip * self.dtype.itemsize
-        stacks = math.ceil(self.tiles * tile_bytes / _STACK_BYTES)
-        self.stack = math.ceil(self.tiles / stacks) if self.packs or self.reduction.block else 1
-        self.sums = self.function.allocate(self.stack * tile_bytes)
+        stacks = math.ceil(self.tiles * tile_bytes / _STACK_BYTES) if self.reduction.block else 1
+        self.stack = math.ceil(self.tiles / stacks)
+        self.sums = self.function.allocate(tile_bytes * (self.stack if self.reduction.block else 1))
         depth = max(longest_block(self.reduction), self.width) if self.packs else 0
         self.packed = self.function.allocate(depth * self.strip * self.dtype.itemsize)
+
+    def _is_far(self, view: View) -> bool:
+        """Whether neighbouring terms of a factor lie too far apart for the hardware to prefetch."""
+        stride = abs(view.strides[-1]) * self.dtype.itemsize
+        return bool(self.reduction.shape) and stride >= _FAR_BYTES
 
     def _choose_tile(self, registers: int) -> _Tile:
         shape = self.kernel.shape
@@ -110,39 +120,50 @@ class Product:
                     self._stack([*index, start], strip.count, first, count)
 
     def _stack(self, index: list[Index], columns: int, first: Index, count: Index) -> None:
-        function = self.function
+        function, rows = self.function, self.tile.rows
         with blocks(function, self.reduction) as block:
             if self.packs:
                 self._pack(index, columns, block)
             with function.loop(count) as place:
-                corner, _ = self._corner(index, first + place)
-                self._tile(corner, columns, block, self._sums_of(place * self.tile.rows))
-        with function.loop(count) as place:
-            corner, repeated = self._corner(index, first + place)
-            with function.loop(self.tile.rows, start=repeated) as row:
-                if self.tile.axis is not None:
-                    corner[self.tile.axis] += row
-                self._epilogue(corner, columns, self._sums_of(place * self.tile.rows + row))
+                corner, repeated = self._corner(index, first + place)
+                start = place * rows * self.strip if self.reduction.block else 0
+                sums = self.sums.at(start, self.dtype)
+                with block.when_last(), function.loop(rows) as row:
+                    self._prefetch_epilogue(self._row_of(corner, row), columns)
+                self._tile(corner, columns, block, sums)
+                with block.when_last(), function.loop(rows, start=repeated) as row:
+                    row_sums = sums.at(row * self.strip, self.dtype)
+                    self._epilogue(self._row_of(corner, row), columns, row_sums)
 
-    def _sums_of(self, row: Index) -> Pointer:
-        return self.sums.at(row * self.strip, self.dtype)
+    def _row_of(self, corner: list[Index], row: Index) -> list[Index]:
+        return [i + row if axis == self.tile.axis else i for axis, i in enumerate(corner)]
+
+    def _prefetch_epilogue(self, index: list[Index], columns: int) -> None:
+        """Fetch what the epilogue will touch, so that the wait overlaps with the tile's work."""
+        touched = {step.view: step.dtype for step in self.kernel.steps if not step.is_indirect}
+        for view, dtype in touched.items():
+            if view and view.buffer and view.buffer.storage.size >= _UNCACHED_BYTES:
+                start = self.code.address(view, dtype, index)
+                for offset in range(0, columns * view.strides[-1] * dtype.itemsize, _LINE_BYTES):
+                    start.at(offset).prefetch()
 
     def _corner(self, index: list[Index], number: Index) -> tuple[list[Index], Index]:
         """Where a tile starts, and how many of its rows the tile before it has too.
 
         The last tile moves back to end with the axis, so that one shape of tile serves for all.
         """
-        corner, repeated = list(index), 0
+        corner = list(index)
         positions = unravel(number, self.tile_counts)
-        for axis, position in zip(self.row_axes, positions, strict=False):
-            corner[axis] = position
+        for row_axis, position in zip(self.row_axes, positions, strict=False):
+            corner[row_axis] = position
         axis, rows = self.tile.axis, self.tile.rows
-        if axis is not None:
-            corner[axis] = wanted = corner[axis] * rows
-            if self.kernel.shape[axis] % rows:
-                corner[axis] = at_most(wanted, self.kernel.shape[axis] - rows)
-                return corner, wanted - corner[axis]
-        return corner, repeated
+        if axis is None:
+            return corner, 0
+        corner[axis] = wanted = corner[axis] * rows
+        if self.kernel.shape[axis] % rows == 0:
+            return corner, 0
+        corner[axis] = at_most(wanted, self.kernel.shape[axis] - rows)
+        return corner, wanted - corner[axis]
 
     def _tile(self, corner: list[Index], columns: int, block: TermBlock, sums: Pointer) -> None:
         dtype, width = self.dtype, self.width
@@ -152,6 +173,9 @@ class Product:
         totals = {(row, start): Variable(zero) for row in range(self.tile.rows) for start in starts}
         with block.terms(list(totals.values())) as (term, place):
             scalars = self.code.address(self.scalars, dtype, corner + term)
+            if self._is_far(self.scalars):
+                ahead = _TERMS_AHEAD * self.scalars.strides[-1] + (self.tile.rows - 1) * row_stride
+                scalars.at(ahead, dtype).prefetch()
             if self.packs:
                 source = self.packed.at(place * self.strip, dtype)
             else:
@@ -185,7 +209,7 @@ class Product:
             self.code.run(steps, [*index[:-1], index[-1] + start], lanes, total)
 
     def _pack(self, index: list[Index], columns: int, block: TermBlock) -> None:
-        """Copy one block of the panel so that each term's columns lie together, padded with zeros."""
+        """Copy a block of the panel so that each term's columns lie together, padded with 0."""
         dtype, width, stride = self.dtype, self.width, self.panel.strides[self.column]
         if stride != 1 and self.panel.strides[self.column + 1 :] == (1,) and self._is_deep(block):
             for start, lanes in vectors(self.function, self.column, columns, width):

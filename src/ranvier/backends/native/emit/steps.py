@@ -1,7 +1,7 @@
 """Computing a kernel's steps for one vector of elements."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from ranvier.backends.native import ir
 from ranvier.backends.native.emit import arithmetic
@@ -12,7 +12,8 @@ from ranvier.backends.native.schedule.views import Buffer, View
 from ranvier.core.dtypes import DType
 
 
-class Lanes(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Lanes:
     """`count` neighbours along `axis`, in vectors of `width` lanes. The default is one element."""
 
     axis: int = 0

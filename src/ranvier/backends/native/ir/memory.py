@@ -98,6 +98,11 @@ class Pointer:
             self.function.module.declare("void", name, [value.type, "ptr", mask.type])
             self.function.effect(f"call void @{name}({value}, ptr align 1 {self.ref}, {mask})")
 
+    def prefetch(self) -> None:
+        """Start bringing this cache line in. Any address will do: a prefetch never faults."""
+        self.function.module.declare("void", "llvm.prefetch.p0", ["ptr", "i32", "i32", "i32"])
+        self.function.effect(f"call void @llvm.prefetch.p0({self}, i32 0, i32 3, i32 1)")
+
     def load_pointer(self, index: int) -> Pointer:
         """Entry `index` of the table of pointers at this address."""
         entry = self.at(index, dtypes.int64)
@@ -108,7 +113,7 @@ class Pointer:
         self.function.effect(f"store {pointer}, {self.at(index, dtypes.int64)}")
 
     def load_atomic(self) -> Value:
-        """The int64 here. Like every atomic operation of this class, it is sequentially consistent."""
+        """The int64 here. All the atomic operations are sequentially consistent."""
         return self._atomic(f"load atomic i64, {self} seq_cst, align 8")
 
     def exchange(self, value: Index) -> Value:

@@ -131,24 +131,24 @@ def _merge(first: Kernel, second: Kernel) -> Kernel | None:
     """One kernel that does the work of both, if `second` reads each element as it is written."""
     if (
         first.size != second.size
-        or first.ordered
-        or second.ordered
+        or not (_is_regular(first) and _is_regular(second))
         or (first.reduction and second.reduction)
         or len(first.steps) + len(second.steps) > _MOST_STEPS
         or not first.reads.isdisjoint(second.writes)
     ):
         return None
     written = first.writes
-    passed = [step for step, buffer, _, _ in second.accesses() if buffer in written]
-    links = [step.view for step in passed if step.op == "load"]
-    if any(step.is_indirect for step in passed) or not (links or first.size == 1):
+    links = [view for step, buffer, view, _ in second.accesses() if buffer in written]
+    direct = views_of(step for step in second.steps if step.op == "load" and not step.is_indirect)
+    if links != [view for view in direct if view.buffer in written]:
         return None
-    if second.reduction and any(v.buffer in written for v in views_of(second.reduction.steps)):
+    if links:
+        source = next(view for view in views_of(first.stores) if view.buffer is links[0].buffer)
+        first, second = first.arranged(source), second.arranged(links[0])
+    elif first.size == 1:
+        first, second = first.arranged(), second.arranged()
+    else:
         return None
-    source = next(
-        (v for v in views_of(first.stores) if links and v.buffer is links[0].buffer), None
-    )  # type: ignore[union-attr]
-    first, second = first.arranged(source), second.arranged(links[0] if links else None)
     shape = _common_shape(first.shape, second.shape)
     if shape is None:
         return None
@@ -157,13 +157,17 @@ def _merge(first: Kernel, second: Kernel) -> Kernel | None:
     steps = StepList()
     places = steps.extend(first.steps)
     stored = {step.view: places[step.operands[0]] for step in first.stores}
-    loads = (step.view for step in second.steps if step.op == "load" and step.view is not None)
-    if any(view.buffer in written and view not in stored for view in loads):
+    if any(view.buffer in written and view not in stored for view in views_of(second.steps)):
         return None
     steps.extend(second.steps, stored)
     reduction = first.reduction or second.reduction
     merged = Kernel(shape, steps.finish(), reduction, (), host.scope or guest.scope)
     return merged if _is_worthwhile(merged, host, guest) else None
+
+
+def _is_regular(kernel: Kernel) -> bool:
+    """Whether each index writes a place of its own, known in advance."""
+    return not kernel.ordered and not any(store.is_indirect for store in kernel.stores)
 
 
 def _is_worthwhile(merged: Kernel, host: Kernel, guest: Kernel) -> bool:

@@ -4,12 +4,14 @@ from ranvier.backends.native.schedule.builder import BlockBuilder
 from ranvier.backends.native.schedule.formula import in_buffer, views_of
 from ranvier.backends.native.schedule.kernel import Kernel
 from ranvier.backends.native.schedule.program import Carry, Instruction, Loop, Program, walk
+from ranvier.backends.native.schedule.views import Buffer
 
 
 def update_in_place(program: Program) -> None:
     """Give each carry's next value the present one's memory, or else copy it there at the end."""
     for loop in [each for each in walk(program.body) if isinstance(each, Loop)]:
-        first_write, last_read = {}, {}
+        first_write: dict[Buffer, int] = {}
+        last_read: dict[Buffer, int] = {}
         for position, instruction in enumerate(loop.body):
             last_read.update(dict.fromkeys(instruction.reads, position))
             for buffer in instruction.writes:

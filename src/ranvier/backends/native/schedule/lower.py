@@ -19,6 +19,8 @@ from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.spec import Spec
 
 _RULES = {**lower_layout.RULES, **lower_sums.RULES}
+_VIEWS = ("reshape", "permute", "windows")
+_PRODUCTS = ("dot", "conv", "conv_kernel_grad")
 
 # Each operation copies its operands' steps, so a limit keeps lowering linear in the graph.
 _LONGEST_FORMULA = 48
@@ -35,6 +37,20 @@ def lower(graph: Graph, *, fused: bool) -> Program:
     return Program(builder.block)
 
 
+def _count_uses(graph: Graph) -> collections.Counter[Var]:
+    """How often each value's elements are asked for. More than once means in memory.
+
+    Counts pass back through views. A value is then stored in the layout of the kernel that makes
+    it, and can become that kernel's epilogue.
+    """
+    uses = collections.Counter(graph.outputs)
+    for equation in reversed(graph.equations):
+        name = equation.primitive.name
+        count = uses[equation.outputs[0]] if name in _VIEWS else 2 if name in _PRODUCTS else 1
+        uses.update(dict.fromkeys(equation.inputs, count))
+    return uses
+
+
 class _Lowering:
     """Lowers one graph into one block."""
 
@@ -42,8 +58,7 @@ class _Lowering:
         self.builder = builder
         self.graph = graph
         self.fused = fused
-        self.uses = collections.Counter(var for each in graph.equations for var in set(each.inputs))
-        self.uses.update(graph.outputs)
+        self.uses = _count_uses(graph)
 
     def run(self, inputs: Sequence[Formula], targets: Sequence[Buffer]) -> None:
         builder, graph = self.builder, self.graph
@@ -141,7 +156,7 @@ class _Lowering:
     def _start_loop(
         self, equation: Equation, operands: list[Formula], carried: int
     ) -> tuple[BlockBuilder, list[Formula], list[Carry]]:
-        """The builder of a loop's body, its constants and first carries, and the carries' buffers."""
+        """The builder of a loop's body, its constants and carries, and the carries' buffers."""
         builder, count = self.builder, equation.params["consts"]
         inputs = [builder.reusable(operand) for operand in operands[:count]]
         body = BlockBuilder(builder, {buffer_of(x) for x in inputs if x.view is not None})

@@ -158,7 +158,8 @@ class _Group:
         wanted = threads * min(4, math.ceil(cycles / threads / _AMPLE_CYCLES)) if threads > 1 else 1
         if len(self.kernels) > 1:
             wanted = max(wanted, max(kernel.bytes for kernel in self.kernels) // _CACHED_BYTES)
-        most = min(map(_most_chunks, self.kernels))
+        share = cycles // (2 * len(self.kernels))
+        most = min(_most_chunks(kernel) for kernel in self.kernels if kernel.cycles >= share)
         chunks = max(threads, min(wanted, most) // threads * threads)
         size = math.ceil(self.units / chunks)
         if size > 8 * _VECTOR:

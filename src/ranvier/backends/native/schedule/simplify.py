@@ -6,7 +6,7 @@ from typing import Any
 
 from ranvier.core import dtypes, passes, tracing
 from ranvier.core import primitives as p
-from ranvier.core.graph import Equation, Graph
+from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.primitive import Primitive
 from ranvier.core.primitives import control
 from ranvier.core.primitives.elementwise import Elementwise
@@ -23,14 +23,17 @@ _COMBINES = frozenset(
 )
 
 
+def has_kernel(primitive: Primitive) -> bool:
+    """Whether the compiler generates code for `primitive`, given real operands."""
+    return isinstance(primitive, Elementwise) or primitive.name in _MOVES | _COMBINES
+
+
 def runs_on_host(equation: Equation) -> bool:
     """Whether NumPy computes `equation`: it has complex numbers, or no kernel."""
-    primitive = equation.primitive
-    if primitive.name in _CONTROL:
+    if equation.primitive.name in _CONTROL:
         return False
-    has_kernel = isinstance(primitive, Elementwise) or primitive.name in _MOVES | _COMBINES
-    values = equation.inputs + equation.outputs
-    return not has_kernel or any(dtypes.is_complex(var.spec.dtype) for var in values)
+    is_complex = any(dtypes.is_complex(v.spec.dtype) for v in equation.inputs + equation.outputs)
+    return is_complex or not has_kernel(equation.primitive)
 
 
 def simplify(graph: Graph) -> Graph:
@@ -41,11 +44,29 @@ def simplify(graph: Graph) -> Graph:
 
 def _rewrite(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
     values = dict(zip(graph.inputs, inputs, strict=True))
+    transposed = _wanted_transposed(graph)
     for equation in graph.equations:
+        operands = [values[var] for var in equation.inputs]
         with tracing.replaying(equation):
-            results = _rewrite_one(equation, [values[var] for var in equation.inputs])
+            if equation.primitive is p.dot and equation.outputs[0] in transposed:
+                # The same products in the same order, made in the layout that their user wants.
+                swapped = [p.matrix_transpose(operand) for operand in reversed(operands)]
+                results = [p.matrix_transpose(*_rewrite_one(equation, swapped))]
+            else:
+                results = _rewrite_one(equation, operands)
         values.update(zip(equation.outputs, results, strict=True))
     return [values[var] for var in graph.outputs]
+
+
+def _wanted_transposed(graph: Graph) -> set[Var]:
+    """The real values whose every use is to move their second-to-last axis to the end."""
+    wanted: set[Var] = set()
+    plain = set(graph.outputs)
+    for equation in graph.equations:
+        axes = equation.params["axes"] if equation.primitive is p.permute else ()
+        is_wanted = axes[-1:] == (len(axes) - 2,) and not runs_on_host(equation)
+        (wanted if is_wanted else plain).update(equation.inputs)
+    return wanted - plain
 
 
 def _rewrite_one(equation: Equation, operands: list[Tensor]) -> list[Tensor]:

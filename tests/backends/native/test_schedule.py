@@ -1,0 +1,131 @@
+"""What each stage of the compiler makes of a graph."""
+
+import numpy as np
+import pytest
+
+import ranvier as rv
+from ranvier.backends.native.emit.driver import ProgramCode
+from ranvier.backends.native.schedule import schedule
+from ranvier.backends.native.schedule.kernel import Kernel
+from ranvier.backends.native.schedule.program import Loop, Region, walk
+from ranvier.backends.native.schedule.simplify import simplify
+from ranvier.backends.native.schedule.views import dense
+from ranvier.backends.native.target import make_target
+
+
+def graph_of(fn, *shapes, dtype=rv.float32):
+    return rv.make_graph(fn)(*[rv.Spec(shape, dtype) for shape in shapes])
+
+
+def kernels(block):
+    return [str(each) for each in walk(block) if isinstance(each, Kernel)]
+
+
+def names(graph):
+    return [equation.primitive.name for equation in graph.equations]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_views_reshape_exactly_when_numpy_needs_no_copy(seed):
+    random = np.random.default_rng(seed)
+    shape = tuple(random.choice([1, 2, 3, 4], 4).tolist())
+    order = random.permutation(4).tolist()
+    array = np.arange(np.prod(shape), dtype=np.int8).reshape(shape).transpose(order)
+    view = dense(None, shape).reindex(array.shape, [(axis, 1) for axis in order])
+    cut = int(random.integers(5))
+    new = (int(np.prod(array.shape[:cut])), 1, int(np.prod(array.shape[cut:])))
+    expected, reshaped = array.reshape(new), view.reshape(array.shape, new)
+    assert (reshaped is not None) == np.shares_memory(expected, array)
+    if reshaped is not None:
+        assert reshaped.strides == tuple(np.array(expected.strides) * (np.array(new) > 1))
+
+
+def test_simplify_inlines_calls_and_merges_repeats():
+    graph = graph_of(lambda x: rv.remat(rv.exp)(x) + rv.exp(rv.stop_gradient(x)), (3,))
+    assert names(simplify(graph)) == ["exp", "add"]
+
+
+def test_simplify_rounds_half_types_after_every_primitive():
+    graph = graph_of(lambda x: x * x + x, (3,), dtype=rv.bfloat16)
+    assert names(simplify(graph)) == ["convert", "mul", "convert", "convert", "add", "convert"]
+
+
+def test_views_and_elementwise_chains_cost_no_kernel():
+    program = schedule(graph_of(lambda x: rv.exp(x.T[::2] * 2).reshape((-1, 1, 5)), (5, 8)), 1)
+    assert kernels(program.body) == ["float32[4, 5] mul exp"]
+
+
+def test_bias_and_activation_are_a_products_epilogue():
+    graph = graph_of(lambda x, w, b: rv.tanh(x @ w.T + b), (7, 20), (33, 20), (33,))
+    assert kernels(schedule(graph, 1).body) == ["float32[7, 33] dot[20] add tanh"]
+    assert len(kernels(schedule(graph, 1, fused=False).body)) > 3
+
+
+def test_convolution_reads_its_windows_in_place():
+    program = schedule(graph_of(rv.conv, (2, 9, 9, 4), (3, 3, 4, 8)), 1)
+    assert kernels(program.body) == ["float32[2, 7, 7, 8] dot[3, 12]"]
+    assert program.arena_size <= 64
+
+
+def test_a_loop_updates_its_weights_in_place():
+    def descend(w, xs):
+        def step(w, x):
+            return w - 0.1 * rv.grad(lambda w: rv.sum(rv.tanh(x @ w)))(w), None
+
+        return rv.scan(step, w, xs)[0]
+
+    (loop,) = [
+        each
+        for each in schedule(graph_of(descend, (20, 30), (5, 8, 20)), 1).body
+        if isinstance(each, Loop)
+    ]
+    assert [carry.next.storage for carry in loop.carries] == [loop.carries[0].current]
+    assert kernels(loop.body)[-1] == "float32[20, 30] dot[8] mul sub"
+
+
+def test_a_loop_that_swaps_its_carries_copies_one():
+    def swap(a, b):
+        return rv.scan(lambda pair, _: ((pair[1], pair[0] + 1), None), (a, b), rv.arange(3))[0]
+
+    first, second = rv.jit(swap, backend="native")(np.zeros(40), np.full(40, 10.0))
+    assert (first.tolist(), second.tolist()) == ([11.0] * 40, [2.0] * 40)
+
+
+def test_attention_is_one_region_whose_scores_never_fill_memory():
+    def attention(q, k, v):
+        return rv.nn.activations.softmax(q @ k.mT) @ v
+
+    program = schedule(graph_of(attention, *[(64, 128, 32)] * 3), 2)
+    assert [type(each) for each in program.body] == [Region]
+    assert program.arena_size < 64 * 128 * 128 * 4 / 4
+
+
+def test_small_kernels_stay_on_one_thread():
+    program = schedule(graph_of(lambda x, w: rv.tanh(x @ w), (25, 100), (100, 30)), 8)
+    assert [type(each) for each in program.body] == [Kernel]
+
+
+def chain(depth):
+    def layers(x, w):
+        for _ in range(depth):
+            x = rv.tanh(x @ w)
+        return x
+
+    return schedule(graph_of(layers, (8, 32), (32, 32)), 1)
+
+
+def test_depth_costs_neither_memory_nor_kernel_code():
+    shallow, deep = chain(3), chain(60)
+    assert deep.arena_size == shallow.arena_size
+    assert str(ProgramCode(deep, make_target(None, 1)).module).count("define internal") == 2
+
+
+def test_profile_names_each_kernel_and_its_layer():
+    model = rv.nn.Input("x") >> rv.nn.Dense(48, activation="tanh", name="hidden")
+    x = np.ones((16, 32), np.float32)
+    profile = rv.jit(model.build()[1], backend="native").profile(model.init(x), x)
+    (row,) = profile
+    assert (row.layer, row.runs, row.flops) == ("hidden", 1, 16 * 48 * (2 * 32 + 2))
+    assert row.bytes == 4 * (16 * 32 + 32 * 48 + 48 + 16 * 48)
+    assert row.seconds > 0
+    assert "dot[32] add tanh" in str(profile)
