@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from ranvier import data
 from ranvier.train.events import Handler, Listener, Rank, at_epoch_end
 from ranvier.train.feeds import Source, feed_for
 from ranvier.train.state import State
@@ -24,6 +25,11 @@ class Validation(Handler):
     name: str
 
     rank = Rank.VALIDATION
+
+    def __post_init__(self) -> None:
+        # Opening reads nothing, and refuses what is no source now and not an epoch from now.
+        if not callable(self.batches) and not isinstance(self.batches, data.Batches):
+            data.open_epoch(self.batches, 0).close()
 
     def attach(self, run: Run) -> Iterable[Listener]:
         feed = feed_for(self.batches)
