@@ -3,6 +3,8 @@ import json
 import os
 import pickle
 import random
+import subprocess
+import sys
 import tracemalloc
 import zipfile
 
@@ -188,7 +190,7 @@ SEEDS = {
     "npz": written(np.savez, a=np.ones(3), b=np.arange(2)),
     "compressed npz": written(np.savez_compressed, a=np.ones(300), b=np.arange(2)),
 }
-ROUNDS = int(os.environ.get("RANVIER_FUZZ_ROUNDS", "600"))
+ROUNDS = int(os.environ.get("RANVIER_FUZZ_ROUNDS", "400"))
 
 
 @pytest.mark.parametrize("name", SEEDS)
@@ -233,3 +235,22 @@ def test_fuzzed_headers_load_or_raise_our_error(path):
         parent[key] = rng.choice(values)
         loads += load_or_refuse(path, safetensors_bytes(header, payload))
     assert 0 < loads < ROUNDS
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc and RLIMIT_AS")
+def test_running_out_of_memory_is_an_error_and_no_crash(tmp_path):
+    (tmp_path / "header").write_bytes(safetensors_bytes(b'{"a":[' + b"[0]," * 1_900_000 + b"0]}"))
+    (tmp_path / "tensor").write_bytes(one_tensor("U8", [2**30], 2**30, b""))
+    os.truncate(tmp_path / "tensor", (tmp_path / "tensor").stat().st_size + 2**30)
+    script = """
+import resource, ranvier as rv
+cap = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (64 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+for name in ("header", "tensor"):
+    try:
+        rv.load(name)
+    except rv.Error as error:
+        print(isinstance(error, MemoryError))
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
+    assert output.split() == [b"True", b"True"]

@@ -3,7 +3,7 @@
 import math
 import reprlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,7 @@ def _brief(value: Any) -> str:
     return f"{text} ({len(value):,} items)" if is_long else text
 
 
-def _show(rows: list[tuple[str, ...]] | list[tuple[str, str]]) -> None:
+def _show(rows: Sequence[tuple[str, ...]]) -> None:
     """Print aligned columns as plain text: names are never wrapped, cut or read as markup."""
     encoding = sys.stdout.encoding or "utf-8"
     cells = [

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ranvier.core import tree
+from ranvier.core import dtypes, tree
 from ranvier.core.errors import DTypeError, ShapeError
-from ranvier.storage.arrays import DTYPES
 
 _Array = NDArray[Any]
 
@@ -40,7 +39,7 @@ def collate(examples: Sequence[Any], indices: Sequence[int], where: str) -> Any:
 
 def check_numeric(array: _Array, where: str) -> None:
     """Refuse an array that could not become a tensor."""
-    if array.dtype.kind not in "biu" and array.dtype.name not in DTYPES:
+    if array.dtype not in dtypes.KINDS and array.dtype.newbyteorder("=") not in dtypes.KINDS:
         example = f", such as {str(array.flat[0])[:60]!r}" if array.size else ""
         held = "text" if array.dtype.kind in "SUT" else f"values of dtype {array.dtype}"
         raise DTypeError(

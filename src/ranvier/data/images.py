@@ -133,7 +133,7 @@ def _images_below(folder: Path, above: set[str]) -> Iterator[Path]:
 
 
 def _read(path: Path, size: tuple[int, int]) -> NDArray[np.float32]:
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     Image.init()
     formats = [name for name in (*_FORMATS, "HEIF") if name in Image.OPEN]
@@ -144,7 +144,7 @@ def _read(path: Path, size: tuple[int, int]) -> NDArray[np.float32]:
         except MemoryError:
             raise
         except Exception as error:  # Decoders raise many kinds, SyntaxError among them.
-            known = not isinstance(error, Image.UnidentifiedImageError)
+            known = not isinstance(error, UnidentifiedImageError)
             cause = str(error).rstrip(".") if known else "its contents are in no known format"
             raise FormatError(
                 f"Cannot read the image {quoted(path)}: {cause}. Replace, convert or delete it."

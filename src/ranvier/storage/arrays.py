@@ -11,14 +11,6 @@ from ranvier.core.tensor import Tensor
 
 Array = NDArray[Any]
 
-SAFETENSORS_DTYPES: dict[str, dtypes.DType] = {
-    "BOOL": dtypes.bool_,
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    "BF16": dtypes.bfloat16,
-    "C64": dtypes.complex64,
-}
 DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
 
 

@@ -12,12 +12,14 @@ from ranvier.core import tree
 # Loaded lazily, so their classes may not exist yet. No other name in a file causes an import.
 _OWN_PACKAGES = ("ranvier.nn", "ranvier.optim", "ranvier.train")
 
+_lookup: Any = optree.register_pytree_node.get  # Its stubs lack the form that lists every class.
+
 
 def field_names(cls: type) -> tuple[str, ...] | None:
     """The fields of a named tuple or registered dataclass, and None for any other class."""
     if issubclass(cls, tuple):
         return getattr(cls, "_fields", None)
-    if dataclasses.is_dataclass(cls) and cls in _registered():
+    if dataclasses.is_dataclass(cls) and _lookup(cls, namespace=tree.NAMESPACE):
         return tuple(field.name for field in dataclasses.fields(cls))
     return None
 
@@ -57,9 +59,10 @@ def rebuild(cls: type, fields: dict[str, Any]) -> Any:
     return instance
 
 
-def _registered() -> Iterable[type]:
-    return optree.register_pytree_node.get(namespace=tree.NAMESPACE)  # type: ignore[attr-defined,no-any-return]
+def _registered() -> list[type]:
+    return list(_lookup(namespace=tree.NAMESPACE))
 
 
 def _subclasses(cls: type) -> list[type]:
-    return [sub for child in type.__subclasses__(cls) for sub in (child, *_subclasses(child))]
+    children: list[type] = type.__subclasses__(cls)
+    return [sub for child in children for sub in (child, *_subclasses(child))]

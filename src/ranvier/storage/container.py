@@ -2,15 +2,14 @@
 
 import hashlib
 import json
-import os
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from ranvier.core.errors import FormatError
-from ranvier.storage import limits
-from ranvier.storage.arrays import SAFETENSORS_DTYPES, Array, canonical
+from ranvier.storage import limits, safetensors_files
+from ranvier.storage.arrays import Array, canonical
 from ranvier.storage.encoding import canonical_json
 from ranvier.storage.errors import DamagedFileError, StrPath, quoted
 
@@ -46,20 +45,9 @@ def serialize(path: StrPath, kind: str, tree: Any, arrays: dict[str, Array]) -> 
 
 def parse(path: StrPath, file: BinaryIO) -> tuple[Document | None, dict[str, Array]]:
     """The verified document of a safetensors file (None for a foreign one), and its arrays."""
-    from safetensors import safe_open
-
-    _check_header(path, file)
-    with safe_open(os.fspath(path), framework="numpy") as tensors:
-        metadata = tensors.metadata() or {}
-        fields = _fields(path, metadata)
-        names = tensors.keys()
-        for name in names:
-            if (dtype := tensors.get_slice(name).get_dtype()) not in SAFETENSORS_DTYPES:
-                raise FormatError(
-                    f"The tensor {name!r} in {quoted(path)} has the dtype {dtype}, which Ranvier "
-                    "lacks. Use a copy of the file in float32, float16 or bfloat16."
-                )
-        arrays = {name: tensors.get_tensor(name) for name in names}
+    metadata, entries = safetensors_files.read_header(path, file)
+    fields = _fields(path, metadata)
+    arrays = safetensors_files.read_arrays(path, file, entries)
     document = None
     if fields is not None:
         if fields["checksum"] != _checksum(
@@ -68,18 +56,6 @@ def parse(path: StrPath, file: BinaryIO) -> tuple[Document | None, dict[str, Arr
             raise DamagedFileError.of(path, "its checksum shows that it changed after it was saved")
         document = Document(fields["version"], str(fields["kind"]), fields["tree"])
     return document, {name: canonical(array) for name, array in arrays.items()}
-
-
-def _check_header(path: StrPath, file: BinaryIO) -> None:
-    """Apply the limits first: the library's parser aborts the process if it runs out of memory."""
-    claimed = int.from_bytes(file.read(8), "little")
-    available = os.fstat(file.fileno()).st_size - 8
-    if claimed > available:
-        raise DamagedFileError.of(
-            path, f"its header claims {claimed:,} bytes but only {available:,} follow"
-        )
-    limits.check_header_size(path, claimed)
-    limits.check_json(path, file.read(claimed))
 
 
 def _fields(path: StrPath, metadata: dict[str, str]) -> dict[str, Any] | None:

@@ -35,8 +35,8 @@ def check_json(path: StrPath, text: bytes) -> None:
     marks = marks[~(is_quote | np.logical_xor.accumulate(is_quote))]
     opens = (marks == ord("[")) | (marks == ord("{"))
     closes = (marks == ord("]")) | (marks == ord("}"))
-    values, closed = len(marks) - np.count_nonzero(closes), np.count_nonzero(closes)
-    if max(values, closed) > JSON_VALUES:
+    closed = np.count_nonzero(closes)
+    if max(len(marks) - closed, closed) > JSON_VALUES:
         raise FormatError(
             f"The JSON of {quoted(path)} has more values than the limit of {JSON_VALUES:,}. "
             f"{_USE_TENSORS}"
