@@ -86,13 +86,17 @@ class Pointer:
             self.function.effect(f"store {value.lane(0)}, {self}, align 1")
         elif stride == 1 and count == value.lanes:
             self.function.effect(f"store {value}, {self}, align 1")
+        elif stride == 1:
+            # Two overlapping stores. A masked one would stall any load of the bytes that follow.
+            part = lanes_for(count + 1) // 2
+            for first in sorted({0, count - part}):
+                self.at(first, value.dtype).store(shuffle(value, value, range(first, first + part)))
         elif not 0 < stride <= SHUFFLED_STRIDE:
             for lane in range(count):
                 self.at(lane * stride, value.dtype).store(value.lane(lane))
         else:
             width = lanes_for(value.lanes * stride)
-            if stride > 1:
-                value = shuffle(value, value, [lane // stride for lane in range(width)])
+            value = shuffle(value, value, [lane // stride for lane in range(width)])
             mask = self._mask(count, stride, width)
             name = f"llvm.masked.store.{type_suffix(value.dtype, width)}.p0"
             self.function.module.declare("void", name, [value.type, "ptr", mask.type])
