@@ -1,0 +1,45 @@
+"""Writing a model as an ONNX file."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ranvier import storage
+from ranvier.core.errors import DTypeError, MissingExtraError
+from ranvier.export.inference import Inference
+from ranvier.nn import Model, Weights
+from ranvier.nn.programs import specs_of
+from ranvier.storage.errors import StrPath
+
+
+def to_onnx(
+    path: StrPath,
+    model: Model,
+    weights: Weights,
+    example: Any,
+    *,
+    batched: Iterable[str] | None = None,
+) -> None:
+    """Write the model's inference, with its weights, as an ONNX file (extra `onnx`).
+
+    `example` is what `predict` would take, or specs. Inputs keep their names, dtypes and layout.
+    Their first axis is dynamic, and the others have the example's sizes. If only some inputs have
+    the batch axis, name those in `batched`; with `batched=()` every size is fixed. One output is
+    named "output", and a dict's are named by their keys. Users' layers export like any other.
+
+    >>> import onnxruntime
+    >>> model = nn.Input("x") >> nn.Dense(2, "softmax")
+    >>> example = np.zeros((1, 3), np.float32)
+    >>> rv.export.to_onnx("model.onnx", model, model.init(example), example)
+    >>> session = onnxruntime.InferenceSession("model.onnx")
+    >>> session.run(["output"], {"x": np.zeros((5, 3), np.float32)})[0].shape
+    (5, 2)
+    """
+    try:
+        from ranvier.export.assembly import assemble
+    except ImportError as error:
+        raise MissingExtraError.of("export.to_onnx", "onnx") from error
+    if not (isinstance(model, Model) and isinstance(weights, Weights)):
+        given = ", ".join(type(value).__name__ for value in (path, model, weights))
+        raise DTypeError(f"to_onnx takes (path, model, weights, example), not ({given}, ...).")
+    inference = Inference(model, weights, specs_of(model.plan, example), batched)
+    storage.write_atomically(path, assemble(inference).SerializeToString())
