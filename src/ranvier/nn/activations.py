@@ -6,9 +6,9 @@ at the kink is stated here, and a NaN passes through.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from ranvier import ops
+from ranvier.core.conversion import TensorLike
 from ranvier.core.errors import DTypeError, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.nn._precision import floating, widened
@@ -46,7 +46,7 @@ SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805
 
 
-def linear(x: Any) -> Tensor:
+def linear(x: TensorLike) -> Tensor:
     """`x`, unchanged.
 
     >>> nn.activations.linear([-1.0, 2.0]).tolist()
@@ -55,7 +55,7 @@ def linear(x: Any) -> Tensor:
     return ops.asarray(x)
 
 
-def relu(x: Any) -> Tensor:
+def relu(x: TensorLike) -> Tensor:
     """`max(x, 0)`. The gradient at 0 is 0.
 
     >>> nn.activations.relu([-1.0, 2.0]).tolist()
@@ -65,7 +65,7 @@ def relu(x: Any) -> Tensor:
     return ops.where(x <= 0, 0, x)
 
 
-def relu6(x: Any) -> Tensor:
+def relu6(x: TensorLike) -> Tensor:
     """`x` held between 0 and 6. The gradient at both ends is 0.
 
     >>> nn.activations.relu6([-1.0, 2.0, 7.0]).tolist()
@@ -74,7 +74,7 @@ def relu6(x: Any) -> Tensor:
     return _clamp(ops.asarray(x), 0, 6)
 
 
-def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, else `negative_slope * x`. Keras's default slope is 0.2.
 
     >>> nn.activations.leaky_relu([-1.0, 2.0], negative_slope=0.5).tolist()
@@ -84,7 +84,7 @@ def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
     return ops.where(x > 0, x, x * negative_slope)
 
 
-def elu(x: Any, alpha: float = 1.0) -> Tensor:
+def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`.
 
     >>> nn.activations.elu([-100.0, 2.0]).tolist()
@@ -96,7 +96,7 @@ def elu(x: Any, alpha: float = 1.0) -> Tensor:
     return ops.where(positive, x, ops.expm1(ops.where(positive, 0, x)) * alpha)
 
 
-def celu(x: Any, alpha: float = 1.0) -> Tensor:
+def celu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`: ELU with a continuous slope.
 
     >>> nn.activations.celu([-100.0, 2.0], alpha=0.5).tolist()
@@ -107,7 +107,7 @@ def celu(x: Any, alpha: float = 1.0) -> Tensor:
     return ops.where(positive, x, ops.expm1(ops.where(positive, 0, x) / alpha) * alpha)
 
 
-def selu(x: Any) -> Tensor:
+def selu(x: TensorLike) -> Tensor:
     """ELU, scaled so that it keeps a mean of 0 and a variance of 1.
 
     >>> round(nn.activations.selu(1.0).item(), 4)
@@ -116,7 +116,7 @@ def selu(x: Any) -> Tensor:
     return elu(x, SELU_ALPHA) * SELU_SCALE
 
 
-def exp(x: Any) -> Tensor:
+def exp(x: TensorLike) -> Tensor:
     """`e ** x`.
 
     >>> nn.activations.exp(0.0).item()
@@ -125,7 +125,7 @@ def exp(x: Any) -> Tensor:
     return ops.exp(floating(x))
 
 
-def tanh(x: Any) -> Tensor:
+def tanh(x: TensorLike) -> Tensor:
     """The hyperbolic tangent.
 
     >>> nn.activations.tanh([0.0, 50.0]).tolist()
@@ -134,7 +134,7 @@ def tanh(x: Any) -> Tensor:
     return ops.tanh(floating(x))
 
 
-def sigmoid(x: Any) -> Tensor:
+def sigmoid(x: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`.
 
     >>> nn.activations.sigmoid(0.0).item()
@@ -143,7 +143,7 @@ def sigmoid(x: Any) -> Tensor:
     return ops.sigmoid(floating(x))
 
 
-def silu(x: Any) -> Tensor:
+def silu(x: TensorLike) -> Tensor:
     """`x * sigmoid(x)`, also known as swish.
 
     >>> nn.activations.silu([0.0, 50.0]).tolist()
@@ -153,7 +153,7 @@ def silu(x: Any) -> Tensor:
     return x * ops.sigmoid(x)
 
 
-def gelu(x: Any, approximate: bool = False) -> Tensor:
+def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function of `x`; `approximate` gives the tanh form.
 
     >>> round(nn.activations.gelu(1.0).item(), 4)
@@ -168,7 +168,7 @@ def gelu(x: Any, approximate: bool = False) -> Tensor:
     return x * ops.sigmoid(held * (1 + held * held * 0.044715) * math.sqrt(8 / math.pi))
 
 
-def softplus(x: Any) -> Tensor:
+def softplus(x: TensorLike) -> Tensor:
     """`log(1 + exp(x))`, without overflow.
 
     >>> nn.activations.softplus(1000.0).item()
@@ -179,7 +179,7 @@ def softplus(x: Any) -> Tensor:
     return ops.where(positive, x, 0) + ops.log1p(ops.exp(ops.where(positive, -x, x)))
 
 
-def log_sigmoid(x: Any) -> Tensor:
+def log_sigmoid(x: TensorLike) -> Tensor:
     """`log(sigmoid(x))`, without underflow.
 
     >>> nn.activations.log_sigmoid(-1000.0).item()
@@ -188,7 +188,7 @@ def log_sigmoid(x: Any) -> Tensor:
     return -softplus(-floating(x))
 
 
-def mish(x: Any) -> Tensor:
+def mish(x: TensorLike) -> Tensor:
     """`x * tanh(softplus(x))`.
 
     >>> round(nn.activations.mish(1.0).item(), 4)
@@ -198,7 +198,7 @@ def mish(x: Any) -> Tensor:
     return x * ops.tanh(softplus(x))
 
 
-def softsign(x: Any) -> Tensor:
+def softsign(x: TensorLike) -> Tensor:
     """`x / (1 + |x|)`.
 
     >>> nn.activations.softsign([-1.0, 3.0]).tolist()
@@ -208,7 +208,7 @@ def softsign(x: Any) -> Tensor:
     return x / (1 + ops.abs(x))
 
 
-def hard_tanh(x: Any) -> Tensor:
+def hard_tanh(x: TensorLike) -> Tensor:
     """`x` held between -1 and 1. The gradient at both ends is 0.
 
     >>> nn.activations.hard_tanh([-3.0, 0.5]).tolist()
@@ -217,7 +217,7 @@ def hard_tanh(x: Any) -> Tensor:
     return _clamp(ops.asarray(x), -1, 1)
 
 
-def hard_sigmoid(x: Any) -> Tensor:
+def hard_sigmoid(x: TensorLike) -> Tensor:
     """`x / 6 + 1 / 2`, held between 0 and 1.
 
     >>> nn.activations.hard_sigmoid([-4.0, 0.0, 3.0]).tolist()
@@ -226,7 +226,7 @@ def hard_sigmoid(x: Any) -> Tensor:
     return relu6(floating(x) + 3) / 6
 
 
-def hard_silu(x: Any) -> Tensor:
+def hard_silu(x: TensorLike) -> Tensor:
     """`x * hard_sigmoid(x)`, also known as hard swish.
 
     >>> nn.activations.hard_silu([1.5, 4.0]).tolist()
@@ -236,7 +236,7 @@ def hard_silu(x: Any) -> Tensor:
     return x * hard_sigmoid(x)
 
 
-def softmax(x: Any, axis: int | tuple[int, ...] = -1) -> Tensor:
+def softmax(x: TensorLike, axis: int | tuple[int, ...] = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `axis`. Half types are computed in float32.
 
     >>> nn.activations.softmax([1000.0, 1000.0]).tolist()
@@ -248,7 +248,7 @@ def softmax(x: Any, axis: int | tuple[int, ...] = -1) -> Tensor:
     return ops.astype(powers * (1 / ops.sum(powers, axis=axis, keepdims=True)), x.dtype)
 
 
-def log_softmax(x: Any, axis: int | tuple[int, ...] = -1) -> Tensor:
+def log_softmax(x: TensorLike, axis: int | tuple[int, ...] = -1) -> Tensor:
     """`log(softmax(x))`, without underflow. Half types are computed in float32.
 
     >>> nn.activations.log_softmax([0.0, 1000.0]).tolist()

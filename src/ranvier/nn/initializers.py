@@ -258,32 +258,62 @@ def variance_scaling(
 
 
 def lecun_uniform() -> Initializer:
-    """Uniform, with variance `1 / fan_in`."""
+    """Uniform, with variance `1 / fan_in`.
+
+    >>> kernel = nn.initializers.lecun_uniform()(rv.random.key(0), (10, 990))
+    >>> round(rv.var(kernel).item(), 2)
+    0.1
+    """
     return variance_scaling(1.0, "fan_in", "uniform")
 
 
 def lecun_normal() -> Initializer:
-    """Truncated normal, with variance `1 / fan_in`."""
+    """Truncated normal, with variance `1 / fan_in`.
+
+    >>> kernel = nn.initializers.lecun_normal()(rv.random.key(0), (10, 990))
+    >>> round(rv.var(kernel).item(), 2)
+    0.1
+    """
     return variance_scaling(1.0, "fan_in")
 
 
 def glorot_uniform() -> Initializer:
-    """Uniform, with variance `2 / (fan_in + fan_out)`. The default for kernels."""
+    """Uniform, with variance `2 / (fan_in + fan_out)`. The default for kernels.
+
+    >>> kernel = nn.initializers.glorot_uniform()(rv.random.key(0), (10, 990))
+    >>> round(rv.var(kernel).item(), 3)
+    0.002
+    """
     return variance_scaling(1.0, "fan_avg", "uniform")
 
 
 def glorot_normal() -> Initializer:
-    """Truncated normal, with variance `2 / (fan_in + fan_out)`."""
+    """Truncated normal, with variance `2 / (fan_in + fan_out)`.
+
+    >>> kernel = nn.initializers.glorot_normal()(rv.random.key(0), (10, 990))
+    >>> round(rv.var(kernel).item(), 3)
+    0.002
+    """
     return variance_scaling(1.0, "fan_avg")
 
 
 def he_uniform() -> Initializer:
-    """Uniform, with variance `2 / fan_in`."""
+    """Uniform, with variance `2 / fan_in`.
+
+    >>> kernel = nn.initializers.he_uniform()(rv.random.key(0), (10, 990))
+    >>> round(rv.var(kernel).item(), 2)
+    0.2
+    """
     return variance_scaling(2.0, "fan_in", "uniform")
 
 
 def he_normal() -> Initializer:
-    """Truncated normal, with variance `2 / fan_in`."""
+    """Truncated normal, with variance `2 / fan_in`.
+
+    >>> kernel = nn.initializers.he_normal()(rv.random.key(0), (10, 990))
+    >>> round(rv.var(kernel).item(), 2)
+    0.2
+    """
     return variance_scaling(2.0, "fan_in")
 
 
@@ -331,4 +361,5 @@ def get(initializer: str | Callable[..., Any]) -> Callable[..., Tensor]:
             "An initializer is a name such as 'he_normal', or a function of (key, shape, dtype), "
             f"but got {initializer!r}. For a constant, pass initializers.full(value)."
         )
-    return initializer() if initializer in BY_NAME.values() else initializer
+    init: Callable[..., Any] = initializer
+    return init() if init in BY_NAME.values() else init

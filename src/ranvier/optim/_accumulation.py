@@ -1,6 +1,6 @@
 """Gradient accumulation: several small batches that act as one big one."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
@@ -8,7 +8,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import _moments as moments
 from ranvier.optim._schedules import Schedule, ScheduleLike, as_schedule
-from ranvier.optim._settings import TUNABLE, whole
+from ranvier.optim._settings import TUNABLE, Settings, whole
 from ranvier.optim._transform import (
     Context,
     Transform,
@@ -20,7 +20,6 @@ from ranvier.optim._transform import (
 from ranvier.transforms import cond
 
 
-@dataclass(frozen=True, repr=False)
 class MultiSteps(Transform):
     """Gather `every_k_schedule` gradients, then update once with `opt`. Updates are 0 in between.
 
@@ -38,14 +37,16 @@ class MultiSteps(Transform):
     """
 
     opt: Transform = field(metadata=TUNABLE)
-    every_k_schedule: ScheduleLike = field(metadata=TUNABLE)
-    use_grad_mean: bool = True
+    every_k_schedule: Schedule = field(metadata=TUNABLE)
+    use_grad_mean: bool
 
-    def __post_init__(self) -> None:
-        every = self.every_k_schedule
-        every = every if callable(every) else whole("every_k_schedule", every, least=1)
-        object.__setattr__(self, "opt", as_transform(self.opt))
-        object.__setattr__(self, "every_k_schedule", as_schedule("every_k_schedule", every))
+    def __init__(
+        self, opt: Transform, every_k_schedule: ScheduleLike, use_grad_mean: bool = True
+    ) -> None:
+        if not callable(every_k_schedule):
+            every_k_schedule = whole("every_k_schedule", every_k_schedule, least=1)
+        every = as_schedule("every_k_schedule", every_k_schedule)
+        Settings.__init__(self, as_transform(opt), every, bool(use_grad_mean))
 
     def _init(self, params: Tree) -> Tree:
         return self._emptied(params, self.opt._init(params), new_count())
@@ -70,7 +71,6 @@ class MultiSteps(Transform):
         def wait(memory: Tree) -> tuple[Tree, Tree]:
             return tree.map(ops.zeros_like, memory["sum"]), memory
 
-        assert isinstance(self.every_k_schedule, Schedule)
         due = memory["gathered"] >= self.every_k_schedule._at(memory["count"])
         result: tuple[Tree, Tree] = cond(due, emit, wait, memory)
         return result

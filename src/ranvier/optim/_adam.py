@@ -1,6 +1,5 @@
 """Adam and its relatives: a mean of the gradients over the root of a mean of squares."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ranvier import ops
@@ -12,7 +11,6 @@ from ranvier.optim._settings import constant, fraction
 from ranvier.optim._transform import Context, Scalar, Transform, map_leaves, new_count, scaled
 
 
-@dataclass(frozen=True, repr=False)
 class _TwoMoments(Transform):
     b1: float
     b2: float
@@ -63,7 +61,6 @@ class _TwoMoments(Transform):
         return tree.map(root, scaled(memory["nu"], 1 / memory["nu_mass"]))
 
 
-@dataclass(frozen=True, repr=False)
 class ScaleByAdam(_TwoMoments):
     mu_dtype: dtypes.DType | None
 
@@ -78,7 +75,6 @@ class ScaleByAdam(_TwoMoments):
         return memory | {"mu": moments.stored(memory["mu"], self.mu_dtype)}
 
 
-@dataclass(frozen=True, repr=False)
 class ScaleByBelief(_TwoMoments):
     def _next_nu(self, nu: Tree, grads: Tree, mu: Tree) -> Tree:
         surprises = map_leaves(lambda grad, mean: moments.squarable(grad - mean), grads, mu)
@@ -89,7 +85,6 @@ class ScaleByBelief(_TwoMoments):
         return map_leaves(ops.divide, self._unbiased_mean(grads, memory), self._roots(memory, 0.0))
 
 
-@dataclass(frozen=True, repr=False)
 class ScaleByYogi(_TwoMoments):
     initial_accumulator_value: float
 
@@ -107,7 +102,6 @@ class ScaleByYogi(_TwoMoments):
         return map_leaves(step, grads, nu)
 
 
-@dataclass(frozen=True, repr=False)
 class ScaleByRadam(_TwoMoments):
     threshold: float
 
@@ -144,6 +138,11 @@ def scale_by_adam(
     """`mean / (sqrt(square + eps_root) + eps)`, from unbiased running means of the gradients.
 
     `b1` and `b2` are the decays of the mean and the mean square. The mean is kept in `mu_dtype`.
+
+    >>> transform, grads = optim.scale_by_adam(), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [1.0, -1.0]
     """
     kept = moments.storage_dtype("mu_dtype", mu_dtype)
     return ScaleByAdam(*_checked(b1, b2, eps, eps_root), bool(nesterov), kept)
@@ -157,7 +156,13 @@ def scale_by_belief(
     *,
     nesterov: bool = False,
 ) -> Transform:
-    """As `scale_by_adam`, but what is squared is each gradient's distance from the mean."""
+    """As `scale_by_adam`, but what is squared is each gradient's distance from the mean.
+
+    >>> transform, grads = optim.scale_by_belief(), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [1.111, -1.111]
+    """
     return ScaleByBelief(*_checked(b1, b2, eps, eps_root), bool(nesterov))
 
 
@@ -168,7 +173,13 @@ def scale_by_yogi(
     eps_root: float = 0.0,
     initial_accumulator_value: float = 1e-6,
 ) -> Transform:
-    """As `scale_by_adam`, but the mean square moves by `(1 - b2) * gradient ** 2`, up or down."""
+    """As `scale_by_adam`, but the mean square moves by `(1 - b2) * gradient ** 2`, up or down.
+
+    >>> transform, grads = optim.scale_by_yogi(), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [1.0, -1.0]
+    """
     start = constant("initial_accumulator_value", initial_accumulator_value, least=0)
     return ScaleByYogi(*_checked(b1, b2, eps, eps_root), False, start)
 
@@ -185,6 +196,11 @@ def scale_by_radam(
     """As `scale_by_adam`, damped while the mean square rests on few gradients.
 
     Until it rests on `threshold` of them, the update is the mean alone.
+
+    >>> transform, grads = optim.scale_by_radam(), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [3.0, -4.0]
     """
     least = constant("threshold", threshold)
     return ScaleByRadam(*_checked(b1, b2, eps, eps_root), bool(nesterov), least)

@@ -1,6 +1,6 @@
 """Transforms in sequence."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
@@ -8,7 +8,6 @@ from ranvier.optim._settings import TUNABLE
 from ranvier.optim._transform import Context, Transform, as_transform
 
 
-@dataclass(frozen=True, repr=False)
 class Chain(Transform):
     parts: tuple[Transform, ...] = field(metadata=TUNABLE)
 

@@ -1,7 +1,7 @@
 """Applying a transform to some of the parameters."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +17,6 @@ MaskLike: TypeAlias = Tree | Callable[[Tree], Tree]
 _Choices: TypeAlias = tuple[tuple[Path, bool], ...]
 
 
-@dataclass(frozen=True, repr=False)
 class Masked(Transform):
     inner: Transform = field(metadata=TUNABLE)
     mask: _Choices | Callable[[Tree], Tree]

@@ -1,6 +1,5 @@
 """Transforms that smooth gradients over time."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ranvier import ops
@@ -12,7 +11,6 @@ from ranvier.optim._settings import constant, fraction
 from ranvier.optim._transform import Context, Transform, map_leaves, scaled
 
 
-@dataclass(frozen=True, repr=False)
 class Trace(Transform):
     decay: float
     nesterov: bool
@@ -31,7 +29,6 @@ class Trace(Transform):
         return updates, {"trace": moments.stored(traces, self.accumulator_dtype)}
 
 
-@dataclass(frozen=True, repr=False)
 class Ema(Transform):
     decay: float
     debias: bool
@@ -50,7 +47,13 @@ class Ema(Transform):
 
 
 def trace(decay: float, nesterov: bool = False, accumulator_dtype: Any = None) -> Transform:
-    """Momentum: `trace = gradient + decay * trace`. With `nesterov`, look one step ahead."""
+    """Momentum: `trace = gradient + decay * trace`. With `nesterov`, look one step ahead.
+
+    >>> transform, grads = optim.trace(0.5, nesterov=True), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [4.5, -6.0]
+    """
     kept = moments.storage_dtype("accumulator_dtype", accumulator_dtype)
     return Trace(constant("decay", decay, least=0), bool(nesterov), kept)
 

@@ -1,6 +1,6 @@
 """Transforms that limit or reshape gradients by their size."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
@@ -10,7 +10,6 @@ from ranvier.optim._settings import TUNABLE, Number, constant, number, run_time
 from ranvier.optim._transform import Context, Scalar, Transform, map_leaves, scaled
 
 
-@dataclass(frozen=True, repr=False)
 class Clip(Transform):
     max_delta: Number = field(metadata=TUNABLE)
 
@@ -20,7 +19,6 @@ class Clip(Transform):
         return tree.map(lambda grad: ops.clip(grad, low(grad), high(grad)), grads), memory
 
 
-@dataclass(frozen=True, repr=False)
 class ClipByGlobalNorm(Transform):
     max_norm: Number = field(metadata=TUNABLE)
 
@@ -31,7 +29,6 @@ class ClipByGlobalNorm(Transform):
         return scaled(grads, factor), memory
 
 
-@dataclass(frozen=True, repr=False)
 class ScaleByTrustRatio(Transform):
     min_norm: float
     trust_coefficient: float
@@ -47,7 +44,6 @@ class ScaleByTrustRatio(Transform):
         return map_leaves(rescale, grads, context.require_params("The trust ratio")), memory
 
 
-@dataclass(frozen=True, repr=False)
 class Centralize(Transform):
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
         def center(grad: Tensor) -> Tensor:
@@ -106,6 +102,11 @@ def scale_by_trust_ratio(
     """Scale each leaf by `trust_coefficient * |parameter| / (|update| + eps)`.
 
     Both norms are at least `min_norm`. Where either is 0, the update is left as it is.
+
+    >>> transform, grads = optim.scale_by_trust_ratio(), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads), params=rv.ones(2))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [0.849, -1.131]
     """
     return ScaleByTrustRatio(
         constant("min_norm", min_norm, least=0),

@@ -39,6 +39,11 @@ def noisy_sgd(
     """Gradient descent with noise of variance `eta / t ** gamma` (Neelakantan et al., 2015).
 
     `key` is a seed or an `rv.random` key.
+
+    >>> optimizer, grads = optim.noisy_sgd(0.5, key=0), rv.asarray([3.0, -4.0])
+    >>> updates, _ = optimizer.update(grads, optimizer.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [-1.51, 2.039]
     """
     return chain(add_noise(eta, gamma, key), scale_by_learning_rate(learning_rate))
 
@@ -46,7 +51,13 @@ def noisy_sgd(
 def adagrad(
     learning_rate: ScheduleLike, initial_accumulator_value: float = 0.1, eps: float = 1e-7
 ) -> Transform:
-    """AdaGrad (Duchi et al., 2011): steps shrink with the sum of all squared gradients so far."""
+    """AdaGrad (Duchi et al., 2011): steps shrink with the sum of all squared gradients so far.
+
+    >>> optimizer, grads = optim.adagrad(0.5), rv.asarray([3.0, -4.0])
+    >>> updates, _ = optimizer.update(grads, optimizer.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [-0.497, 0.498]
+    """
     return chain(
         scale_by_rss(initial_accumulator_value, eps), scale_by_learning_rate(learning_rate)
     )
@@ -66,6 +77,11 @@ def rmsprop(
     """RMSprop (Tieleman and Hinton, 2012): gradients over their running root mean square.
 
     `centered` divides by their running deviation instead. `eps_in_sqrt=False` is PyTorch's form.
+
+    >>> optimizer, grads = optim.rmsprop(0.5, decay=0.75), rv.asarray([3.0, -4.0])
+    >>> updates, _ = optimizer.update(grads, optimizer.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [-1.0, 1.0]
     """
     normalize = scale_by_stddev if centered else scale_by_rms
     return chain(
@@ -112,6 +128,11 @@ def adamw(
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), where `mask` is True.
 
     Each step takes `learning_rate * weight_decay` of a parameter. PyTorch's default decay is 0.01.
+
+    >>> optimizer, grads = optim.adamw(0.5, weight_decay=0.1), rv.asarray([3.0, -4.0])
+    >>> updates, _ = optimizer.update(grads, optimizer.init(grads), params=rv.ones(2))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [-0.55, 0.45]
     """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
@@ -131,7 +152,13 @@ def adabelief(
     *,
     nesterov: bool = False,
 ) -> Transform:
-    """AdaBelief (Zhuang et al., 2020): Adam, with long steps where gradients are as expected."""
+    """AdaBelief (Zhuang et al., 2020): Adam, with long steps where gradients are as expected.
+
+    >>> optimizer, grads = optim.adabelief(0.5), rv.asarray([3.0, -4.0])
+    >>> updates, _ = optimizer.update(grads, optimizer.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [-0.556, 0.556]
+    """
     return chain(
         scale_by_belief(b1, b2, eps, eps_root, nesterov=nesterov),
         identity()
@@ -150,7 +177,13 @@ def lamb(
     weight_decay: ScheduleLike = 0.0,
     mask: MaskLike = None,
 ) -> Transform:
-    """LAMB (You et al., 2020): AdamW, with each leaf's step in proportion to its norm."""
+    """LAMB (You et al., 2020): AdamW, with each leaf's step in proportion to its norm.
+
+    >>> optimizer, grads = optim.lamb(0.5), rv.asarray([3.0, -4.0])
+    >>> updates, _ = optimizer.update(grads, optimizer.init(grads), params=rv.ones(2))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [-0.5, 0.5]
+    """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root),
         add_decayed_weights(weight_decay, mask),
@@ -169,7 +202,13 @@ def radam(
     *,
     nesterov: bool = False,
 ) -> Transform:
-    """Rectified Adam (Liu et al., 2020): Adam that warms itself up."""
+    """Rectified Adam (Liu et al., 2020): Adam that warms itself up.
+
+    >>> optimizer, grads = optim.radam(0.5), rv.asarray([3.0, -4.0])
+    >>> updates, _ = optimizer.update(grads, optimizer.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [-1.5, 2.0]
+    """
     return chain(
         scale_by_radam(b1, b2, eps, eps_root, threshold, nesterov=nesterov),
         scale_by_learning_rate(learning_rate),
@@ -179,7 +218,13 @@ def radam(
 def yogi(
     learning_rate: ScheduleLike, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-3
 ) -> Transform:
-    """Yogi (Zaheer et al., 2018): Adam, with a step size that grows back more slowly."""
+    """Yogi (Zaheer et al., 2018): Adam, with a step size that grows back more slowly.
+
+    >>> optimizer, grads = optim.yogi(0.5), rv.asarray([3.0, -4.0])
+    >>> updates, _ = optimizer.update(grads, optimizer.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [-0.5, 0.5]
+    """
     return chain(scale_by_yogi(b1, b2, eps), scale_by_learning_rate(learning_rate))
 
 

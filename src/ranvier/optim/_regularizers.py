@@ -1,7 +1,7 @@
 """Transforms that add something to the gradients."""
 
 import numbers
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
@@ -15,7 +15,6 @@ from ranvier.optim._settings import TUNABLE, Number, number, run_time
 from ranvier.optim._transform import Context, Transform, map_leaves, new_count, scaled
 
 
-@dataclass(frozen=True, repr=False)
 class AddDecayedWeights(Transform):
     weight_decay: Schedule = field(metadata=TUNABLE)
 
@@ -31,7 +30,6 @@ class AddDecayedWeights(Transform):
         return map_leaves(ops.add, grads, pull), {"count": count + 1}
 
 
-@dataclass(frozen=True, repr=False)
 class AddNoise(Transform):
     eta: Number = field(metadata=TUNABLE)
     gamma: Number = field(metadata=TUNABLE)
@@ -69,6 +67,11 @@ def add_noise(eta: Number, gamma: Number, key: int | Tensor = 0) -> Transform:
     """Add normal noise of variance `eta / t ** gamma` at update `t`, counting from 1.
 
     `key` is a seed or an `rv.random` key.
+
+    >>> transform, grads = optim.add_noise(0.01, 0.55, key=0), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [3.02, -4.077]
     """
     words = ops.random.key(int(key)) if isinstance(key, numbers.Integral) else key
     if not (isinstance(words, Tensor) and words.shape == (2,) and words.dtype == dtypes.uint32):

@@ -1,7 +1,5 @@
 """Transforms that divide each gradient by its own recent size."""
 
-from dataclasses import dataclass
-
 from ranvier import ops
 from ranvier.core import tree
 from ranvier.core.tensor import Tensor
@@ -11,7 +9,6 @@ from ranvier.optim._settings import constant, fraction
 from ranvier.optim._transform import Context, Transform, map_leaves, scaled
 
 
-@dataclass(frozen=True, repr=False)
 class ScaleByRms(Transform):
     decay: float
     eps: float
@@ -43,7 +40,6 @@ class ScaleByRms(Transform):
         return map_leaves(lambda g, square: divide(g, square, self.eps), grads, squares), memory
 
 
-@dataclass(frozen=True, repr=False)
 class ScaleByRss(Transform):
     initial_accumulator_value: float
     eps: float
@@ -83,6 +79,11 @@ def scale_by_rms(
     """Divide by the root of a running mean of squares, which starts at `initial_scale`.
 
     `eps` is added under the root, or with `eps_in_sqrt=False` after it, as in PyTorch.
+
+    >>> transform, grads = optim.scale_by_rms(0.75), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [2.0, -2.0]
     """
     return _scale_by_rms(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=False)
 
@@ -94,12 +95,24 @@ def scale_by_stddev(
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
 ) -> Transform:
-    """As `scale_by_rms`, with the running variance in place of the mean of squares."""
+    """As `scale_by_rms`, with the running variance in place of the mean of squares.
+
+    >>> transform, grads = optim.scale_by_stddev(0.5), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [2.0, -2.0]
+    """
     return _scale_by_rms(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=True)
 
 
 def scale_by_rss(initial_accumulator_value: float = 0.1, eps: float = 1e-7) -> Transform:
-    """Divide by the root of `eps` plus the sum of all squares so far."""
+    """Divide by the root of `eps` plus the sum of all squares so far.
+
+    >>> transform, grads = optim.scale_by_rss(16.0), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [0.6, -0.707]
+    """
     start = constant("initial_accumulator_value", initial_accumulator_value, least=0)
     return ScaleByRss(start, constant("eps", eps, least=0))
 

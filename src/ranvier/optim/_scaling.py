@@ -1,6 +1,6 @@
 """Transforms that multiply gradients by one number."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
@@ -9,13 +9,11 @@ from ranvier.optim._settings import TUNABLE, Number, number, run_time
 from ranvier.optim._transform import Context, Transform, new_count, scaled
 
 
-@dataclass(frozen=True, repr=False)
 class Identity(Transform):
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
         return grads, memory
 
 
-@dataclass(frozen=True, repr=False)
 class Scale(Transform):
     step_size: Number = field(metadata=TUNABLE)
 
@@ -23,7 +21,6 @@ class Scale(Transform):
         return scaled(grads, run_time(self.step_size)), memory
 
 
-@dataclass(frozen=True, repr=False)
 class ScaleBySchedule(Transform):
     schedule: Schedule = field(metadata=TUNABLE)
 
@@ -39,7 +36,6 @@ class ScaleBySchedule(Transform):
         return self.schedule._at(count)
 
 
-@dataclass(frozen=True, repr=False)
 class ScaleByLearningRate(ScaleBySchedule):
     flip_sign: bool
 
@@ -53,7 +49,13 @@ class ScaleByLearningRate(ScaleBySchedule):
 
 
 def identity() -> Transform:
-    """Leave gradients as they are."""
+    """Leave gradients as they are.
+
+    >>> transform, grads = optim.identity(), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [3.0, -4.0]
+    """
     return Identity()
 
 
@@ -68,7 +70,13 @@ def scale(step_size: Number) -> Transform:
 
 
 def scale_by_schedule(step_size_fn: ScheduleLike) -> Transform:
-    """Multiply by a schedule's value at the number of updates so far."""
+    """Multiply by a schedule's value at the number of updates so far.
+
+    >>> transform, grads = optim.scale_by_schedule(lambda count: 2 + count), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [6.0, -8.0]
+    """
     return ScaleBySchedule(as_schedule("step_size_fn", step_size_fn))
 
 
@@ -76,5 +84,10 @@ def scale_by_learning_rate(learning_rate: ScheduleLike, *, flip_sign: bool = Tru
     """Multiply by minus a number or schedule, so that updates go downhill.
 
     This is the rate that `learning_rate` reads and that `scale_learning_rate` changes.
+
+    >>> transform, grads = optim.scale_by_learning_rate(0.5), rv.asarray([3.0, -4.0])
+    >>> updates, _ = transform.update(grads, transform.init(grads))
+    >>> [round(x, 3) for x in updates.tolist()]
+    [-1.5, 2.0]
     """
     return ScaleByLearningRate(as_schedule("learning_rate", learning_rate, 0), bool(flip_sign))

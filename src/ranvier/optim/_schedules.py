@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeAlias
 
 from ranvier import ops
@@ -22,7 +22,6 @@ from ranvier.optim._settings import (
 )
 
 
-@dataclass(frozen=True, repr=False)
 class Schedule(Settings, ABC):
     """A built-in schedule. Calling it with a count of updates, or a tensor of them, gives float32.
 
@@ -45,7 +44,6 @@ class Schedule(Settings, ABC):
 ScheduleLike: TypeAlias = Number | Callable[[Tensor], Any]
 
 
-@dataclass(frozen=True, repr=False)
 class Constant(Schedule):
     value: Number = field(metadata=TUNABLE)
 
@@ -53,7 +51,6 @@ class Constant(Schedule):
         return run_time(self.value)
 
 
-@dataclass(frozen=True, repr=False)
 class Function(Schedule):
     function: Callable[[Tensor], Any]
 
@@ -64,7 +61,6 @@ class Function(Schedule):
         return value
 
 
-@dataclass(frozen=True, repr=False)
 class Polynomial(Schedule):
     init_value: Number = field(metadata=TUNABLE)
     end_value: Number = field(metadata=TUNABLE)
@@ -77,7 +73,6 @@ class Polynomial(Schedule):
         return _between(self.end_value, self.init_value, _power(left, self.power))
 
 
-@dataclass(frozen=True, repr=False)
 class Exponential(Schedule):
     init_value: Number = field(metadata=TUNABLE)
     transition_steps: Number = field(metadata=TUNABLE)
@@ -98,7 +93,6 @@ class Exponential(Schedule):
         return ops.where(past_end, self.end_value, value)
 
 
-@dataclass(frozen=True, repr=False)
 class Cosine(Schedule):
     init_value: Number = field(metadata=TUNABLE)
     end_value: Number = field(metadata=TUNABLE)
@@ -110,7 +104,6 @@ class Cosine(Schedule):
         return _between(self.end_value, self.init_value, _power(left, self.exponent))
 
 
-@dataclass(frozen=True, repr=False)
 class Joined(Schedule):
     schedules: tuple[Schedule, ...] = field(metadata=TUNABLE)
     boundaries: tuple[Number, ...] = field(metadata=TUNABLE)

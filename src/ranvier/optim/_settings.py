@@ -9,7 +9,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import numpy as np
 
@@ -24,9 +24,30 @@ Number: TypeAlias = float | Tensor
 TUNABLE = {"tunable": True}
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Settings:
-    """A frozen value that compares by its fields."""
+    """Each subclass is a frozen dataclass that compares by its fields.
+
+    The methods are written once here: generating them for every class would slow `import`.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = cls.__doc__ or cls.__name__  # Or `dataclass` works out a signature for it.
+        dataclasses.dataclass(init=False, repr=False, eq=False)(cls)
+
+    def __init__(self, *values: Any) -> None:
+        vars(self).update(zip(self.__dataclass_fields__, values, strict=True))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(f"Cannot set {name!r}: make a new optimizer instead.")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *vars(self).values()))
 
     def structure(self) -> Self:
         """A hashable copy without the run-time numbers, equal wherever the update graphs are."""
@@ -34,8 +55,7 @@ class Settings:
 
     def describe(self) -> dict[str, Any]:
         """Every setting, as JSON data that is the same in every process. Functions go by name."""
-        settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {"name": type(self).__name__} | {key: _plain(x) for key, x in settings.items()}
+        return {"name": type(self).__name__} | {key: _plain(x) for key, x in vars(self).items()}
 
     def __repr__(self) -> str:
         return _text(self.describe())
@@ -60,7 +80,9 @@ class Settings:
             return None if value is None else change(value)
 
         names = [field.name for field in dataclasses.fields(self) if field.metadata]
-        return dataclasses.replace(self, **{name: visit(getattr(self, name)) for name in names})
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **{name: visit(vars(self)[name]) for name in names})
+        return changed
 
 
 def run_time(value: Number) -> Tensor:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from ranvier import ops
@@ -31,12 +30,12 @@ class Context(NamedTuple):
         return self.params
 
 
-@dataclass(frozen=True, repr=False)
 class Transform(Settings, ABC):
     """A rule that turns gradients into updates. Every optimizer is one.
 
     It is a frozen value: equal settings compare and hash equal. Its state is a plain tree of
-    tensors. Half-precision parameters get float32 moments and updates.
+    tensors. Half-precision parameters get float32 moments and updates. To write your own, use
+    `GradientTransformation`.
 
     >>> optimizer = optim.sgd(0.5)
     >>> params = {"w": rv.asarray([1.0, 2.0])}
@@ -97,7 +96,6 @@ class Transform(Settings, ABC):
         return ShapeError(f"This state is from another optimizer than {self!r}. Call its init.")
 
 
-@dataclass(frozen=True, repr=False)
 class GradientTransformation(Transform):
     """Your own transform, from `init(params)` and `update(grads, state, params)` functions.
 
@@ -113,9 +111,12 @@ class GradientTransformation(Transform):
     init_fn: Callable[[Tree], Tree]
     update_fn: Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
 
-    def __post_init__(self) -> None:
-        if not (callable(self.init_fn) and callable(self.update_fn)):
+    def __init__(
+        self, init: Callable[[Tree], Tree], update: Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+    ) -> None:
+        if not (callable(init) and callable(update)):
             raise DTypeError("GradientTransformation takes two functions: init and update.")
+        Settings.__init__(self, init, update)
 
     def _init(self, params: Tree) -> Tree:
         return self.init_fn(params)
