@@ -59,6 +59,11 @@ def test_a_polars_column_of_arrays_goes_on_its_own():
 
 @libraries
 def test_empty_frames(library):
-    for frame in library.DataFrame(), library.DataFrame({"a": np.zeros(0)}):
-        with pytest.raises(rv.Error, match=r"no columns|no examples"):
+    for frame in library.DataFrame(), library.DataFrame({"a": np.zeros(0, str)}):
+        with pytest.raises(rv.Error, match="no examples"):
             data.batches(frame, 2)
+
+
+def test_a_frame_with_rows_but_no_columns():
+    with pytest.raises(rv.Error, match="no columns"):
+        data.batches(pd.DataFrame({"a": [1]})[[]], 2)

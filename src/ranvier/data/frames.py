@@ -20,6 +20,8 @@ def library_of(value: object) -> str | None:
 
 def to_array(frame: Any, where: str) -> NDArray[Any]:
     """A frame as `(rows, columns)` in its columns' common dtype, or a series as `(rows,)`."""
+    if not len(frame):  # Its columns may have no dtype yet, which is not the trouble.
+        return np.empty(0)
     is_pandas = library_of(frame) == "pandas"
     if not hasattr(frame, "get_columns") and not (is_pandas and frame.ndim == 2):
         return _column(frame, is_pandas, where)
@@ -60,7 +62,7 @@ def _refuse_rows(bad: NDArray[np.bool_], what: str, name: str) -> None:
 def _not_numbers(array: NDArray[Any], dtype: str, name: str) -> DTypeError:
     # In a column of numbers that was read as text, show the entry that spoiled it.
     row = next((row for row, value in enumerate(array) if not _reads_as_number(value)), 0)
-    example = f", such as {str(array[row])[:60]!r} at position {row}" if len(array) else ""
+    example = f", such as {str(array[row])[:60]!r} at position {row}"
     return DTypeError(
         f"Batches need numbers, but {name} holds {dtype}{example}. Convert it to numbers (for "
         "categories, their codes or one-hot columns) or leave it out."
