@@ -142,6 +142,14 @@ def test_a_state_file_keeps_the_carry_and_is_repeatable(tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
+def test_a_history_whose_figures_come_and_go_is_kept(tmp_path):
+    loop = COUNTER.on("epoch_started", train.State.halt_epoch, once=2)
+    loop = loop.on("epoch_completed", lambda s: s.replace(metrics={"b": 0.1, "a": -0.0}), every=3)
+    state = quietly(loop.checkpoint(tmp_path), [1], epochs=6)
+    assert len({tuple(row) for row in state.history}) == 3
+    assert repr(train.load_state(tmp_path).history) == repr(state.history)
+
+
 def test_the_wrong_path_or_file_is_an_error(tmp_path):
     with pytest.raises(FileNotFoundError, match="no checkpoint"):
         train.load_state(tmp_path)

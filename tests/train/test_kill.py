@@ -12,7 +12,7 @@ import pytest
 
 from ranvier import train
 from tests.train.killable import logged_loop
-from tests.train.loops import digest, full_batches, quietly
+from tests.train.loops import COUNTER, digest, full_batches, quietly
 
 RANDOM_KILLS = int(os.environ.get("RANVIER_TEST_KILLS", "2"))
 ROOT = Path(__file__).parents[2]
@@ -53,6 +53,38 @@ def test_a_killed_run_ends_with_the_bits_and_the_log_of_an_unbroken_one(tmp_path
     assert sorted(os.listdir(folder)) == sorted(os.listdir(unbroken))
     for name in os.listdir(folder):
         assert (folder / name).read_bytes() == (unbroken / name).read_bytes(), name
+
+
+FORKING = """
+import os, signal, sys, time
+from tests.train.loops import COUNTER
+
+def fork(state):
+    for number in (signal.SIGTERM, None):
+        ready, told = os.pipe()
+        if not (child := os.fork()):
+            os.write(told, b".")
+            sys.stdin.read()
+            os._exit(0)
+        os.read(ready, 1)
+        if number:
+            time.sleep(0.05)
+            os.kill(child, number)
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+COUNTER.checkpoint(sys.argv[1]).on("epoch_started", fork, once=2).run([1], epochs=2, progress=False)
+"""
+
+
+def test_forked_workers_neither_hold_back_signals_nor_keep_the_lock(tmp_path):
+    command = [sys.executable, "-c", FORKING, str(tmp_path)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process:
+        assert process.wait(120) == -signal.SIGKILL
+        assert int(process.stdout.readline()) == -signal.SIGTERM
+        # The second worker is an orphan now, and lives until its input is closed.
+        assert quietly(COUNTER.checkpoint(tmp_path), [1], epochs=2, resume=True).step == 2
 
 
 def test_sigterm_checkpoints_and_exits_with_its_status(tmp_path):

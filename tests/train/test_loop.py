@@ -46,6 +46,7 @@ BAD = {
     ),
     "holds single examples": lambda: quietly(small_trainer(), (X, Y)),
     "Expected batches, not a int": lambda: COUNTER.validate(3),
+    "nothing to measure": lambda: train.evaluator(MODEL).run(BATCHES, MODEL.init(X)),
     "Cannot make a tensor": lambda: quietly(COUNTER, ["text"]),
     r"must be \(x, y\)": lambda: quietly(small_trainer(), data.batches(X, 4)),
     "Did you mean 'accuracy'": lambda: small_trainer().metric("acuracy"),

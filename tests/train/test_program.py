@@ -133,5 +133,5 @@ def test_memory_levels_off_over_many_different_models():
 
     x = np.zeros((1, 4))
     with rv.use_backend("numpy"):
-        full = objects_after(range(1, 101))
-        assert objects_after(range(101, 131)) <= full
+        full = objects_after(range(1, 151))
+        assert objects_after(range(151, 171)) <= full

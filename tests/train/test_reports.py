@@ -28,6 +28,11 @@ def test_without_a_terminal_each_epoch_is_a_plain_line(capsys):
     assert capsys.readouterr() == ("", "")
 
 
+def test_lines_keep_their_place_among_a_handlers_own(capsys):
+    COUNTER.on("epoch_started", lambda _: print("mine")).run([1], epochs=2)
+    assert capsys.readouterr().out == "mine\nepoch 1/2  loss 1\nmine\nepoch 2/2  loss 1\n"
+
+
 def test_lines_are_written_before_an_error_or_a_yield(capsys):
     with pytest.raises(Crash):
         COUNTER.on("epoch_started", raising(Crash), once=2).run([1], epochs=2)

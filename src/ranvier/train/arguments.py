@@ -1,19 +1,10 @@
 """Checks of the options that loops take."""
 
 import numbers
-import operator
 from typing import Any
 
 from ranvier.core.errors import ArgumentError, DTypeError
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    """`value` as an int, which must be `least` or more."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise DTypeError(f"{name} must be a whole number, not {value!r}.")
-    if operator.index(value) < least:
-        raise ArgumentError(f"{name} must be at least {least}, not {value}.")
-    return operator.index(value)
+from ranvier.data.checks import whole_number
 
 
 def optional_count(name: str, value: Any, least: int = 1) -> int | None:

@@ -93,9 +93,13 @@ def check_fit(found: Flat, wanted: Flat, complaint: str) -> None:
 
     Leaves are tensors or specs.
     """
-    have, want = ([getattr(x, "spec", x) for x in leaves] for leaves, _ in (found, wanted))
+    have, want = _specs(found[0]), _specs(wanted[0])
     if found[1] != wanted[1] or have != want:
         raise ShapeError(f"{complaint}\n{_differences(wanted[1], want, found[1], have)}")
+
+
+def _specs(leaves: Sequence[Tensor | Spec]) -> list[Spec]:
+    return [leaf if isinstance(leaf, Spec) else leaf.spec for leaf in leaves]
 
 
 def _differences(

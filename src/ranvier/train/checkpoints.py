@@ -94,7 +94,7 @@ def _progress(state: State) -> str:
     return repr((state.step, state.iteration, state.history))  # As text, so that NaN equals NaN.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class Checkpointing(Handler):
     """Saves the state at each epoch's end, and every so many steps."""
 

@@ -26,7 +26,7 @@ def of_data(source: Source, prefix: str) -> dict[str, Any]:
     """The settings of a source of batches. Of a lazy one, nothing is known without spending it."""
     if isinstance(source, data.Batches):
         facts: Mapping[str, Any] = {"kind": "data.batches", **source.identity()}
-    elif isinstance(source, list | tuple | range):
+    elif isinstance(source, list | tuple):
         contents = [describe(flatten_batch(batch)[0]).digest for batch in source]
         facts = {"kind": "list", "length": len(source), "contents": describe(contents).digest}
     else:

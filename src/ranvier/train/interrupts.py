@@ -1,11 +1,16 @@
 """Holding back Ctrl-C and SIGTERM until the loop is between two steps."""
 
+import os
 import signal
 import threading
 from types import FrameType
+from typing import Any
 
 # A program that has put its own handler on a signal keeps it.
-_DEFAULT_HANDLERS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_DEFAULT_HANDLERS: dict[int, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
 
 Interrupt = KeyboardInterrupt | SystemExit
 
@@ -15,7 +20,8 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.pending: Interrupt | None = None
-        self._taken: list[signal.Signals] = []
+        self._taken: list[int] = []
+        self._process = os.getpid()
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -44,4 +50,8 @@ class Interrupts:
             raise self.pending
 
     def _receive(self, number: int, _frame: FrameType | None) -> None:
+        if os.getpid() != self._process:
+            # A worker that was forked during the run has no loop to wait for, and must stop now.
+            signal.signal(number, _DEFAULT_HANDLERS[number])
+            signal.raise_signal(number)
         self.defer(KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number))

@@ -25,7 +25,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _EVENT_FILES = "events.out.tfevents.{}.ranvier"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class CsvLog(Handler):
     """A CSV file with a row for each epoch."""
 
@@ -64,7 +64,7 @@ def _as_text(name: str) -> str:
     return f"'{name}" if name.startswith(_FORMULA_STARTS) else name
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class TensorBoardLog(Handler):
     """A TensorBoard event file with a point for each metric and epoch."""
 

@@ -10,9 +10,10 @@ from ranvier.core import dtypes, tracing
 from ranvier.core.dtypes import DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, TraceError, unknown_name
 from ranvier.core.profile import Profile
+from ranvier.data.checks import whole_number
 from ranvier.nn import Model
 from ranvier.storage.errors import StrPath
-from ranvier.train.arguments import non_negative, optional_count, require_callable, whole_number
+from ranvier.train.arguments import non_negative, optional_count, require_callable
 from ranvier.train.checkpoints import Checkpointing
 from ranvier.train.events import EVENTS, Callback, Handler, Listener, UserHandler
 from ranvier.train.feeds import Source
@@ -94,8 +95,8 @@ class Loop:
         require_callable("A handler", handler, "of the state")
         if when is not None:
             require_callable("when", when, "of the state")
-        every = whole_number("every", every, 1)
-        once = int(once) or None if isinstance(once, bool) else optional_count("once", once)
+        every = whole_number("option every", every, 1)
+        once = int(once) or None if isinstance(once, bool) else optional_count("option once", once)
         if once is not None and every != 1:
             raise ArgumentError("Give a handler every= or once=, but not both.")
         return self._with(UserHandler(Listener(event, handler, every, once, when, built_in=False)))
@@ -172,7 +173,7 @@ class Loop:
         The newest `keep` checkpoints stay (all, with None), and so does that of the epoch in which
         the figure `best` was best. Run with `resume=True` to go on from them.
         """
-        counts = optional_count("every", every), optional_count("keep", keep)
+        counts = optional_count("option every", every), optional_count("option keep", keep)
         monitor = None if best is None else Monitor(best, mode)
         return self._with(Checkpointing(as_path(folder), *counts, monitor))
 
@@ -267,7 +268,9 @@ class Loop:
         return _loop(self._recipe._replace(handlers=(*self._recipe.handlers, handler)))
 
     def _checked(self, options: Options) -> Options:
-        _, handlers, origin, _ = self._recipe
+        program, handlers, origin, _ = self._recipe
+        if not program.task.modes() and not program.watches:
+            raise ArgumentError("The evaluator has nothing to measure. Give it a loss or a metric.")
         if tracing.is_tracing():
             raise TraceError("A loop compiles its own step, and cannot run inside jit or grad.")
         if options.resume and options.overwrite:
@@ -281,8 +284,8 @@ class Loop:
                 "weights by from_state(state.replace(weights=weights))."
             )
         return options._replace(
-            epochs=optional_count("epochs", options.epochs, 0),
-            iterations=optional_count("iterations", options.iterations),
+            epochs=optional_count("number of epochs", options.epochs, 0),
+            iterations=optional_count("number of iterations", options.iterations),
         )
 
 

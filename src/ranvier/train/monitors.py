@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ranvier.train.runner import Run
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class Monitor:
     """A figure to watch, which way is better, and how much it must move to count."""
 
@@ -79,7 +79,7 @@ def _unknown_figure(name: str, known: Iterable[str]) -> ArgumentError:
     return error
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class _Patient(Handler):
     """Counts the epochs since a figure last improved, in a record in the state's memory."""
 
@@ -119,7 +119,7 @@ class _Patient(Handler):
         return bool(self._record(state).get("waited", 0) >= max(self.patience, 1))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class EarlyStop(_Patient):
     """Halts the run when a figure has not improved for `patience` epochs."""
 
@@ -181,7 +181,7 @@ def _bits(value: Tree) -> list[bytes]:
     return [np.asarray(leaf).tobytes() for leaf in tree.leaves(value)]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class ReduceOnPlateau(_Patient):
     """Scales the learning rate down when a figure has not improved for `patience` epochs."""
 

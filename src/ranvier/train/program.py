@@ -23,7 +23,7 @@ from ranvier.nn.description import describe
 from ranvier.train import carry as carries
 from ranvier.train.feeds import Layout
 from ranvier.train.placement import Placement
-from ranvier.train.tally import Means, Tally, Watch
+from ranvier.train.tally import Tally, Watch
 from ranvier.train.task import StepFunction, Task, init_and_step_keys
 
 #: The number of the first step, the place of its first row in the order, and how many to take.
@@ -32,7 +32,7 @@ _KEY = Spec((2,), dtypes.uint32)
 
 # Traces made of Ranvier's own code alone, for any equal loop to use. Their keys settle all that is
 # in them, so none is ever stale, and they hold no weights, data or functions of a user's.
-_shared: BoundedCache[Hashable, TracedStep] = BoundedCache(64)
+_shared: BoundedCache[Hashable, TracedStep] = BoundedCache(32)
 
 
 class Call(NamedTuple):
@@ -78,6 +78,8 @@ class Program:
 class TracedStep:
     """One trace of a step function, and the calls compiled from it."""
 
+    #: The leaves of the carry that a step changes. Frozen weights, say, are never copied.
+    moving: list[int]
     tally: Tally
 
     def __init__(
@@ -104,8 +106,6 @@ class TracedStep:
             self.tally = Tally(self._outputs(results), watches, rows)
             return [*(new[0][i] for i in self.moving), *results]
 
-        #: The leaves of the carry that a step changes. Frozen weights, say, are never copied.
-        self.moving: list[int] = []
         self._specs = specs
         self._batch = layout.batch
         self._calls: BoundedCache[Hashable, Call] = BoundedCache(8)
@@ -167,7 +167,7 @@ class TracedStep:
         rows = primitives.gather(order, first_row + done * size + offsets)
         return [primitives.gather(array, rows) for array in arrays]
 
-    def _outputs(self, results: Sequence[Tensor]) -> dict[str, Means | Any]:
+    def _outputs(self, results: Sequence[Tensor]) -> dict[str, Any]:
         return dict(zip(self._names, self._results.unflatten(results), strict=True))
 
 

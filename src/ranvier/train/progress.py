@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_PLAIN_LINES = 30.0
 class Progress(Handler):
     """The display of one run.
 
-    Epochs may take microseconds, so their lines are gathered and written ten times a second.
+    Epochs may take microseconds, so output is flushed, and the bar drawn, ten times a second.
     """
 
     rank = Rank.REPORT
@@ -32,13 +32,13 @@ class Progress(Handler):
         self._of_epochs = "" if epochs is None else f"/{epochs}"
         self._steps_per_epoch = steps_per_epoch
         self._on_terminal = sys.stdout is not None and sys.stdout.isatty()
-        self._lines: list[str] = []
+        self._lines_above_bar: list[str] = []
         self._bar: Bar | None = None
         self._drawn = self._written = time.perf_counter()
         self._longest_epoch = 0
 
     def attach(self, run: Run) -> Iterable[Listener]:
-        self._first_step = self._epoch_step = run.state.step - run.state.iteration
+        self._epoch_step = run.state.step - run.state.iteration
         run.resources.callback(self.hide)
         return at_epoch_end(self._epoch_ended)
 
@@ -50,32 +50,35 @@ class Progress(Handler):
         self._drawn = now
         if self._on_terminal:
             self._draw_bar(state)
-        elif not self._lines and now - self._written >= _SECONDS_BETWEEN_PLAIN_LINES:
-            self._lines.append(f"{self._position(state)}  {_figures(state.metrics)}")
-        self._write_lines()
+        elif now - self._written >= _SECONDS_BETWEEN_PLAIN_LINES:
+            self._write(f"{self._position(state)}  {_figures(state.metrics)}")
+        self._flush()
 
     def hide(self) -> None:
-        """Take the bar away, and write what is left."""
+        """Write what is left, and take the bar away."""
+        self._flush()
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
-        self._write_lines()
 
     def _epoch_ended(self, state: State) -> None:
         self._longest_epoch = max(self._longest_epoch, state.step - self._epoch_step)
         self._epoch_step = state.step
-        self._lines.append(f"epoch {state.epoch}{self._of_epochs}  {_figures(state.metrics)}")
+        self._write(f"epoch {state.epoch}{self._of_epochs}  {_figures(state.metrics)}")
         self.show(state)
 
-    def _write_lines(self) -> None:
-        if not self._lines:
-            return
-        text, self._lines = "\n".join(self._lines), []
+    def _write(self, line: str) -> None:
         self._written = time.perf_counter()
         if self._bar is None:
-            print(text, flush=True)
+            print(f"{line}\n", end="")
         else:
-            self._bar.console.out(text, highlight=False)
+            self._lines_above_bar.append(line)
+
+    def _flush(self) -> None:
+        if self._bar is not None and self._lines_above_bar:
+            self._bar.console.out("\n".join(self._lines_above_bar), highlight=False)
+            self._lines_above_bar.clear()
+        print(end="", flush=True)
 
     def _position(self, state: State) -> str:
         epoch = state.epoch + 1 if state.iteration else max(state.epoch, 1)
@@ -85,13 +88,16 @@ class Progress(Handler):
         per_epoch = self._steps_per_epoch or self._longest_epoch
         total = self._epochs * per_epoch if self._epochs and per_epoch else None
         done = state.epoch * per_epoch + min(state.iteration, per_epoch)
-        text = {"description": self._position(state), "figures": _figures(state.metrics)}
+        position, figures = self._position(state), _figures(state.metrics)
         if self._bar is None:
             self._bar = _new_bar()
-            self._task = self._bar.add_task(total=total, completed=done, start=True, **text)
+            self._task = self._bar.add_task(position, total=total, completed=done, figures=figures)
             self._bar.start()
         else:
-            self._bar.update(self._task, total=total, completed=done, refresh=True, **text)
+            self._bar.update(
+                self._task, description=position, total=total, completed=done, figures=figures
+            )
+            self._bar.refresh()
 
 
 def _new_bar() -> Bar:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Generator, Sequence, Sized
-from typing import Any
 
 from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.train import carry as carries
@@ -212,7 +211,7 @@ class Run:
                 state = self._accepted(result, state)
         self.state = state
 
-    def _accepted(self, new: Any, old: State) -> State:
+    def _accepted(self, new: State, old: State) -> State:
         """What a handler returned, checked and made ready for the next step."""
         if not isinstance(new, State):
             raise DTypeError(
@@ -229,7 +228,9 @@ class Run:
                 "A handler cannot change the shapes or dtypes in the carry, nor what is frozen. "
                 "End this run, and start another on the new weights."
             )
-            carries.check_fit(*((s._leaves, s._structure) for s in (new, old)), complaint)
+            carries.check_fit(
+                (new._leaves, new._structure), (old._leaves, old._structure), complaint
+            )
             new = new._evolve(_leaves=self.placement.resident(new._leaves))
         for key in self._owned:
             if key in old.memory and key not in new.memory:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Mapping
 from typing import Any, NoReturn
+
+import numpy as np
 
 from ranvier import optim
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
@@ -180,7 +183,7 @@ def to_tree(state: State) -> dict[str, Any]:
         "epoch_halted": state._epoch_halted,
         "running": state._running.by_name(),
         "metrics": state.metrics,
-        "history": state.history,
+        "history": _tables(state.history),
         "memory": state.memory,
     }
 
@@ -190,7 +193,12 @@ def from_tree(data: Mapping[str, Any]) -> State:
     counts = {name: data[name] for name in ("step", "epoch", "iteration")}
     if not all(type(count) is int and 0 <= count < 1 << 62 for count in counts.values()):
         raise ValueError("its step, epoch and iteration are not counts")
-    if data["event"] not in ("", *EVENTS) or len(data["history"]) != data["epoch"]:
+    rows = [
+        dict(zip(table["names"], values, strict=True))
+        for table in data["history"]
+        for _epoch, *values in _float_rows(table["rows"])
+    ]
+    if data["event"] not in ("", *EVENTS) or len(rows) != data["epoch"]:
         raise ValueError("its event, epoch and history do not agree")
     return State(data["carry"])._evolve(
         **counts,
@@ -198,10 +206,33 @@ def from_tree(data: Mapping[str, Any]) -> State:
         halted=bool(data["halted"]),
         _running=Running.from_names(data["running"]),
         _metrics=_figures(data["metrics"]),
-        _rows=[_figures(row) for row in data["history"]],
+        _rows=[_figures(row) for row in rows],
         _event=data["event"],
         _epoch_halted=bool(data["epoch_halted"]),
     )
+
+
+def _tables(history: list[dict[str, float]]) -> list[dict[str, Any]]:
+    """A table for each stretch of epochs with the same figures. A row starts with its epoch.
+
+    Every checkpoint holds the whole history, and a table is far cheaper to write than its rows.
+    """
+    tables, first = [], 1
+    for names, stretch in itertools.groupby(history, key=tuple):
+        figures = list(stretch)
+        rows = np.empty((len(figures), 1 + len(names)))
+        rows[:, 0] = np.arange(first, first + len(figures))
+        for column, name in enumerate(names, 1):
+            rows[:, column] = [row[name] for row in figures]
+        tables.append({"names": list(names), "rows": rows})
+        first += len(figures)
+    return tables
+
+
+def _float_rows(table: Any) -> Any:
+    if table.ndim != 2 or not table.size:
+        raise ValueError("its history has an empty table")
+    return table.tolist()
 
 
 def _figures(metrics: Any) -> dict[str, float]:

@@ -11,9 +11,10 @@ from ranvier.core import tree
 from ranvier.core.errors import DTypeError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
+from ranvier.data.checks import whole_number
 from ranvier.nn import metrics
 from ranvier.train import carry as carries
-from ranvier.train.arguments import require_callable, whole_number
+from ranvier.train.arguments import require_callable
 from ranvier.train.tally import Watch
 
 Outputs: TypeAlias = Mapping[str, Any]
@@ -25,7 +26,7 @@ class Task(abc.ABC):
     """What a loop computes. It is immutable."""
 
     def __init__(self, seed: int) -> None:
-        self.seed = whole_number("seed", seed, -(1 << 63))
+        self.seed = whole_number("seed", seed)
 
     @abc.abstractmethod
     def start(self, batch: Tree, weights: Any) -> Tree:

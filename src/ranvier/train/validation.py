@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ranvier.train.runner import Run
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class Validation(Handler):
     """Measures the loop's figures on `batches`, and calls them `{name}_{figure}`."""
 
