@@ -48,6 +48,7 @@ def test_map_takes_the_first_trees_structure():
     [
         (lambda: rv.tree.map(max, {"a": 1}, {"b": 1}), "one structure"),
         (lambda: rv.tree.unflatten(rv.tree.flatten([1, 2])[1], [1]), "2 leaves, but got 1"),
+        (lambda: rv.tree.leaves(Layer(1.0, ["mutable"])), "must be hashable"),
         (lambda: rv.tree.register_dataclass(Pair), "not a dataclass"),
         (lambda: rv.tree.register_dataclass(Layer, static=["nme"]), "no field 'nme'"),
     ],

@@ -94,6 +94,7 @@ MISTAKES = [
         "rv.scan",
     ),
     (lambda: rv.custom_vjp(same)(X), ValueError, "same.defvjp(fwd, bwd)"),
+    (lambda: rv.custom_vjp(same, nondiff_argnums=0), TypeError, "a tuple of positions"),
     (lambda: with_rules(rv.sum, same), ValueError, "a pair (result, residuals)"),
     (lambda: with_rules(lambda x: (x, x), same), ValueError, "fwd's result is float32[3]"),
     (lambda: with_rules(forward, lambda _, c: c), ValueError, "must return a tuple"),

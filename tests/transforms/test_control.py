@@ -163,6 +163,17 @@ def test_the_gradient_of_a_table_is_scattered_once():
     assert "scatter" not in _names(_loops(rv.grad(fn), TABLE, ids)[1])
 
 
+def test_rows_that_nothing_reads_are_not_computed():
+    def step(c, x):
+        return c + x, rv.cond(x > 15, lambda: (rv.sin(x), c), lambda: (x, -c))
+
+    def fn(xs):
+        return rv.scan(step, 1.0, xs)[1][1]
+
+    assert rv.jit(fn)(TABLE).tolist() == [-1, 11, 31]
+    assert "sin" not in str(rv.make_graph(fn)(TABLE))
+
+
 def test_remat_in_a_loop_saves_only_the_carry():
     step = rv.remat(lambda h, x: (rv.sin(rv.sin(rv.sin(h * x))), None))
     forward, _ = _loops(rv.grad(lambda xs: rv.scan(step, 1.0, xs)[0]), TABLE)

@@ -43,6 +43,27 @@ def test_python_control_flow_works_without_jit(backend):
         rv.jit(rv.grad(fn))(2.0)
 
 
+@pytest.mark.parametrize(
+    "read", [float, complex, math.sin, np.sin, np.from_dlpack, rv.Tensor.item, rv.Tensor.tolist]
+)
+def test_a_number_cannot_be_read_apart_from_its_derivative(read):
+    for lossy in (
+        rv.grad(lambda x: x * read(x + 1)),
+        lambda x: rv.jvp(read, (x,), (x,)),
+        rv.grad(lambda x: rv.grad(lambda y: y * read(x * 2))(1.0)),
+    ):
+        with pytest.raises(TypeError, match="lose its derivative"):
+            lossy(1.0)
+
+
+@pytest.mark.parametrize("read", [float, complex, math.sin, rv.Tensor.item, rv.Tensor.tolist])
+def test_a_number_with_no_derivative_can_be_read(read):
+    def harmless(x):
+        return x * x * abs(read(rv.stop_gradient(x) + rv.floor(x) + (x > 0)))
+
+    assert rv.grad(rv.grad(harmless))(1.0).item() == pytest.approx(2 * abs(read(rv.asarray(3.0))))
+
+
 def test_integers_have_zero_derivatives():
     value, pullback = rv.vjp(lambda x, n: (x * n, n + 1), 2.0, 3)
     assert_close((value, pullback((1.0, 7))), [np.float32(6), 4, np.float32(3), 0])

@@ -21,6 +21,7 @@ from ranvier.transforms import retraces, staging
 from ranvier.transforms.retraces import Signature
 from ranvier.transforms.staging import Function, LeafType, Staged
 from ranvier.transforms.static import StaticArguments, snapshot
+from ranvier.transforms.trimming import trim
 
 Static: TypeAlias = int | str | Iterable[int | str]
 
@@ -45,7 +46,7 @@ class Jitted:
         self._backend = backend
         self._device: str | None = None
         self._programs: BoundedCache[Signature, _Program] = BoundedCache(_TRACES_KEPT)
-        self._latest: Signature | None = None
+        self._latest: tuple[Signature, _Program | None] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.state.trace is not None:
@@ -109,19 +110,25 @@ class Jitted:
                 raise staging.not_a_tensor(name, leaf, advice) from error
             kinds.append(scalar_type(leaf) or operand.spec)
         signature = (structure, tuple(kinds), settings, tracing.state.records_lines)
-        return self._programs.get(signature) or self._trace(signature, fixed), leaves
+        # Most calls are like the one before, and comparing is quicker than hashing.
+        latest = self._latest
+        if latest and latest[1] and latest[0] == signature:
+            return latest[1], leaves
+        if program := self._programs.get(signature):
+            self._latest = signature, program
+        return program or self._trace(signature, fixed), leaves
 
     def _trace(self, signature: Signature, fixed: dict[int | str, Any]) -> _Program:
         if self._latest is not None:
-            retraces.log(staging.name_of(self._fn), self._latest, signature)
-        self._latest = signature
+            retraces.log(staging.name_of(self._fn), self._latest[0], signature)
+        self._latest = signature, None
         compilation.count("traces")
         # The trace is reused by other callers, so it must not take this one's labels.
         with tracing.named_scope(""):
             program = _Program(_stage(self._fn, signature[0], signature[1], fixed), {})
         # Values of an enclosing trace mean nothing after it.
         if not any(isinstance(tensor, tracing.Tracer) for tensor in program.staged.captured):
-            self._programs.put(signature, program)
+            self._latest = signature, self._programs.put(signature, program)
         return program
 
     def _executable(
@@ -212,7 +219,8 @@ def _stage(
             **{name: fixed.get(name, arg) for name, arg in kwargs.items()},
         )
 
-    return staging.stage(call, structure, kinds)
+    staged = staging.stage(call, structure, kinds)
+    return staged._replace(graph=trim(staged.graph))
 
 
 def _host_operand(leaf: Any, borrowed: list[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 from ranvier.core import dtypes, tracing, tree
 from ranvier.core import primitives as p
 from ranvier.core.conversion import scalar_type, to_tensor
-from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.graph import Graph
 from ranvier.core.primitives import control
 from ranvier.core.tensor import Tensor
@@ -38,6 +38,8 @@ class custom_vjp:
     def __init__(self, fn: Function, nondiff_argnums: Sequence[int] = ()) -> None:
         staging.wraps("custom_vjp", fn)(self)
         self._fn = fn
+        if not isinstance(nondiff_argnums, Sequence) or {*map(type, nondiff_argnums)} - {int}:
+            raise DTypeError(f"nondiff_argnums is a tuple of positions, not {nondiff_argnums!r}.")
         self._nondiff = sorted(nondiff_argnums)
         self._rules: tuple[Function, Function] | None = None
 

@@ -12,6 +12,7 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Structure, Tree
 from ranvier.transforms import forward, graphs, reverse, staging
+from ranvier.transforms.peeking import DifferentiatedTrace
 from ranvier.transforms.staging import Function, Staged, specs_of
 
 Argnums: TypeAlias = int | Sequence[int]
@@ -177,7 +178,7 @@ def require_inexact(primals: Sequence[Tensor], structure: Structure) -> None:
 
 
 def _stage(fn: Function, structure: Structure, primals: list[Tensor], has_aux: bool) -> Staged:
-    staged = staging.stage(fn, structure, specs_of(primals), primals)
+    staged = staging.stage(fn, structure, specs_of(primals), primals, record=DifferentiatedTrace())
     returned = staged.structure
     if has_aux and (returned.type not in (tuple, list) or returned.num_children != 2):
         raise ShapeError(

@@ -16,7 +16,7 @@ _REASONS_SHOWN = 3
 
 
 def log(name: str, before: Signature, now: Signature) -> None:
-    """Tell the logger "ranvier.jit" how the arguments differ from those of the last trace."""
+    """Tell the logger "ranvier.jit" how the arguments differ from those of the last call."""
     import logging  # Slow to import, and many programs trace each function once.
 
     logger = logging.getLogger("ranvier.jit")

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 from ranvier.core import dtypes, tracing, tree
@@ -37,10 +37,11 @@ def stage(
     types: Sequence[LeafType],
     values: Sequence[Tensor] = (),
     convert: Callable[[Any], Tensor] = to_tensor,
+    record: tracing.Trace | None = None,
 ) -> Staged:
     """Trace `fn` on the tuple of arguments of `structure`. `convert` makes tensors of its results.
 
-    Given the leaves' `values`, `fn` may branch on them.
+    Given the leaves' `values`, `fn` may branch on them. `record` is as in `tracing.trace`.
     """
     structures = []
 
@@ -54,7 +55,7 @@ def stage(
         return results
 
     specs = [kind if isinstance(kind, Spec) else Spec((), dtypes.WIDEST[kind]) for kind in types]
-    graph, captured = tracing.trace(flat, specs, values)
+    graph, captured = tracing.trace(flat, specs, values, record)
     return Staged(graph, captured, structures[0])
 
 
@@ -157,7 +158,7 @@ def require_spec(
 
 
 def common_size(
-    user: str, tensors: Mapping[int, Tensor], name: Callable[[int], str], option: str, given: Any
+    user: str, tensors: dict[int, Tensor], name: Callable[[int], str], option: str, given: Any
 ) -> int:
     """The size of the first axis of `tensors`, which the `option` of `user` may give as well.
 
