@@ -93,9 +93,9 @@ PROBLEMS = {
         *(-0.2929, 0.4143, {F32: 1}),
     ),
     "QUICK_ERF": Problem(
-        "1 / erfc(a) = (1 + (a + a P(a)) / 8)^8",
-        lambda a: 8 * (mp.erfc(a) ** -0.125 - 1) / a - 1,
-        lambda a: a * mp.erfc(a) ** 1.125 / mp.erf(a),
+        "1 / erfc(a) = (1 + (a + a P(a)) / 4)^4",
+        lambda a: 4 * (mp.erfc(a) ** -0.25 - 1) / a - 1,
+        lambda a: a * mp.erfc(a) ** 1.25 / mp.erf(a),
         *(0, 3.92, {F32: 0.5}),
     ),
     "EXP": Problem(

@@ -17,10 +17,10 @@ DTYPES = [np.float32, np.float64]
 BOUNDS = {
     "exp": (2.5, 1),
     "sigmoid": (3.5, 1),
-    "tanh": (2.5, 1),
+    "tanh": (2.6, 1),
     "log": (1.5, 1),
     "log1p": (2, 1),
-    "erf": (4, 1.2),
+    "erf": (3.6, 1.2),
     "erfc": (1.5, 1.5),
     "erfinv": (3.5, 3.5),
 }

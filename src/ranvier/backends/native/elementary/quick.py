@@ -75,12 +75,11 @@ def log1p(x: Value) -> Value:
 def erf(x: Value) -> Value:
     """`w / (w + 1)` for `w = erf(x) / erfc(x)`, which needs less accuracy the larger it gets.
 
-    `w + 1` grows too fast for a short polynomial, but its eighth root does not.
+    `w + 1` grows too fast for a short polynomial, but its fourth root does not.
     """
-    size = at_most(abs(x), 8)
-    odds = fma(size, polynomial(size, coefficients.QUICK_ERF[float32]), size)
-    for root in (8, 4, 2):  # Square 1 + odds / root, without ever adding the 1.
-        odds = fma(odds * (0.5 / root), odds, odds)
+    size = at_most(abs(x), 5)
+    u = fma(size, polynomial(size, coefficients.QUICK_ERF[float32]), size)
+    odds = fma(u * polynomial(u, (3 / 8, 1 / 16, 1 / 256)), u, u)  # (1 + u / 4) ** 4 - 1
     return copysign(odds / (odds + 1), x)
 
 
