@@ -46,6 +46,7 @@ class _Writer:
         self.exact = True
         self.holds_data = False
         self._open: set[int] = set()
+        self._layers: dict[int, int] = {}
 
     def write(self, value: Any) -> str:
         if type(value) in _PLAIN:
@@ -61,7 +62,10 @@ class _Writer:
         if isinstance(value, tuple | list):
             return f"({','.join(map(self.write, value))})"
         if isinstance(value, Layer):
-            return self._write_class(type(value)) + self.write(options_of(value))
+            if id(value) in self._layers:  # One object twice shares weights; two equal ones do not.
+                return f"@{self._layers[id(value)]}"
+            self._layers[id(value)] = len(self._layers)
+            return self._write_class(type(value)) + self.write((value.name, options_of(value)))
         if isinstance(value, dict):
             return f"{{{','.join(f'{self.write(k)}:{self.write(v)}' for k, v in value.items())}}}"
         if isinstance(value, set | frozenset):

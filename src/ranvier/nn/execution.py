@@ -26,7 +26,7 @@ from ranvier.nn.structure import InputLayer
 from ranvier.nn.weights import Faults, Weights, by_path, nest
 
 _GROUPS = ("params", "buffers")
-_KEY = Spec((2,), np.uint32)
+KEY = Spec((2,), np.uint32)
 
 
 class Pass(NamedTuple):
@@ -59,12 +59,7 @@ def forward(
     plan: Plan, weights: Weights, x: Any, key: Tensor | None = None, *, debug: bool = False
 ) -> Pass:
     """Run a model: in training mode if there is a `key`, else in inference mode."""
-    if not isinstance(weights, Weights):
-        raise DTypeError(
-            f"A model takes its Weights first, then the input, but got a {type(weights).__name__}. "
-            "Make weights with model.init(example), and change them with weights.merge(...)."
-        )
-    run = Run(plan, weights, key, debug)
+    run = Run(plan, check_type(weights), key, debug)
     inputs = bind_inputs(plan, x, weights.dtype)
     try:
         output = run.steps(plan, inputs)[-1]
@@ -85,13 +80,13 @@ def survey(plan: Plan, inputs: Mapping[str, Any], dtype: DType, debug: bool) -> 
         needs.update(run.asked)
         return run.steps(plan, bind_inputs(plan, inputs, dtype))
 
-    outputs = transforms.eval_shape(trace, dict(inputs), _KEY)
+    outputs = transforms.eval_shape(trace, dict(inputs), KEY)
     return Survey(needs, outputs)
 
 
 def check_weights(plan: Plan, weights: Weights, specs: Mapping[str, Spec]) -> None:
     """Raise unless `weights` fit inputs of these types. Nothing is computed."""
-    transforms.eval_shape(lambda x, key: forward(plan, weights, x, key).output, dict(specs), _KEY)
+    transforms.eval_shape(lambda x, key: forward(plan, weights, x, key).output, dict(specs), KEY)
 
 
 class Run:
@@ -189,6 +184,8 @@ class Run:
             with named_scope(path):
                 cast = cast_floats(inputs, dtype)
                 output = layer.apply(scope, *cast, **cast_floats(keywords, dtype))
+                if output is None and not layer.takes_absent:
+                    raise DTypeError("apply gave None. It must return the layer's output.")
                 if len(inputs) == 1 and (logits := self.logits_of(inputs[0])) is not None:
                     output = self._follow(logits, layer, scope, inputs[0], cast[0], output)
                 return output
@@ -243,6 +240,16 @@ def _locate(error: Exception, path: str, layer: Layer, inputs: Any, debug: bool)
         error.args = (f"{place}: {error.args[0]}",)
     else:
         error.add_note(f"{place}.")
+
+
+def check_type(weights: object) -> Weights:
+    """The weights that a pass was given."""
+    if not isinstance(weights, Weights):
+        raise DTypeError(
+            f"A model takes its Weights first, then the input, but got a {type(weights).__name__}. "
+            "Make weights with model.init(example), and change them with weights.merge(...)."
+        )
+    return weights
 
 
 def check_key(key: object) -> Tensor:

@@ -70,7 +70,7 @@ def as_array(value: Any, name: str) -> Tensor | Spec | np.ndarray[Any, Any]:
     if array.dtype.kind in "OSUMm":
         raise DTypeError(
             f"Input {name!r} must be an array of numbers, but this {type(value).__name__} holds "
-            f"{array.dtype}. Convert it first."
+            f"{array.dtype}. Convert it first. For a shape alone, init takes an rv.Spec."
         )
     return array
 

@@ -33,7 +33,11 @@ class _LayerType(type):
     def __call__(cls: type[_L], *args: Any, **options: Any) -> _L:
         if "_declared" not in vars(cls):
             _declare(cls)
-        layer: _L = type.__call__(cls, *args, **options)
+        try:
+            layer: _L = type.__call__(cls, *args, **options)
+        except TypeError:
+            _check_options(cls, args, options)
+            raise
         caller = sys._getframe(1)
         # Two plain values, shown only under debug=True. The stack is neither walked nor kept.
         vars(layer)["_origin"] = (caller.f_code.co_filename, caller.f_lineno)
@@ -51,14 +55,31 @@ def _declare(cls: Any) -> None:
     with _declaring:
         if "_declared" in vars(cls):
             return
-        if "__dataclass_fields__" not in vars(cls) and cls.__init__ is _inherited_init(cls):
+        if cls.__init__ is not _inherited_init(cls):
+            cls.__setattr__ = _set_while_being_made
+        elif "__dataclass_fields__" not in vars(cls):
             dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         cls._declared = True
+
+
+def _set_while_being_made(layer: object, name: str, value: object) -> None:
+    if "_origin" in vars(layer):
+        raise dataclasses.FrozenInstanceError(f"A layer cannot change; make one with this {name}.")
+    object.__setattr__(layer, name, value)
 
 
 def _inherited_init(cls: type) -> object:
     """The `__init__` of the nearest dataclass above `cls`; any other was written by hand."""
     return next(vars(b).get("__init__") for b in cls.__mro__ if "__dataclass_fields__" in vars(b))
+
+
+def _check_options(cls: type, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    signature = inspect.signature(cls)
+    try:
+        signature.bind(*args, **options)
+    except TypeError as error:
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        raise DTypeError(f"{cls.__name__}: {error}. It takes {inspect.Signature(bare)}.") from None
 
 
 def _check_name(name: object) -> None:
@@ -134,11 +155,15 @@ class Layer(metaclass=_LayerType):
         return block
 
     def __repr__(self) -> str:
-        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        fields = sorted(dataclasses.fields(self), key=lambda field: field.kw_only is True)
+        defaults = {field.name: field.default for field in fields if field.init}
+        options = options_of(self)
         shown = [
             f"{option}={_show(value)}"
-            for option, value in options_of(self).items()
-            if type(value) is not type(defaults.get(option)) or value != defaults.get(option)
+            for option, value in (
+                {k: options[k] for k in defaults if k in options} | options
+            ).items()
+            if value is not defaults.get(option) and _show(value) != _show(defaults.get(option))
         ]
         named = [] if self.name is None else [f"name={self.name!r}"]
         return f"{type(self).__name__}({', '.join(shown + named)})"
@@ -181,7 +206,9 @@ class Block(Composite):
     layers: Sequence[Layer]
 
     def __post_init__(self) -> None:
-        layers = self.layers if isinstance(self.layers, list | tuple) else [self.layers]
+        layers: Sequence[Any] = (
+            self.layers if isinstance(self.layers, list | tuple) else [self.layers]
+        )
         for layer in layers:
             if not isinstance(layer, Layer):
                 raise not_a_layer(layer)

@@ -15,9 +15,10 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, execution, feeding, hooks
 from ranvier.nn.description import Description, describe
 from ranvier.nn.graph import Hook, Node
+from ranvier.nn.initialization import initial_weights
 from ranvier.nn.layer import Layer, not_a_layer
 from ranvier.nn.plan import Plan, cut, make_graph, make_plan
-from ranvier.nn.programs import Programs, initial_weights, programs_for, specs_of, to_numpy
+from ranvier.nn.programs import Programs, programs_for, specs_of, to_numpy
 from ranvier.nn.structure import ConstantLayer, InputLayer, Pack, Select
 from ranvier.nn.weights import Weights, float_dtype
 

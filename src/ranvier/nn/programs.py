@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from ranvier import ops, transforms
-from ranvier.core import dtypes, tree
+from ranvier.core import tree
 from ranvier.core.cache import BoundedCache
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
-from ranvier.nn.execution import Need, Survey, check_key, forward, survey
+from ranvier.nn.execution import Survey, check_type, forward, survey
 from ranvier.nn.feeding import by_name, check_ids
 from ranvier.nn.plan import Plan
-from ranvier.nn.scope import key_for
-from ranvier.nn.weights import Weights, nest
+from ranvier.nn.weights import Weights
 
 _shared: BoundedCache[Hashable, Programs] = BoundedCache(32)
 
@@ -37,7 +36,20 @@ class Programs:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._surveys: BoundedCache[Hashable, Survey] = BoundedCache(8)
-        self.infer = transforms.jit(lambda weights, x: forward(plan, weights, x).output)
+        self._compiled: dict[DType, Callable[..., Any]] = {}
+
+    def infer(self, weights: Weights, x: Any) -> Any:
+        """The compiled output. Plain dicts go to `jit`, which flattens those without Python."""
+        dtype = check_type(weights).dtype
+        compiled = self._compiled.get(dtype)
+        if compiled is None:
+            plan = self._plan
+
+            def predict(params: dict[str, Any], buffers: dict[str, Any], x: Any) -> Any:
+                return forward(plan, Weights(params, buffers, (), dtype), x).output
+
+            compiled = self._compiled[dtype] = transforms.jit(predict)
+        return compiled(weights.params, weights.buffers, x)
 
     def survey(self, example: Any, dtype: DType) -> Survey:
         """What the model needs and gives for inputs like `example`."""
@@ -76,38 +88,6 @@ def to_numpy(output: Any) -> Any:
     if type(output) is Tensor:
         return output._host_array().copy()
     return tree.map(lambda x: to_numpy(x) if type(x) is Tensor else x, output)
-
-
-def initial_weights(
-    plan: Plan, needs: Mapping[str, Mapping[str, Need]], seed: int | Tensor, dtype: DType
-) -> Weights:
-    """Draw each tensor from a key that depends on the seed and its path alone."""
-    root = check_key(seed) if getattr(seed, "shape", ()) else ops.random.key(seed)
-    params, buffers = (
-        {path: _draw(path, need, key_for(root, path), dtype) for path, need in needs[group].items()}
-        for group in ("params", "buffers")
-    )
-    for hook in plan.hooks:
-        if hook.on == "initial":
-            prefix = next(f"{step.path}/" for step in plan.steps if step.layer is hook.layer)
-            own = {
-                path.removeprefix(prefix): value
-                for path, value in (params | buffers).items()
-                if path.startswith(prefix)
-            }
-            transforms.debug.callback(hook.function, nest(own))
-    return Weights(nest(params), nest(buffers), (), dtype)
-
-
-def _draw(path: str, need: Need, key: Tensor, dtype: DType) -> Tensor:
-    try:
-        value = ops.asarray(need.init(key, need.shape, dtype))
-    except Exception as error:
-        error.add_note(f"In the initializer of {path}, called as init(key, {need.shape}, {dtype}).")
-        raise
-    if value.shape != need.shape:
-        raise ShapeError(f"The initializer of {path} gave shape {value.shape}, not {need.shape}.")
-    return ops.astype(value, dtype) if dtypes.is_floating(value.dtype) else value
 
 
 def _batches(inputs: dict[str, Any], size: int | None) -> list[dict[str, Any]]:

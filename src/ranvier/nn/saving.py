@@ -44,8 +44,9 @@ def save(path: str | os.PathLike[str], model: Model, weights: Weights) -> None:
             f"{type(weights).__name__}. For other trees of tensors, use rv.save."
         )
     plan, encoder = model.plan, _Encoder()
+    by_name = {step.path: step.layer for step in plan.steps}
     graph = {
-        "layers": {step.path: encoder.layer_at(step.path, step.layer) for step in plan.steps},
+        "layers": {name: encoder.layer_at(name, layer) for name, layer in by_name.items()},
         "steps": [[step.path, list(step.inputs), dict(step.keywords)] for step in plan.steps],
         "spare": sorted(plan.spare),
         "compute_dtype": None if plan.compute_dtype is None else plan.compute_dtype.name,
@@ -100,6 +101,7 @@ class _Encoder:
 
     def __init__(self) -> None:
         self._custom: dict[str, object] = {}
+        self._layers: dict[int, int] = {}
         self._where = ""
 
     def layer_at(self, path: str, layer: Layer) -> Any:
@@ -113,9 +115,12 @@ class _Encoder:
             return type(value)(map(self._encode, value))
         if type(value) is dict:
             return {"kind": "dict", "items": self._each(value)}
+        if id(value) in self._layers:
+            return {"kind": "again", "index": self._layers[id(value)]}
         if isinstance(value, Layer):
             named = {} if value.name is None else {"name": value.name}
             options = self._each(options_of(value) | named)
+            self._layers[id(value)] = len(self._layers)
             return {"kind": "layer", **self._reference("layer", type(value)), "options": options}
         if isinstance(value, initializers.Initializer) and is_built_in(type(value)):
             options = dataclasses.asdict(value)  # type: ignore[call-overload]
@@ -159,6 +164,7 @@ class _Decoder:
     def __init__(self, path: str | os.PathLike[str], custom: Iterable[Callable[..., Any]]) -> None:
         self._path = os.fspath(path)
         self._custom: dict[str, Any] = {}
+        self._layers: list[Layer] = []
         for item in custom if isinstance(custom, Iterable) else [None]:
             if not callable(item) or not hasattr(item, "__name__"):
                 raise DTypeError(
@@ -186,7 +192,10 @@ class _Decoder:
                 cls = self._find("layer", value)
                 if not (isinstance(cls, type) and issubclass(cls, Layer)):
                     raise ArgumentError(f"{cls.__name__} in custom must be a subclass of nn.Layer.")
-                return self._make(cls, self._each(value["options"]))
+                self._layers.append(self._make(cls, self._each(value["options"])))
+                return self._layers[-1]
+            case "again":
+                return self._layers[value["index"]]
         raise ValueError(f"there is no kind {value['kind']!r}")
 
     def _each(self, values: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ranvier import ops, transforms
 from ranvier.core import dtypes, tree
@@ -80,7 +81,7 @@ class Scope:
                 "Inference has no randomness. Call scope.key() only if scope.training."
             )
         self._run.draws[self.path] += 1
-        return key_for(self._run.key, f"{self.path}#{self._run.draws[self.path]}")
+        return self._run.key ^ digest_of(f"{self.path}#{self._run.draws[self.path]}")
 
     def apply(self, name: str, layer: Layer, /, *inputs: Any, **keywords: Any) -> Any:
         """Apply another layer or block, which keeps its weights under `name` in this layer's."""
@@ -116,7 +117,7 @@ class Scope:
         sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
         if not all(checks.is_integer(size) and size >= 0 for size in sizes):
             raise ShapeError(f"The shape of {name!r} must be a tuple of sizes, but is {shape!r}.")
-        path, plain = self._path_of(name), tuple(map(int, sizes))  # type: ignore[arg-type]
+        path, plain = self._path_of(name), tuple(map(int, sizes))
         value = self._run.weight(group, path, plain, initializers.get(init), self._inputs)
         return self.cast_floats(value)  # type: ignore[no-any-return]
 
@@ -126,14 +127,14 @@ def takes_logits(function: object) -> bool:
     return any(function is f for f in (activations.softmax, activations.sigmoid, ops.sigmoid))
 
 
-def key_for(key: Tensor, place: str) -> Tensor:
-    """The key of one place in a model.
+def digest_of(place: str) -> NDArray[np.uint32]:
+    """64 bits that turn a key, by exclusive or, into the key of one place in a model.
 
-    Threefry gives unrelated streams for any two keys, so mixing in a 64-bit hash of the place is
-    enough, and costs one operation where `fold_in` would cost two rounds of the cipher.
+    Threefry gives unrelated streams for any two keys, so this does the job of `fold_in` without
+    running the cipher.
     """
     digest = hashlib.sha256(place.encode("utf-8", "surrogatepass")).digest()
-    return key ^ np.frombuffer(digest, "<u4", count=2).astype(np.uint32)
+    return np.frombuffer(digest, "<u4", count=2).astype(np.uint32)
 
 
 def one_tensor(x: Any) -> Tensor:

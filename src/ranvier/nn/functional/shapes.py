@@ -39,8 +39,8 @@ def per_axis(sizes: Sizes, rank: int, what: str) -> tuple[int, ...]:
         return (sizes,) * rank
     if len(sizes) != rank:
         raise ShapeError(
-            f"The {what} {tuple(sizes)} is for {len(sizes)} spatial axes, but the input has {rank}. "
-            "Inputs are (batch, *space, channels)."
+            f"The {what} {tuple(sizes)} is for {len(sizes)} spatial axes, but the input has "
+            f"{rank}. Inputs are (batch, *space, channels)."
         )
     return tuple(sizes)
 

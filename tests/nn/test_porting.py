@@ -1,0 +1,119 @@
+"""Weights from real PyTorch modules give PyTorch's outputs."""
+
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import torch
+from torch import nn as T
+
+import ranvier as rv
+from ranvier import nn
+from tests.nn.layers.harness import assert_close, normal
+
+X = nn.Input("x")
+SIGNAL, IMAGE = normal(2, 5, 4), normal(2, 6, 5, 4)
+
+
+def scrambled(module):
+    torch.manual_seed(0)
+    for tensor in module.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.uniform_(-0.5, 0.5)
+    for norm in module.modules():
+        if hasattr(norm, "running_var"):
+            norm.running_var += 1
+    return module.eval()
+
+
+def images(module, x):
+    output = module(x.movedim(-1, 1))
+    return output.movedim(1, -1)
+
+
+def rows(module, x):
+    return module(x)
+
+
+def steps(module, x):
+    return module(x)[0]
+
+
+CASES = [
+    (nn.Dense(3), T.Linear(4, 3), SIGNAL, rows),
+    (nn.Embedding(5, 3), T.Embedding(5, 3), np.array([[4, 0]]), rows),
+    (nn.Conv(6, (3, 2), groups=2), T.Conv2d(4, 6, (3, 2), groups=2), IMAGE, images),
+    (nn.DepthwiseConv(3, multiplier=2), T.Conv1d(4, 8, 3, groups=4), SIGNAL, images),
+    (nn.ConvTranspose(6, 3, groups=2), T.ConvTranspose2d(4, 6, 3, groups=2), IMAGE, images),
+    (nn.BatchNorm(), T.BatchNorm2d(4), IMAGE, images),
+    (nn.GroupNorm(2), T.GroupNorm(2, 4), IMAGE, images),
+    (nn.LayerNorm(), T.LayerNorm(4), SIGNAL, rows),
+    (nn.LSTM(3, True), T.LSTM(4, 3, batch_first=True), SIGNAL, steps),
+    (
+        nn.Bidirectional(nn.GRU(3, True)),
+        T.GRU(4, 3, batch_first=True, bidirectional=True),
+        SIGNAL,
+        steps,
+    ),
+    (
+        nn.MultiHeadAttention(2),
+        T.MultiheadAttention(4, 2, batch_first=True),
+        SIGNAL,
+        lambda module, x: module(x, x, x)[0],
+    ),
+]
+
+
+@pytest.mark.parametrize(("layer", "module", "x", "call"), CASES, ids=[repr(c[0]) for c in CASES])
+def test_one_module(layer, module, x, call):
+    model = X >> nn.Block([layer.copy(name="0")], name="stage.1")
+    state = scrambled(module).state_dict(prefix="stage.1.0.", keep_vars=True)
+    output = model.build()[1](nn.from_pytorch(model, state, x), x)
+    assert_close(output, call(module, torch.tensor(x)).detach())
+
+
+@pytest.fixture
+def network():
+    modules = OrderedDict(
+        conv=T.Conv2d(4, 3, 2),
+        relu=T.ReLU(),
+        pool=T.MaxPool2d(2),
+        flat=T.Flatten(),
+        norm=T.BatchNorm1d(12),
+        fc=T.Linear(12, 12),
+        out=T.Linear(12, 2),
+    )
+    return scrambled(T.Sequential(modules))
+
+
+def cnn(classes):
+    features = X >> nn.Conv(3, 2, name="conv") >> nn.Activation("relu") >> nn.MaxPool(2)
+    flat = features >> nn.Flatten() >> nn.Dropout(0.5) >> nn.BatchNorm(name="norm")
+    return flat >> nn.Dense(12, name="fc") >> nn.Dense(classes, name="head")
+
+
+def test_layers_after_flattened_feature_maps_are_reordered(network):
+    state = nn.rename_paths(network.state_dict(), {"out": "head"})
+    output = cnn(2).build()[1](nn.from_pytorch(cnn(2), state, IMAGE), IMAGE)
+    assert_close(output, images(network, torch.tensor(IMAGE)).detach())
+
+
+def test_what_does_not_fit_is_listed_or_on_request_left_fresh(network):
+    with pytest.raises(rv.Error, match=r"(?s)missing: head/bias.*extra: out\.weight"):
+        nn.from_pytorch(cnn(2), network.state_dict(), IMAGE)
+    state = nn.rename_paths(network.state_dict(), {"out": "head"})
+    with pytest.raises(rv.Error, match=r"head/kernel has shape \(12, 2\), but needs \(12, 5\)"):
+        nn.from_pytorch(cnn(5), state, IMAGE)
+    params = nn.from_pytorch(cnn(5), state, IMAGE, partial=True).params
+    assert params["head"]["kernel"].tolist() == cnn(5).init(IMAGE).params["head"]["kernel"].tolist()
+    assert params["fc"]["bias"].tolist() == network.fc.bias.tolist()
+
+
+def test_renaming_takes_the_longest_whole_start():
+    tensors = {"a": {"b": 1, "c": 2}, "ab.w": 3, "module.d.w": 4}
+    renamed = nn.rename_paths(tensors, {"a": "x", "a.c": "y", "module": ""})
+    assert renamed == {"x/b": 1, "y": 2, "ab.w": 3, "d.w": 4}
+    with pytest.raises(rv.Error, match="No path starts with"):
+        nn.rename_paths(tensors, {"mod": "x"})
+    with pytest.raises(rv.Error, match="two tensors"):
+        nn.rename_paths(tensors, {"a/b": "a/c"})
