@@ -117,7 +117,8 @@ def chain(depth):
 def test_depth_costs_neither_memory_nor_kernel_code():
     shallow, deep = chain(3), chain(60)
     assert deep.arena_size == shallow.arena_size
-    assert str(ProgramCode(deep, make_target(None, 1)).module).count("define internal") == 2
+    assert str(ProgramCode(deep, make_target(None, 1)).module).count("void @kernel0(") == 61
+    assert "@kernel1" not in str(ProgramCode(deep, make_target(None, 1)).module)
 
 
 def test_profile_names_each_kernel_and_its_layer():

@@ -1,6 +1,7 @@
 """The function that runs a whole program: its loops, branches and calls of kernels."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 from typing import assert_never
@@ -10,7 +11,7 @@ from ranvier.backends.native.emit import processor
 from ranvier.backends.native.emit.loops import emit_loops
 from ranvier.backends.native.emit.matmul import Product, is_tiled
 from ranvier.backends.native.emit.sort import sort_function
-from ranvier.backends.native.emit.steps import KernelFunction, buffers_of
+from ranvier.backends.native.emit.steps import KernelFunction
 from ranvier.backends.native.ir import Function, Index, Module, Pointer, Value, Variable
 from ranvier.backends.native.schedule.kernel import Kernel
 from ranvier.backends.native.schedule.program import (
@@ -20,13 +21,17 @@ from ranvier.backends.native.schedule.program import (
     Fence,
     HostCall,
     Loop,
+    Place,
     Program,
     Region,
     Sort,
 )
-from ranvier.backends.native.schedule.views import Buffer, Row
+from ranvier.backends.native.schedule.views import Buffer, Row, View
 from ranvier.backends.native.target import Target
 from ranvier.core.dtypes import bool_, int32, int64
+
+# LLVM's time grows faster than a function's length, so longer blocks are split.
+_LONGEST_BLOCK = 64
 
 
 class ProgramCode:
@@ -42,6 +47,8 @@ class ProgramCode:
         self.timed_work: list[tuple[Kernel | Call, Kernel | Call]] = []
         self.is_parallel = False
         self._kernels: dict[object, str] = {}
+        # One buffer for each parameter and rough size, which is all that a kernel's code knows.
+        self._stand_in = functools.cache(lambda parameter, size: Buffer(size))
 
         body = _Caller(self)
         body.block(program.body)
@@ -52,11 +59,27 @@ class ProgramCode:
         processor.set_mode(main, target, mode)
         self.module.define(main, "main", exported=True)
 
-    def kernel_function(self, kernel: Kernel) -> str:
-        """The function for `kernel`. Kernels that differ only in their buffers share one."""
-        slots = {buffer: slot for slot, buffer in enumerate(buffers_of(kernel))}
-        plain = kernel.map_views(lambda v: v._replace(buffer=v.buffer and slots[v.buffer.storage]))  # type: ignore[arg-type]
-        key = (plain.shape, plain.steps, plain.reduction, plain.ordered)
+    def kernel_function(self, kernel: Kernel) -> tuple[str, list[Place]]:
+        """The function for `kernel`, and the places to call it with.
+
+        Kernels that differ only in where their data start share one function.
+        """
+        starts: dict[Buffer, tuple[Buffer, int]] = {}
+        places = []
+        for step, buffer, view, _ in kernel.accesses():
+            if buffer not in starts:
+                stand_in = self._stand_in(len(starts), 1 << buffer.size.bit_length() >> 1)
+                starts[buffer] = stand_in, view.offset
+                places.append(Place(buffer, view.offset * step.dtype.itemsize))
+
+        def relative(view: View) -> View:
+            if view.buffer is None:
+                return view
+            stand_in, start = starts[view.buffer.storage]
+            return view._replace(buffer=stand_in, offset=view.offset - start)
+
+        kernel = kernel.map_views(relative)
+        key = (kernel.shape, kernel.steps, kernel.reduction, kernel.ordered)
         if key not in self._kernels:
             code = KernelFunction(Function(self.module), kernel)
             if is_tiled(kernel):
@@ -64,7 +87,7 @@ class ProgramCode:
             else:
                 emit_loops(code, kernel, self.target)
             self._kernels[key] = self.module.define(code.function, "kernel")
-        return self._kernels[key]
+        return self._kernels[key], places
 
 
 class _Caller:
@@ -87,6 +110,14 @@ class _Caller:
         return (self.scratch if buffer.is_private else self.arena).at(buffer.offset)
 
     def block(self, block: Block) -> None:
+        if len(block) > _LONGEST_BLOCK:
+            length = max(_LONGEST_BLOCK, len(block) // _LONGEST_BLOCK + 1)
+            for start in range(0, len(block), length):
+                part = _Caller(self.code)
+                part.block(block[start : start + length])
+                self.function.call(self.code.module.define(part.function, "part"), self.table)
+                self._stop_if_failed()
+            return
         for instruction in block:
             match instruction:
                 case Kernel():
@@ -113,9 +144,10 @@ class _Caller:
                     assert_never(instruction)
 
     def kernel(self, kernel: Kernel, chunk: Index, row: Kernel) -> None:
-        pointers = [self.address(buffer) for buffer in buffers_of(kernel)]
+        name, places = self.code.kernel_function(kernel)
+        pointers = [self.address(buffer).at(offset) for buffer, offset in places]
         with self._timing(kernel, row):
-            self.function.call(self.code.kernel_function(kernel), *pointers, chunk)
+            self.function.call(name, *pointers, chunk)
 
     def _region(self, region: Region) -> None:
         code, task = self.code, _Caller(self.code)
@@ -166,6 +198,9 @@ class _Caller:
         with self._timing(call, call):
             host = self.table.load_pointer(layout.HOST)
             self.function.call(host, self.arena, len(keys) - 1, addresses)
+        self._stop_if_failed()
+
+    def _stop_if_failed(self) -> None:
         self.function.return_if(self.arena.load(int64) != 0)
 
     def _operands(self, call: Call) -> list[Pointer]:

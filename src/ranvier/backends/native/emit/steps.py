@@ -8,7 +8,7 @@ from ranvier.backends.native.emit import arithmetic
 from ranvier.backends.native.ir import Function, Index, Pointer, Value
 from ranvier.backends.native.schedule.formula import Step, Steps
 from ranvier.backends.native.schedule.kernel import Kernel
-from ranvier.backends.native.schedule.views import Buffer, View
+from ranvier.backends.native.schedule.views import View
 from ranvier.core.dtypes import DType
 
 
@@ -23,11 +23,6 @@ class Lanes:
     def stride(self, view: View) -> int:
         """The distance between lanes in `view`. With 0, one scalar serves them all."""
         return view.strides[self.axis] if self.count > 1 else 0
-
-
-def buffers_of(kernel: Kernel) -> list[Buffer]:
-    """The buffers that a kernel's function takes, before the number of its chunk."""
-    return list(dict.fromkeys(buffer for _, buffer, _, _ in kernel.accesses()))
 
 
 def vectors(
@@ -46,14 +41,14 @@ def vectors(
 
 
 class KernelFunction:
-    """The function of one kernel, and its access to the kernel's views."""
+    """The function of one kernel. It takes each buffer, in order of first use, then the chunk."""
 
     def __init__(self, function: Function, kernel: Kernel) -> None:
         self.function = function
         written = kernel.writes
         self._pointers = {
             buffer: function.pointer_parameter(read_only=buffer not in written, unaliased=True)
-            for buffer in buffers_of(kernel)
+            for buffer in dict.fromkeys(buffer for _, buffer, _, _ in kernel.accesses())
         }
         self._chunk = function.index_parameter()
 

@@ -88,7 +88,8 @@ class _Order:
         if isinstance(instruction, Kernel):
             while any(self._absorb(node, other) for other in self._candidates(node)):
                 pass
-            if instruction.size == 1:
+            merged = node.instruction
+            if isinstance(merged, Kernel) and merged.size == 1 and merged.reduction is None:
                 self._last_scalar = node
 
     def _candidates(self, node: _Node) -> list[_Node]:
@@ -103,6 +104,10 @@ class _Order:
         first, second = earlier.instruction, node.instruction
         if not (isinstance(first, Kernel) and isinstance(second, Kernel)):
             return False
+        if first.size != second.size:
+            return False
+        if second.reduction and second.size == 1:
+            return False  # Scalars that others need would have to wait for this reduction.
         can_rise = all(other.position <= earlier.position for other in node.before)
         can_sink = all(other.position >= node.position for other in earlier.after)
         can_sink = can_sink and not _holds_much(first)
@@ -114,9 +119,11 @@ class _Order:
             node.position = earlier.position
         node.instruction, earlier.merged_into = merged, node
         for other in earlier.before:
-            other.after = other.after - {earlier} | {node}
+            other.after.remove(earlier)
+            other.after.add(node)
         for other in earlier.after - {node}:
-            other.before = other.before - {earlier} | {node}
+            other.before.remove(earlier)
+            other.before.add(node)
         node.before = (node.before | earlier.before) - {earlier}
         node.after = (node.after | earlier.after) - {node}
         return True
@@ -130,8 +137,7 @@ def _holds_much(kernel: Kernel) -> bool:
 def _merge(first: Kernel, second: Kernel) -> Kernel | None:
     """One kernel that does the work of both, if `second` reads each element as it is written."""
     if (
-        first.size != second.size
-        or not (_is_regular(first) and _is_regular(second))
+        not (_is_regular(first) and _is_regular(second))
         or (first.reduction and second.reduction)
         or len(first.steps) + len(second.steps) > _MOST_STEPS
         or not first.reads.isdisjoint(second.writes)

@@ -78,10 +78,16 @@ class Kernel:
 
     def accesses(self) -> Iterator[tuple[Step, Buffer, View, Shape]]:
         """Each load and store, with its storage, its view and the shape that the view spans."""
-        for steps, shape in self._parts():
-            for step in steps:
-                if step.view is not None and step.view.buffer is not None:
-                    yield step, step.view.buffer.storage, step.view, shape
+        return ((step, buffer.storage, view, shape) for step, buffer, view, shape in self._accesses)
+
+    @functools.cached_property
+    def _accesses(self) -> list[tuple[Step, Buffer, View, Shape]]:
+        return [
+            (step, step.view.buffer, step.view, shape)
+            for steps, shape in self._parts()
+            for step in steps
+            if step.view is not None and step.view.buffer is not None
+        ]
 
     def views(self) -> list[View]:
         """Every view, those of indices included."""

@@ -31,6 +31,7 @@ _AMPLE_CYCLES = 400_000
 _CACHED_BYTES = 192 << 10  # What one kernel should touch in one chunk.
 _DOT_ROWS = 64  # Rows over which a product spreads the cost of reading its shared operand.
 _VECTOR = 16
+_MOST_STAGES = 64
 
 
 def partition(program: Program, threads: int) -> None:
@@ -59,10 +60,7 @@ def _partition_block(block: Block, threads: int, users: collections.Counter[Buff
                 _partition_block(inner, threads, users)
         if isinstance(instruction, Kernel):
             instruction = _with_best_axis_first(instruction.arranged(), threads)
-            if group.admit(instruction):
-                continue
-            if instruction.cycles < _LEAST_CYCLES and group.is_independent_of(instruction):
-                result.append(instruction)
+            if group.admit(instruction) or group.set_aside(instruction):
                 continue
         result += group.finish(users)
         group = _Group(threads)
@@ -107,19 +105,42 @@ class _Group:
         self.threads = threads
         self.kernels: list[Kernel] = []
         self.units = 0
+        self.cycles = 0
         self.written: set[Buffer] = set()
         # For each buffer, the bytes that the units share out in order, or None if they overlap.
         self.spans: dict[Buffer, int | None] = {}
+        # Small kernels that run before and after these, and what the later ones touch.
+        self.before: list[Kernel] = []
+        self.after: list[Kernel] = []
+        self.read_after: set[Buffer] = set()
+        self.written_after: set[Buffer] = set()
 
-    def is_independent_of(self, kernel: Kernel) -> bool:
-        return self.written.isdisjoint(kernel.reads) and self.spans.keys().isdisjoint(kernel.writes)
+    def _must_wait(self, kernel: Kernel) -> bool:
+        touches_result = not self.written_after.isdisjoint(kernel.reads | kernel.writes)
+        return touches_result or not self.read_after.isdisjoint(kernel.writes)
+
+    def set_aside(self, kernel: Kernel) -> bool:
+        """Move a small kernel, such as the loss's mean, out of the way so that the run goes on."""
+        if kernel.cycles >= _LEAST_CYCLES // 8:
+            return False
+        is_free = self.written.isdisjoint(kernel.reads) and kernel.writes.isdisjoint(self.spans)
+        if is_free and not self._must_wait(kernel):
+            self.before.append(kernel)
+        else:
+            self.after.append(kernel)
+            self.read_after |= kernel.reads
+            self.written_after |= kernel.writes
+        return True
 
     def admit(self, kernel: Kernel) -> bool:
         """Add `kernel`, if it can run chunk by chunk with the others."""
-        if not kernel.shape or 0 in kernel.ordered:
+        is_full = len(self.kernels) == _MOST_STAGES
+        if is_full or not kernel.shape or 0 in kernel.ordered or self._must_wait(kernel):
             return False
         units = math.gcd(self.units, kernel.shape[0])
-        if units < min(4 * self.threads, self.units):
+        # Whichever side has more work must keep enough units for the threads.
+        needed = kernel.shape[0] if kernel.cycles > self.cycles else self.units
+        if units < min(4 * self.threads, needed):
             return False
         spans: dict[Buffer, int | None] = {}
         for step, buffer, view, shape in kernel.accesses():
@@ -131,7 +152,7 @@ class _Group:
         if any(spans[buffer] is None for buffer in written & spans.keys() & self.spans.keys()):
             return False
         self.kernels.append(kernel)
-        self.units, self.written = units, written
+        self.units, self.written, self.cycles = units, written, self.cycles + kernel.cycles
         self.spans.update(spans)
         return True
 
@@ -139,7 +160,7 @@ class _Group:
         """The region that runs these kernels, or just the kernels if one chunk is best."""
         size = self._chunk_size() if self.kernels else 0
         if size == self.units:
-            return list(self.kernels)
+            return [*self.before, *self.kernels, *self.after]
         inside = collections.Counter(b for k in self.kernels for b in k.reads | k.writes)
         for buffer in self.written & {b for kernel in self.kernels for b in kernel.reads}:
             span = self.spans[buffer]
@@ -149,11 +170,11 @@ class _Group:
         rest = self.units % size
         stages = [self._chunk(kernel, size, size) for kernel in self.kernels]
         last = [self._chunk(kernel, size, rest) for kernel in self.kernels if rest]
-        return [Region(math.ceil(self.units / size), stages, last)]
+        return [*self.before, Region(math.ceil(self.units / size), stages, last), *self.after]
 
     def _chunk_size(self) -> int:
         """How many units go in one chunk."""
-        cycles = sum(kernel.cycles for kernel in self.kernels)
+        cycles = self.cycles
         threads = max(1, min(self.threads, cycles // _LEAST_CYCLES))
         wanted = threads * min(4, math.ceil(cycles / threads / _AMPLE_CYCLES)) if threads > 1 else 1
         if len(self.kernels) > 1:
