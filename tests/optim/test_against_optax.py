@@ -190,5 +190,5 @@ def test_centralize_is_optax_with_the_output_axis_last():
 def test_every_public_optimizer_and_schedule_is_covered():
     schedules = {name for name in optim.__all__ if name.endswith(("_schedule", "_decay"))}
     assert schedules - {case[0] for case in SCHEDULES} == {"scale_by_schedule"}
-    optimizers = {n for n in optim.__all__ if getattr(optim, n).__module__.endswith("_optimizers")}
+    optimizers = {n for n in optim.__all__ if getattr(optim, n).__module__.endswith(".optimizers")}
     assert optimizers <= OPTIMIZERS.keys()

@@ -1,18 +1,18 @@
 """Optimizers, the gradient transforms they are made of, and schedules, under Optax's names."""
 
-from ranvier.optim._accumulation import MultiSteps
-from ranvier.optim._adam import scale_by_adam, scale_by_belief, scale_by_radam, scale_by_yogi
-from ranvier.optim._chain import chain
-from ranvier.optim._masking import masked
-from ranvier.optim._momentum import ema, trace
-from ranvier.optim._norms import (
+from ranvier.optim.accumulation import MultiSteps
+from ranvier.optim.adam import scale_by_adam, scale_by_belief, scale_by_radam, scale_by_yogi
+from ranvier.optim.chaining import chain
+from ranvier.optim.masking import masked
+from ranvier.optim.momentum import ema, trace
+from ranvier.optim.norms import (
     centralize,
     clip,
     clip_by_global_norm,
     global_norm,
     scale_by_trust_ratio,
 )
-from ranvier.optim._optimizers import (
+from ranvier.optim.optimizers import (
     adabelief,
     adagrad,
     adam,
@@ -24,10 +24,10 @@ from ranvier.optim._optimizers import (
     sgd,
     yogi,
 )
-from ranvier.optim._regularizers import add_decayed_weights, add_noise
-from ranvier.optim._rms import scale_by_rms, scale_by_rss, scale_by_stddev
-from ranvier.optim._scaling import identity, scale, scale_by_learning_rate, scale_by_schedule
-from ranvier.optim._schedules import (
+from ranvier.optim.regularizers import add_decayed_weights, add_noise
+from ranvier.optim.rms import scale_by_rms, scale_by_rss, scale_by_stddev
+from ranvier.optim.scaling import identity, scale, scale_by_learning_rate, scale_by_schedule
+from ranvier.optim.schedules import (
     Schedule,
     constant_schedule,
     cosine_decay_schedule,
@@ -38,7 +38,7 @@ from ranvier.optim._schedules import (
     piecewise_interpolate_schedule,
     polynomial_schedule,
 )
-from ranvier.optim._transform import (
+from ranvier.optim.transform import (
     GradientTransformation,
     Transform,
     apply_updates,
@@ -46,8 +46,8 @@ from ranvier.optim._transform import (
     scale_learning_rate,
     set_learning_rate,
 )
-from ranvier.optim._transform import as_transform as as_transform  # For the training loop.
-from ranvier.optim._warmup import (
+from ranvier.optim.transform import as_transform as as_transform  # For the training loop.
+from ranvier.optim.warmup import (
     cosine_onecycle_schedule,
     linear_onecycle_schedule,
     warmup_constant_schedule,

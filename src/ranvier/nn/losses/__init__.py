@@ -5,14 +5,14 @@ its weight), "sum" (their sum), "weight" (the sum of the weights) or "mean" (the
 other). Set options with `functools.partial`.
 """
 
-from ranvier.nn.losses._cross_entropy import (
+from ranvier.nn.losses.cross_entropy import (
     binary_cross_entropy,
     categorical_cross_entropy,
     kl_divergence,
 )
-from ranvier.nn.losses._ctc import connectionist_temporal_classification
-from ranvier.nn.losses._margin import categorical_hinge, hinge, margin_ranking, soft_margin
-from ranvier.nn.losses._regression import (
+from ranvier.nn.losses.ctc import connectionist_temporal_classification
+from ranvier.nn.losses.margin import categorical_hinge, hinge, margin_ranking, soft_margin
+from ranvier.nn.losses.regression import (
     cosine_similarity,
     huber,
     log_cosh,
@@ -22,12 +22,12 @@ from ranvier.nn.losses._regression import (
 )
 
 # The names that are repeated with `as` serve the training loop, and are not public.
-from ranvier.nn.losses._selection import get
-from ranvier.nn.losses._selection import logits_form as logits_form
-from ranvier.nn.losses._selection import mean_and_weight as mean_and_weight
-from ranvier.nn.losses._selection import name_of as name_of
-from ranvier.nn.losses._selection import takes_logits as takes_logits
-from ranvier.nn.losses._selection import to_probabilities as to_probabilities
+from ranvier.nn.losses.selection import get
+from ranvier.nn.losses.selection import logits_form as logits_form
+from ranvier.nn.losses.selection import mean_and_weight as mean_and_weight
+from ranvier.nn.losses.selection import name_of as name_of
+from ranvier.nn.losses.selection import takes_logits as takes_logits
+from ranvier.nn.losses.selection import to_probabilities as to_probabilities
 
 __all__ = [
     "binary_cross_entropy",

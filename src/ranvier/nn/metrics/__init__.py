@@ -4,8 +4,7 @@ In a loop each is that of the whole epoch, whatever the batches. Set options wit
 `functools.partial`.
 """
 
-from ranvier.nn.metrics._accuracy import accuracy, top_k_categorical_accuracy
-from ranvier.nn.metrics._confusion import (
+from ranvier.nn.metrics.confusion import (
     f1,
     false_negatives,
     false_positives,
@@ -16,10 +15,11 @@ from ranvier.nn.metrics._confusion import (
     true_negatives,
     true_positives,
 )
-from ranvier.nn.metrics._metric import Metric
-from ranvier.nn.metrics._ranking import auc, average_precision
-from ranvier.nn.metrics._regression import mean_absolute_error, r2, root_mean_squared_error
-from ranvier.nn.metrics._selection import get
+from ranvier.nn.metrics.correctness import accuracy, top_k_categorical_accuracy
+from ranvier.nn.metrics.metric import Metric
+from ranvier.nn.metrics.ranking import auc, average_precision
+from ranvier.nn.metrics.regression import mean_absolute_error, r2, root_mean_squared_error
+from ranvier.nn.metrics.selection import get
 
 __all__ = [
     "Metric",

@@ -1,7 +1,7 @@
 """Schedules that rise before they fall."""
 
 from ranvier.core.errors import ArgumentError
-from ranvier.optim._schedules import (
+from ranvier.optim.schedules import (
     Cosine,
     Schedule,
     exponential_decay,
@@ -9,7 +9,7 @@ from ranvier.optim._schedules import (
     join_schedules,
     linear_schedule,
 )
-from ranvier.optim._settings import Number, constant, number, positive
+from ranvier.optim.settings import Number, constant, number, positive
 
 
 def warmup_constant_schedule(init_value: Number, peak_value: Number, warmup_steps: int) -> Schedule:

@@ -11,28 +11,28 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_n
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations
 from ranvier.nn._precision import widened
-from ranvier.nn._targets import ratio
-from ranvier.nn.losses import _cross_entropy, _ctc, _margin, _regression
-from ranvier.nn.losses._reduction import reduce_examples
+from ranvier.nn.losses import cross_entropy, ctc, margin, regression
+from ranvier.nn.losses.reduction import reduce_examples
+from ranvier.nn.targets import ratio
 from ranvier.transforms import vmap
 
 Loss = Callable[..., Any]
 
 _BUILT_IN: tuple[Loss, ...] = (
-    _cross_entropy.binary_cross_entropy,
-    _cross_entropy.categorical_cross_entropy,
-    _cross_entropy.kl_divergence,
-    _ctc.connectionist_temporal_classification,
-    _margin.categorical_hinge,
-    _margin.hinge,
-    _margin.margin_ranking,
-    _margin.soft_margin,
-    _regression.cosine_similarity,
-    _regression.huber,
-    _regression.log_cosh,
-    _regression.mean_absolute_error,
-    _regression.mean_squared_error,
-    _regression.poisson,
+    cross_entropy.binary_cross_entropy,
+    cross_entropy.categorical_cross_entropy,
+    cross_entropy.kl_divergence,
+    ctc.connectionist_temporal_classification,
+    margin.categorical_hinge,
+    margin.hinge,
+    margin.margin_ranking,
+    margin.soft_margin,
+    regression.cosine_similarity,
+    regression.huber,
+    regression.log_cosh,
+    regression.mean_absolute_error,
+    regression.mean_squared_error,
+    regression.poisson,
 )
 BY_NAME = {loss.__name__: loss for loss in _BUILT_IN}
 

@@ -4,9 +4,9 @@ from dataclasses import field
 
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim._schedules import Schedule, ScheduleLike, as_schedule
-from ranvier.optim._settings import TUNABLE, Number, number, run_time
-from ranvier.optim._transform import Context, Transform, new_count, scaled
+from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
+from ranvier.optim.settings import TUNABLE, Number, number, run_time
+from ranvier.optim.transform import Context, Transform, new_count, scaled
 
 
 class Identity(Transform):

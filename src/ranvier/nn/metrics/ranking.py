@@ -13,9 +13,9 @@ from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.nn._targets import binary_paired, class_indices, class_scores, one_hot, ratio
-from ranvier.nn.metrics._accuracy import is_binary
-from ranvier.nn.metrics._metric import Metric, as_rows, by_column, mean_or_nan
+from ranvier.nn.metrics.correctness import is_binary
+from ranvier.nn.metrics.metric import Metric, as_rows, by_column, mean_or_nan
+from ranvier.nn.targets import binary_paired, class_indices, class_scores, one_hot, ratio
 
 # The sizes for one column. Several columns share them, down to the least.
 _KEPT, _BINS, _LEAST = 32_768, 16_384, 1_024

@@ -4,16 +4,16 @@ from typing import Any
 
 from ranvier.core.errors import ArgumentError
 from ranvier.core.tensor import Tensor
-from ranvier.optim._adam import scale_by_adam, scale_by_belief, scale_by_radam, scale_by_yogi
-from ranvier.optim._chain import chain
-from ranvier.optim._masking import MaskLike
-from ranvier.optim._momentum import trace
-from ranvier.optim._norms import scale_by_trust_ratio
-from ranvier.optim._regularizers import add_decayed_weights, add_noise
-from ranvier.optim._rms import scale_by_rms, scale_by_rss, scale_by_stddev
-from ranvier.optim._scaling import identity, scale_by_learning_rate
-from ranvier.optim._schedules import ScheduleLike
-from ranvier.optim._transform import Transform
+from ranvier.optim.adam import scale_by_adam, scale_by_belief, scale_by_radam, scale_by_yogi
+from ranvier.optim.chaining import chain
+from ranvier.optim.masking import MaskLike
+from ranvier.optim.momentum import trace
+from ranvier.optim.norms import scale_by_trust_ratio
+from ranvier.optim.regularizers import add_decayed_weights, add_noise
+from ranvier.optim.rms import scale_by_rms, scale_by_rss, scale_by_stddev
+from ranvier.optim.scaling import identity, scale_by_learning_rate
+from ranvier.optim.schedules import ScheduleLike
+from ranvier.optim.transform import Transform
 
 
 def sgd(

@@ -4,8 +4,8 @@ from dataclasses import field
 
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim._settings import TUNABLE
-from ranvier.optim._transform import Context, Transform, as_transform
+from ranvier.optim.settings import TUNABLE
+from ranvier.optim.transform import Context, Transform, as_transform
 
 
 class Chain(Transform):

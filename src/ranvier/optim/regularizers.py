@@ -8,11 +8,11 @@ from ranvier.core import dtypes, tree
 from ranvier.core.errors import DTypeError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim import _moments as moments
-from ranvier.optim._masking import MaskLike, masked
-from ranvier.optim._schedules import Schedule, ScheduleLike, as_schedule
-from ranvier.optim._settings import TUNABLE, Number, number, run_time
-from ranvier.optim._transform import Context, Transform, map_leaves, new_count, scaled
+from ranvier.optim import moments
+from ranvier.optim.masking import MaskLike, masked
+from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
+from ranvier.optim.settings import TUNABLE, Number, number, run_time
+from ranvier.optim.transform import Context, Transform, map_leaves, new_count, scaled
 
 
 class AddDecayedWeights(Transform):

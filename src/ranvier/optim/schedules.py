@@ -11,7 +11,7 @@ from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError, ShapeError, unknown_name
 from ranvier.core.tensor import Tensor
-from ranvier.optim._settings import (
+from ranvier.optim.settings import (
     TUNABLE,
     Number,
     Settings,

@@ -9,9 +9,9 @@ from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.nn._targets import binary_paired, class_indices, class_scores, one_hot, ratio
-from ranvier.nn.metrics._accuracy import is_binary
-from ranvier.nn.metrics._metric import Metric, as_rows, by_column, zero_sums
+from ranvier.nn.metrics.correctness import is_binary
+from ranvier.nn.metrics.metric import Metric, as_rows, by_column, zero_sums
+from ranvier.nn.targets import binary_paired, class_indices, class_scores, one_hot, ratio
 
 _AVERAGES = ("auto", "binary", "macro", "micro", "weighted")
 

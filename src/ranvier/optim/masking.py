@@ -10,8 +10,8 @@ from ranvier.core import tree
 from ranvier.core.errors import DTypeError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Path, Tree
-from ranvier.optim._settings import TUNABLE
-from ranvier.optim._transform import Context, Transform, as_transform, path_text
+from ranvier.optim.settings import TUNABLE
+from ranvier.optim.transform import Context, Transform, as_transform, path_text
 
 MaskLike: TypeAlias = Tree | Callable[[Tree], Tree]
 _Choices: TypeAlias = tuple[tuple[Path, bool], ...]

@@ -12,7 +12,7 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import losses
-from ranvier.nn._targets import spread_weights
+from ranvier.nn.targets import spread_weights
 from ranvier.transforms import eval_shape
 
 Mode: TypeAlias = Literal["min", "max"] | None

@@ -6,8 +6,8 @@ from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim._settings import TUNABLE, Number, constant, number, run_time
-from ranvier.optim._transform import Context, Scalar, Transform, map_leaves, scaled
+from ranvier.optim.settings import TUNABLE, Number, constant, number, run_time
+from ranvier.optim.transform import Context, Scalar, Transform, map_leaves, scaled
 
 
 class Clip(Transform):

@@ -6,10 +6,10 @@ from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim import _moments as moments
-from ranvier.optim._schedules import Schedule, ScheduleLike, as_schedule
-from ranvier.optim._settings import TUNABLE, Settings, whole
-from ranvier.optim._transform import (
+from ranvier.optim import moments
+from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
+from ranvier.optim.settings import TUNABLE, Settings, whole
+from ranvier.optim.transform import (
     Context,
     Transform,
     as_transform,

@@ -4,9 +4,9 @@ from ranvier import ops
 from ranvier.core import tree
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim import _moments as moments
-from ranvier.optim._settings import constant, fraction
-from ranvier.optim._transform import Context, Transform, map_leaves, scaled
+from ranvier.optim import moments
+from ranvier.optim.settings import constant, fraction
+from ranvier.optim.transform import Context, Transform, map_leaves, scaled
 
 
 class ScaleByRms(Transform):

@@ -7,8 +7,7 @@ from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.nn._targets import aligned, ratio
-from ranvier.nn.metrics._metric import (
+from ranvier.nn.metrics.metric import (
     Metric,
     WeightedMean,
     as_rows,
@@ -16,6 +15,7 @@ from ranvier.nn.metrics._metric import (
     weighted_sums,
     zero_sums,
 )
+from ranvier.nn.targets import aligned, ratio
 
 
 @dataclass(frozen=True)

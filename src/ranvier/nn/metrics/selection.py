@@ -6,20 +6,20 @@ from typing import Any
 
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.nn import losses
-from ranvier.nn.losses._selection import BY_NAME as LOSSES
-from ranvier.nn.losses._selection import built_in_name, unwrap
-from ranvier.nn.metrics import _accuracy, _confusion, _ranking, _regression
-from ranvier.nn.metrics._metric import FunctionMean, Metric
+from ranvier.nn.losses.selection import BY_NAME as LOSSES
+from ranvier.nn.losses.selection import built_in_name, unwrap
+from ranvier.nn.metrics import confusion, correctness, ranking, regression
+from ranvier.nn.metrics.metric import FunctionMean, Metric
 
 # Each built-in function, and its running form at the defaults.
 _RUNNING: dict[Callable[..., Any], Any] = {
-    _accuracy.accuracy: _accuracy.Accuracy(),
-    _accuracy.top_k_categorical_accuracy: _accuracy.TopK(),
-    _regression.mean_absolute_error: _regression.MeanAbsoluteError(),
-    _regression.root_mean_squared_error: _regression.RootMeanSquaredError(),
-    _regression.r2: _regression.R2(),
-    **{getattr(_confusion, name): _confusion.Confusion(name) for name in _confusion.NAMES},
-    **{getattr(_ranking, name): _ranking.Ranking(name) for name in _ranking.NAMES},
+    correctness.accuracy: correctness.Accuracy(),
+    correctness.top_k_categorical_accuracy: correctness.TopK(),
+    regression.mean_absolute_error: regression.MeanAbsoluteError(),
+    regression.root_mean_squared_error: regression.RootMeanSquaredError(),
+    regression.r2: regression.R2(),
+    **{getattr(confusion, name): confusion.Confusion(name) for name in confusion.NAMES},
+    **{getattr(ranking, name): ranking.Ranking(name) for name in ranking.NAMES},
 }
 _BY_NAME = LOSSES | {function.__name__: function for function in _RUNNING}
 _PROBABILITY_LOSSES = ("binary_cross_entropy", "categorical_cross_entropy", "kl_divergence")

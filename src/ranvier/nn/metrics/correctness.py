@@ -7,8 +7,8 @@ from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError
 from ranvier.core.tensor import Tensor
-from ranvier.nn._targets import binary_paired, class_indices, class_scores, one_hot
-from ranvier.nn.metrics._metric import WeightedMean, weighted_sums
+from ranvier.nn.metrics.metric import WeightedMean, weighted_sums
+from ranvier.nn.targets import binary_paired, class_indices, class_scores, one_hot
 
 
 def is_binary(y_pred: Any, multilabel: bool) -> bool:

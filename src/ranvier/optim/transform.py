@@ -9,7 +9,7 @@ from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim._settings import Number, Settings, number, run_time
+from ranvier.optim.settings import Number, Settings, number, run_time
 
 State: TypeAlias = dict[str, Any]
 

@@ -6,9 +6,9 @@ from ranvier import ops
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn._precision import widened
-from ranvier.nn._targets import class_distribution, class_scores, paired
 from ranvier.nn.activations import relu, softplus
-from ranvier.nn.losses._reduction import Reduction, reduce_examples, reduce_outputs
+from ranvier.nn.losses.reduction import Reduction, reduce_examples, reduce_outputs
+from ranvier.nn.targets import class_distribution, class_scores, paired
 
 
 def hinge(

@@ -7,9 +7,9 @@ from typing import Any
 from ranvier import ops
 from ranvier.core.errors import ArgumentError, ShapeError, index_out_of_range
 from ranvier.core.tensor import Tensor
-from ranvier.nn._targets import binary_paired, class_distribution, class_scores, ratio
 from ranvier.nn.activations import log_softmax
-from ranvier.nn.losses._reduction import EPSILON, Reduction, reduce_examples, reduce_outputs
+from ranvier.nn.losses.reduction import EPSILON, Reduction, reduce_examples, reduce_outputs
+from ranvier.nn.targets import binary_paired, class_distribution, class_scores, ratio
 
 ClassWeight = Mapping[int, float] | Sequence[float] | Tensor | None
 

@@ -6,8 +6,8 @@ from ranvier import ops
 from ranvier.core.errors import ArgumentError
 from ranvier.core.tensor import Tensor
 from ranvier.nn._precision import widened
-from ranvier.nn._targets import paired, ratio
-from ranvier.nn.losses._reduction import EPSILON, Reduction, reduce_examples, reduce_outputs
+from ranvier.nn.losses.reduction import EPSILON, Reduction, reduce_examples, reduce_outputs
+from ranvier.nn.targets import paired, ratio
 from ranvier.transforms import stop_gradient
 
 _LOG_2 = 0.6931471805599453

@@ -14,7 +14,7 @@ from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim._transform import map_leaves
+from ranvier.optim.transform import map_leaves
 
 
 def squarable(x: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from ranvier.core.errors import ShapeError, index_out_of_range
 from ranvier.core.primitives import check_index
 from ranvier.core.tensor import Tensor
 from ranvier.nn._precision import widened
-from ranvier.nn._targets import checked_labels
 from ranvier.nn.activations import log_softmax
-from ranvier.nn.losses._reduction import Reduction, reduce_examples
+from ranvier.nn.losses.reduction import Reduction, reduce_examples
+from ranvier.nn.targets import checked_labels
 from ranvier.transforms import scan, stop_gradient
 
 # Stands for log(0). It is finite so that no gradient meets inf - inf, and so far below any real
