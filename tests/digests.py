@@ -1,0 +1,44 @@
+"""Short runs of the five benchmark jobs, and the hash of the weights that each must end with.
+
+`python -m tests.digests` checks them on this machine, with nothing but Ranvier installed. A digest
+may change only with a deliberate change to the arithmetic of a layer, loss, optimizer or primitive.
+"""
+
+import hashlib
+import sys
+
+import numpy as np
+
+import ranvier as rv
+from benchmarks.jobs import JOBS
+from benchmarks.models import build_trainer
+
+DIGESTS = {
+    "small-mlp": "abd7a4eea80fb99c1e64eb02",
+    "wide-mlp": "0aa1fa7792dd60dcf7cf31f7",
+    "cnn": "0a58b02ea8f0546e8cb62422",
+    "lstm": "e8b5709c44e53ac3360954de",
+    "encoder": "aec5e113843437bb31a92e0e",
+}
+
+
+def digest(name):
+    """Train for two shuffled steps, and hash the weights and the loss."""
+    job = JOBS[name]
+    rows = 2 * job.batch
+    x = rv.random.normal(rv.random.key(1), (rows, *job.example))
+    y = rv.random.randint(rv.random.key(2), (rows,), 0, job.classes)
+    batches = rv.data.batches((x, y), job.batch, shuffle=True)
+    with rv.use_backend("native"):
+        state = build_trainer(job).run(batches, progress=False)
+    values = [*rv.tree.leaves(state.weights), state.history[-1]["loss"]]
+    return hashlib.sha256(b"".join(np.asarray(v).tobytes() for v in values)).hexdigest()[:24]
+
+
+if __name__ == "__main__":
+    wrong = 0
+    for name in sys.argv[1:] or DIGESTS:
+        found = digest(name)
+        wrong += found != DIGESTS[name]
+        print(name, found, "as recorded" if found == DIGESTS[name] else "DIFFERS", flush=True)
+    sys.exit(bool(wrong))
