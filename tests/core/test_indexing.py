@@ -16,6 +16,7 @@ INDICES = [
     s_[:, [[0], [2]], [1, 3], ::-2], s_[:, [0, 1], None, [1, 2]], s_[:, :, [0, 1], ..., [1, 2]],
     s_[None, ::-1, np.array(2)], MASK, s_[MASK, 1:3], s_[MASK, [0, 1, 3]],
     s_[..., X[0, 0] > 12], True, False, s_[:, True, [0, 2]], s_[0, np.True_], s_[:, 0:0, [1]],
+    np.zeros(0, bool),
 ]  # fmt: skip
 
 

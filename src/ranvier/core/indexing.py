@@ -75,9 +75,9 @@ def unstack(x: Tensor, axis: int) -> list[Tensor]:
 
 def _write(x: Tensor, index: Any, values: TensorLike, op: Literal["set", "add"]) -> Tensor:
     updates, entries = as_updates(values, x.dtype), _entries(index)
-    if len(entries) == 1 and _is_mask(mask := entries[0]) and updates.ndim <= x.ndim - mask.ndim:
+    mask: Any = entries[0] if len(entries) == 1 else None
+    if _is_mask(mask) and mask.shape == x.shape[: mask.ndim] and updates.ndim + mask.ndim <= x.ndim:
         # Every chosen element gets the same values, so their number need not be known.
-        _check_mask(mask, x.shape, 0)
         chosen = p.reshape_to(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
         updates = p.broadcast_to(_fitted(updates, x.shape[mask.ndim :]), x.shape)
         return p.select(p.broadcast_to(chosen, x.shape), updates if op == "set" else x + updates, x)
@@ -151,7 +151,8 @@ class _Plan:
         if _is_mask(entry):
             _check_mask(entry, shape, axis)
             mask = np.atleast_1d(entry._host_array("a boolean index, whose result's size varies"))
-            picks = zip(mask.shape, map(to_tensor, mask.nonzero()), strict=True)
+            sizes = shape[axis : axis + entry.ndim] or (1,)
+            picks = zip(sizes, map(to_tensor, mask.nonzero()), strict=True)
         else:
             checked = p.check_index(entry, size=shape[axis], wrap=True, what="index")
             picks = zip([shape[axis]], [checked], strict=True)
@@ -243,7 +244,8 @@ def _span(entry: slice, size: int) -> range:
 
 
 def _check_mask(mask: Tensor, shape: Shape, axis: int) -> None:
-    if mask.shape != shape[axis : axis + mask.ndim]:
+    # The standard lets an empty axis of a mask match any size.
+    if any(given not in (0, size) for given, size in zip(mask.shape, shape[axis:], strict=False)):
         raise OutOfRangeError(
             f"A boolean index of shape {mask.shape} does not match shape {shape} from axis {axis}."
         )

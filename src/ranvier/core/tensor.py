@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType, DTypeLike
-from ranvier.core.errors import DTypeError, Error, ShapeError, TraceError, unknown_name
+from ranvier.core.errors import DTypeError, Error, ShapeError, unknown_name
 from ranvier.core.spec import Shape, Spec
 
 _Operator: TypeAlias = "Callable[[Tensor, Any], Tensor]"
@@ -181,12 +181,6 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         view = self._host_array().view()
-        if self._buffer is None and dtypes.is_inexact(self.dtype):
-            raise TraceError(
-                f"A traced {self.spec} tensor cannot become a NumPy array, since derivatives do "
-                "not flow through NumPy. Use the rv function of the same name or, to read the "
-                "values as constants, t.tolist()."
-            )
         view.flags.writeable = False
         return np.asarray(view, dtype=dtype, copy=copy)
 

@@ -50,8 +50,8 @@ def expm1(x: TensorLike, /) -> Tensor:
     """
     x = to_inexact(x)
     if dtypes.is_complex(x.dtype):
-        # Only the complex `exp` has the standard's results for infinities and NaN.
-        return p.select(isfinite(x), p.expm1(x), p.exp(x) - 1)
+        # Only the complex `exp` has the standard's results for zeros, infinities and NaN.
+        return p.select(isfinite(x) & (x != 0), p.expm1(x), p.exp(x) - 1)
     return p.expm1(x)
 
 
