@@ -10,7 +10,6 @@ import numpy as np
 import ranvier as rv
 from tests.backends.native.elementary.accuracy import RANGES, arguments, errors
 
-
 QUICK = ("exp", "sigmoid", "tanh", "log", "log1p", "erf")
 
 
