@@ -1,7 +1,8 @@
 """A training script for the kill test: `killable.py FOLDER EPOCHS [ACTION]`.
 
-It says "ready" once its steps are compiled, and prints the digest of its last state. ACTION is
-"write" or "rename" and a count, such as "write:3": the process kills itself there, inside a save.
+It says "ready" once its steps are compiled, then a line for each epoch, and last the digest of its
+state. ACTION is "write" or "rename" and a count, such as "write:3": the process kills itself there,
+inside a save.
 """
 
 import os
@@ -40,5 +41,5 @@ if __name__ == "__main__":
     if len(sys.argv) > 3:
         kill_inside_a_save(sys.argv[3])
     print("ready", flush=True)
-    loop = logged_loop(Path(sys.argv[1]))
+    loop = logged_loop(Path(sys.argv[1])).on("epoch_completed", lambda _: print(flush=True))
     print(digest(quietly(loop, full_batches(), epochs=int(sys.argv[2]), resume=True)))

@@ -28,7 +28,12 @@ def damage(path):
 
 @pytest.mark.parametrize(
     ("options", "steps"),
-    [({}, [6, 9, 12]), ({"every": 5}, [9, 10, 12]), ({"keep": None}, [3, 6, 9, 12])],
+    [
+        ({}, [6, 9, 12]),
+        ({"every": 5}, [9, 10, 12]),
+        ({"every": 1}, [10, 11, 12]),
+        ({"keep": None}, [3, 6, 9, 12]),
+    ],
 )
 def test_the_newest_are_kept_and_other_files_left_alone(tmp_path, options, steps):
     (tmp_path / "notes.txt").write_text("mine")
@@ -43,6 +48,16 @@ def test_the_best_is_never_deleted_even_after_a_resume(tmp_path):
         quietly(loop.validate([0]), [0], epochs=epochs, resume=True)
     assert steps_in(tmp_path) == [2, 5]
     assert train.load_state(tmp_path, best=True).history[-1]["validation_loss"] == 1
+
+
+def test_a_new_folder_gets_a_best_of_its_own(tmp_path):
+    def saving(name):
+        return (
+            scripted([1, 3, 2, 4]).validate([0]).checkpoint(tmp_path / name, best="validation_loss")
+        )
+
+    quietly(saving("second").from_state(quietly(saving("first"), [0])), [0], epochs=4)
+    assert train.load_state(tmp_path / "second", best=True).epoch == 3
 
 
 def test_a_checkpoint_is_written_after_every_other_handler(tmp_path):

@@ -40,7 +40,9 @@ def test_a_killed_run_ends_with_the_bits_and_the_log_of_an_unbroken_one(tmp_path
         # No limit on epochs that a process could reach, so each of them is killed while it works.
         with start(folder, 10**9, *filter(None, [action])) as process:
             if action is None:
-                time.sleep(chance.uniform(0.005, 0.08))
+                if chance.random() < 0.8:  # The other kills land in the resume itself.
+                    process.stdout.readline()
+                time.sleep(chance.uniform(0, 0.05))
                 process.kill()
         assert process.returncode == -signal.SIGKILL
 

@@ -10,7 +10,16 @@ import pytest
 import ranvier as rv
 from ranvier import data, train
 from ranvier.train.events import EVENTS
-from tests.train.loops import COUNTER, bits, digest, examples, quietly, raising, small_trainer
+from tests.train.loops import (
+    COUNTER,
+    Crash,
+    bits,
+    digest,
+    examples,
+    quietly,
+    raising,
+    small_trainer,
+)
 
 ROWS = np.arange(12)
 
@@ -250,6 +259,18 @@ def test_ctrl_c_in_validation_repeats_it_after_a_resume(tmp_path):
         quietly(COUNTER.validate(validation).checkpoint(tmp_path), [1, 2])
     loop = COUNTER.validate(lambda epoch: [4, 6]).checkpoint(tmp_path)
     assert quietly(loop, [1, 2], resume=True).history == [{"loss": 1.5, "validation_loss": 5}]
+
+
+def test_a_signal_that_also_breaks_the_loader_still_checkpoints(tmp_path):
+    def loader():
+        yield 1
+        signal.raise_signal(signal.SIGTERM)
+        raise Crash
+
+    with pytest.raises(SystemExit) as caught:
+        quietly(COUNTER.checkpoint(tmp_path), loader())
+    assert isinstance(caught.value.__context__, Crash)
+    assert train.load_state(tmp_path).step == 1
 
 
 def test_ctrl_c_at_the_very_end_is_not_lost():

@@ -11,7 +11,7 @@ from sklearn import metrics as sklearn_metrics
 
 import ranvier as rv
 from ranvier import data, nn, optim, train
-from tests.train.loops import bits, examples, quietly, small_trainer
+from tests.train.loops import bits, digest, examples, quietly, small_trainer
 
 IDENTITY = nn.Input("x") >> nn.Activation("linear")
 
@@ -143,6 +143,20 @@ def test_a_label_out_of_range_is_an_error(backend, label, listed):
     batches = data.batches((x, y), 4)
     with pytest.raises(IndexError, match=f"{label} is out of range"):
         quietly(small_trainer(), list(batches) if listed else batches)
+
+
+def test_an_id_out_of_range_is_an_error(backend):
+    model = nn.Input("ids") >> nn.Embedding(5, 1)
+    batches = data.batches((np.array([0, 1, 5, 2]), np.zeros(4)), 1)
+    with pytest.raises(IndexError, match="5 is out of range for size 5"):
+        quietly(train.trainer(model, "huber", optim.sgd(0.1)), batches)
+
+
+def test_on_native_a_list_of_batches_trains_to_the_same_bits():
+    batches = data.batches(examples(8), 4)
+    with rv.use_backend("native"):
+        states = [quietly(small_trainer(), each, epochs=3) for each in (batches, list(batches))]
+    assert digest(states[0]) == digest(states[1])
 
 
 def test_frozen_layers_keep_their_tensors_and_get_no_optimizer_state():

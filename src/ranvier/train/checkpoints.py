@@ -13,7 +13,7 @@ from ranvier import storage
 from ranvier.core.errors import ArgumentError
 from ranvier.storage.errors import accessing, quoted
 from ranvier.train import files
-from ranvier.train.events import Handler, Listener, Rank, at_epoch_end
+from ranvier.train.events import OPENED, Handler, Listener, Rank, at_epoch_end
 from ranvier.train.files import Checkpoint
 from ranvier.train.monitors import Monitor
 from ranvier.train.state import State
@@ -79,10 +79,11 @@ class Folder:
         path = self.path / files.file_name((state.step, state.epoch))
         files.write(path, Checkpoint(state, self.settings))
         self._saved = state
-        if self._keep is not None:
-            older = list(files.checkpoints_in(self.path).items())[: -self._keep]
-            best = files.best_position(state)
-            self._delete(path for position, path in older if position != best)
+        found = files.checkpoints_in(self.path)
+        # An epoch's end supersedes the checkpoint of its last step, so steps are what is counted.
+        latest_by_step = list({step: (step, epoch) for step, epoch in found}.values())
+        kept = {*latest_by_step[-(self._keep or 0) :], files.best_position(state)}
+        self._delete(path for position, path in found.items() if position not in kept)
 
     def _delete(self, paths: Iterable[Path]) -> None:
         for path in paths:
@@ -126,4 +127,9 @@ class Checkpointing(Handler):
             record = {"best": value, "step": state.step, "epoch": state.epoch}
             return state.replace(memory={**state.memory, files.BEST: record})
 
-        return [*at_epoch_end(mark_if_best), *listeners]
+        def forget_if_elsewhere(state: State) -> None:
+            # A state given to `from_state` may remember the best of a run with another folder.
+            if files.best_position(state) not in files.checkpoints_in(folder.path):
+                state.memory.pop(files.BEST, None)
+
+        return [Listener(OPENED, forget_if_elsewhere), *at_epoch_end(mark_if_best), *listeners]

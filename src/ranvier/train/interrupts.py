@@ -30,12 +30,13 @@ class Interrupts:
                     self._taken.append(number)
                     signal.signal(number, self._receive)
 
-    def __exit__(self, error_type: object, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         while self._taken:
             number = self._taken.pop()
             if signal.getsignal(number) == self._receive:
                 signal.signal(number, _DEFAULT_HANDLERS[number])
-        if error_type is None:
+        # A signal to the whole process group also kills a loader's workers, and the loader fails.
+        if error is None or isinstance(error, Exception):
             self.check()
 
     def defer(self, interrupt: Interrupt) -> None:
