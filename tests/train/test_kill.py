@@ -44,6 +44,7 @@ def test_a_killed_run_ends_with_the_bits_and_the_log_of_an_unbroken_one(tmp_path
                     process.stdout.readline()
                 time.sleep(chance.uniform(0, 0.05))
                 process.kill()
+            process.communicate()
         assert process.returncode == -signal.SIGKILL
 
     epochs = train.load_state(folder).epoch + 2
@@ -94,5 +95,6 @@ def test_sigterm_checkpoints_and_exits_with_its_status(tmp_path):
         while not list(tmp_path.glob("*.safetensors")) and process.poll() is None:
             time.sleep(0.005)
         process.terminate()
+        process.communicate()
     assert process.returncode == 128 + signal.SIGTERM
     assert train.load_state(tmp_path).step > 0
