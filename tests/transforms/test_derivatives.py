@@ -43,9 +43,12 @@ def test_python_control_flow_works_without_jit(backend):
         rv.jit(rv.grad(fn))(2.0)
 
 
-@pytest.mark.parametrize(
+each_read = pytest.mark.parametrize(
     "read", [float, complex, math.sin, np.sin, np.from_dlpack, rv.Tensor.item, rv.Tensor.tolist]
 )
+
+
+@each_read
 def test_a_number_cannot_be_read_apart_from_its_derivative(read):
     for lossy in (
         rv.grad(lambda x: x * read(x + 1)),
@@ -56,7 +59,7 @@ def test_a_number_cannot_be_read_apart_from_its_derivative(read):
             lossy(1.0)
 
 
-@pytest.mark.parametrize("read", [float, complex, math.sin, rv.Tensor.item, rv.Tensor.tolist])
+@each_read
 def test_a_number_with_no_derivative_can_be_read(read):
     def harmless(x):
         return x * x * abs(read(rv.stop_gradient(x) + rv.floor(x) + (x > 0)))
