@@ -1,5 +1,6 @@
 """Equal source gives equal models, whatever came before; and caches are never stale or leaky."""
 
+import functools
 import gc
 import json
 import os
@@ -106,11 +107,20 @@ def test_every_difference_changes_the_fingerprint():
         X >> nn.Lambda(lambda x: rv.cos(x)),
         X >> nn.Lambda(rv.sin),
         X >> nn.Lambda(rv.cos),
+        X >> nn.Lambda(rv.vmap(rv.cos)),
+        X >> nn.Lambda(functools.wraps(rv.cos)(lambda x: -rv.cos(x))),
         *map(scaled, (2, 3, np.ones(3), np.zeros(3))),
     ]
     assert len({model.fingerprint for model in models}) == len(models)
     assert scaled(2).fingerprint == scaled(2).fingerprint
     assert (X >> nn.Dense(np.int64(3))).fingerprint == models[0].fingerprint
+
+
+def test_the_fingerprint_follows_the_globals_that_a_function_reads_and_no_others():
+    def fingerprint(**variables):
+        return (X >> nn.Lambda(eval("lambda x: x.T * scale", variables))).fingerprint
+
+    assert fingerprint(scale=2, T=1) == fingerprint(scale=2, T=5) != fingerprint(scale=3, T=1)
 
 
 def test_an_equal_model_built_anew_traces_nothing(backend):

@@ -104,9 +104,15 @@ def test_what_does_not_fit_is_listed_or_on_request_left_fresh(network):
     state = nn.rename_paths(network.state_dict(), {"out": "head"})
     with pytest.raises(rv.Error, match=r"head/kernel has shape \(12, 2\), but needs \(12, 5\)"):
         nn.from_pytorch(cnn(5), state, IMAGE)
-    params = nn.from_pytorch(cnn(5), state, IMAGE, partial=True).params
-    assert params["head"]["kernel"].tolist() == cnn(5).init(IMAGE).params["head"]["kernel"].tolist()
-    assert params["fc"]["bias"].tolist() == network.fc.bias.tolist()
+    initial = cnn(5).init(IMAGE).params["head"]["kernel"].tolist()
+    for option in ({"partial": True}, {"fresh": "head"}):
+        params = nn.from_pytorch(cnn(5), state, IMAGE, **option).params
+        assert params["head"]["kernel"].tolist() == initial
+        assert params["fc"]["bias"].tolist() == network.fc.bias.tolist()
+    with pytest.raises(rv.Error, match="head/kernel"):
+        nn.from_pytorch(cnn(5), state, IMAGE, fresh=["fc"])
+    with pytest.raises(rv.Error, match="Did you mean 'head'"):
+        nn.from_pytorch(cnn(5), state, IMAGE, fresh="haed")
 
 
 def test_renaming_takes_the_longest_whole_start():

@@ -23,7 +23,7 @@ def test_the_summary_counts_as_pytorch_does_and_shared_layers_once():
     assert [row.params for row in summary.rows] == [0, 80, 16, 72, 0, 288]
     assert (summary.buffers, summary.weight_bytes) == (16, 4 * (456 + 16))
     assert summary.activation_bytes == 4 * (2 * 10 * 3 + 5 * 2 * 8 * 8)
-    assert "(2, 8, 8) float32" in str(summary) and "Parameters: 456" in str(summary)
+    assert "(2, 8, 8) float32" in str(summary) and "Parameters: 456" in summary
 
 
 def test_the_flowchart_has_every_link():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import dis
 import enum
 import functools
 import hashlib
@@ -35,10 +36,14 @@ def describe(value: object) -> Description:
     return Description(hashlib.sha256(text).hexdigest(), writer.exact, writer.holds_data)
 
 
-def is_built_in(value: Any) -> bool:
+def is_built_in(value: type | types.FunctionType) -> bool:
     """Whether a class or function is one of Ranvier's own, which its name identifies."""
-    module = getattr(value, "__module__", None) or ""
-    return module.startswith("ranvier.") and "<" not in getattr(value, "__qualname__", "<")
+    if isinstance(value, types.FunctionType):
+        # Not by its attributes, which `functools.wraps` copies to a function that does more.
+        module, name = value.__globals__.get("__name__", ""), value.__code__.co_qualname
+    else:
+        module, name = value.__module__, value.__qualname__
+    return module.startswith("ranvier.") and "<" not in name
 
 
 class _Writer:
@@ -135,7 +140,8 @@ class _Writer:
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+    """The globals that `code` reads. `co_names` would mix in the names of attributes."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)

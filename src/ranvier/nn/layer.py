@@ -55,11 +55,18 @@ def _declare(cls: Any) -> None:
     with _declaring:
         if "_declared" in vars(cls):
             return
+        _declare_bases(cls)
         if cls.__init__ is not _inherited_init(cls):
             cls.__setattr__ = _set_while_being_made
         elif "__dataclass_fields__" not in vars(cls):
             dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         cls._declared = True
+
+
+def _declare_bases(cls: type) -> None:
+    for base in cls.__bases__:
+        if isinstance(base, _LayerType):
+            _declare(base)
 
 
 def _set_while_being_made(layer: object, name: str, value: object) -> None:
@@ -120,9 +127,8 @@ class Layer(metaclass=_LayerType):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for base in cls.__bases__:
-            if issubclass(base, Layer):
-                _declare(base)
+        if not cls.__module__.startswith("ranvier."):
+            _declare_bases(cls)  # A user's `@dataclass` runs next, and needs their fields.
 
     def apply(self, scope: Scope, /, *inputs: Any, **keywords: Any) -> Any:
         """Compute the output from tensors, asking `scope` for weights and randomness."""

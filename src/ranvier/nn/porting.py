@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DTypeLike
-from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.errors import ArgumentError, ShapeError, unknown_name
 from ranvier.core.spec import Spec
 from ranvier.nn import layers
 from ranvier.nn.layer import Layer
@@ -41,7 +41,7 @@ def rename_paths(tensors: Mapping[str, Any], renames: Mapping[str, str | None]) 
     renamed: dict[str, Any] = {}
     used = set()
     for path, value in by_path(tensors).items():
-        start = next((s for s in starts if f"{_dotted(path)}.".startswith(f"{_dotted(s)}.")), None)
+        start = next((s for s in starts if _starts(path, s)), None)
         if start is not None:
             used.add(start)
             if (replacement := renames[start]) is None:
@@ -62,6 +62,7 @@ def from_pytorch(
     state: Mapping[str, Any],
     example: Any,
     *,
+    fresh: str | Sequence[str] = (),
     partial: bool = False,
     seed: int = 0,
     dtype: DTypeLike = dtypes.float32,
@@ -71,7 +72,8 @@ def from_pytorch(
     The module `a.b` fills the layer named `a/b` or `a.b`; `rename_paths` bridges other names.
     Kernels, gates and attention's projections are put in Ranvier's layouts, and so are the rows of
     a dense layer that follows flattened feature maps. Any missing, extra or misshapen tensor is an
-    error, unless `partial`: then what does not fit keeps its initial value, drawn from `seed`.
+    error. The layers or blocks named in `fresh`, such as a new head, keep their initial values,
+    drawn from `seed`. With `partial`, so does everything that does not fit.
 
     >>> model = nn.Input("x") >> nn.Dense(1, name="fc")
     >>> state = {"fc.weight": np.array([[1.0, 2.0]]), "fc.bias": np.zeros(1)}
@@ -79,10 +81,18 @@ def from_pytorch(
     [[1.0], [2.0]]
     """
     weights = model.init(example, seed, dtype)
-    current = {"params": by_path(weights.params), "buffers": by_path(weights.buffers)}
+    names = [fresh] if isinstance(fresh, str) else fresh
+    for name in names:
+        if not any(_starts(path, name) for path in model.layers):
+            raise unknown_name("layer", name, model.layers)
+
+    def to_load(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {p: x for p, x in by_path(tensors).items() if not any(_starts(p, n) for n in names)}
+
+    current = {"params": to_load(weights.params), "buffers": to_load(weights.buffers)}
     found: dict[str, Arrays] = {"params": {}, "buffers": {}}
     faults = Faults()
-    for path, value in _convert_all(model, state, example).items():
+    for path, value in _convert_all(model, to_load(state), example).items():
         group = "buffers" if path in current["buffers"] else "params"
         if path not in current[group]:
             faults.extra[path] = value.shape
@@ -95,12 +105,8 @@ def from_pytorch(
         faults.missing.update({path: tensors[path].shape for path in sorted(absent)})
     if faults and not (partial and found["params"]):
         raise faults.error(
-            "PyTorch's tensors do not fit this model. Match their names with nn.rename_paths"
-            + (
-                ", since none fits."
-                if partial
-                else ", or pass partial=True to take those that fit."
-            )
+            "PyTorch's tensors do not fit this model. Match their names with nn.rename_paths, and "
+            "name the layers that are new in fresh=."
         )
     return weights.merge(params=found["params"], buffers=found["buffers"])
 
@@ -233,6 +239,10 @@ def _to_array(value: Any) -> NDArray[Any]:
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
     return np.asarray(value)
+
+
+def _starts(path: str, start: str) -> bool:
+    return f"{_dotted(path)}.".startswith(f"{_dotted(start)}.")
 
 
 def _dotted(path: str) -> str:

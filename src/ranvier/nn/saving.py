@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -91,7 +92,7 @@ def _built_in() -> dict[str, dict[str, Any]]:
     functions = {f"activations.{name}": fn for name, fn in activations.BY_NAME.items()}
     return {
         "layer": {cls.__name__: cls for cls in classes},
-        "function": {f"rv.{n}": f for n in ops.__all__ if is_built_in(f := getattr(ops, n))}
+        "function": {f"rv.{n}": f for n in ops.__all__ if inspect.isfunction(f := getattr(ops, n))}
         | functions,
     }
 
