@@ -31,7 +31,7 @@ def draw_chart(rows: list[Row], machine: str, path: Path) -> None:
             [row.ratios["step_s"] for row in bars.values()],
             height=0.26,
             color=_COLORS[size],
-            label=size,
+            label=f"{size} size",
         )
         labels = [
             f"{row.ratios['step_s']:.2f}x {row.best_peers['step_s']}" for row in bars.values()
@@ -40,10 +40,10 @@ def draw_chart(rows: list[Row], machine: str, path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
     axes.set_yticks(range(len(jobs)), jobs)
     axes.invert_yaxis()
-    axes.margins(x=0.18)
+    axes.margins(x=0.22)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("Training steps per second, relative to the fastest peer (dashed)")
     axes.set_title(f"Ranvier on {machine}")
     if charted:
-        axes.legend(title="Size", frameon=False, loc="lower right")
+        figure.legend(frameon=False, loc="outside lower center", ncols=len(SIZES))
     figure.savefig(path, dpi=150)
