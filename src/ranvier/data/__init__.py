@@ -2,14 +2,16 @@
 
 from ranvier.data.batching import Batches, batches
 from ranvier.data.images import ImageFolder, image_folder
-from ranvier.data.streams import is_one_shot, open_epoch, prefetch
+
+# The names that are repeated with `as` serve the training loop, and are not public.
+from ranvier.data.streams import is_one_shot as is_one_shot
+from ranvier.data.streams import open_epoch as open_epoch
+from ranvier.data.streams import prefetch
 
 __all__ = [
     "Batches",
     "ImageFolder",
     "batches",
     "image_folder",
-    "is_one_shot",
-    "open_epoch",
     "prefetch",
 ]

@@ -103,6 +103,8 @@ class Batches:
         """The whole source as tensors, from which a loop can gather batches in compiled code.
 
         None if batches must be made one at a time: for memory maps, datasets and `map`.
+
+        :meta private:
         """
         return None if self._maps else self._source.tensors()
 
@@ -111,6 +113,8 @@ class Batches:
 
         It reads all the data that is in memory, and a sample of a memory map past 256 MiB. Of a
         dataset it knows the length, and the `fingerprint` attribute if that is a string.
+
+        :meta private:
         """
         return {
             "batch size": self.size,
@@ -134,7 +138,7 @@ class Batches:
             elif self._maps:
                 yield _cut(self._mapped(read(indices), epoch, number), share)
             else:
-                yield read(indices[_positions(len(indices), *share)])
+                yield read(indices[share_positions(len(indices), *share)])
 
     def _mapped(self, batch: Any, epoch: int, number: int) -> Any:
         for place, fn in enumerate(self._maps):
@@ -172,10 +176,11 @@ def batches(
     return Batches(size, bool(shuffle), seed, bool(drop_last), checked)
 
 
-def _positions(rows: int, index: int, count: int, multiple: int = 1) -> Indices:
+def share_positions(rows: int, index: int, count: int, multiple: int = 1) -> Indices:
+    """The rows of a batch that make up one share of it, as `Batches.epoch` describes."""
     width = -(-rows // (count * multiple)) * multiple
     return np.arange(index * width, (index + 1) * width) % rows
 
 
 def _cut(batch: Any, share: Share) -> Any:
-    return tree.map(lambda x: as_tensor(np.asarray(x)[_positions(len(x), *share)]), batch)
+    return tree.map(lambda x: as_tensor(np.asarray(x)[share_positions(len(x), *share)]), batch)

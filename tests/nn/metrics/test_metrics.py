@@ -97,7 +97,7 @@ def in_batches(metric, size, *columns):
 
 
 def test_every_metric_has_a_reference():
-    assert {case[0] for case in CASES} == set(metrics.__all__) - {"Metric", "get"}
+    assert {case[0] for case in CASES} == set(metrics.__all__) - {"get"}
 
 
 @pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])

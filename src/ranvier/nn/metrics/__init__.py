@@ -16,13 +16,12 @@ from ranvier.nn.metrics.confusion import (
     true_positives,
 )
 from ranvier.nn.metrics.correctness import accuracy, top_k_categorical_accuracy
-from ranvier.nn.metrics.metric import Metric
+from ranvier.nn.metrics.metric import Metric as Metric  # Public as nn.Metric.
 from ranvier.nn.metrics.ranking import auc, average_precision
 from ranvier.nn.metrics.regression import mean_absolute_error, r2, root_mean_squared_error
 from ranvier.nn.metrics.selection import get
 
 __all__ = [
-    "Metric",
     "accuracy",
     "auc",
     "average_precision",

@@ -64,7 +64,10 @@ class Metric(ABC):
         """The scalar figure of all batches so far."""
 
     def init_for(self, y_true: Any, y_pred: Any) -> Tree:
-        """`init()`, in the shapes and dtypes that it has after updates with batches like this."""
+        """`init()`, in the shapes and dtypes that it has after updates with batches like this.
+
+        :meta private:
+        """
 
         def grown(start: Any, spec: Spec) -> Tensor:
             return ops.broadcast_to(ops.asarray(start, dtype=spec.dtype), spec.shape)
