@@ -14,7 +14,7 @@ from ranvier.core.conversion import to_tensor
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.nn import losses, metrics
+from ranvier.nn import Metric, losses
 from ranvier.train import carry as carries
 
 #: The name of each figure, and the types of the tensors that it is added up in.
@@ -63,7 +63,7 @@ class Watch(NamedTuple):
     """A metric attached to a loop."""
 
     name: str
-    metric: metrics.Metric
+    metric: Metric
     #: Which of several outputs it measures.
     output: str | None
     #: That output's loss, which tells whether predictions are logits.
