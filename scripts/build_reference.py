@@ -146,7 +146,7 @@ def _prose(value: Any) -> str:
 
 
 def _entry(name: str, value: Any) -> Iterator[str]:
-    yield f"## {name}"
+    yield f"## `{name}`"
     if not inspect.isclass(value):
         yield f"`{name}{signature(value)}`"
         yield _prose(value)
@@ -157,7 +157,7 @@ def _entry(name: str, value: Any) -> Iterator[str]:
         yield f"Applied as `layer{signature(value.apply, skip=2)}`."
     yield _prose(value)
     for key, member in members(value).items():
-        yield f"### {name}.{key}"
+        yield f"### `{name}.{key}`"
         if not isinstance(member, _PROPERTIES):
             yield f"`{key}{signature(getattr(value, key), skip=int(inspect.isfunction(member)))}`"
         yield _prose(member)

@@ -159,6 +159,8 @@ def jit(fn: Function, static: Static = (), backend: str | None = None) -> Jitted
     nothing. `static` gives the positions or names of arguments that reach `fn` as Python values,
     and for each value of which it is traced again. `backend` fixes where it runs.
 
+    The result's `explain(*args)` says how the backend runs it, and `profile(*args)` times it.
+
     >>> scale = rv.jit(lambda x, factor: x * factor)
     >>> scale(rv.asarray([1.0, 2.0]), 3).tolist()
     [3.0, 6.0]
