@@ -6,6 +6,7 @@ import inspect
 import pickle
 
 import numpy as np
+import pandas
 import pytest
 
 import ranvier as rv
@@ -49,8 +50,9 @@ def test_predict_gives_tensors_for_tensors_and_works_in_batches(backend):
 def test_integer_and_boolean_features_become_floats():
     model = X >> nn.Dense(2)
     weights = model.init(ROWS)
-    for x in (ROWS > 0, np.full((2, 3), 200, np.uint8)):
-        assert_close(model.predict(weights, x), affine(weights, "dense_0", x))
+    frame = pandas.DataFrame({"a": [0.5, 2.0], "b": [True, False], "c": [1, 2]})
+    for x in (ROWS > 0, np.full((2, 3), 200, np.uint8), frame):
+        assert_close(model.predict(weights, x), affine(weights, "dense_0", np.asarray(x, float)))
 
 
 @pytest.mark.parametrize("dtype", [rv.float64, rv.bfloat16, rv.float16])

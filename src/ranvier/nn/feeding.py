@@ -9,10 +9,9 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.core.dtypes import DType
-from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, index_out_of_range
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.nn.layers.embedding import Embedding
 from ranvier.nn.plan import Plan
 from ranvier.nn.scope import cast_floats
 
@@ -67,6 +66,8 @@ def as_array(value: Any, name: str) -> Tensor | Spec | np.ndarray[Any, Any]:
             f"Input {name!r} is not one array: its rows differ in shape. Pad them to one length; "
             "and give a model its input alone, without the targets."
         ) from error
+    if array.dtype.hasobject and _has_numeric_columns(value):
+        array = array.astype(np.float64)
     if array.dtype.kind in "OSUMm":
         raise DTypeError(
             f"Input {name!r} must be an array of numbers, but this {type(value).__name__} holds "
@@ -75,20 +76,7 @@ def as_array(value: Any, name: str) -> Tensor | Spec | np.ndarray[Any, Any]:
     return array
 
 
-def check_ids(plan: Plan, inputs: Mapping[str, Any]) -> None:
-    """Check on the host the NumPy ids that go straight to an embedding.
-
-    Accelerators cannot raise from compiled code, so there this is the only check.
-    """
-    for layer, path, positions, _ in plan.steps:
-        if not isinstance(layer, Embedding):
-            continue
-        source = plan.steps[positions[0]]
-        while source.layer.rearranges:
-            source = plan.steps[source.inputs[0]]
-        ids = inputs.get(source.path)
-        if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.size:
-            for extreme in (int(ids.min()), int(ids.max())):
-                if not 0 <= extreme < layer.count:
-                    error = index_out_of_range("id", extreme, layer.count, wrap=False)
-                    raise type(error)(f"In layer {path!r} (Embedding): {error}")
+def _has_numeric_columns(frame: Any) -> bool:
+    """Whether this is a pandas frame of numbers and booleans, a mix that NumPy reads as objects."""
+    kinds = list(frame.dtypes) if hasattr(frame, "columns") else [None]
+    return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in kinds)

@@ -12,7 +12,7 @@ from ranvier.core import dtypes
 from ranvier.core.dtypes import DType, DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.core.tensor import Tensor
-from ranvier.nn import checks, execution, feeding, hooks
+from ranvier.nn import checks, execution, hooks
 from ranvier.nn.description import Description, describe
 from ranvier.nn.graph import Hook, Node
 from ranvier.nn.initialization import initial_weights
@@ -86,7 +86,7 @@ class Model:
 
         Gives NumPy arrays, or tensors if `x` holds tensors.
         """
-        if batch_size is None and type(x) is np.ndarray and x.dtype.kind == "f":
+        if batch_size is None and type(x) is np.ndarray and x.dtype.kind in "biuf":
             return to_numpy(self._programs.infer(weights, x))
         return self._programs.predict(weights, x, batch_size)
 
@@ -118,10 +118,6 @@ class Model:
     def check(self, weights: Weights, example: Any) -> None:
         """Raise unless `weights` fit inputs like `example`, listing every path that does not."""
         execution.check_weights(self.plan, weights, specs_of(self.plan, example))
-
-    def check_ids(self, x: Any) -> None:
-        """Raise `IndexError` if NumPy ids in `x` are outside the embedding that they feed."""
-        feeding.check_ids(self.plan, feeding.by_name(self.plan, x))
 
     @property
     def layers(self) -> dict[str, Layer]:

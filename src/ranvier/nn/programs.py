@@ -16,7 +16,7 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
 from ranvier.nn.execution import Survey, check_type, forward, survey
-from ranvier.nn.feeding import by_name, check_ids
+from ranvier.nn.feeding import by_name
 from ranvier.nn.plan import Plan
 from ranvier.nn.weights import Weights
 
@@ -61,7 +61,6 @@ class Programs:
     def predict(self, weights: Weights, x: Any, batch_size: int | None) -> Any:
         """The output for any form of input: tensors if it holds a tensor, else NumPy arrays."""
         inputs = by_name(self._plan, x)
-        check_ids(self._plan, inputs)
         on_host = not any(isinstance(value, Tensor) for value in inputs.values())
         outputs = []
         for batch in _batches(inputs, batch_size):

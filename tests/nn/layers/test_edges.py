@@ -97,12 +97,10 @@ def test_an_id_out_of_range_is_an_index_error(backend, bad):
     model = X >> nn.Flatten() >> nn.Embedding(5, 2)
     ids = np.array([[0, bad]])
     weights = model.init(ids)
-    with pytest.raises(IndexError, match=f"id {bad} .* 0 to 4"):
-        model.predict(weights, ids)
-    if backend != "xla":
-        for apply in (model.build()[1], model.predict):
+    for apply in (model.build()[1], model.predict):
+        for x in (ids, rv.asarray(ids)):
             with pytest.raises(IndexError, match=f"id {bad} .* 0 to 4"):
-                apply(weights, rv.asarray(ids))
+                apply(weights, x)
 
 
 def test_float_ids_are_refused():
