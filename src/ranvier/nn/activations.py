@@ -11,7 +11,7 @@ from ranvier import ops
 from ranvier.core.conversion import TensorLike
 from ranvier.core.errors import DTypeError, unknown_name
 from ranvier.core.tensor import Tensor
-from ranvier.nn._precision import floating, widened
+from ranvier.nn.precision import floating, widened
 from ranvier.transforms import stop_gradient
 
 __all__ = [

@@ -197,6 +197,8 @@ class Model:
 
         None if the model holds a user's code, which could read anything, or arrays, which a cache
         must not keep alive.
+
+        :meta private:
         """
         if not self._is_known or self._description.holds_data:
             return None
@@ -204,7 +206,10 @@ class Model:
 
     @property
     def plan(self) -> Plan:
-        """The graph as a flat list of named steps, for code that runs or converts models."""
+        """The graph as a flat list of named steps, for code that runs or converts models.
+
+        :meta private:
+        """
         return self._planned[0]
 
     def summary(self, example: Any, dtype: DTypeLike = dtypes.float32) -> Summary:

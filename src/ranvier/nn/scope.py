@@ -105,7 +105,10 @@ class Scope:
         return to_floating(x, self.dtype)
 
     def cast_floats(self, values: Any) -> Any:
-        """A tree of tensors with the floating ones in the layer's dtype."""
+        """A tree of tensors with the floating ones in the layer's dtype.
+
+        :meta private:
+        """
         return cast_floats(values, self.dtype)
 
     def _path_of(self, name: str) -> str:

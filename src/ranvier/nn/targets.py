@@ -7,7 +7,7 @@ from ranvier.core import dtypes
 from ranvier.core.errors import ShapeError
 from ranvier.core.primitives import check_index
 from ranvier.core.tensor import Tensor
-from ranvier.nn._precision import widened
+from ranvier.nn.precision import widened
 
 Shape = tuple[int, ...]
 

@@ -102,7 +102,10 @@ class Weights:
         return dataclasses.replace(self, frozen=tuple(sorted(frozen)))
 
     def to_tree(self) -> dict[str, Any]:
-        """These weights as plain dicts, lists and strings."""
+        """These weights as plain dicts, lists and strings.
+
+        :meta private:
+        """
         return {
             "params": self.params,
             "buffers": self.buffers,
@@ -112,7 +115,10 @@ class Weights:
 
     @classmethod
     def from_tree(cls, plain: Mapping[str, Any]) -> Weights:
-        """The weights that `to_tree` described."""
+        """The weights that `to_tree` described.
+
+        :meta private:
+        """
         params, buffers = (
             nest({path: ops.asarray(value) for path, value in by_path(plain[group]).items()})
             for group in ("params", "buffers")

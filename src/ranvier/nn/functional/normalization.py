@@ -3,8 +3,8 @@
 from ranvier import ops
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
-from ranvier.nn._precision import floating, widened
 from ranvier.nn.functional.shapes import channels
+from ranvier.nn.precision import floating, widened
 
 
 def batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,6 @@ import numpy as np
 from ranvier import ops
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
-from ranvier.nn._precision import widened
 from ranvier.nn.functional.shapes import (
     Padding,
     Sizes,
@@ -17,6 +16,7 @@ from ranvier.nn.functional.shapes import (
     spatial_rank,
     step_mask,
 )
+from ranvier.nn.precision import widened
 from ranvier.ops.padding import require_fit, window_padding
 
 _Reduce = Callable[..., Tensor]

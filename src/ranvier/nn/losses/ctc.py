@@ -8,9 +8,9 @@ from ranvier.core import dtypes
 from ranvier.core.errors import ShapeError, index_out_of_range
 from ranvier.core.primitives import check_index
 from ranvier.core.tensor import Tensor
-from ranvier.nn._precision import widened
 from ranvier.nn.activations import log_softmax
 from ranvier.nn.losses.reduction import Reduction, reduce_examples
+from ranvier.nn.precision import widened
 from ranvier.nn.targets import checked_labels
 from ranvier.transforms import scan, stop_gradient
 

@@ -5,9 +5,9 @@ from typing import Any
 from ranvier import ops
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
-from ranvier.nn._precision import widened
 from ranvier.nn.activations import relu, softplus
 from ranvier.nn.losses.reduction import Reduction, reduce_examples, reduce_outputs
+from ranvier.nn.precision import widened
 from ranvier.nn.targets import class_distribution, class_scores, paired
 
 

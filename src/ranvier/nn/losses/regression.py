@@ -5,8 +5,8 @@ from typing import Any
 from ranvier import ops
 from ranvier.core.errors import ArgumentError
 from ranvier.core.tensor import Tensor
-from ranvier.nn._precision import widened
 from ranvier.nn.losses.reduction import EPSILON, Reduction, reduce_examples, reduce_outputs
+from ranvier.nn.precision import widened
 from ranvier.nn.targets import paired, ratio
 from ranvier.transforms import stop_gradient
 

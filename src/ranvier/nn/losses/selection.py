@@ -10,9 +10,9 @@ from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations
-from ranvier.nn._precision import widened
 from ranvier.nn.losses import cross_entropy, ctc, margin, regression
 from ranvier.nn.losses.reduction import reduce_examples
+from ranvier.nn.precision import widened
 from ranvier.nn.targets import ratio
 from ranvier.transforms import vmap
 
