@@ -73,8 +73,8 @@ def test_the_readme_lists_every_page():
     assert set((ROOT / "docs").glob("*.md")) <= listed
 
 
-def test_getting_started_lists_every_example():
-    listed = {Path(url.path).name for url in links(ROOT / "docs" / "getting-started.md")}
+def test_the_examples_page_lists_every_example():
+    listed = {Path(url.path).name for url in links(ROOT / "docs" / "examples.md")}
     assert {path.name for path in (ROOT / "examples").glob("*.py")} <= listed
 
 
