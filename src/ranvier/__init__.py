@@ -17,6 +17,7 @@ from ranvier.transforms import *
 
 if TYPE_CHECKING:
     from ranvier import bench, data, export, nn, optim, train
+    from ranvier.ops import fft, linalg
     from ranvier.storage import load, save
 
 __version__ = "0.1.0"
@@ -33,6 +34,8 @@ __all__ = [
     "compile_stats",
     "data",
     "export",
+    "fft",
+    "linalg",
     "load",
     "nn",
     "optim",
@@ -45,11 +48,33 @@ __all__ = [
 __all__ += ops.__all__
 __all__ += transforms.__all__
 
+# What the array API standard calls the functions that NumPy's users reach for most.
+_NUMPY_NAMES = {
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    **{name: f"linalg.{name}" for name in ("cross", "diagonal", "outer", "trace")},
+    "array": "asarray",
+    "concatenate": "concat",
+    "cumprod": "cumulative_prod",
+    "cumsum": "cumulative_sum",
+    "dot": "matmul",
+    "power": "pow",
+    "swapaxes": "moveaxis or rv.permute_dims",
+    "transpose": "permute_dims",
+    "unique": "unique_values",
+}
+
 
 def __getattr__(name: str) -> Any:
-    """Import the upper layers on first use, so that `import ranvier` stays quick."""
+    """Import the upper layers and the extensions on first use, to keep `import ranvier` quick."""
     if name in ("bench", "data", "export", "nn", "optim", "train"):
         return importlib.import_module(f"ranvier.{name}")
+    if name in ("fft", "linalg"):
+        return importlib.import_module(f"ranvier.ops.{name}")
     if name in ("load", "save"):
         return getattr(importlib.import_module("ranvier.storage"), name)
-    raise AttributeError(f"module 'ranvier' has no attribute {name!r}")
+    advice = f". Use rv.{_NUMPY_NAMES[name]} in its place." if name in _NUMPY_NAMES else ""
+    raise AttributeError(f"module 'ranvier' has no attribute {name!r}{advice}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *[name for name in globals() if name.startswith("__")]})

@@ -98,7 +98,7 @@ def test_pickle_and_copy(dtype, backend):
 )
 def test_printing(value, text):
     tensor = rv.asarray(value, device="numpy")
-    assert repr(tensor) == str(tensor) == f"{tensor}" == f"{text}, device='numpy')"
+    assert repr(tensor) == str(tensor) == f"{text}, device='numpy')"
 
 
 def test_python_protocols():
@@ -192,10 +192,73 @@ def test_small_powers_are_multiplications():
         (lambda: rv.ones(2).__dlpack__(copy=False), BufferError, "immutable"),
         (lambda: rv.ones(2, rv.bfloat16).__dlpack__(), BufferError, "bfloat16"),
         (lambda: rv.ones(2).__array_namespace__(api_version="1999.12"), ValueError, "2024.12"),
-        (lambda: rv.jit(lambda n: 2**n)(-1), IndexError, "base as a float"),
+        (lambda: rv.jit(lambda n: 2**n)(-1), ValueError, "power -1. Write the base as a float"),
     ],
 )
 def test_bad_input(use, error, message):
     with pytest.raises(error, match=message) as caught:
         use()
     assert isinstance(caught.value, rv.Error)
+
+
+def test_a_scalar_formats_as_its_value():
+    assert f"{rv.asarray(0.1)} {rv.asarray(True)}" == f"{np.float32(0.1)!s} True"
+    assert f"{rv.ones(1)}" == repr(rv.ones(1))
+    seen = []
+    rv.jit(lambda x: seen.append(f"{x}"))(rv.ones(()))
+    assert seen == ["Traced(float32[])"]
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([1.0, np.float64(2)], rv.float64),
+        ([np.float32(1), 2.0], rv.float32),
+        ([np.float16(1), 2], rv.float16),
+        ([np.int8(1), 2.5], rv.float32),
+        ([np.float32(1), 2j], rv.complex64),
+        ([np.uint64(2**63), 1], rv.uint64),
+        ([np.ones(2, np.float32), [1.0, 2.0]], rv.float32),
+    ],
+)
+def test_a_list_that_mixes_numpy_and_python_numbers_promotes_in_any_order(values, dtype):
+    for ordered in (values, values[::-1]):
+        found = rv.asarray(ordered)
+        assert (found.dtype, found.tolist()) == (dtype, np.array(ordered, dtype).tolist())
+
+
+@pytest.mark.parametrize("dtype", [None, rv.float32, rv.bool])
+@pytest.mark.parametrize("values", [[None, 1], ["1", "2"], np.ma.masked_array([1, 2], [0, 1])])
+def test_a_dtype_does_not_make_numbers_of_text_or_of_gaps(values, dtype):
+    with pytest.raises(rv.Error, match=r"drop text, None|\.filled"):
+        rv.asarray(values, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int64, np.uint64])
+def test_any_python_integer_compares_with_any_integer_tensor(backend, dtype):
+    def compare(x, n):
+        return [x < n, n < x, x <= n, x == n, x != n]
+
+    x, compiled = np.array([np.iinfo(dtype).min, 1, np.iinfo(dtype).max], dtype), rv.jit(compare)
+    for n in (-(2**70), -300, -1, 1, 300, 2**63 - 1, 2**63, 2**70):
+        expected = [row.tolist() for row in compare(x.astype(object), n)]
+        for function in (compare, compiled) if abs(n) < 2**63 else (compare,):
+            assert [row.tolist() for row in function(rv.asarray(x), n)] == expected
+
+
+def test_a_traced_integer_that_does_not_fit_raises_as_a_plain_one_does(backend):
+    for add in (operator.add, rv.jit(operator.add)):
+        with pytest.raises(ValueError, match=r"^The number -129 does not fit int8, which holds"):
+            add(rv.ones(2, rv.int8), -129)
+
+
+@pytest.mark.parametrize("name", ["prod", "std", "var", "flatten", "squeeze"])
+def test_methods_agree_with_numpys(name):
+    array = MATRIX[:, None] + 1
+    method = operator.methodcaller(name)
+    for found in (method(rv.asarray(array)), rv.jit(method)(array)):
+        np.testing.assert_allclose(found, method(array))
+
+
+def test_divmod_takes_a_tensor_on_either_side():
+    assert [part.item() for part in divmod(-7, rv.asarray(2))] == [-4, 1]

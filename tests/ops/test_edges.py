@@ -1,5 +1,8 @@
 """What the table of values leaves out: dtypes, varying shapes, edges of gradients, bad input."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from einops import array_api as einops
@@ -158,6 +161,8 @@ def test_an_index_out_of_range_raises_compiled_or_not(use, bad, backend):
         (lambda: rv.zeros((2**40, 2**40)), MemoryError, "No machine"),
         (lambda: rv.zeros(2**55), MemoryError, "not enough memory"),
         (lambda: rv.zeros(-1), ValueError, "negative"),
+        (lambda: rv.zeros((1,) * 65), ValueError, "at most 64 axes"),
+        (lambda: rv.jit(rv.roll)(ONES, 0.5), TypeError, "integer"),
         (lambda: rv.zeros(2, 3), TypeError, "not a dtype"),
         (lambda: rv.full(2, 300, rv.int8), ValueError, "300"),
         (lambda: rv.arange(0, 1, 0), ValueError, "zero"),
@@ -251,3 +256,64 @@ def test_einops(backend):
         for ours, theirs in zip(results, rearrangements(x), strict=True):
             assert isinstance(ours, rv.Tensor)
             np.testing.assert_allclose(np.asarray(ours), theirs, strict=True)
+
+
+RAMP = np.arange(12.0).reshape(3, 4) ** 2
+
+
+@pytest.mark.parametrize(
+    ("use", "number"),
+    [
+        (lambda xp, n: xp.roll(RAMP, n), -14),
+        (lambda xp, n: xp.roll(RAMP, (n, 1), (1, 0)), 5),
+        (lambda xp, n: xp.var(RAMP, 0, correction=n), 1),
+        (lambda xp, n: xp.std(RAMP, correction=n), 0.1),
+        (lambda xp, n: xp.clip(RAMP.astype(np.uint8), -n, n), 300),
+        (lambda xp, n: xp.clip(RAMP.astype(np.uint64), -n, n), 30),
+        (lambda xp, n: xp.linspace(n, 0, 4, dtype=xp.int32), -10),
+    ],
+)
+def test_a_python_number_means_the_same_traced_as_plain(backend, use, number):
+    expected = use(np, number)
+    for found in (use(rv, number), rv.jit(lambda n: use(rv, n))(number)):
+        assert found.dtype == expected.dtype
+        np.testing.assert_allclose(found, expected, rtol=1e-13)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda xp: xp.eye(3, 4, 1, xp.int8),
+        lambda xp: xp.diff(RAMP, 2, 0),
+        lambda xp: xp.searchsorted(RAMP[0], RAMP[0], "right"),
+        lambda xp: xp.fft.rfft(RAMP, 6, 0, None),
+        lambda xp: xp.fft.hfft(RAMP, norm=None),
+        lambda xp: xp.fft.fftfreq(4, 0.5),
+        lambda xp: abs(xp.linalg.svd(RAMP[:, :2], False).U),
+        lambda xp: abs(xp.linalg.qr(RAMP[:, :2], "complete").R),
+    ],
+)
+def test_options_may_be_passed_by_position_as_in_numpy(use):
+    np.testing.assert_allclose(use(rv), use(np), atol=1e-9)
+
+
+def test_the_gradient_of_atan2_at_the_origin_is_zero():
+    assert [slope.item() for slope in rv.grad(rv.atan2, (0, 1))(0.0, 0.0)] == [0, 0]
+
+
+def test_a_numpy_name_that_the_standard_lacks_points_to_its_counterpart():
+    with pytest.raises(AttributeError, match=r"Use rv\.concat "):
+        _ = rv.concatenate
+
+
+def test_linalg_and_fft_load_on_first_use():
+    program = """
+import sys
+import ranvier as rv
+assert not {"ranvier.ops.linalg", "ranvier.ops.fft"} & set(sys.modules)
+assert {"linalg", "fft"} <= set(dir(rv))
+from ranvier import fft
+print(rv.linalg.det(2 * rv.eye(2)).item(), fft.fftfreq(2).tolist())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.strip() == "4.0 [0.0, -0.5]"

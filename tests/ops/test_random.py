@@ -67,8 +67,9 @@ def test_only_exact_operations_are_used():
         *("and", "or", "xor", "not", "shift_left", "shift_right", "eq", "lt", "le", "threefry"),
         *("full", "iota", "broadcast", "reshape", "slice", "split", "concatenate", "permute"),
         *("convert", "bitcast", "gather", "check_index", "argsort", "reduce", "cumulative"),
+        "scan",
     }
-    for equation in rv.make_graph(draw_all)(random.key(0)).equations:
+    for equation in rv.make_graph(draw_all)(random.key(0)).walk():
         assert equation.primitive.name in exact
         if equation.params.get("op") in ("add", "mul"):
             assert rv.isdtype(equation.outputs[0].spec.dtype, "integral")
@@ -214,6 +215,9 @@ def test_permutation_and_choice_take_an_axis():
         (lambda key: random.randint(key, 2, 0, 300, rv.uint8), "uint8"),
         (lambda key: random.randint(key, 2, 0, 2.5), "integer"),
         (lambda key: rv.jit(lambda n: random.randint(key, 2, 3, n))(3), "maxval"),
+        (lambda key: random.randint(key, 2, np.int64(2**63 - 1), np.int64(-(2**63))), "empty"),
+        (lambda key: random.randint(key, 2, np.uint64(2**63), np.uint64(2**63 + 2)), "fit int64"),
+        (lambda key: random.choice(key, 300, dtype=rv.uint8), "299 does not fit"),
         (lambda key: random.bernoulli(key, 1.5), "between 0 and 1"),
         (lambda key: random.choice(key, 2, 3, replace=False), "3 from 2"),
         (lambda key: random.choice(key, 2, p=[1.0]), "each of 2"),
@@ -225,3 +229,42 @@ def test_permutation_and_choice_take_an_axis():
 def test_bad_input(use, message):
     with pytest.raises(rv.Error, match=message):
         use(random.key(0))
+
+
+@pytest.mark.parametrize(
+    ("draw", "good", "bad", "message"),
+    [
+        (lambda key, n: random.randint(key, 4, 3, n), 9, 3, "^The range .* is empty"),
+        (lambda key, n: random.randint(key, 4, 0, n, rv.uint8), 256, 257, "not fit uint8"),
+        (lambda key, w: random.choice(key, 2, 4, p=[1, w]), 2.0, -1.0, "^p must hold finite"),
+        (lambda key, p: random.bernoulli(key, p, 4), 0.5, 1.5, "between 0 and 1"),
+        (lambda key, n: random.uniform(key, 4, minval=n), 0.5, 2.0, "^minval must not"),
+        (lambda key, n: random.truncated_normal(key, n, 1, 4), 0.5, 2.0, "^lower must not"),
+    ],
+)
+def test_a_traced_parameter_is_checked_like_a_plain_one(backend, draw, good, bad, message):
+    key, compiled = random.key(0), rv.jit(draw)
+    np.testing.assert_allclose(compiled(key, good), draw(key, good), rtol=1e-6)
+    for function in (draw, compiled):
+        with pytest.raises(ValueError, match=message):
+            function(key, bad)
+
+
+def test_randint_takes_tensor_bounds_of_any_width():
+    key = random.key(0)
+    for low, high, dtype in [(-(2**62) - 5, 2**62 + 5, np.int64), (2**63, 2**64 - 1, np.uint64)]:
+        found = random.randint(key, 9, dtype(low), dtype(high), dtype)
+        assert found.tolist() == random.randint(key, 9, low, high, dtype).tolist()
+
+
+def test_choice_takes_a_dtype():
+    found = random.choice(random.key(0), 5, 9, dtype=rv.int8)
+    assert (found.dtype, found.tolist()) == (rv.int8, random.choice(random.key(0), 5, 9).tolist())
+
+
+def test_the_graph_of_multivariate_normal_does_not_grow_with_the_dimension():
+    def length(n):
+        graph = rv.make_graph(random.multivariate_normal)(random.key(0), rv.zeros(n), rv.eye(n))
+        return len(list(graph.walk()))
+
+    assert length(3) == length(60)

@@ -1,6 +1,7 @@
 """Turning Python and NumPy data into tensors."""
 
 import functools
+import numbers
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -17,7 +18,7 @@ from ranvier.core.tensor import Tensor
 TensorLike: TypeAlias = Tensor | NDArray[Any] | np.generic | Scalar | Sequence[Any]
 
 _SCALAR_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex}
-_PYTHON_DEFAULTS = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
+_DOUBLES = (dtypes.float64, dtypes.complex128)
 
 
 def scalar_type(value: object) -> type | None:
@@ -37,7 +38,9 @@ def to_tensor(value: object, dtype: DType | None = None) -> Tensor:
     if (kind := scalar_type(value)) is not None:
         dtype = dtypes.DEFAULTS[kind] if dtype is None else dtype
         if isinstance(value, tracing.ScalarTracer):
-            return _converted(_checked_tracer(tracing.Tracer(value.trace, value.var), dtype), dtype)
+            return _converted(
+                _checked_tracer(tracing.Tracer(value.trace, value.variable), dtype), dtype
+            )
         return primitives.filled(checked_scalar(value, dtype), Spec((), dtype))
     if isinstance(value, np.generic) and value.dtype in dtypes.KINDS:
         value = primitives.filled(value.item(), Spec((), value.dtype))
@@ -69,9 +72,15 @@ def from_array(array: NDArray[Any]) -> Tensor:
 def host_array(value: object, dtype: DType | None = None) -> NDArray[Any]:
     """A new C-ordered array of `value`. Nested lists get `dtype`; arrays keep their own."""
     is_python = isinstance(value, list | tuple | range | int | float | complex)
+    # Only someone who has imported numpy.ma, which is slow to import, can hold a masked array.
+    if (masked := sys.modules.get("numpy.ma")) and masked.is_masked(value):
+        raise DTypeError("A tensor has no mask. Fill the masked elements first, with .filled().")
     try:
         with np.errstate(over="ignore"):
-            array = np.array(value, dtype=dtype if is_python else None, order="C")
+            array = np.array(value, order="C")
+            # Given a dtype at once, NumPy would parse text and make NaN of None.
+            if is_python and dtype is not None and _holds_numbers(array):
+                array = np.array(value, dtype, order="C")
     except MemoryError as error:
         raise AllocationError(f"There is not enough memory to copy the data: {error}") from None
     except OverflowError as error:
@@ -92,14 +101,37 @@ def host_array(value: object, dtype: DType | None = None) -> NDArray[Any]:
             f"as {array.dtype}. Tensors hold only booleans and numbers of up to 64 bits: convert "
             "or drop text, None and other objects first."
         )
-    if not is_python or dtype is not None or array.dtype not in _PYTHON_DEFAULTS:
+    if not is_python or dtype is not None or array.dtype not in _DOUBLES:
         return array
-    if array.size and all(type(leaf) is int for leaf in _leaves(value)):
-        raise ArgumentError("Some of these integers do not fit int64. Pass dtype=, such as uint64.")
-    if hasattr(next(_leaves(value), None), "dtype"):
-        return array
+    # NumPy has chosen double precision, which the elements themselves may not call for.
+    samples = _samples(value)
+    common = common_dtype(samples.values()) if samples else dtypes.float32
+    if not dtypes.is_inexact(common):
+        if samples.keys() <= {int, bool}:
+            raise ArgumentError("Some integers do not fit int64. Pass dtype=, such as uint64.")
+        return host_array(value, common)
     with np.errstate(over="ignore"):
-        return array.astype(_PYTHON_DEFAULTS[array.dtype])
+        return array.astype(common, copy=False)
+
+
+def _holds_numbers(array: NDArray[Any]) -> bool:
+    if array.dtype.hasobject:  # As integers of more than 64 bits are held.
+        return all(isinstance(item, numbers.Number) for item in array.flat)
+    return array.dtype.kind not in "SUmM"
+
+
+def _samples(value: object) -> dict[str | type, object]:
+    """A zero for each Python type and each dtype in nested lists."""
+    if not isinstance(value, list | tuple | range):
+        for kind in dtypes.DEFAULTS:
+            if isinstance(value, kind) and not isinstance(value, np.generic):
+                return {kind: kind()}
+        dtype = np.asarray(value).dtype
+        return {dtype.str: np.zeros((), dtype)}
+    kinds = set(map(type, value))
+    if kinds <= dtypes.DEFAULTS.keys():
+        return {kind: kind() for kind in kinds}
+    return {key: zero for item in value for key, zero in _samples(item).items()}
 
 
 def common_dtype(values: Iterable[object]) -> DType:
@@ -143,10 +175,18 @@ def _checked_tracer(x: Tensor, dtype: DType) -> Tensor:
     """The traced Python scalar `x`. An integer that does not fit `dtype` raises at run time."""
     if x.dtype != dtypes.int64 or dtype == dtypes.int64 or not dtypes.is_integer(dtype):
         return x
-    info, what = np.iinfo(dtype), f"Python integer that must fit {dtype},"
+    info, what = np.iinfo(dtype), _does_not_fit("{}", dtype)
     size = min(info.max + 1, 2**63 - 1)
     checked = primitives.check_index(x, size=size, wrap=info.min < 0, what=what)
     return primitives.select(x < 0, x, checked) if info.min < 0 else checked
+
+
+def _does_not_fit(number: object, dtype: DType) -> str:
+    least, greatest = dtypes.limits(dtype)
+    return (
+        f"The number {number} does not fit {dtype}, which holds {least} to {greatest}. "
+        "Convert the tensor to a wider dtype with rv.astype."
+    )
 
 
 def checked_scalar(value: Any, dtype: DType) -> Scalar:
@@ -156,10 +196,7 @@ def checked_scalar(value: Any, dtype: DType) -> Scalar:
     if dtypes.is_integer(dtype):
         info = np.iinfo(dtype)
         if not info.min <= value <= info.max:
-            raise ArgumentError(
-                f"The number {value} does not fit {dtype}, which holds {info.min} to {info.max}. "
-                "Convert the tensor to a wider dtype with rv.astype."
-            )
+            raise ArgumentError(_does_not_fit(value, dtype))
     elif isinstance(value, int) and abs(value) >= 2**63 and dtypes.is_inexact(dtype):
         if abs(value) > sys.float_info.max:
             raise ArgumentError(f"An integer of {value.bit_length()} bits does not fit {dtype}.")

@@ -69,7 +69,12 @@ def unknown_name(kind: str, name: object, choices: Iterable[str]) -> ArgumentErr
     return ArgumentError(f"Unknown {kind} {name!r}.{hint} The choices are: {', '.join(known)}.")
 
 
-def index_out_of_range(what: str, value: int, size: int, wrap: bool) -> OutOfRangeError:
-    """The error for an index outside an axis, worded alike by every backend."""
+def index_out_of_range(what: str, value: int, size: int, wrap: bool) -> Error:
+    """The error for an index outside an axis, worded alike by every backend.
+
+    `what` is a noun. A whole sentence is the message for a bad argument, with `{}` for the value.
+    """
+    if what.endswith("."):
+        return ArgumentError(what.format(value))
     valid = f"use {-size if wrap else 0} to {size - 1}" if size else "there is nothing to select"
     return OutOfRangeError(f"The {what} {value} is out of range for size {size}: {valid}.")

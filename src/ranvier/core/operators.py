@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
@@ -29,11 +30,11 @@ def apply(function: Callable[..., Tensor], *operands: object) -> Tensor:
     wide = [to_tensor(x, dtype) if isinstance(x, Tensor) else x for x in operands]
     if function is pow and isinstance(wide[1], Tensor) and dtype == dtypes.int64:
         # Python would turn to floats for a negative exponent, and a graph cannot change its type.
-        what = "exponent of an integer (for negative powers, write the base as a float)"
-        wide[1] = p.check_index(wide[1], size=2**62, wrap=False, what=what)
+        what = "Compiled code cannot raise an integer to the power {}. Write the base as a float."
+        wide[1] = p.check_index(wide[1], size=2**63 - 1, wrap=False, what=what)
     result = function(*wide)
     assert isinstance(result, tracing.Tracer)
-    return tracing.ScalarTracer(result.trace, result.var)
+    return tracing.ScalarTracer(result.trace, result.variable)
 
 
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -232,14 +233,25 @@ def greater_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 def _comparable(x1: TensorLike, x2: TensorLike) -> list[Tensor]:
     """Aligned operands. A Python integer need not fit: -1 is less than every uint8."""
-    for x, number in ((x1, x2), (x2, x1)):
-        if isinstance(x, Tensor) and scalar_type(number) is int and dtypes.is_integer(x.dtype):
-            least, greatest = dtypes.limits(x.dtype)
-            fits = isinstance(number, int) and least.real <= number <= greatest.real
-            if not fits and x.dtype != dtypes.uint64:
-                wide = to_tensor(number, dtypes.int64)
-                return align(x, wide) if x is x1 else align(wide, x)
+    if scalar_type(x2) is int and not scalar_type(x1):
+        return align(*_against_integer(to_tensor(x1), x2))
+    if scalar_type(x1) is int and not scalar_type(x2):
+        return align(*reversed(_against_integer(to_tensor(x2), x1)))
     return align(x1, x2)
+
+
+def _against_integer(x: Tensor, number: Any) -> tuple[TensorLike, TensorLike]:
+    """Two operands that have a common dtype, and that compare as `x` and `number` do."""
+    if not dtypes.is_integer(x.dtype):
+        return x, number
+    if isinstance(number, int):
+        least, greatest = dtypes.limits(x.dtype)
+        if least.real <= number <= greatest.real:
+            return x, number
+        return p.filled(int(number < 0), x.spec), int(number > 0)
+    if x.dtype != dtypes.uint64:
+        return x, to_tensor(number, dtypes.int64)
+    return where(number < 0, 1, x), p.cast(where(number < 0, 0, number), x.dtype)
 
 
 def bitwise_invert(x: TensorLike, /) -> Tensor:

@@ -13,6 +13,7 @@ from ranvier.core.errors import AllocationError, DTypeError, ShapeError
 Shape: TypeAlias = tuple[int, ...]
 
 _MAX_BYTES = 1 << 62
+_MAX_AXES = 64  # NumPy's limit.
 
 
 class Spec:
@@ -75,6 +76,8 @@ def as_shape(shape: SupportsIndex | Iterable[SupportsIndex]) -> Shape:
 def _intern(shape: Shape, dtype: DType) -> Spec:
     if math.prod(filter(None, shape)) * dtype.itemsize > _MAX_BYTES:
         raise AllocationError(f"No machine can hold a {dtype} tensor of shape {shape}.")
+    if len(shape) > _MAX_AXES:
+        raise ShapeError(f"A tensor has at most {_MAX_AXES} axes, not {len(shape)}.")
     size = math.prod(shape)
     fields = {
         "shape": shape,

@@ -171,6 +171,15 @@ class Tensor:
         """Short for `rv.reshape(self, shape)`. The sizes may be given one by one."""
         return _namespace().reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[no-any-return]
 
+    def flatten(self) -> Tensor:
+        """Short for `rv.reshape(self, -1)`."""
+        return self.reshape(self.size)
+
+    def squeeze(self, axis: int | Sequence[int] | None = None) -> Tensor:
+        """Short for `rv.squeeze(self, axis)`."""
+        return _namespace().squeeze(self, axis)  # type: ignore[no-any-return]
+
+    prod, std, var = map(_reduction, ("prod", "std", "var"))
     sum, mean, min, max = map(_reduction, ("sum", "mean", "min", "max"))
     argmin, argmax, all, any = map(_reduction, ("argmin", "argmax", "all", "any"))
 
@@ -250,7 +259,9 @@ class Tensor:
 
     def __format__(self, format_spec: str) -> str:
         if not format_spec:
-            return repr(self)
+            # As in NumPy, JAX and PyTorch, f"loss {loss}" shows a scalar's bare value.
+            is_bare = not self.ndim and self._buffer is not None
+            return str(self._host_array()[()]) if is_bare else repr(self)
         return format(self._item(f"the format {format_spec!r}"), format_spec)
 
     def __len__(self) -> int:
@@ -287,6 +298,9 @@ class Tensor:
 
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
 
     __add__, __radd__ = _binary("add")
     __sub__, __rsub__ = _binary("subtract")

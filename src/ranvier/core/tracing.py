@@ -35,17 +35,17 @@ state = _ThreadState()
 class Tracer(Tensor):
     """A tensor with a type and no data, which stands for a value of the graph being traced."""
 
-    __slots__ = ("trace", "var")
+    __slots__ = ("trace", "variable")
 
     def __init__(self, trace: Trace, var: Var) -> None:
         super().__init__(var.spec, None)
         self.trace = trace
-        self.var = var
+        self.variable = var
 
     def _concrete(self, use: str) -> Tensor:
         if self.trace.finished:
             raise leaked(self)
-        return self.trace.peek(self.var, use)
+        return self.trace.peek(self.variable, use)
 
     def __repr__(self) -> str:
         return f"Traced({self.spec})"
@@ -77,7 +77,7 @@ class Trace:
         """The graph's value for `tensor`. One from outside this trace becomes an input."""
         if isinstance(tensor, Tracer):
             if tensor.trace is self:
-                return tensor.var
+                return tensor.variable
             if tensor.trace.finished:
                 raise leaked(tensor)
         if id(tensor) not in self.captured:

@@ -45,7 +45,7 @@ from ranvier.core.operators import (
     subtract,
     where,
 )
-from ranvier.ops import fft, linalg, random
+from ranvier.ops import random
 from ranvier.ops.convolution import conv, conv_transpose
 from ranvier.ops.creation import (
     arange,
@@ -250,7 +250,6 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
-    "fft",
     "finfo",
     "flip",
     "float16",
@@ -279,7 +278,6 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
-    "linalg",
     "linspace",
     "log",
     "log1p",

@@ -220,6 +220,8 @@ def linspace(
 ) -> Tensor:
     """`num` evenly spaced numbers from `start` to `stop`, along a new first axis.
 
+    As in NumPy, an integer `dtype` rounds them down.
+
     >>> rv.linspace(0, 1, 5).tolist()
     [0.0, 0.25, 0.5, 0.75, 1.0]
     """
@@ -233,16 +235,19 @@ def linspace(
         index, steps = p.iota(spec=spec, axis=0), max(num - endpoint, 1)
         values = first + p.cast(index, wide) * (last / steps - first / steps)
         values = operators.where(index == 0, first, operators.where(index == steps, last, values))
-        return placed(p.cast(values, natural if dtype is None else dtypes.as_dtype(dtype)), device)
+        dtype = natural if dtype is None else dtypes.as_dtype(dtype)
+        return placed(
+            p.cast(p.floor(values) if dtypes.is_integer(dtype) else values, dtype), device
+        )
 
 
 def eye(
     n_rows: int,
     n_cols: int | None = None,
     /,
-    *,
     k: int = 0,
     dtype: DTypeLike | None = None,
+    *,
     device: str | None = None,
 ) -> Tensor:
     """A matrix with ones on the diagonal `k` places above the main one, float32 by default.
@@ -306,7 +311,7 @@ def meshgrid(*arrays: TensorLike, indexing: Literal["xy", "ij"] = "xy") -> list[
 
 
 def one_hot(
-    labels: TensorLike, num_classes: int, /, *, axis: int = -1, dtype: DTypeLike | None = None
+    labels: TensorLike, /, num_classes: int, *, axis: int = -1, dtype: DTypeLike | None = None
 ) -> Tensor:
     """A new `axis` with 1 at each label and 0 elsewhere, float32 by default.
 

@@ -46,7 +46,7 @@ class IntegerInfo(NamedTuple):
 
 
 def astype(
-    x: TensorLike, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None
+    x: TensorLike, /, dtype: DTypeLike, *, copy: bool = True, device: str | None = None
 ) -> Tensor:
     """`x` as `dtype`. Tensors are immutable, so `copy` changes nothing.
 
@@ -61,7 +61,7 @@ def astype(
     return placed(to_tensor(tensor, dtype), device)
 
 
-def bitcast(x: TensorLike, dtype: DTypeLike, /) -> Tensor:
+def bitcast(x: TensorLike, /, dtype: DTypeLike) -> Tensor:
     """The bits of `x` read as `dtype`, an integer or real type of the same width.
 
     >>> hex(rv.bitcast(1.0, rv.uint32))

@@ -1,11 +1,13 @@
 """Elementwise functions that have no operator: rounding, signs, tests and logic."""
 
+import builtins
 import math
+from collections.abc import Callable
 
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
-from ranvier.core.conversion import TensorLike, to_tensor
-from ranvier.core.operators import where
+from ranvier.core.conversion import TensorLike, scalar_type, to_tensor
+from ranvier.core.operators import apply, where
 from ranvier.core.promotion import align, promote, to_inexact, widened
 from ranvier.core.tensor import Tensor
 from ranvier.ops.data_types import unsigned_like
@@ -59,15 +61,24 @@ def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None
     result = x = to_tensor(x)
     least, greatest = (limit.real for limit in dtypes.limits(x.dtype))
     if min is not None and not (type(min) is int and min <= least):
-        result = maximum(result, min)
+        result = maximum(result, _fitting(min, x, maximum, least))
     if max is not None and not (type(max) is int and max >= greatest):
-        result = minimum(result, max)
+        result = minimum(result, _fitting(max, x, minimum, builtins.min(greatest, 2**63 - 1)))
     if result.dtype == x.dtype or dtypes.is_inexact(x.dtype):
         return p.cast(result, x.dtype)
     if dtypes.is_inexact(result.dtype):
         return result
     # Wider integer bounds may lie outside what `x` can hold, and converting would wrap.
     return p.cast(minimum(maximum(result, least), greatest), x.dtype)
+
+
+def _fitting(
+    bound: TensorLike, x: Tensor, inner: Callable[..., Tensor], limit: float
+) -> TensorLike:
+    """`bound`, or `limit` in place of a traced Python integer that lies beyond what `x` holds."""
+    if isinstance(bound, Tensor) and scalar_type(bound) is int and dtypes.is_integer(x.dtype):
+        return apply(inner, bound, limit)
+    return bound
 
 
 def floor(x: TensorLike, /) -> Tensor:

@@ -44,9 +44,7 @@ Sizes: TypeAlias = Sequence[int] | None
 _OPPOSITE: dict[Norm, Norm] = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-def fft(
-    x: TensorLike, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward"
-) -> Tensor:
+def fft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The `n` complex terms of the spectrum along `axis`, from frequency zero up.
 
     >>> rv.real(rv.fft.fft(rv.ones(4))).tolist()
@@ -55,9 +53,7 @@ def fft(
     return _along_one("fft", x, n, axis, norm)
 
 
-def ifft(
-    x: TensorLike, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward"
-) -> Tensor:
+def ifft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `fft`.
 
     >>> rv.real(rv.fft.ifft(rv.asarray([4.0, 0.0, 0.0, 0.0]))).tolist()
@@ -66,9 +62,7 @@ def ifft(
     return _along_one("ifft", x, n, axis, norm)
 
 
-def rfft(
-    x: TensorLike, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward"
-) -> Tensor:
+def rfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The first `n // 2 + 1` terms of a real signal's spectrum, which the others mirror.
 
     >>> rv.fft.rfft(rv.ones(8)).shape
@@ -78,7 +72,7 @@ def rfft(
 
 
 def irfft(
-    x: TensorLike, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward"
+    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
 ) -> Tensor:
     """The inverse of `rfft`. Give `n` if it is odd: `m` terms make `2 * (m - 1)` by default.
 
@@ -88,9 +82,7 @@ def irfft(
     return _along_one("irfft", x, n, axis, norm)
 
 
-def hfft(
-    x: TensorLike, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward"
-) -> Tensor:
+def hfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The real spectrum of a Hermitian signal, from its first half. `n` is that of `irfft`.
 
     >>> rv.fft.hfft(rv.ones(3)).tolist()
@@ -100,7 +92,7 @@ def hfft(
 
 
 def ihfft(
-    x: TensorLike, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward"
+    x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward"
 ) -> Tensor:
     """The inverse of `hfft`.
 
@@ -110,9 +102,7 @@ def ihfft(
     return p.conjugate(rfft(x, n=n, axis=axis, norm=_OPPOSITE[_checked(norm)]))
 
 
-def fftn(
-    x: TensorLike, /, *, s: Sizes = None, axes: Sizes = None, norm: Norm = "backward"
-) -> Tensor:
+def fftn(x: TensorLike, /, s: Sizes = None, axes: Sizes = None, norm: Norm = "backward") -> Tensor:
     """`fft` along each of `axes`: by default all, or the last `len(s)`.
 
     A length of -1 in `s` keeps that of the input.
@@ -123,9 +113,7 @@ def fftn(
     return _along_each("fft", x, s, axes, norm)
 
 
-def ifftn(
-    x: TensorLike, /, *, s: Sizes = None, axes: Sizes = None, norm: Norm = "backward"
-) -> Tensor:
+def ifftn(x: TensorLike, /, s: Sizes = None, axes: Sizes = None, norm: Norm = "backward") -> Tensor:
     """The inverse of `fftn`.
 
     >>> rv.real(rv.fft.ifftn(rv.fft.fftn(rv.eye(2)))).tolist()
@@ -134,9 +122,7 @@ def ifftn(
     return _along_each("ifft", x, s, axes, norm)
 
 
-def rfftn(
-    x: TensorLike, /, *, s: Sizes = None, axes: Sizes = None, norm: Norm = "backward"
-) -> Tensor:
+def rfftn(x: TensorLike, /, s: Sizes = None, axes: Sizes = None, norm: Norm = "backward") -> Tensor:
     """`fftn` of a real signal, halved as by `rfft` along the last of `axes`.
 
     >>> rv.fft.rfftn(rv.ones((4, 4))).shape
@@ -146,7 +132,7 @@ def rfftn(
 
 
 def irfftn(
-    x: TensorLike, /, *, s: Sizes = None, axes: Sizes = None, norm: Norm = "backward"
+    x: TensorLike, /, s: Sizes = None, axes: Sizes = None, norm: Norm = "backward"
 ) -> Tensor:
     """The inverse of `rfftn`. `s` is the shape of the result along `axes`.
 
@@ -157,7 +143,7 @@ def irfftn(
 
 
 def fftfreq(
-    n: int, /, *, d: float = 1.0, dtype: DTypeLike | None = None, device: str | None = None
+    n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
     """The frequency of each term of an `fft` of `n` samples that lie `d` apart.
 
@@ -169,7 +155,7 @@ def fftfreq(
 
 
 def rfftfreq(
-    n: int, /, *, d: float = 1.0, dtype: DTypeLike | None = None, device: str | None = None
+    n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
     """The frequency of each term of an `rfft` of `n` samples that lie `d` apart.
 
@@ -180,7 +166,7 @@ def rfftfreq(
     return placed(_frequencies(_count(n // 2 + 1), n * d, dtype), device)
 
 
-def fftshift(x: TensorLike, /, *, axes: AxisLike = None) -> Tensor:
+def fftshift(x: TensorLike, /, axes: AxisLike = None) -> Tensor:
     """A spectrum with frequency zero moved to the middle of each of `axes`, by default all.
 
     >>> rv.fft.fftshift(rv.asarray([0, 1, 2, -2, -1])).tolist()
@@ -189,7 +175,7 @@ def fftshift(x: TensorLike, /, *, axes: AxisLike = None) -> Tensor:
     return _half_rolled(to_tensor(x), axes, 1)
 
 
-def ifftshift(x: TensorLike, /, *, axes: AxisLike = None) -> Tensor:
+def ifftshift(x: TensorLike, /, axes: AxisLike = None) -> Tensor:
     """The inverse of `fftshift`.
 
     >>> rv.fft.ifftshift(rv.asarray([-2, -1, 0, 1, 2])).tolist()
@@ -199,9 +185,9 @@ def ifftshift(x: TensorLike, /, *, axes: AxisLike = None) -> Tensor:
 
 
 def _checked(norm: Norm) -> Norm:
-    if norm not in tuple(_OPPOSITE):
+    if norm not in (*_OPPOSITE, None):  # None is NumPy's default.
         raise unknown_name("norm", norm, _OPPOSITE)
-    return norm
+    return norm or "backward"
 
 
 def _along_one(kind: fourier.Kind, x: TensorLike, n: int | None, axis: int, norm: Norm) -> Tensor:

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ranvier.core import dtypes, indexing
+from ranvier.core import dtypes, indexing, tracing
 from ranvier.core import primitives as p
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.promotion import broadcast_together, promote
-from ranvier.core.spec import as_shape
+from ranvier.core.spec import Spec, as_shape
 from ranvier.core.tensor import Tensor
 from ranvier.ops.arguments import AxisLike, as_axes, as_axis, as_int, as_ints, is_many
 
@@ -203,8 +203,10 @@ def flip(x: TensorLike, /, axis: AxisLike = None) -> Tensor:
     return p.flip(x, as_axes(axis, x.ndim))
 
 
-def roll(x: TensorLike, /, shift: int | Sequence[int], axis: AxisLike = None) -> Tensor:
+def roll(x: TensorLike, /, shift: TensorLike, axis: AxisLike = None) -> Tensor:
     """`x` moved `shift` places along `axis`, wrapping round. By default it moves as if flat.
+
+    `shift` is one integer or one for each of several axes, and may be traced.
 
     >>> rv.roll([1, 2, 3], 1).tolist()
     [3, 1, 2]
@@ -212,14 +214,25 @@ def roll(x: TensorLike, /, shift: int | Sequence[int], axis: AxisLike = None) ->
     x = to_tensor(x)
     if axis is None:
         return p.reshape_to(roll(flattened(x), shift, 0), x.shape)
-    shifts, axes = as_ints("shift", shift), [as_axis(a, x.ndim) for a in as_ints("axis", axis)]
+    shifts = [*shift] if is_many(shift) else [shift]  # type: ignore[misc]
+    axes = [as_axis(a, x.ndim) for a in as_ints("axis", axis)]
     shifts = shifts * len(axes) if len(shifts) == 1 else shifts
     if len(shifts) != len(axes):
         raise ArgumentError(f"Give one shift, or one for each of the axes {axis}, not {shift}.")
     for distance, along in zip(shifts, axes, strict=True):
-        if x.size and (cut := -distance % x.shape[along]):
-            x = p.concatenate(*reversed(split(x, [cut], along)), axis=along)
+        x = _rolled(x, distance, along) if x.size else x
     return x
+
+
+def _rolled(x: Tensor, distance: object, axis: int) -> Tensor:
+    size = x.shape[axis]
+    if not isinstance(distance, tracing.Tracer):
+        cut = -as_int("shift", distance) % size
+        return p.concatenate(*reversed(split(x, [cut], axis)), axis=axis) if cut else x
+    dtypes.require("The shift of roll", distance.dtype, "iu")
+    places = p.iota(spec=Spec((size,), dtypes.int64), axis=0)
+    sources = (places - p.cast(p.reshape_to(distance, ()), dtypes.int64) % size) % size
+    return p.move_axis(p.gather(p.move_axis(x, axis, 0), sources), 0, axis)
 
 
 def tile(x: TensorLike, repetitions: int | Sequence[int], /) -> Tensor:

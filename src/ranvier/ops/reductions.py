@@ -200,9 +200,9 @@ def cumulative_min(x: TensorLike, /, axis: int | None = None) -> Tensor:
 def diff(
     x: TensorLike,
     /,
-    *,
-    axis: int = -1,
     n: int = 1,
+    axis: int = -1,
+    *,
     prepend: TensorLike | None = None,
     append: TensorLike | None = None,
 ) -> Tensor:

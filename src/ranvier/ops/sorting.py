@@ -50,7 +50,7 @@ def sort(
     return p.take_along(x, argsort(x, axis, descending=descending), as_axis(axis, x.ndim))
 
 
-def top_k(x: TensorLike, k: int, /, *, axis: int = -1) -> TopK:
+def top_k(x: TensorLike, /, k: int, *, axis: int = -1) -> TopK:
     """The `k` greatest elements along `axis`, the greatest first, and their indices.
 
     >>> values, indices = rv.top_k([1, 9, 4, 7], 2)
@@ -69,7 +69,6 @@ def searchsorted(
     x1: TensorLike,
     x2: TensorLike,
     /,
-    *,
     side: Literal["left", "right"] = "left",
     sorter: TensorLike | None = None,
 ) -> Tensor:

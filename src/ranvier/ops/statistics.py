@@ -6,7 +6,7 @@ from ranvier.core import dtypes
 from ranvier.core import primitives as p
 from ranvier.core.conversion import TensorLike
 from ranvier.core.errors import ShapeError
-from ranvier.core.operators import where
+from ranvier.core.operators import apply, where
 from ranvier.core.promotion import to_inexact, widened
 from ranvier.core.tensor import Tensor
 from ranvier.ops import reductions
@@ -102,5 +102,7 @@ def _count(x: Tensor, axis: AxisLike) -> int:
     return math.prod(x.shape[a] for a in as_axes(axis, x.ndim))
 
 
-def _freedom(count: int, correction: float) -> float:
+def _freedom(count: int, correction: Tensor | float) -> Tensor | float:
+    if isinstance(correction, Tensor):
+        return apply(lambda left: where(left > 0, left, math.nan), count - 1.0 * correction)
     return float(count - correction) if count > correction else math.nan

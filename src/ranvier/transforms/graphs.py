@@ -128,4 +128,4 @@ def cut(items: Sequence[_Item], *sizes: int) -> list[list[_Item]]:
 
 def _identity(tensor: Tensor) -> object:
     # Several tracers can stand for one value.
-    return tensor.var if isinstance(tensor, tracing.Tracer) else id(tensor)
+    return tensor.variable if isinstance(tensor, tracing.Tracer) else id(tensor)

@@ -47,7 +47,9 @@ def stage(
 
     def flat(*tracers: tracing.Tracer) -> list[Tensor]:
         leaves = [
-            tracer if isinstance(kind, Spec) else tracing.ScalarTracer(tracer.trace, tracer.var)
+            tracer
+            if isinstance(kind, Spec)
+            else tracing.ScalarTracer(tracer.trace, tracer.variable)
             for tracer, kind in zip(tracers, types, strict=True)
         ]
         results, returned = flatten(fn(*structure.unflatten(leaves)), "result", convert)

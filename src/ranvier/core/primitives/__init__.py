@@ -59,7 +59,14 @@ from ranvier.core.primitives.elementwise import (
     tanh,
     xor,
 )
-from ranvier.core.primitives.indexed import argsort, check_index, gather, scatter, take_along
+from ranvier.core.primitives.indexed import (
+    argsort,
+    check_index,
+    gather,
+    provided,
+    scatter,
+    take_along,
+)
 from ranvier.core.primitives.layout import (
     add_batch_axis,
     broadcast,
@@ -158,6 +165,7 @@ __all__ = [
     "permute",
     "permute_to",
     "pow_",
+    "provided",
     "reduce",
     "rem",
     "reshape",

@@ -266,10 +266,18 @@ atanh = _unary("atanh", _INEXACT, lambda x, out: 1 / ((1 - x) * (1 + x)))
 erf = _unary("erf", "f", lambda x, out: _ERF_SLOPE * exp(-x * x))
 erfc = _unary("erfc", "f", lambda x, out: -_ERF_SLOPE * exp(-x * x))
 erfinv = _unary("erfinv", "f", lambda x, out: exp(out * out) / _ERF_SLOPE)
+
+
+def _over_squared_radius(part: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    """`part / (x**2 + y**2)`, but zero at the origin, where an angle has no slope."""
+    squares = x * x + y * y
+    return part / (squares + cast((x == 0) & (y == 0), x.dtype))
+
+
 atan2 = Elementwise(
     "atan2",
     2,
     "f",
-    lambda t, out, y, x: t * (x / (x * x + y * y)),
-    lambda t, out, y, x: t * (-y / (x * x + y * y)),
+    lambda t, out, y, x: t * _over_squared_radius(x, y, x),
+    lambda t, out, y, x: t * _over_squared_radius(-y, y, x),
 )

@@ -4,10 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from ranvier.core import dtypes
-from ranvier.core.errors import ShapeError
+from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.primitive import Linear, Primitive, Tangents
-from ranvier.core.primitives.elementwise import select
-from ranvier.core.primitives.layout import add_batch_axis, filled, iota, or_zeros, reshape_to
+from ranvier.core.primitives.elementwise import cast, not_, select
+from ranvier.core.primitives.layout import (
+    add_batch_axis,
+    broadcast_to,
+    filled,
+    iota,
+    or_zeros,
+    reshape_to,
+)
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -15,7 +22,8 @@ from ranvier.core.tensor import Tensor
 class CheckIndex(Primitive):
     """Indices as int64 in `range(size)`, or an `OutOfRangeError` that calls them `what`.
 
-    With `wrap`, negative indices count from the end.
+    With `wrap`, negative indices count from the end. This is how compiled code raises, so `what`
+    may also be a sentence, which becomes the message of an `ArgumentError`.
     """
 
     def infer(self, index: Spec, *, size: int, wrap: bool, what: str) -> Spec:
@@ -102,6 +110,17 @@ check_index = CheckIndex("check_index")
 gather = Gather("gather")
 scatter = Scatter("scatter")
 argsort = Argsort("argsort")
+
+
+def provided(is_valid: Tensor | bool, x: Tensor, message: str) -> Tensor:
+    """`x`, or an `ArgumentError` with the sentence `message` unless the scalar `is_valid` holds."""
+    if not isinstance(is_valid, Tensor):
+        if not is_valid:
+            raise ArgumentError(message)
+        return x
+    zero = check_index(cast(not_(is_valid), dtypes.int64), size=1, wrap=False, what=message)
+    # The check stays in a graph only if its result is used.
+    return select(broadcast_to(zero == 0, x.shape), x, filled(0, x.spec))
 
 
 def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:

@@ -84,7 +84,7 @@ def eigvalsh(x: TensorLike, /) -> Tensor:
     return eigh(x).eigenvalues
 
 
-def qr(x: TensorLike, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
+def qr(x: TensorLike, /, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     """`Q` with orthonormal columns and the upper triangular `R`, with `Q @ R == x`.
 
     For `x` of `(..., m, n)`, `Q` is `(..., m, k)` and `R` is `(..., k, n)`, where `k` is
@@ -100,7 +100,7 @@ def qr(x: TensorLike, /, *, mode: Literal["reduced", "complete"] = "reduced") ->
     return QRResult(*decompositions.qr.bind(in_full_precision(x), {"full": mode == "complete"}))
 
 
-def svd(x: TensorLike, /, *, full_matrices: bool = True) -> SVDResult:
+def svd(x: TensorLike, /, full_matrices: bool = True) -> SVDResult:
     """The singular value decomposition: `(U[..., :k] * S[..., None, :]) @ Vh[..., :k, :] == x`.
 
     For `x` of `(..., m, n)` and `k = min(m, n)`, `S` is `(..., k)` and descends. `U` and `Vh` are

@@ -58,7 +58,7 @@ def matrix_power(x: TensorLike, n: int, /) -> Tensor:
     return result
 
 
-def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
+def diagonal(x: TensorLike, /, offset: int = 0) -> Tensor:
     """The diagonal of each matrix that lies `offset` places to the right of the main one.
 
     >>> rv.linalg.diagonal(rv.asarray([[1, 2, 3], [4, 5, 6]]), offset=1).tolist()

@@ -1,24 +1,23 @@
 """Distributions over the real numbers. Parameters may be tensors, and broadcast to `shape`."""
 
 import functools
-from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any
 
 from ranvier.core import devices, dtypes, tracing
 from ranvier.core import primitives as p
-from ranvier.core.conversion import TensorLike, to_tensor
+from ranvier.core.conversion import TensorLike, scalar_type, to_tensor
 from ranvier.core.dtypes import DType, DTypeLike
-from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.errors import ShapeError
 from ranvier.core.operators import where
 from ranvier.core.promotion import broadcast_shapes, promote, widened
 from ranvier.core.spec import Shape, Spec, as_shape
 from ranvier.core.tensor import Tensor
+from ranvier.ops.creation import ShapeLike
 from ranvier.ops.data_types import finfo, unsigned_like
 from ranvier.ops.elementwise import clip, maximum, minimum
 from ranvier.ops.random import portable
 from ranvier.ops.random.keys import bits
-
-ShapeLike: TypeAlias = int | Sequence[int]
+from ranvier.transforms import scan
 
 _FRACTION_BITS = {dtypes.bfloat16: 7, dtypes.float16: 10, dtypes.float32: 23, dtypes.float64: 52}
 
@@ -42,12 +41,11 @@ def uniform(
     fraction = p.cast(drawn >> (8 * drawn.dtype.itemsize - fraction_bits), integer)
     one = (1 << (8 * dtype.itemsize - 2)) - (1 << fraction_bits)
     unit = p.bitcast(fraction | one, dtype=dtype) - 1
-    if isinstance(minval, int | float) and isinstance(maxval, int | float):
-        if not minval <= maxval:
-            raise ArgumentError(f"minval={minval} must not be above maxval={maxval}.")
-        if (minval, maxval) == (0, 1):
-            return unit
+    is_constant = isinstance(minval, int | float) and isinstance(maxval, int | float)
+    if is_constant and (minval, maxval) == (0, 1):
+        return unit
     low, high = to_tensor(minval, dtype), to_tensor(maxval, dtype)
+    low = _within_order(low, minval, maxval, "minval must not be above maxval.")
     sample_shape(unit.shape, low.shape, high.shape)
     return unit * (high - low) + low
 
@@ -77,8 +75,7 @@ def truncated_normal(
     """
     dtype = _floating("truncated_normal", dtype)
     low, high = to_tensor(lower, dtypes.float64), to_tensor(upper, dtypes.float64)
-    if isinstance(lower, int | float) and isinstance(upper, int | float) and not lower <= upper:
-        raise ArgumentError(f"lower={lower} must not be above upper={upper}.")
+    low = _within_order(low, lower, upper, "lower must not be above upper.")
     unit = open_unit(key, sample_shape(shape, low.shape, high.shape), dtype)
     unit = p.cast(unit, dtypes.float64)
     # Probabilities near 1 lose their digits, so draw a range on the right from its mirror image.
@@ -161,17 +158,27 @@ def multivariate_normal(
 
 def _correlated(mean: Tensor, cov: Tensor, noise: Tensor, rounding: float) -> Tensor:
     """`mean + cholesky(cov) @ noise`, a column at a time so that every sum has a fixed order."""
-    size = mean.shape[-1]
-    rows = p.iota(spec=Spec((size,), dtypes.int64), axis=0)
-    total, rest = mean, cov
-    for j in range(size):
-        pivot, least = rest[..., j, j, None], rounding * cov[..., j, j, None]
+    rows = p.iota(spec=Spec(mean.shape[-1:], dtypes.int64), axis=0)
+
+    def at(x: Tensor, j: Tensor) -> Tensor:
+        return p.gather(p.move_axis(x, x.ndim - 1, 0), j)
+
+    def step(carry: tuple[Tensor, Tensor], j: Tensor) -> tuple[tuple[Tensor, Tensor], None]:
+        total, rest = carry
+        pivot, least = at(at(rest, j), j)[..., None], rounding * at(at(cov, j), j)[..., None]
         is_spent = abs(pivot) <= least
         root = p.sqrt(where(is_spent, 1, pivot))
-        column = where(is_spent | (rows < j), 0, rest[..., j] / root)
-        total = total + column * noise[..., j, None]
-        rest = rest - column[..., None] * column[..., None, :]
+        column = where(is_spent | (rows < j), 0, at(rest, j) / root)
+        total = total + column * at(noise, j)[..., None]
+        return (total, rest - column[..., None] * column[..., None, :]), None
+
+    total: Tensor = scan(step, (mean, cov), rows)[0][0]
     return total
+
+
+def _within_order(x: Tensor, low: Any, high: Any, message: str) -> Tensor:
+    """`x`, unless `low` and `high` are Python numbers, traced or not, in the wrong order."""
+    return p.provided(low <= high, x, message) if scalar_type(low) and scalar_type(high) else x
 
 
 def open_unit(key: TensorLike, shape: ShapeLike, dtype: DType) -> Tensor:

@@ -1,24 +1,25 @@
 """Random integers, booleans, orders and choices."""
 
 import math
+from typing import cast
 
-from ranvier.core import dtypes, tracing
-from ranvier.core.conversion import TensorLike, to_tensor
-from ranvier.core.dtypes import DTypeLike
+from ranvier.core import dtypes
+from ranvier.core.conversion import TensorLike, checked_scalar, scalar_type, to_tensor
+from ranvier.core.dtypes import DType, DTypeLike
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.operators import where
-from ranvier.core.primitives import check_index
+from ranvier.core.primitives import provided
 from ranvier.core.promotion import to_inexact, widened
 from ranvier.core.spec import Shape, as_shape
 from ranvier.core.tensor import Tensor
 from ranvier.ops import reductions
 from ranvier.ops.arguments import as_axis, as_int
-from ranvier.ops.creation import arange
+from ranvier.ops.creation import ShapeLike, arange
 from ranvier.ops.data_types import astype, iinfo
 from ranvier.ops.elementwise import isfinite
 from ranvier.ops.gathering import take
 from ranvier.ops.manipulation import moveaxis, reshape
-from ranvier.ops.random.continuous import ShapeLike, exponential, gumbel, sample_shape, uniform
+from ranvier.ops.random.continuous import exponential, gumbel, sample_shape, uniform
 from ranvier.ops.random.keys import bits
 from ranvier.ops.sorting import argsort, searchsorted
 
@@ -47,15 +48,20 @@ def randint(
             return astype(bits(key, shape, dtypes.uint64), dtype)
         low, span = (to_tensor(n % 2**64, dtypes.uint64) for n in (minval, maxval - minval))
     else:
-        low, high = to_tensor(minval), to_tensor(maxval)
-        for bound in (low, high):
-            dtypes.require("A bound of random.randint", bound.dtype, "iu")
-        low, high = astype(low, dtypes.int64), astype(high, dtypes.int64)
-        room = where((low >= info.min) & (high - 1 <= min(info.max, 2**63 - 1)), high - low - 1, -1)
-        what = f"value of maxval - minval - 1 (or -1 for bounds that do not fit {dtype})"
-        span = check_index(room, size=2**63 - 1, wrap=False, what=what) + 1
-        low, span = astype(low, dtypes.uint64), astype(span, dtypes.uint64)
+        low, span = _checked_range(to_tensor(minval), to_tensor(maxval), dtype)
     return astype(low + _below(key, sample_shape(shape, span.shape), span), dtype)
+
+
+def _checked_range(minval: Tensor, maxval: Tensor, dtype: DType) -> tuple[Tensor, Tensor]:
+    """The start and length of a range, as uint64 that wrap. It must hold only `dtype`'s numbers."""
+    for bound in (minval, maxval):
+        dtypes.require("A bound of random.randint", bound.dtype, "iu")
+    info, low, high = iinfo(dtype), astype(minval, dtypes.uint64), astype(maxval, dtypes.uint64)
+    # No dtype holds both int64 and uint64, but numbers of one sign are ordered as their bits are.
+    rises = where((minval < 0) == (maxval < 0), low < high, (minval < 0) & (low != high))
+    is_valid = reductions.all(rises & (minval >= info.min) & (maxval <= info.max + 1))
+    message = f"The range from minval to maxval is empty or does not fit {dtype}."
+    return low, provided(is_valid, high - low, message)
 
 
 def _below(key: TensorLike, shape: Shape, span: Tensor) -> Tensor:
@@ -85,9 +91,11 @@ def bernoulli(
     >>> rv.random.bernoulli(rv.random.key(0), 0.5, (4,)).tolist()
     [False, False, True, True]
     """
-    if isinstance(p, int | float) and not 0 <= p <= 1:
-        raise ArgumentError(f"A probability lies between 0 and 1, and p is {p}.")
     chance = widened(to_inexact(p))
+    if scalar_type(p):
+        number = cast(float, p)
+        is_valid = (number >= 0) & (number <= 1)
+        chance = provided(is_valid, chance, "The probability p must lie between 0 and 1.")
     return astype(uniform(key, sample_shape(shape, chance.shape), chance.dtype) < chance, dtype)
 
 
@@ -133,15 +141,19 @@ def choice(
     replace: bool = True,
     p: TensorLike | None = None,
     axis: int = 0,
+    dtype: DTypeLike | None = None,
 ) -> Tensor:
     """Parts of `a` along `axis`, or of `arange(a)`, drawn to fill `shape`.
 
-    `p` has a weight for each part. Unlike in NumPy, the weights need not add up to 1.
+    `p` has a weight for each part. Unlike in NumPy, the weights need not add up to 1. The
+    result has the dtype of `a`, unless `dtype` names another.
 
     >>> rv.random.choice(rv.random.key(0), [10, 20, 30], (4,), p=[0.5, 0, 0.5]).tolist()
     [10, 10, 30, 30]
     """
     (items, size), shape = _population(a, axis), as_shape(shape)
+    if items is None and dtype is not None and size:
+        checked_scalar(size - 1, dtypes.as_dtype(dtype))
     count = math.prod(shape)
     needed = min(count, 1) if replace else count
     if needed > size:
@@ -159,7 +171,8 @@ def choice(
         # Each item waits an exponential time at the rate of its weight, and the first ones win.
         drawn = argsort(exponential(key, size, dtypes.float64) / _weights(p, size, needed))[:count]
     drawn = reshape(drawn, shape)
-    return drawn if items is None else take(items, drawn, axis)
+    chosen = drawn if items is None else take(items, drawn, axis)
+    return chosen if dtype is None else astype(chosen, dtype)
 
 
 def _population(x: TensorLike, axis: int) -> tuple[Tensor | None, int]:
@@ -177,10 +190,5 @@ def _weights(given: TensorLike, size: int, needed: int) -> Tensor:
         raise ShapeError(f"p needs a weight for each of {size} items, not shape {weights.shape}.")
     is_valid = reductions.all((weights >= 0) & isfinite(weights))
     is_valid = is_valid & (reductions.count_nonzero(weights) >= needed)
-    rule = f"finite weights of 0 or more, with at least {needed} above 0"
-    if not tracing.is_tracing() and not is_valid:
-        raise ArgumentError(f"p must hold {rule}.")
-    # Compiled code can raise only through an index, here one that is always 0 for good weights.
-    what = f"weights are bad (p must hold {rule}): the check"
-    zero = check_index(where(is_valid, 0, -1), size=1, wrap=False, what=what)
-    return abs(weights) / reductions.max(weights) + zero
+    message = f"p must hold finite weights of 0 or more, with at least {needed} above 0."
+    return provided(is_valid, abs(weights) / reductions.max(weights), message)
