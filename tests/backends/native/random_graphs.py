@@ -10,12 +10,14 @@ NumPy makes of the very same operands, so that rounding differences cannot grow 
 import math
 import random
 import sys
+from unittest import mock
 
 import numpy as np
 
 import ranvier as rv
 from ranvier.backends.native.compiler import compile_graph
 from ranvier.backends.native.executable import NativeExecutable
+from ranvier.backends.native.schedule.partition import partition
 from ranvier.backends.native.target import make_target
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.core import dtypes, tracing
@@ -371,7 +373,10 @@ def check(seed):
     everything = Graph(graph.inputs, graph.equations, variables)
     unfused = run(everything, arguments, make_target(other_cpu(), 1), fused=False)
     values = dict(zip(variables, unfused, strict=True))
-    fused = run(graph, arguments, make_target(None, 2 + seed % 2))
+    # For every third graph, even the smallest kernels are cut into chunks for threads.
+    eager = {"_LEAST_CYCLES": 8, "_CACHED_BYTES": 512, "_DOT_ROWS": 2} if seed % 3 == 0 else {}
+    with mock.patch.dict(partition.__globals__, eager):
+        fused = run(graph, arguments, make_target(None, 2 + seed % 2))
     for place, (result, var) in enumerate(zip(fused, graph.outputs, strict=True)):
         assert_same_bits(result, values[var], f"fused output {place}")
     for equation in graph.equations:

@@ -228,3 +228,39 @@ def test_a_rows_result_does_not_depend_on_the_batch():
     rows = rv.jit(lambda x: rv.nn.activations.softmax(x @ w / 40), backend="native")
     for count in (1, 7):
         assert_same_bits(np.asarray(rows(x[:count])), np.asarray(rows(x))[:count], "rows")
+
+
+def test_threads_do_not_change_the_sign_of_a_sum_that_underflows():
+    a, b = rv.full((3137, 1279), -1e-30), rv.full(1279, 1e-30)
+    graph = rv.make_graph(rv.matmul)(a, b)
+    (one,), (many,) = (run(graph, [a, b], HOST._replace(threads=count)) for count in (1, 16))
+    assert_same_bits(one, many, "threads")
+
+
+def test_products_fit_a_small_thread_stack():
+    code = """
+import threading
+product, a, b = rv.jit(lambda a, b: a @ b.T), np.ones((504, 1279)), np.ones((512, 1279))
+threading.stack_size(64 << 10)
+product(a, b)
+threading.Thread(target=lambda: print(product(a, b)[0, 0].item())).start()
+"""
+    assert run_python(code, RANVIER_THREADS="2")[:2] == (0, "1279.0")
+
+
+def test_code_links_when_the_address_space_has_scattered_holes():
+    code = """
+import mmap
+from ranvier.backends.native import compiler, machine, target
+chosen = target.current_target()
+code = compiler.compile_graph(rv.make_graph(rv.exp)(np.ones(99)), chosen).code
+# Fill the holes that there are, and then leave only single pages, gigabytes apart.
+walls, holes = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(20_000)], []
+for _ in range(100):
+    holes.append(mmap.mmap(-1, mmap.PAGESIZE))
+    walls.append(mmap.mmap(-1, (3 << 30) + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE, prot=0))
+holes.clear()
+libraries = [machine.Library(code, ["main"], chosen) for _ in range(100)]
+print(len(libraries))
+"""
+    assert run_python(code)[:2] == (0, "100")

@@ -130,3 +130,38 @@ def test_profile_names_each_kernel_and_its_layer():
     assert row.bytes == 4 * (16 * 32 + 32 * 48 + 48 + 16 * 48)
     assert row.seconds > 0
     assert "dot[32] add tanh" in str(profile)
+
+
+def write_twice(buffer, i):
+    return buffer.at[i].set(1.0).at[i + 1].add(2.0)
+
+
+def write_if_even(buffer, i):
+    return rv.cond(i % 2 == 0, lambda b: b.at[i].set(1.0), lambda b: b, buffer)
+
+
+@pytest.mark.parametrize(
+    ("write", "expected"), [(write_twice, [1, 1, 1, 2, 0]), (write_if_even, [1, 0, 1, 0, 0])]
+)
+def test_writing_to_a_carried_buffer_never_copies_it(write, expected):
+    def fill(buffer):
+        return rv.scan(lambda b, i: (write(b, i), None), buffer, rv.arange(3))[0]
+
+    (loop,) = [each for each in schedule(graph_of(fill, (999,)), 1).body if isinstance(each, Loop)]
+    assert not any("[999]" in kernel for kernel in kernels(loop.body))
+    assert rv.jit(fill, backend="native")(rv.zeros(5)).tolist() == expected
+
+
+def image_gradient(image, kernel):
+    return rv.grad(lambda x: rv.sum(rv.conv(x, kernel, padding="same", strides=2) ** 2))(image)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (lambda a, b: a.T @ b, [(16384, 4096), (16384, 4096)]),
+        (image_gradient, [(1, 512, 512, 32), (7, 7, 32, 32)]),
+    ],
+)
+def test_large_gradients_need_little_memory_beyond_their_operands(fn, shapes):
+    assert schedule(graph_of(fn, *shapes), 2).arena_size < 100 << 20

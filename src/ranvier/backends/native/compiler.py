@@ -23,7 +23,7 @@ def compile_graph(
         for work, row in code.timed_work
     ]
     facts = {
-        "arena_size": program.arena_size,
+        "arena_size": code.arena_size,
         "is_parallel": code.is_parallel,
         "host_keys": code.host_keys,
         "rows": [(str(row), row.scope if isinstance(row, Kernel) else "") for row in rows],

@@ -1,5 +1,7 @@
 """Where Python and generated code find each other's data, counted in 8-byte words."""
 
+ALIGNMENT = 64  # In bytes, of the arena, each buffer in it, and large results.
+
 # The table of addresses that a program takes. The arguments and then the results come last.
 ARENA, POOL, SHARE, HOST, COUNTERS, TENSORS = range(6)
 

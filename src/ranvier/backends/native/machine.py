@@ -38,9 +38,10 @@ class Library:
     """Object code loaded into this process. It is unloaded when this object is dropped."""
 
     def __init__(self, code: bytes, symbols: Sequence[str], target: Target) -> None:
-        linker = llvm.create_lljit_compiler(
-            _target_machine(target.triple, target.cpu, target.features)
-        )
+        # JITLink keeps an object's sections together. The older linker may put code and constants
+        # too far apart for 32-bit offsets, and then aborts the process.
+        machine = _target_machine(target.triple, target.cpu, target.features)
+        linker = llvm.create_lljit_compiler(machine, use_jit_link=True)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for symbol in symbols:
             builder.export_symbol(symbol)

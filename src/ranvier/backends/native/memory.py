@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ranvier.backends.native.layout import ALIGNMENT
 from ranvier.backends.numpy.kernel import Array
 from ranvier.core import tracing
 from ranvier.core.errors import AllocationError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
-_ALIGNMENT = 64
 _BYTE = np.dtype(np.uint8)
 
 # Results this small share one allocation. Any of them keeps it alive, so it must stay small.
@@ -28,14 +28,14 @@ _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 def allocate(size: int) -> tuple[Array, int, int]:
     """Memory with `size` aligned bytes: the array, their offset in it, and their address."""
     try:
-        block = np.empty(size + _ALIGNMENT, _BYTE)
+        block = np.empty(size + ALIGNMENT, _BYTE)
     except (MemoryError, ValueError):
         raise AllocationError(
             f"A compiled function needs {size / 2**30:,.1f} GiB in one piece, and there is not "
             "that much. Check the shapes, or work in smaller batches."
         ) from None
     address = ctypes.addressof(_first_byte(block))
-    padding = -address % _ALIGNMENT
+    padding = -address % ALIGNMENT
     return block, padding, address + padding
 
 

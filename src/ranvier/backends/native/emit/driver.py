@@ -11,7 +11,7 @@ from ranvier.backends.native.emit import processor
 from ranvier.backends.native.emit.loops import emit_loops
 from ranvier.backends.native.emit.matmul import Product, is_tiled
 from ranvier.backends.native.emit.sort import sort_function
-from ranvier.backends.native.emit.steps import KernelFunction
+from ranvier.backends.native.emit.steps import WORKSPACE_BYTES, KernelFunction
 from ranvier.backends.native.ir import Function, Index, Module, Pointer, Value, Variable
 from ranvier.backends.native.schedule.kernel import Kernel
 from ranvier.backends.native.schedule.program import (
@@ -46,6 +46,7 @@ class ProgramCode:
         self.host_keys: list[str] = []
         self.timed_work: list[tuple[Kernel | Call, Kernel | Call]] = []
         self.is_parallel = False
+        self.arena_size = program.arena_size + target.threads * WORKSPACE_BYTES
         self._kernels: dict[object, str] = {}
         # One buffer for each parameter and rough size, which is all that a kernel's code knows.
         self._stand_in = functools.cache(lambda parameter, size: Buffer(size))
@@ -81,6 +82,7 @@ class ProgramCode:
         kernel = kernel.map_views(relative)
         key = (kernel.shape, kernel.steps, kernel.reduction, kernel.ordered)
         if key not in self._kernels:
+            kernel = kernel.arranged()
             code = KernelFunction(Function(self.module), kernel)
             if is_tiled(kernel):
                 Product(code, kernel, self.target).emit()
@@ -98,7 +100,8 @@ class _Caller:
         self.function = Function(code.module, optimize=False)
         self.table = self.function.pointer_parameter()
         self.arena = self.table.load_pointer(layout.ARENA)
-        self.scratch = self.arena
+        # This thread's private buffers, which its workspace follows.
+        self.scratch = self.arena.at(code.program.scratch_offset)
 
     def address(self, buffer: Buffer) -> Pointer:
         buffer = buffer.storage
@@ -147,7 +150,8 @@ class _Caller:
         name, places = self.code.kernel_function(kernel)
         pointers = [self.address(buffer).at(offset) for buffer, offset in places]
         with self._timing(kernel, row):
-            self.function.call(name, *pointers, chunk)
+            workspace = self.scratch.at(self.code.program.scratch_size)
+            self.function.call(name, *pointers, workspace, chunk)
 
     def _region(self, region: Region) -> None:
         code, task = self.code, _Caller(self.code)
@@ -158,10 +162,9 @@ class _Caller:
                 for stage, row in zip(stages, region.stages, strict=False):
                     task.kernel(stage, chunk, row)
         name = code.module.define(task.function, "task")
-        scratch = self.arena.at(code.program.scratch_offset)
         if code.target.threads == 1:
             with self.function.loop(region.chunks) as number:
-                self.function.call(name, self.table, number, scratch)
+                self.function.call(name, self.table, number, self.scratch)
             return
         code.is_parallel = True
         self.function.call(
@@ -170,8 +173,8 @@ class _Caller:
             Pointer(self.function, name),
             self.table,
             region.chunks,
-            scratch,
-            code.program.scratch_size,
+            self.scratch,
+            code.program.scratch_size + WORKSPACE_BYTES,
         )
 
     def _loop(self, loop: Loop) -> None:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from ranvier.backends.native import ir
 from ranvier.backends.native.emit.blocks import TermBlock, at_most, blocks, longest_block, unravel
-from ranvier.backends.native.emit.steps import KernelFunction, Lanes, vectors
+from ranvier.backends.native.emit.steps import WORKSPACE_BYTES, KernelFunction, Lanes, vectors
 from ranvier.backends.native.ir import Index, Pointer, Value, Variable
 from ranvier.backends.native.schedule.kernel import Kernel
 from ranvier.backends.native.schedule.views import View
@@ -76,9 +76,11 @@ class Product:
         tile_bytes = self.tile.rows * self.strip * self.dtype.itemsize
         stacks = math.ceil(self.tiles * tile_bytes / _STACK_BYTES) if self.reduction.block else 1
         self.stack = math.ceil(self.tiles / stacks)
-        self.sums = self.function.allocate(tile_bytes * (self.stack if self.reduction.block else 1))
-        depth = max(longest_block(self.reduction), self.width) if self.packs else 0
-        self.packed = self.function.allocate(depth * self.strip * self.dtype.itemsize)
+        sums_bytes = tile_bytes * (self.stack if self.reduction.block else 1)
+        self.sums = code.workspace
+        self.packed = code.workspace.at(sums_bytes + -sums_bytes % _LINE_BYTES)
+        panel_bytes = longest_block(self.reduction) * self.strip * self.dtype.itemsize
+        assert sums_bytes + _LINE_BYTES + panel_bytes <= WORKSPACE_BYTES
 
     def _is_far(self, view: View) -> bool:
         """Whether neighbouring terms of a factor lie too far apart for the hardware to prefetch."""
@@ -189,13 +191,12 @@ class Product:
                 scalar = scalars.at(row * row_stride, dtype).load(dtype)
                 for start, vector in zip(starts, panel, strict=True):
                     totals[row, start].value = ir.fma(scalar, vector, totals[row, start].value)
-        places = {key: sums.at(key[0] * self.strip + key[1], dtype) for key in totals}
-        if isinstance(block.number, Value):
-            with self.function.when(block.number > 0, list(totals.values())):
-                for key, total in totals.items():
-                    total.value = places[key].load(dtype, width) + total.value
-        for key, total in totals.items():
-            places[key].store(total.value)
+        for (row, start), total in totals.items():
+            place_of_sum = sums.at(row * self.strip + start, dtype)
+            if isinstance(block.number, Value):
+                so_far = ir.select(block.number > 0, place_of_sum.load(dtype, width), 0)
+                total.value = so_far + total.value
+            place_of_sum.store(total.value)
 
     def _epilogue(self, index: list[Index], columns: int, sums: Pointer) -> None:
         steps, width = self.kernel.steps, self.width

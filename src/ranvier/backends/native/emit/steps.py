@@ -11,6 +11,9 @@ from ranvier.backends.native.schedule.kernel import Kernel
 from ranvier.backends.native.schedule.views import View
 from ranvier.core.dtypes import DType
 
+# Each thread's room for a kernel's own use. A thread's stack may be smaller than this.
+WORKSPACE_BYTES = 256 << 10
+
 
 @dataclasses.dataclass(frozen=True)
 class Lanes:
@@ -41,7 +44,7 @@ def vectors(
 
 
 class KernelFunction:
-    """The function of one kernel. It takes each buffer, in order of first use, then the chunk."""
+    """The function of one kernel: `(*buffers in order of first use, workspace, chunk)`."""
 
     def __init__(self, function: Function, kernel: Kernel) -> None:
         self.function = function
@@ -50,6 +53,7 @@ class KernelFunction:
             buffer: function.pointer_parameter(read_only=buffer not in written, unaliased=True)
             for buffer in dict.fromkeys(buffer for _, buffer, _, _ in kernel.accesses())
         }
+        self.workspace = function.pointer_parameter(unaliased=True)
         self._chunk = function.index_parameter()
 
     def address(self, view: View, dtype: DType, index: Sequence[Index]) -> Pointer:

@@ -79,12 +79,12 @@ def _share(module: Module, target: Target, work: str) -> Function:
         pool.store_pointer(word, pointer)
     _word(pool, layout.SCRATCH_SIZE).store(size)
     _word(pool, layout.DONE).exchange(0)
+    busy = ir.minimum(chunks, threads)
     with function.loop(threads) as thread:
-        # Rounding up gives few chunks to the first threads, so the others need no waking.
-        start, end = ((chunks * t + (threads - 1)) // threads for t in (thread, thread + 1))
+        start, end = (ir.minimum(chunks * t // busy, chunks) for t in (thread, thread + 1))
         _word(_thread(pool, thread), layout.CHUNKS).exchange(start << 32 | end)
     _word(pool, layout.EPOCH).fetch_add(1)
-    with function.loop(ir.minimum(chunks, threads), start=1) as thread:
+    with function.loop(busy, start=1) as thread:
         asleep = _word(_thread(pool, thread), layout.ASLEEP)
         with function.when(asleep.load_atomic() != 0), function.when(asleep.exchange(0) != 0):
             lock = _thread(pool, thread).load_pointer(layout.LOCK)

@@ -14,7 +14,7 @@ Only `simplify` and `lower` decide the order of any arithmetic, and they never s
 
 from ranvier.backends.native.schedule.arena import plan_arena
 from ranvier.backends.native.schedule.fuse import fuse
-from ranvier.backends.native.schedule.inplace import update_in_place
+from ranvier.backends.native.schedule.inplace import copy_carries, update_in_place
 from ranvier.backends.native.schedule.lower import lower
 from ranvier.backends.native.schedule.partition import partition
 from ranvier.backends.native.schedule.program import Program
@@ -23,11 +23,17 @@ from ranvier.core.graph import Graph
 
 
 def schedule(graph: Graph, threads: int, *, fused: bool = True) -> Program:
-    """The program that computes `graph`. Unless `fused`, each primitive is a kernel of its own."""
+    """The program that computes `graph`.
+
+    Unless `fused`, each primitive is a kernel of its own, on one thread, and nothing is written in
+    place. That is the reference that tests hold the other stages to.
+    """
     program = lower(simplify(graph), fused=fused)
     if fused:
         fuse(program)
-    update_in_place(program)
-    partition(program, threads)
+        update_in_place(program)
+    copy_carries(program)
+    if fused:
+        partition(program, threads)
     plan_arena(program, threads)
     return program

@@ -3,10 +3,9 @@
 import bisect
 import collections
 
+from ranvier.backends.native.layout import ALIGNMENT
 from ranvier.backends.native.schedule.program import Block, Branch, Loop, Program, Region, walk
 from ranvier.backends.native.schedule.views import Buffer, Row
-
-ALIGNMENT = 64
 
 # The arena's first line holds the status of host calls.
 _HEADER = ALIGNMENT

@@ -22,6 +22,7 @@ from ranvier.core.spec import Shape, Spec
 
 _CHAIN = 128
 _DOT_CHAIN = 320
+_FEW_RESULTS = 1 << 16
 
 # From this many rows on, a transposed right-hand side is worth copying once for all chunks.
 _MANY_ROWS = 512
@@ -96,7 +97,7 @@ def _contract(builder: BlockBuilder, a: Formula, b: Formula, target: Formula) ->
         builder.store(constant(0, target.spec), target)
     elif math.prod(reduced) <= _DOT_CHAIN:
         builder.store_total(_reduction("dot", terms, rank), target)
-    elif math.prod(reduced) >= max(4 * _DOT_CHAIN, 4 * math.isqrt(target.size)):
+    elif math.prod(reduced) >= 4 * _DOT_CHAIN and target.size <= _FEW_RESULTS:
         # A long sum with few results: threads share the blocks, and the order stays the same.
         partial = _partial_results(builder, terms, rank, *_dot_block(reduced), "dot", False)
         builder.store_total(_reduction("add", partial, rank), target)
@@ -156,8 +157,10 @@ def _conv(
     builder: BlockBuilder, out: Spec, image: Formula, kernel: Formula, *, geometry: Geometry
 ) -> Formula:
     result = builder.result(out)
-    operands = builder.in_memory(image), builder.in_memory(kernel)
-    image, kernel, output = _convolution_views(*operands, result, geometry)
+    image, kernel = builder.in_memory(image), builder.in_memory(kernel)
+    if view_of(kernel).strides[-1] not in (0, 1):
+        kernel = builder.copy(kernel)
+    image, kernel, output = _convolution_views(image, kernel, result, geometry)
     _contract(builder, image, kernel, _leading(output, len(geometry.size) + 3))
     return result
 

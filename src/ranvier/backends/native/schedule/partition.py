@@ -145,9 +145,8 @@ class _Group:
         spans: dict[Buffer, int | None] = {}
         for step, buffer, view, shape in kernel.accesses():
             span = None if step.is_indirect else _span(view, shape, step.dtype.itemsize)
-            spans[buffer] = (
-                span if spans.get(buffer, self.spans.get(buffer, span)) == span else None
-            )
+            earlier = spans.get(buffer, self.spans.get(buffer, span))
+            spans[buffer] = span if span == earlier else None
         written = self.written | kernel.writes
         if any(spans[buffer] is None for buffer in written & spans.keys() & self.spans.keys()):
             return False

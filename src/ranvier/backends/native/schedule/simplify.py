@@ -1,9 +1,9 @@
 """Rewriting a graph into the primitives that the rest of the compiler knows."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ranvier.backends.native.schedule import convolution
 from ranvier.core import dtypes, passes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.graph import Equation, Graph, Var
@@ -100,55 +100,4 @@ def _argsort(x: Tensor) -> Tensor:
     return p.argsort(keys + top if dtypes.KINDS[x.dtype] == "i" else keys)
 
 
-def _padded(image: Tensor, geometry: p.Geometry) -> tuple[Tensor, p.Geometry]:
-    if geometry.padded != geometry.size:
-        widths = ((0, 0, 0), *[(low, high, 0) for low, high in geometry.padding], (0, 0, 0))
-        image = p.pad(image, widths=widths, value=0)
-    return image, geometry._replace(size=geometry.padded, padding=((0, 0),) * len(geometry.size))
-
-
-def _conv(image: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> Tensor:
-    image, geometry = _padded(image, geometry)
-    return p.conv(image, kernel, geometry=geometry)
-
-
-def _conv_kernel_grad(image: Tensor, output: Tensor, *, geometry: p.Geometry) -> Tensor:
-    image, geometry = _padded(image, geometry)
-    return p.conv_kernel_grad(image, output, geometry=geometry)
-
-
-def _conv_image_grad(output: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> Tensor:
-    """Each output position's share of its window, added back into the image.
-
-    Unlike a convolution of the padded output, this multiplies no zeros, whatever the strides.
-    """
-    groups, batch = geometry.groups, output.shape[0]
-    rows, taps = math.prod(output.shape[:-1]), math.prod(geometry.window)
-    inputs, outputs = kernel.shape[-2], kernel.shape[-1] // groups
-    left = p.reshape_to(output, (rows, groups, outputs))
-    right = p.reshape_to(kernel, (taps, inputs, groups, outputs))
-    if outputs == 1:
-        shares = left * p.permute_to(right, (0, 3, 2, 1))
-    else:
-        right = p.reshape_to(p.permute_to(right, (2, 3, 0, 1)), (groups, outputs, taps * inputs))
-        product = p.dot(p.permute_to(left, (1, 0, 2)), right)
-        shares = p.permute_to(p.reshape_to(product, (groups, rows, taps, inputs)), (2, 1, 0, 3))
-    # Groups keep an axis of their own until the end, so that `shares` is never copied.
-    window, channels = (1, *geometry.window, 1, 1), (groups, inputs)
-    padded = p.overlap_add(
-        p.reshape_to(shares, window + output.shape[:-1] + channels),
-        shape=(batch, *geometry.padded, *channels),
-        strides=(1, *geometry.strides, 1, 1),
-        dilation=(1, *geometry.dilation, 1, 1),
-    )
-    for axis, (size, (low, _)) in enumerate(zip(geometry.size, geometry.padding, strict=True), 1):
-        padded = p.slice_axis(padded, axis, low, size)
-    return p.reshape_to(padded, (batch, *geometry.size, groups * inputs))
-
-
-_REWRITES: dict[Primitive, Callable[..., Tensor]] = {
-    p.argsort: _argsort,
-    p.conv: _conv,
-    p.conv_kernel_grad: _conv_kernel_grad,
-    p.conv_image_grad: _conv_image_grad,
-}
+_REWRITES: dict[Primitive, Callable[..., Tensor]] = {p.argsort: _argsort, **convolution.REWRITES}
