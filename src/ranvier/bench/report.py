@@ -40,7 +40,10 @@ class Statistics:
     def of(
         cls, name: str, input: str | None, seconds: Sequence[float], calls: int, memory: int | None
     ) -> Self:
-        """The statistics of samples of `calls` calls, each given as seconds per call."""
+        """The statistics of samples of `calls` calls, each given as seconds per call.
+
+        :meta private:
+        """
         times = np.asarray(seconds)
         mean = float(times.mean())
         return cls(

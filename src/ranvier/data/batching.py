@@ -12,7 +12,7 @@ from ranvier.core.errors import ArgumentError, DTypeError, OutOfRangeError
 from ranvier.core.tensor import Tensor
 from ranvier.data import shuffling
 from ranvier.data.background import read_ahead
-from ranvier.data.checks import whole_number
+from ranvier.data.checks import require_function, whole_number
 from ranvier.data.sources import Indices, Source, as_tensor
 
 Share = tuple[int, int] | tuple[int, int, int]
@@ -57,8 +57,7 @@ class Batches:
         >>> [x.tolist() for x in noisy] == [x.tolist() for x in noisy]
         True
         """
-        if not callable(fn):
-            raise DTypeError(f"map takes a function of (batch, key), not a {type(fn).__name__}.")
+        require_function("What map applies", fn, "batch", "key")
         return replace(self, _maps=(*self._maps, fn))
 
     def prefetch(self, depth: int = 2) -> "Batches":

@@ -1,6 +1,8 @@
 """Checks of the options that loops take."""
 
 import numbers
+import os
+from pathlib import Path
 from typing import Any
 
 from ranvier.core.errors import ArgumentError, DTypeError
@@ -21,7 +23,8 @@ def non_negative(name: str, value: Any) -> float:
     return float(value)
 
 
-def require_callable(name: str, value: object, form: str) -> None:
-    """Raise unless `value` is a function. `form` shows how it will be called."""
-    if not callable(value):
-        raise DTypeError(f"{name} must be a function {form}, not {value!r}.")
+def as_path(path: object) -> Path:
+    """`path`, which must be a string or a path."""
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError(f"Expected a path, not a {type(path).__name__}.")
+    return Path(path)

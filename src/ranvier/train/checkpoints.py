@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 from ranvier import storage
 from ranvier.core.errors import ArgumentError
 from ranvier.storage.errors import accessing, quoted
-from ranvier.train import files
+from ranvier.train import files, identity
 from ranvier.train.events import OPENED, Handler, Listener, Rank, at_epoch_end
+from ranvier.train.feeds import Layout
 from ranvier.train.files import Checkpoint
 from ranvier.train.monitors import Monitor
+from ranvier.train.recipe import Options, Recipe
 from ranvier.train.state import State
 
 if TYPE_CHECKING:
@@ -23,17 +25,25 @@ if TYPE_CHECKING:
 
 
 class Folder:
-    """A folder of checkpoints that one run has to itself until `resources` is closed."""
+    """A folder of checkpoints that one run has to itself until `resources` is closed.
 
-    def __init__(self, path: Path, keep: int | None, resources: contextlib.ExitStack) -> None:
+    Of a run's processes only the one that `writes` changes it.
+    """
+
+    def __init__(
+        self, path: Path, keep: int | None, resources: contextlib.ExitStack, writes: bool
+    ) -> None:
         import filelock  # Slow to import, and only a run with checkpoints needs it.
 
         self.path = path.absolute()  # A handler may change the working directory.
-        self.settings: dict[str, Any] = {}
+        self._settings: dict[str, Any] = {}
         self._keep = keep
+        self._writes = writes
         self._saved: State | None = None
         with accessing(path, "keep checkpoints in"):
             path.mkdir(parents=True, exist_ok=True)
+            if not writes:
+                return
             # The operating system holds this lock for the process, and drops it however that ends.
             lock = filelock.FileLock(self.path / ".lock", timeout=0, thread_local=False)
             try:
@@ -41,10 +51,14 @@ class Folder:
             except filelock.Timeout:
                 raise storage.FileError(
                     errno.EBUSY,
-                    f"Another run is using the folder {quoted(path)}. Wait for it to end, or give "
-                    "each run a folder of its own.",
+                    f"Another run is using the folder {quoted(path)}. Wait for it to end, close "
+                    "it if it is an unfinished stream, or give each run a folder of its own.",
                 ) from None
         storage.remove_leftovers(self.path)
+
+    def newest(self) -> Checkpoint | None:
+        """The checkpoint to resume from, if there is one."""
+        return files.newest_good(self.path)
 
     def require_unused(self, origin: State | None) -> None:
         """Raise if there are checkpoints, unless `origin` is the state of the newest of them."""
@@ -52,32 +66,43 @@ class Folder:
         if not found:
             return
         if origin is not None and (origin.step, origin.epoch) in found:
-            newest = files.newest_good(self.path)
+            newest = self.newest()
             if newest is not None and _progress(newest.state) == _progress(origin):
-                self.set_aside_after(origin)
+                self._set_aside_after(origin)
                 return
         raise ArgumentError(
             f"The folder {quoted(self.path)} has checkpoints already. Run with resume=True to go "
             "on from them, or with overwrite=True to delete them and start afresh."
         )
 
-    def set_aside_after(self, state: State) -> None:
+    def begin(
+        self, recipe: Recipe, options: Options, start: Checkpoint | State, layout: Layout | None
+    ) -> None:
+        """Note what run this is. One that starts from a checkpoint must be that checkpoint's."""
+        if isinstance(start, State):
+            self._settings = identity.of_new_run(recipe, options, start, layout)
+        else:
+            self._settings = identity.of_resumed_run(recipe, options, start, self.path)
+            self._set_aside_after(start.state)
+
+    def _set_aside_after(self, state: State) -> None:
         """Rename the damaged checkpoints that come after `state`, the newest good one."""
         for position, path in files.checkpoints_in(self.path).items():
-            if position > (state.step, state.epoch):
+            if self._writes and position > (state.step, state.epoch):
                 with accessing(path, "set aside"):
                     path.replace(path.with_suffix(".damaged"))
 
     def clear(self) -> None:
         """Delete every checkpoint."""
-        self._delete(files.checkpoints_in(self.path).values())
+        if self._writes:
+            self._delete(files.checkpoints_in(self.path).values())
 
     def save(self, state: State) -> None:
         """Write a checkpoint, and only then delete those that are no longer wanted."""
-        if state is self._saved:
+        if state is self._saved or not self._writes:
             return
         path = self.path / files.file_name((state.step, state.epoch))
-        files.write(path, Checkpoint(state, self.settings))
+        files.write(path, Checkpoint(state, self._settings))
         self._saved = state
         found = files.checkpoints_in(self.path)
         # An epoch's end supersedes the checkpoint of its last step, so steps are what is counted.
@@ -110,6 +135,10 @@ class Checkpointing(Handler):
     def memory_key(self) -> str:
         return files.BEST
 
+    def claim(self, resources: contextlib.ExitStack, writes: bool) -> Folder:
+        """The folder, for one run."""
+        return Folder(self.folder, self.keep, resources, writes)
+
     def attach(self, run: Run) -> Iterable[Listener]:
         folder = run.folder
         assert folder is not None
@@ -119,17 +148,19 @@ class Checkpointing(Handler):
         if self.best is None:
             return listeners
         judge = self.best.judge(run.modes)
+        criterion = f"{'least' if judge.sign > 0 else 'greatest'} {judge.name}"
 
         def mark_if_best(state: State) -> State | None:
             value = judge.read(state)
             if value is None or not judge.improves(value, state.memory.get(files.BEST)):
                 return None
-            record = {"best": value, "step": state.step, "epoch": state.epoch}
+            record = {"best": value, "step": state.step, "epoch": state.epoch, "by": criterion}
             return state.replace(memory={**state.memory, files.BEST: record})
 
-        def forget_if_elsewhere(state: State) -> None:
-            # A state given to `from_state` may remember the best of a run with another folder.
-            if files.best_position(state) not in files.checkpoints_in(folder.path):
+        def forget_if_foreign(state: State) -> None:
+            # The state may remember the best in another folder, or the best by another figure.
+            is_here = files.best_position(state) in files.checkpoints_in(folder.path)
+            if not is_here or state.memory[files.BEST].get("by") != criterion:
                 state.memory.pop(files.BEST, None)
 
-        return [Listener(OPENED, forget_if_elsewhere), *at_epoch_end(mark_if_best), *listeners]
+        return [Listener(OPENED, forget_if_foreign), *at_epoch_end(mark_if_best), *listeners]

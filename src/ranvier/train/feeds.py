@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +15,7 @@ from ranvier.core.conversion import host_array
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Structure, Tree
+from ranvier.data import frames
 from ranvier.train.placement import Placement
 
 Source: TypeAlias = Any
@@ -37,20 +37,28 @@ class Feed(abc.ABC):
     arguments: list[Tensor]
     #: The place in the order of rows at which the next batch starts.
     first_row = 0
+    #: Whether an epoch that is cut short leaves the rest of its batches to the next.
+    one_shot = False
+    #: What the run's states must keep alive for a later run to find its place in the source.
+    bookmark: object = None
     _epoch: int | None = None
 
     def tensors(self) -> list[Tensor]:
         """The data that is on some device already, and so has a say in where the run happens."""
         return []
 
-    def go_to(self, epoch: int, iteration: int, step: int, placement: Placement) -> None:
-        """Go to batch `iteration` of `epoch`, the run's batch `step`, unless the epoch is open."""
+    @abc.abstractmethod
+    def check_with(self, check: Callable[[Tree], None]) -> None:
+        """Have `check` see the data before any step does: whole, or a batch at a time."""
+
+    def go_to(self, epoch: int, iteration: int, position: int, placement: Placement) -> None:
+        """Go to batch `iteration` of `epoch`, or `position` of a stream, unless it is open."""
         if epoch != self._epoch:
-            self._open(epoch, iteration, step, placement)
+            self._open(epoch, iteration, position, placement)
             self._epoch = epoch
 
     @abc.abstractmethod
-    def _open(self, epoch: int, iteration: int, step: int, placement: Placement) -> None: ...
+    def _open(self, epoch: int, iteration: int, position: int, placement: Placement) -> None: ...
 
     @abc.abstractmethod
     def ready(self, iteration: int) -> int:
@@ -71,7 +79,7 @@ def feed_for(source: Source) -> Feed:
     """The fastest feed that `source` allows."""
     if isinstance(source, data.Batches) and (whole := source.tensors()) is not None:
         return _ArrayFeed(source, whole)
-    return _IterableFeed(source)
+    return IterableFeed(source)
 
 
 class _ArrayFeed(Feed):
@@ -94,7 +102,10 @@ class _ArrayFeed(Feed):
     def tensors(self) -> list[Tensor]:
         return self._arrays
 
-    def _open(self, epoch: int, iteration: int, step: int, placement: Placement) -> None:
+    def check_with(self, check: Callable[[Tree], None]) -> None:
+        check(self._full_layout.structure.unflatten(self._arrays))
+
+    def _open(self, epoch: int, iteration: int, position: int, placement: Placement) -> None:
         if not self.arguments:
             self._arrays = placement.resident(self._arrays)
         elif not self._batches.shuffle:
@@ -120,39 +131,53 @@ class _ArrayFeed(Feed):
 class _Cursor:
     """How far an iterator has been read: `used` batches, and perhaps one more that is `held`."""
 
-    def __init__(self, used: int = 0) -> None:
-        self.used = used
+    def __init__(self, owner: object = None) -> None:
+        self.owner = owner
+        self.used = 0
         self.held: tuple[list[Tensor], Structure] | None = None
 
 
 # A generator that one run leaves halfway is taken up at that place by a run that goes on from it.
 _cursors: weakref.WeakKeyDictionary[Any, _Cursor] = weakref.WeakKeyDictionary()
+# Iterators written in C, such as `itertools.cycle`, have no weak references. Their cursors go by
+# `id`, own them so that it stays theirs, and last as long as a state of the run does.
+_cursors_by_id: weakref.WeakValueDictionary[int, _Cursor] = weakref.WeakValueDictionary()
 
 
-class _IterableFeed(Feed):
+class IterableFeed(Feed):
     """Any other source. Batches are passed in one at a time."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._one_shot = data.is_one_shot(source)
+        self.one_shot = data.is_one_shot(source)
         self._cursor = _Cursor()
-        if self._one_shot:
-            with contextlib.suppress(TypeError):  # Most iterators written in C have no weak refs.
+        if self.one_shot:
+            try:
                 self._cursor = _cursors.setdefault(source, self._cursor)
+            except TypeError:
+                self.bookmark = self._cursor = _cursors_by_id.setdefault(
+                    id(source), _Cursor(source)
+                )
         self._batches: Generator[Tree, None, None] | None = None
 
-    def _open(self, epoch: int, iteration: int, step: int, placement: Placement) -> None:
+    def check_with(self, check: Callable[[Tree], None]) -> None:
+        self._check = check
+
+    def _open(self, epoch: int, iteration: int, position: int, placement: Placement) -> None:
         self.close()
         self._placement = placement
         cursor, skip = self._cursor, iteration
-        if not self._one_shot:
+        if not self.one_shot:
             cursor.held = None
-        else:  # Such a stream runs on from one epoch into the next, so its position is the step.
-            skip = max(step - cursor.used, 0)
+        else:
+            skip = max(position - cursor.used, 0)
             if skip and cursor.held:
                 cursor.held, skip = None, skip - 1
-            cursor.used = step
-        self._batches = data.open_epoch(self._source, epoch, skip)
+            cursor.used = position
+        self._batches = self._read(epoch, skip)
+
+    def _read(self, epoch: int, start: int) -> Generator[Tree, None, None]:
+        return data.open_epoch(self._source, epoch, start)
 
     def ready(self, iteration: int) -> int:
         cursor = self._cursor
@@ -160,6 +185,7 @@ class _IterableFeed(Feed):
             assert self._batches is not None
             for batch in self._batches:
                 cursor.held = flatten_batch(batch)
+                self._check(batch)
                 break
             else:
                 return 0
@@ -205,5 +231,7 @@ def _is_list_of_numbers(value: object) -> bool:
 def _as_tensor(value: Any) -> Tensor:
     # Always a copy: an iterator may refill its array while a device is still reading it.
     is_ready = type(value) is np.ndarray and value.dtype in dtypes.KINDS
+    if not is_ready and frames.library_of(value):
+        value = frames.to_array(value, "a batch")
     array = value.copy() if is_ready else host_array(value)
     return Tensor(Spec(array.shape, array.dtype), array)

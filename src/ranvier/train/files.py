@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ranvier import storage
 from ranvier.core.errors import ArgumentError, DTypeError, FormatError, MissingFileError
-from ranvier.storage.errors import StrPath, accessing, quoted
+from ranvier.storage.errors import LimitError, StrPath, accessing, quoted
+from ranvier.train.arguments import as_path
 from ranvier.train.state import State, from_tree, to_tree
 
 #: A checkpoint's step and epoch. Both only grow in a run, so this orders its checkpoints.
@@ -71,13 +72,6 @@ def load_state(path: StrPath, *, best: bool = False) -> State:
     return read(path / file_name(position)).state
 
 
-def as_path(path: object) -> Path:
-    """`path`, which must be a string or a path."""
-    if not isinstance(path, str | os.PathLike):
-        raise DTypeError(f"Expected a path, not a {type(path).__name__}.")
-    return Path(path)
-
-
 def write(path: StrPath, checkpoint: Checkpoint) -> None:
     """Write a state with its settings."""
     storage.write(path, _KIND, {**to_tree(checkpoint.state), "settings": checkpoint.settings})
@@ -114,7 +108,7 @@ def newest_good(folder: Path) -> Checkpoint | None:
     for path in reversed(checkpoints_in(folder).values()):
         try:
             checkpoint = read(path)
-        except storage.DamagedFileError as error:
+        except (storage.DamagedFileError, LimitError) as error:  # None is saved past a limit.
             faults.append(str(error))
             continue
         except MissingFileError:

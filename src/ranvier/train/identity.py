@@ -1,7 +1,15 @@
-"""What a run is made of, so that a resume can tell whether it is the same run."""
+"""What a run is made of, so that a resume can tell whether it is the same run.
+
+Later releases read these settings, so their names and values are part of the file format. They are
+made of public names and arguments alone. The exception is users' code, which may read anything and
+so is known by the graph that it traces to. Only the Ranvier that made that graph holds a run to it.
+"""
 
 from __future__ import annotations
 
+import functools
+import hashlib
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,70 +18,135 @@ from ranvier import data, storage
 from ranvier.core import tree
 from ranvier.core.errors import ArgumentError
 from ranvier.core.spec import Spec
-from ranvier.nn.description import describe
 from ranvier.storage.errors import printable, quoted
 from ranvier.train.feeds import Layout, Source, flatten_batch
+from ranvier.train.files import Checkpoint
 from ranvier.train.program import Program
+from ranvier.train.recipe import Options, Recipe
+from ranvier.train.spelling import digest_of, spelled
 from ranvier.train.state import State
+from ranvier.train.validation import Validation
 
-# The types of the batch that the step was traced for. They are recorded, and never compared.
+# The types that users' code was traced for. The next batch may have other shapes, or not exist.
 _BATCH = "batch"
-_STEP = "traced step (a step function, layer, loss or schedule of yours, or a value that it uses)"
+_CARRY = "carry that init makes"
+_TRACE = "trace"
+_OWN_CODE = "your own step, loss, model layer or optimizer schedule, or a value that it uses"
+_TRACING_PACKAGES = ("core", "transforms", "ops", "nn", "optim", "train")
 _LONGEST_SHOWN = 600
 
 
-def of_data(source: Source, prefix: str) -> dict[str, Any]:
+def of_new_run(
+    recipe: Recipe, options: Options, state: State, layout: Layout | None
+) -> dict[str, Any]:
+    """The settings of a run that starts from `state`, on a batch of this layout."""
+    settings = declared(recipe, options)
+    if layout is not None and recipe.program.task.cache_key is None:
+        types = (" ".join([spec.dtype.name, *map(str, spec.shape)]) for spec in layout.batch)
+        settings[_BATCH] = layout.structure.unflatten(types)
+        settings[_CARRY] = _carry_types(recipe, layout)
+        settings[_TRACE] = _trace(recipe.program, state, layout)
+    return settings
+
+
+def of_resumed_run(
+    recipe: Recipe, options: Options, saved: Checkpoint, folder: Path
+) -> dict[str, Any]:
+    """The settings of a run that goes on from `saved`. It is an error if they are another run's."""
+    recorded, settings = saved.settings, declared(recipe, options)
+    layout = None
+    if _BATCH in recorded:
+        with storage.interpreting(folder):
+            layout = _layout(recorded[_BATCH])
+        if recorded.get("kind of loop") == settings["kind of loop"]:
+            settings[_CARRY] = _carry_types(recipe, layout)
+    causes = [
+        f"the {name} differs{_contrast(recorded[name], value)}"
+        for name, value in settings.items()
+        if name in recorded and recorded[name] != value
+    ]
+    # Only if all else agrees: another model or optimizer might not even trace with this carry.
+    if not causes and layout is not None:
+        with storage.interpreting(folder):
+            digest, library = recorded[_TRACE]["digest"], recorded[_TRACE]["library"]
+        now = settings[_TRACE] = _trace(recipe.program, saved.state, layout)
+        if now["digest"] != digest and now["library"] == library:
+            causes.append(f"the traced step ({_OWN_CODE}) differs")
+        elif now["digest"] != digest:
+            message = (
+                f"The checkpoint in {quoted(folder)} is from another release of Ranvier, so a "
+                f"change in {_OWN_CODE}, would go unnoticed. Going on from it."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=6)
+    if causes:
+        raise ArgumentError(
+            f"Cannot resume from {quoted(folder)}, which is the folder of a different run:\n"
+            + "".join(f"  {printable(cause)}\n" for cause in causes)
+            + "To go on regardless, use loop.from_state(train.load_state(folder)) without "
+            "resume=True. To start afresh, use another folder or overwrite=True."
+        )
+    return recorded | settings
+
+
+def declared(recipe: Recipe, options: Options) -> dict[str, Any]:
+    """The settings that the loop and its data declare, as text."""
+    given = recipe.program.task.settings(options.weights)
+    given |= _of_data(options.batches, "data")
+    for handler in recipe.handlers:
+        if isinstance(handler, Validation):
+            given |= _of_data(handler.batches, f"{handler.name} data")
+    return {name: _as_text(value) for name, value in given.items()}
+
+
+def _as_text(value: Any) -> str | dict[str, str]:
+    if isinstance(value, dict):
+        return value
+    return value if isinstance(value, str) else spelled(value)
+
+
+def _of_data(source: Source, prefix: str) -> dict[str, Any]:
     """The settings of a source of batches. Of a lazy one, nothing is known without spending it."""
     if isinstance(source, data.Batches):
         facts: Mapping[str, Any] = {"kind": "data.batches", **source.identity()}
     elif isinstance(source, list | tuple):
-        contents = [describe(flatten_batch(batch)[0]).digest for batch in source]
-        facts = {"kind": "list", "length": len(source), "contents": describe(contents).digest}
+        contents = digest_of(tensor for batch in source for tensor in flatten_batch(batch)[0])
+        facts = {"kind": "list", "length": len(source), "contents": contents}
     else:
         facts = {"kind": "iterable"}
     return {f"{prefix}'s {name}": value for name, value in facts.items()}
 
 
-def of_step(program: Program, state: State, layout: Layout) -> dict[str, Any]:
-    """The settings of users' code. It may read anything, so it is known by what it traces to."""
-    if program.task.cache_key is not None:
-        return {}
+def _carry_types(recipe: Recipe, layout: Layout) -> dict[str, str]:
+    return recipe.program.task.carry_types(layout.structure.unflatten(layout.batch))
+
+
+def _trace(program: Program, state: State, layout: Layout) -> dict[str, str]:
     specs = tuple(leaf.spec for leaf in state._leaves)
-    types = (" ".join([spec.dtype.name, *map(str, spec.shape)]) for spec in layout.batch)
-    return {
-        _STEP: program.traced(False, state._structure, specs, layout).digest(),
-        _BATCH: layout.structure.unflatten(types),
-    }
+    digest = program.traced(False, state._structure, specs, layout).digest()
+    return {"digest": digest, "library": _library()}
 
 
-def recorded_layout(settings: Mapping[str, Any], folder: Path) -> Layout | None:
-    """The layout that `of_step` was given. The next batch may have other shapes, or not exist."""
-    if _BATCH not in settings:
-        return None
-    types, structure = tree.flatten(settings[_BATCH])
-    with storage.interpreting(folder):
-        specs = [Spec(tuple(map(int, sizes)), dtype) for dtype, *sizes in map(str.split, types)]
+def _layout(batch: Any) -> Layout:
+    types, structure = tree.flatten(batch)
+    specs = [Spec(tuple(map(int, sizes)), dtype) for dtype, *sizes in map(str.split, types)]
     return Layout(structure, tuple(specs))
 
 
-def check(recorded: Mapping[str, Any], current: Mapping[str, Any], folder: Path) -> None:
-    """Raise if two runs differ in a setting that both have."""
-    causes = [
-        f"  the {name} differs{_contrast(recorded[name], value)}"
-        for name, value in current.items()
-        if name != _BATCH and name in recorded and describe(recorded[name]) != describe(value)
-    ]
-    if causes:
-        raise ArgumentError(
-            f"Cannot resume from {quoted(folder)}, which is the folder of a different run:\n"
-            + "\n".join(causes)
-            + "\nTo go on regardless, use loop.from_state(train.load_state(folder)) without "
-            "resume=True. To start afresh, use another folder or overwrite=True."
-        )
+@functools.cache
+def _library() -> str:
+    """A hash of the source that shapes a trace. Installs from git may share a version number."""
+    digest = hashlib.sha256()
+    for package in _TRACING_PACKAGES:
+        for path in sorted(Path(__file__).parent.with_name(package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def _contrast(then: object, now: object) -> str:
+    if isinstance(then, dict) and isinstance(now, dict):
+        part = next(name for name in now | then if then.get(name) != now.get(name))
+        return f" at {part}{_contrast(then.get(part, 'absent'), now.get(part, 'absent'))}"
     is_digest = isinstance(now, str) and now.isalnum() and len(now) >= 32
-    if is_digest or max(len(repr(then)), len(repr(now))) > _LONGEST_SHOWN:
+    if is_digest or max(len(str(then)), len(str(now))) > _LONGEST_SHOWN:
         return ""
-    return printable(f": it was {then}, and is now {now}")
+    return f": it was {then}, and is now {now}"

@@ -35,11 +35,12 @@ class CsvLog(Handler):
 
     def attach(self, run: Run) -> Iterable[Listener]:
         columns: dict[str, None] = {}
+        path = self.path.absolute()  # A handler may change the working directory.
 
         def write(mode: str, rows: Iterable[Iterable[object]]) -> None:
             with accessing(self.path, "write the log"):
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                with self.path.open(mode, newline="", encoding="utf-8") as file:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open(mode, newline="", encoding="utf-8", errors="replace") as file:
                     csv.writer(file).writerows(rows)
 
         def cells(epoch: int, row: Mapping[str, float]) -> list[object]:

@@ -1,4 +1,7 @@
-"""The loop, as users build it."""
+"""The loop, as users build it.
+
+A method imports its own handler, so that a program waits only for those that it uses.
+"""
 
 from __future__ import annotations
 
@@ -10,17 +13,12 @@ from ranvier.core import dtypes, tracing
 from ranvier.core.dtypes import DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, TraceError, unknown_name
 from ranvier.core.profile import Profile
-from ranvier.data.checks import whole_number
+from ranvier.data.checks import require_function, whole_number
 from ranvier.nn import Model
 from ranvier.storage.errors import StrPath
-from ranvier.train.arguments import non_negative, optional_count, require_callable
-from ranvier.train.checkpoints import Checkpointing
-from ranvier.train.events import EVENTS, Callback, Handler, Listener, UserHandler
+from ranvier.train.arguments import as_path, non_negative, optional_count
+from ranvier.train.events import EVENTS, Callback, Handler, Listener, Rank, UserHandler
 from ranvier.train.feeds import Source
-from ranvier.train.files import as_path
-from ranvier.train.logs import CsvLog, TensorBoardLog
-from ranvier.train.monitors import EarlyStop, Monitor, ReduceOnPlateau
-from ranvier.train.plotting import LivePlot
 from ranvier.train.program import Program
 from ranvier.train.recipe import Options, Recipe
 from ranvier.train.runner import Run
@@ -92,9 +90,9 @@ class Loop:
         """
         if event not in EVENTS:
             raise unknown_name("event", event, EVENTS)
-        require_callable("A handler", handler, "of the state")
+        require_function("A handler", handler, "state")
         if when is not None:
-            require_callable("when", when, "of the state")
+            require_function("when", when, "state")
         every = whole_number("option every", every, 1)
         once = int(once) or None if isinstance(once, bool) else optional_count("option once", once)
         if once is not None and every != 1:
@@ -124,6 +122,8 @@ class Loop:
         With `restore_best` the run returns the best epoch's weights, whether it halts or completes.
         `mode` is "min" or "max"; losses and built-in metrics know their own.
         """
+        from ranvier.train.monitors import EarlyStop, Monitor
+
         watched = Monitor(monitor, mode, min_delta)
         return self._with(EarlyStop(watched, whole_number("patience", patience, 0), restore_best))
 
@@ -141,6 +141,8 @@ class Loop:
 
         It scales a schedule too, goes no lower than `min_lr`, and compiles nothing.
         """
+        from ranvier.train.monitors import Monitor, ReduceOnPlateau
+
         if not 0 < non_negative("factor", factor) < 1:
             raise ArgumentError(f"factor must lie between 0 and 1, not {factor}.")
         return self._with(
@@ -173,21 +175,46 @@ class Loop:
         The newest `keep` checkpoints stay (all, with None), and so does that of the epoch in which
         the figure `best` was best. Run with `resume=True` to go on from them.
         """
+        from ranvier.train.checkpoints import Checkpointing
+        from ranvier.train.monitors import Monitor
+
         counts = optional_count("option every", every), optional_count("option keep", keep)
         monitor = None if best is None else Monitor(best, mode)
         return self._with(Checkpointing(as_path(folder), *counts, monitor))
 
     def log_csv(self, path: StrPath) -> Loop:
         """Keep the history in a CSV file, a row an epoch. A run replaces what the file held."""
+        from ranvier.train.logs import CsvLog
+
         return self._with(CsvLog(as_path(path)))
 
     def log_tensorboard(self, folder: StrPath) -> Loop:
         """Keep the history in `folder` for TensorBoard. Needs `ranvier[tensorboard]`."""
+        from ranvier.train.logs import TensorBoardLog
+
         return self._with(TensorBoardLog(as_path(folder)))
 
     def live_plot(self) -> Loop:
         """In a notebook, show `plot(state.history)` and redraw it as epochs end."""
+        from ranvier.train.plotting import LivePlot
+
         return self._with(LivePlot())
+
+    def data_parallel(self, devices: int | None = None) -> Loop:
+        """Divide each batch among the `xla` devices: all of them, or `devices` in each process.
+
+        The results are those of one device, within rounding. After `jax.distributed.initialize`
+        the run spans the processes, each of which runs the same script on the same source and
+        reads its own share of the rows. Process 0 alone writes checkpoints, logs and progress.
+
+        >>> loop = train.Loop(lambda total, x, key: (total + rv.sum(x), {}), lambda x, key: 0)
+        >>> loop.data_parallel().run(data.batches(np.arange(10), 8), progress=False).carry.item()
+        45
+        """
+        from ranvier.train.parallel import DataParallel
+
+        strategy = DataParallel(optional_count("number of devices", devices))
+        return _loop(self._recipe._replace(strategy=strategy))
 
     def from_state(self, state: State) -> Loop:
         """Go on from `state`, even if it was halted, or came from other settings or data.
@@ -259,7 +286,11 @@ class Loop:
     @contextlib.contextmanager
     def _bare_run(self, batches: Source, weights: Any) -> Generator[Run, None, None]:
         with contextlib.ExitStack() as resources:
-            yield Run(Recipe(self._recipe.program), Options(batches, weights), resources)
+            yield Run(
+                Recipe(self._recipe.program, strategy=self._recipe.strategy),
+                Options(batches, weights),
+                resources,
+            )
 
     def _with(self, handler: Handler) -> Loop:
         key = handler.memory_key
@@ -268,14 +299,14 @@ class Loop:
         return _loop(self._recipe._replace(handlers=(*self._recipe.handlers, handler)))
 
     def _checked(self, options: Options) -> Options:
-        program, handlers, origin, _ = self._recipe
+        program, handlers, origin, *_ = self._recipe
         if not program.task.modes() and not program.watches:
             raise ArgumentError("The evaluator has nothing to measure. Give it a loss or a metric.")
         if tracing.is_tracing():
             raise TraceError("A loop compiles its own step, and cannot run inside jit or grad.")
         if options.resume and options.overwrite:
             raise ArgumentError("Choose resume=True to go on, or overwrite=True to start afresh.")
-        has_folder = any(isinstance(handler, Checkpointing) for handler in handlers)
+        has_folder = any(handler.rank is Rank.CHECKPOINT for handler in handlers)
         if options.resume and not has_folder and origin is None:
             raise ArgumentError("resume=True needs a folder to resume from: .checkpoint(folder).")
         if options.weights is not None and origin is not None:

@@ -62,7 +62,10 @@ class Judge(NamedTuple):
         """The figure of the epoch that has just ended, or None if it has none to judge by."""
         value = state.metrics.get(self.name)
         if value is None and state._event == "epoch_completed":
-            raise _unknown_figure(self.name, state.metrics)
+            raise ArgumentError(
+                f"{_unknown_figure(self.name, state.metrics)} A handler that sets a figure must be "
+                "chained before those that watch it."
+            )
         return value
 
     def improves(self, value: float, record: Mapping[str, Any] | None) -> bool:

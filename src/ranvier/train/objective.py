@@ -5,6 +5,9 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ranvier.core import devices
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
@@ -73,6 +76,22 @@ def split_batch(batch: Tree) -> tuple[Tree, Tree, Tree]:
         f"A batch must be (x, y) or (x, y, sample_weight), but this is a {type(batch).__name__}"
         f"{size}. For arrays, use data.batches((x, y), size)."
     )
+
+
+def check_sample_weights(sample_weight: Tree) -> None:
+    """Refuse weights that are negative or not finite. Those on a device are not read back."""
+    for given in sample_weight.values() if isinstance(sample_weight, dict) else [sample_weight]:
+        device = given._placement if isinstance(given, Tensor) else None
+        if given is None or (device is not None and not devices.backend_of(device).on_host):
+            continue
+        weights = np.atleast_1d(np.asarray(given))
+        if weights.dtype.kind in "cO" or (is_fit := (weights >= 0) & np.isfinite(weights)).all():
+            continue  # A step refuses those dtypes itself.
+        first = tuple(np.argwhere(~is_fit)[0])
+        raise ArgumentError(
+            f"Sample weights must be finite and not negative, but row {first[0]} of "
+            f"{len(weights):,} has {weights[first]}. To leave an example out, give it the weight 0."
+        )
 
 
 def score(terms: tuple[Term, ...], result: Pass, y_true: Tree, sample_weight: Tree) -> Score:

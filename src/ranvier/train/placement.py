@@ -1,6 +1,6 @@
 """Where a run's tensors live. All that a compiled step reads is placed, and compiled, here."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from ranvier.core import compilation, devices
 from ranvier.core.backend import Executable
@@ -11,10 +11,12 @@ from ranvier.core.tensor import Tensor
 class Placement:
     """The device of one run: that of its placed tensors, or else the default, as with `jit`."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        placed = devices.common_placement(tensors)
+    def __init__(self, tensors: Iterable[Tensor], device: str | None = None) -> None:
+        placed = device or devices.common_placement(tensors)
         self.device = placed or devices.default_device()
         self._backend = devices.backend_of(self.device)
+        #: Equal for placements that can share compiled calls.
+        self.key: Hashable = self.device
         #: What results are labelled with. Host data that nobody placed stays unplaced.
         self.label = placed if self._backend.on_host else self.device
 
@@ -33,6 +35,6 @@ class Placement:
         """Whether many calls of `step` should run inside one compiled loop."""
         return self._backend.groups_steps(step)
 
-    def compile(self, graph: Graph) -> Executable:
-        """`graph` compiled for the device."""
+    def compile(self, graph: Graph, data_inputs: int) -> Executable:
+        """`graph` compiled for the device. Its last `data_inputs` inputs come from the feed."""
         return compilation.executable_for(graph, self.device)

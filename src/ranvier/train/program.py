@@ -118,7 +118,7 @@ class TracedStep:
 
     def call(self, whole: tuple[Spec, ...] | None, placement: Placement) -> Call:
         """The step compiled for batches that are passed in, or gathered from `whole` arrays."""
-        key = (whole, placement.device)
+        key = (whole, placement.key)
         if (found := self._calls.get(key)) is not None:
             return found
         groups = whole is not None and placement.groups_steps(self._graph)
@@ -126,7 +126,8 @@ class TracedStep:
         specs = [*self._specs, *sums, _KEY, CURSOR, *(whole or self._batch)]
         body = functools.partial(self._take_steps, whole is not None, groups)
         graph, constants = tracing.trace(body, specs)
-        call = Call(placement.compile(graph), placement.resident(constants), groups)
+        executable = placement.compile(graph, len(whole or self._batch))
+        call = Call(executable, placement.resident(constants), groups)
         return self._calls.put(key, call)
 
     def _take_steps(self, gathers: bool, groups: bool, *arguments: Tensor) -> list[Tensor]:

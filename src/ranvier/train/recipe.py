@@ -6,6 +6,7 @@ from ranvier.train.events import Handler
 from ranvier.train.feeds import Source
 from ranvier.train.program import Program
 from ranvier.train.state import State
+from ranvier.train.strategy import Strategy
 
 
 class Recipe(NamedTuple):
@@ -17,6 +18,7 @@ class Recipe(NamedTuple):
     origin: State | None = None
     #: The figures that must stay finite.
     guarded: tuple[str, ...] = ()
+    strategy: Strategy = Strategy()
 
 
 class Options(NamedTuple):

@@ -5,22 +5,33 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Generator, Sequence, Sized
+from typing import TYPE_CHECKING, cast
 
 from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.train import carry as carries
-from ranvier.train.checkpoints import Checkpointing, Folder
-from ranvier.train.events import EPOCH_ENDS, EVENTS, NEVER, OPENED, Handler, Listener, occurrence
-from ranvier.train.feeds import feed_for
+from ranvier.train.events import (
+    EPOCH_ENDS,
+    EVENTS,
+    NEVER,
+    OPENED,
+    Handler,
+    Listener,
+    Rank,
+    occurrence,
+)
 from ranvier.train.guard import stayed_finite
 from ranvier.train.interrupts import Interrupts
 from ranvier.train.program import Program
 from ranvier.train.progress import Progress
 from ranvier.train.recipe import Options, Recipe
 from ranvier.train.starting import find_start
-from ranvier.train.state import State
+from ranvier.train.state import State, copied
 from ranvier.train.stepper import Stepper
 from ranvier.train.tally import NOTHING_YET
 from ranvier.train.validation import Validation
+
+if TYPE_CHECKING:
+    from ranvier.train.checkpoints import Checkpointing
 
 _BETWEEN_EPOCHS = ("", "started", *EPOCH_ENDS)
 
@@ -34,21 +45,27 @@ class Run:
     def __init__(self, recipe: Recipe, options: Options, resources: contextlib.ExitStack) -> None:
         self.program = recipe.program
         self.resources = resources
+        self.strategy = recipe.strategy
         self.interrupts = Interrupts()
         self._guarded = recipe.guarded
         self._epochs = NEVER if options.epochs is None else options.epochs
         self._iterations = NEVER if options.iterations is None else options.iterations
         self._has_ended = False
-        self._feed = feed_for(options.batches)
+        self._feed = self.strategy.feed(options.batches)
+        self._feed.check_with(self.program.task.check)
         resources.callback(self._feed.close)
 
-        saving = next((h for h in recipe.handlers if isinstance(h, Checkpointing)), None)
-        self.folder = None if saving is None else Folder(saving.folder, saving.keep, resources)
+        writes = self.strategy.is_writer
+        saving = next((h for h in recipe.handlers if h.rank is Rank.CHECKPOINT), None)
+        self.folder = (
+            None if saving is None else cast("Checkpointing", saving).claim(resources, writes)
+        )
         self.state, self.placement = find_start(recipe, options, self._feed, self.folder)
         self.stepper = Stepper(self.program, self._feed, self.placement)
 
-        self._progress = _progress_for(options)
+        self._progress = _progress_for(options) if writes else None
         handlers = [*recipe.handlers, *([self._progress] if self._progress else [])]
+        handlers = [handler for handler in handlers if writes or handler.rank != Rank.REPORT]
         self.modes = _modes(self.program, handlers)
         self._owned = [key for handler in handlers if (key := handler.memory_key)]
         self._listeners: dict[str, list[Listener]] = {event: [] for event in (OPENED, *EVENTS)}
@@ -81,7 +98,8 @@ class Run:
                     self._finish()
             if over:
                 self.resources.close()  # The caller may never ask for more.
-            yield self.state
+            # Later handlers may append to a list in the memory, and this state must not change.
+            yield self.state._evolve(memory=copied(self.state.memory))
 
     @contextlib.contextmanager
     def _in_control(self) -> Generator[None, None, None]:
@@ -122,6 +140,7 @@ class Run:
             self._save()
         self._has_ended = True
         self._fire("halted" if self.state.halted else "completed", self.state)
+        self.strategy.meet()  # After this, any process can read what the writer has written.
         return self.state
 
     def _save(self) -> None:
@@ -140,7 +159,8 @@ class Run:
                 _event=event, _running=NOTHING_YET, _metrics={}, _epoch_halted=False
             )
             self._fire(event, fresh)
-        self._feed.go_to(state.epoch, state.iteration, state.step, self.placement)
+        position = state.step - state._source_start
+        self._feed.go_to(state.epoch, state.iteration, position, self.placement)
         self._run_steps()
         state = self.state
         if state.halted:
@@ -150,10 +170,16 @@ class Run:
         if not state.iteration and not state._epoch_halted:
             raise ArgumentError(
                 f"Epoch {state.epoch} is empty: the source is a one-shot iterator, and the "
-                f"{state.step} batches that it has were all used before the run stopped."
+                f"{position} batches that it has were all used before the run stopped."
             )
+        is_cut_short = state._epoch_halted or state.iteration >= self._iterations
+        start = state._source_start if self._feed.one_shot and is_cut_short else state.step
         ended = state._evolve(
-            epoch=state.epoch + 1, iteration=0, _event=event, _metrics=state.metrics
+            epoch=state.epoch + 1,
+            iteration=0,
+            _event=event,
+            _metrics=state.metrics,
+            _source_start=start,
         )
         self._fire(event, ended)
 

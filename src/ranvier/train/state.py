@@ -51,6 +51,10 @@ class State:
     #: The last event of the steps and epochs that has been handled, or "" before `started`.
     _event: str
     _epoch_halted: bool
+    #: The step at which the source was last at its beginning. A stream runs on across epochs.
+    _source_start: int
+    #: Keeps this process's note of how far an iterator was read. It is in no file or pickle.
+    _bookmark: object = None
 
     def __init__(self, carry: Tree) -> None:
         leaves, structure = carries.flatten(carry, "The carry")
@@ -67,6 +71,7 @@ class State:
             _rows=[],
             _event="",
             _epoch_halted=False,
+            _source_start=0,
         )
 
     @property
@@ -167,7 +172,7 @@ def detached(state: State) -> State:
     """`state` with a history and memory of its own, for a new run to add to."""
     settled = state.epoch - (state._event in EPOCH_ENDS)
     return state._evolve(
-        _rows=state._rows[:settled], _metrics=dict(state.metrics), memory=_copied(state.memory)
+        _rows=state._rows[:settled], _metrics=dict(state.metrics), memory=copied(state.memory)
     )
 
 
@@ -178,6 +183,7 @@ def to_tree(state: State) -> dict[str, Any]:
         "step": state.step,
         "epoch": state.epoch,
         "iteration": state.iteration,
+        "source_start": state._source_start,
         "event": state._event,
         "halted": state.halted,
         "epoch_halted": state._epoch_halted,
@@ -190,7 +196,7 @@ def to_tree(state: State) -> dict[str, Any]:
 
 def from_tree(data: Mapping[str, Any]) -> State:
     """The state that `to_tree` described. Data that describes none raises a built-in error."""
-    counts = {name: data[name] for name in ("step", "epoch", "iteration")}
+    counts = {name: data[name] for name in ("step", "epoch", "iteration", "source_start")}
     if not all(type(count) is int and 0 <= count < 1 << 62 for count in counts.values()):
         raise ValueError("its step, epoch and iteration are not counts")
     rows = [
@@ -201,6 +207,7 @@ def from_tree(data: Mapping[str, Any]) -> State:
     if data["event"] not in ("", *EVENTS) or len(rows) != data["epoch"]:
         raise ValueError("its event, epoch and history do not agree")
     return State(data["carry"])._evolve(
+        _source_start=counts.pop("source_start"),
         **counts,
         memory=dict(data["memory"]),
         halted=bool(data["halted"]),
@@ -244,12 +251,12 @@ def _figures(metrics: Any) -> dict[str, float]:
     raise DTypeError(f"Metrics are a dict from names to numbers, not {metrics!r}.")
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     """A copy of the lists, dicts and sets in `value`. Everything else is shared."""
     if isinstance(value, dict | list | set):
         value = copy.copy(value)
     if isinstance(value, dict):
-        value.update({key: _copied(item) for key, item in value.items()})
+        value.update({key: copied(item) for key, item in value.items()})
     elif isinstance(value, list):
-        value[:] = map(_copied, value)
+        value[:] = map(copied, value)
     return value

@@ -10,12 +10,12 @@ from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.nn import Model, Weights, losses, metrics
+from ranvier.nn import Model, Weights, metrics
 from ranvier.nn.description import describe
 from ranvier.nn.execution import forward
 from ranvier.train import carry as carries
 from ranvier.train import loss_scaling
-from ranvier.train.objective import output_names, score, split_batch, terms_of
+from ranvier.train.objective import check_sample_weights, output_names, score, split_batch, terms_of
 from ranvier.train.tally import Watch
 from ranvier.train.task import Outputs, Task, figure_name
 
@@ -41,6 +41,10 @@ class Evaluation(Task):
     def adopt(self, carry: Tree, batch: Tree) -> Tree:
         return {"weights": _checked(carries.weights_in(carry))}
 
+    def check(self, batch: Tree) -> None:
+        if isinstance(batch, tuple | list) and len(batch) == 3:
+            check_sample_weights(batch[2])
+
     def step(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         return self.evaluate(carry, batch, key)
 
@@ -58,11 +62,13 @@ class Evaluation(Task):
         return type(self), self._model.cache_key, digest
 
     def settings(self, weights: Any) -> dict[str, Any]:
+        from ranvier.train.spelling import outline, spelled  # Only checkpoints need them.
+
         terms = " + ".join(
-            _loss_settings(loss) + ("" if output is None else f" of {output} times {weight}")
+            spelled(loss) + ("" if output is None else f" of {output} times {weight}")
             for output, loss, weight in self._terms
         )
-        return {"kind of loop": "evaluator", "model": self._model.fingerprint, "loss": terms}
+        return {"kind of loop": "evaluator", "model": outline(self._model), "loss": terms}
 
     def watches(self, metric: Any, name: str | None, output: str | None) -> list[Watch]:
         loss_of = {term.output: term.loss for term in self._terms}
@@ -177,13 +183,6 @@ class Training(Evaluation):
 
     def _traced_parts(self) -> object:
         return self._terms, self._optimizer.structure()
-
-
-def _loss_settings(loss: Any) -> str:
-    """A loss's name, and a digest of its options. A user's code is known by the step's trace."""
-    description = describe(loss)
-    has_options = isinstance(loss, functools.partial) and description.exact
-    return losses.name_of(loss) + (f" with options {description.digest[:8]}" if has_options else "")
 
 
 def _outputs(figures: Outputs, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Outputs:

@@ -11,10 +11,9 @@ from ranvier.core import tree
 from ranvier.core.errors import DTypeError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.data.checks import whole_number
+from ranvier.data.checks import require_function, whole_number
 from ranvier.nn import metrics
 from ranvier.train import carry as carries
-from ranvier.train.arguments import require_callable
 from ranvier.train.tally import Watch
 
 Outputs: TypeAlias = Mapping[str, Any]
@@ -40,6 +39,9 @@ class Task(abc.ABC):
     def step(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         """The next carry, and the outputs."""
 
+    def check(self, batch: Tree) -> None:  # noqa: B027 - A custom step may take any values.
+        """Raise if `batch` has values that a step would turn into wrong figures."""
+
     def evaluate(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         """A step of validation: the carry as it was, and the outputs."""
         return carry, self.step(carry, batch, key)[1]
@@ -50,8 +52,12 @@ class Task(abc.ABC):
         return None
 
     def settings(self, weights: Any) -> dict[str, Any]:
-        """What must be unchanged for a resume, as plain data, by names that an error can show."""
+        """What must be unchanged for a resume, by names that files keep and errors show."""
         return {"kind of loop": "custom", "seed": self.seed}
+
+    def carry_types(self, batch: Tree) -> dict[str, str]:
+        """The type of each leaf of a first carry, where `settings` do not settle them."""
+        return {}
 
     def watches(self, metric: Any, name: str | None, output: str | None) -> list[Watch]:
         """What `Loop.metric` attaches."""
@@ -79,8 +85,8 @@ class CustomTask(Task):
 
     def __init__(self, step: StepFunction, init: InitFunction, seed: int) -> None:
         super().__init__(seed)
-        require_callable("step", step, "(carry, batch, key) -> (carry, outputs)")
-        require_callable("init", init, "(batch, key) -> carry")
+        require_function("step", step, "carry", "batch", "key")
+        require_function("init", init, "batch", "key")
         self._step = step
 
         def first_carry(batch: Tree, key: Tensor) -> Tree:
@@ -100,6 +106,14 @@ class CustomTask(Task):
             complaint = "The state's carry does not fit the one that this loop's init makes."
             carries.check_fit(tree.flatten(carry), tree.flatten(wanted), complaint)
         return carry
+
+    def carry_types(self, batch: Tree) -> dict[str, str]:
+        carry = transforms.eval_shape(self._init, batch, ops.random.key(self.seed))
+        paths, specs, _ = tree.flatten_with_paths(carry)
+        return {
+            carries.path_name(path): f"{spec.dtype.name} {spec.shape}"
+            for path, spec in zip(paths, specs, strict=True)
+        }
 
     def step(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         result: Any = self._step(carry, batch, key)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ranvier import data
+from ranvier.core.errors import DTypeError
 from ranvier.train.events import Handler, Listener, Rank, at_epoch_end
-from ranvier.train.feeds import Source, feed_for
+from ranvier.train.feeds import Source
 from ranvier.train.state import State
 from ranvier.train.stepper import Stepper
 from ranvier.train.tally import NOTHING_YET
@@ -17,22 +17,23 @@ if TYPE_CHECKING:
     from ranvier.train.runner import Run
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Validation(Handler):
     """Measures the loop's figures on `batches`, and calls them `{name}_{figure}`."""
 
-    batches: Source
-    name: str
-
     rank = Rank.VALIDATION
 
-    def __post_init__(self) -> None:
+    def __init__(self, batches: Source, name: str) -> None:
+        if not isinstance(name, str):
+            raise DTypeError(f"The name of a validation pass is a string, not {name!r}.")
         # Opening reads nothing, and refuses what is no source now and not an epoch from now.
-        if not callable(self.batches) and not isinstance(self.batches, data.Batches):
-            data.open_epoch(self.batches, 0).close()
+        if not callable(batches) and not isinstance(batches, data.Batches):
+            data.open_epoch(batches, 0).close()
+        self.batches = batches
+        self.name = name
 
     def attach(self, run: Run) -> Iterable[Listener]:
-        feed = feed_for(self.batches)
+        feed = run.strategy.feed(self.batches)
+        feed.check_with(run.program.task.check)
         run.resources.callback(feed.close)
         stepper = Stepper(run.program, feed, run.placement, validating=True)
 

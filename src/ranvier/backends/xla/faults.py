@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ranvier.backends.xla.rule import Array
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType
-from ranvier.core.errors import index_out_of_range
+from ranvier.core.errors import BackendError, index_out_of_range
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
 
@@ -76,7 +76,7 @@ class Faults:
         """Raise the error that a finished call's `record` describes, if there is one."""
         number, value = np.asarray(record)
         if number == _EXCEPTION:
-            raise _exceptions.pop(value)
+            raise _exceptions.pop(value, BackendError("A callback raised in another process."))
         if number:
             what, size, wrap, dtype = self.checks[number - 1]
             raise index_out_of_range(what, int(value.astype(dtype)), size, wrap)

@@ -1,0 +1,147 @@
+"""Data-parallel training: each device of each process takes some of the rows of every batch."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ranvier import data
+from ranvier.core import compilation
+from ranvier.core.backend import Executable
+from ranvier.core.cache import BoundedCache
+from ranvier.core.errors import ArgumentError
+from ranvier.core.graph import Graph
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Tree
+from ranvier.data.batching import share_positions
+from ranvier.nn.description import describe
+from ranvier.train.feeds import Feed, IterableFeed, Layout, Source
+from ranvier.train.placement import Placement
+from ranvier.train.strategy import Strategy
+
+if TYPE_CHECKING:
+    from ranvier.backends.xla.mesh import Mesh
+
+_executables: BoundedCache[tuple[str, int, Mesh], Executable] = BoundedCache(64)
+
+
+@dataclasses.dataclass(frozen=True)
+class DataParallel(Strategy):
+    """A run on `devices` of each process's XLA devices, or on all of them."""
+
+    devices: int | None
+
+    @property
+    def is_writer(self) -> bool:
+        return _mesh(self.devices).process == 0
+
+    def feed(self, source: Source) -> Feed:
+        # A map sees whole batches, so that its randomness is the same on any number of processes.
+        can_read_share = isinstance(source, data.Batches) and not source._maps
+        return (_ShareFeed if can_read_share else _CuttingFeed)(source, _mesh(self.devices))
+
+    def placement(self, tensors: Iterable[Tensor]) -> Placement:
+        return _MeshPlacement(_mesh(self.devices))
+
+    def meet(self, facts: Callable[[], Mapping[str, object]] = dict) -> None:
+        mesh = _mesh(self.devices)
+        if mesh.processes == 1:
+            return
+        for name, fact in (facts() or {"place in the program": None}).items():
+            digests = mesh.exchange(hashlib.sha256(describe((name, fact)).digest.encode()).digest())
+            if len(set(digests)) > 1:
+                other = next(number for number, each in enumerate(digests) if each != digests[0])
+                raise ArgumentError(
+                    f"Processes 0 and {other} differ in their {name}. Every process must run the "
+                    "same loop on the same whole source, of which it then reads its own share, "
+                    "and must see the same checkpoint folder."
+                )
+
+
+@functools.cache
+def _mesh(devices: int | None) -> Mesh:
+    from ranvier.backends.xla.mesh import Mesh  # It loads JAX.
+
+    return Mesh(devices)
+
+
+class _MeshPlacement(Placement):
+    """Tensors live on this process's first device, and compiled steps spread them from there."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__((), mesh.device)
+        self._mesh = self.key = mesh
+
+    def compile(self, graph: Graph, data_inputs: int) -> Executable:
+        from ranvier.backends.xla.mesh import MeshExecutable
+
+        key = (graph.fingerprint, data_inputs, self._mesh)
+        if (executable := _executables.get(key)) is None:
+            first = len(graph.inputs) - data_inputs
+            divided = [first + place for place in _divided(graph.input_specs[first:])]
+            executable = _executables.put(key, MeshExecutable(graph, self._mesh, divided))
+            compilation.count("compiles")
+        return executable
+
+
+class _MeshFeed(IterableFeed):
+    """Its layout is that of a whole batch, and its arguments are this process's share."""
+
+    layout: Layout  # It is read only once a batch is ready.
+
+    def __init__(self, source: Source, mesh: Mesh) -> None:
+        super().__init__(source)
+        self._share = (mesh.process, mesh.processes, mesh.local_devices)
+
+
+class _CuttingFeed(_MeshFeed):
+    """Any source. Every process reads each batch, and keeps its own share of the rows."""
+
+    def ready(self, iteration: int) -> int:
+        if not super().ready(iteration):
+            return 0
+        self._whole = list(self.arguments)
+        for place in _divided(self.layout.batch):
+            whole = self._whole[place]
+            share = np.asarray(whole)[share_positions(whole.shape[0], *self._share)]
+            self.arguments[place] = Tensor(whole.spec.with_shape(share.shape), share)
+        return 1
+
+    def example(self) -> Tree:
+        return self.layout.structure.unflatten(self._whole)
+
+
+class _ShareFeed(_MeshFeed):
+    """A source whose rows can be read by number, so that no process reads another's."""
+
+    def _read(self, epoch: int, start: int) -> Generator[Tree, None, None]:
+        self._epoch = epoch
+        batches: data.Batches = self._source
+        return batches.epoch(epoch, start, share=self._share)
+
+    def ready(self, iteration: int) -> int:
+        if not super().ready(iteration):
+            return 0
+        self._iteration = iteration
+        rows = self._source.rows(iteration)
+        specs = tuple([spec.with_shape((rows, *spec.shape[1:])) for spec in self.layout.batch])
+        self.layout = self.layout._replace(batch=specs)
+        return 1
+
+    def example(self) -> Tree:
+        # The first carry may depend on the values, and must be the same in every process.
+        with contextlib.closing(self._source.epoch(self._epoch, self._iteration)) as batches:
+            return next(batches)
+
+
+def _divided(batch: Sequence[Spec]) -> list[int]:
+    """Which arrays of a batch have a row for each example. Every device gets all of the others."""
+    rows = next((spec.shape[0] for spec in batch if spec.ndim), 0)
+    return [place for place, spec in enumerate(batch) if rows and spec.shape[:1] == (rows,)]

@@ -1,0 +1,89 @@
+"""Models, losses and their options as text that later releases spell the same way.
+
+It holds public names, and the options that are not at their defaults, so that a new option changes
+no text. A user's function or class goes by its name, and never by its code.
+"""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ranvier.core.tensor import Tensor
+from ranvier.nn import Layer, Model
+from ranvier.nn.description import is_built_in
+from ranvier.nn.initializers import Initializer
+from ranvier.nn.layer import options_of
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, slice, range)
+
+
+def outline(model: Model) -> dict[str, str]:
+    """By the name of each layer: its class, its options, and the layers that it is applied to."""
+    steps = model.plan.steps
+    layers: dict[str, list[str]] = {}
+    labels = []
+    for step in steps:
+        parts = layers.setdefault(step.path, [])
+        labels.append(f"{step.path}#{len(parts)}" if parts else step.path)
+        parts += [] if parts else [spelled(step.layer)]
+        inputs = [labels[index] for index in step.inputs]
+        inputs += [f"{name}={labels[index]}" for name, index in step.keywords]
+        parts += [f"({', '.join(inputs)})"] if inputs else []
+    texts = {repr(path): " of ".join(parts) for path, parts in layers.items()}
+    dtype = model.plan.compute_dtype
+    return texts if dtype is None else texts | {"mixed_precision": dtype.name}
+
+
+def spelled(value: Any) -> str:
+    """An option, a layer or a loss, much as a user would write it."""
+    if type(value) in _PLAIN:
+        return repr(value)
+    if isinstance(value, np.generic):
+        return repr(value.item())
+    if isinstance(value, Tensor | np.ndarray):
+        return f"array {digest_of([value])[:16]}"
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(spelled, value))})"
+    if isinstance(value, Mapping):
+        pairs = sorted(f"{spelled(key)}: {spelled(item)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, functools.partial):
+        return _call(spelled(value.func), value.keywords, value.args)
+    if isinstance(value, Layer):
+        return _call(spelled(type(value)), _chosen(value, options_of(value)))
+    if isinstance(value, Initializer) and is_built_in(type(value)):
+        return _call(value.name, _chosen(value, vars(value)))
+    named = value if hasattr(value, "__name__") else type(value)
+    is_ours = str(getattr(named, "__module__", "")).startswith("ranvier.")
+    return named.__name__ if is_ours else f"your {named.__name__}"
+
+
+def digest_of(arrays: Iterable[Any]) -> str:
+    """A hash of the dtypes, shapes and values of `arrays`."""
+    digest = hashlib.sha256()
+    for array in map(np.asarray, arrays):
+        digest.update(f"{array.dtype.name}{array.shape}".encode())
+        digest.update(b"" if array.dtype.hasobject else array.tobytes())
+    return digest.hexdigest()
+
+
+def _chosen(owner: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are not defaults. A user's layer may hold lists that change as it runs."""
+    defaults = {field.name: spelled(field.default) for field in dataclasses.fields(owner)}
+    return {
+        name: value
+        for name, value in options.items()
+        if (is_built_in(type(owner)) or type(value) in _PLAIN)
+        and spelled(value) != defaults.get(name)
+    }
+
+
+def _call(name: str, keywords: Mapping[str, Any], args: Iterable[Any] = ()) -> str:
+    named = (f"{key}={spelled(keywords[key])}" for key in sorted(keywords))
+    return f"{name}({', '.join([*map(spelled, args), *named])})"

@@ -1,0 +1,27 @@
+"""How a run uses the machine: by default one device, in a process that has the run to itself."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from ranvier.core.tensor import Tensor
+from ranvier.train.feeds import Feed, Source, feed_for
+from ranvier.train.placement import Placement
+
+
+class Strategy:
+    """The choices that `Loop.data_parallel` makes differently."""
+
+    @property
+    def is_writer(self) -> bool:
+        """Whether this process writes the checkpoints, the logs and the progress."""
+        return True
+
+    def feed(self, source: Source) -> Feed:
+        """The feed for `source`."""
+        return feed_for(source)
+
+    def placement(self, tensors: Iterable[Tensor]) -> Placement:
+        """Where a run happens that starts with `tensors`."""
+        return Placement(tensors)
+
+    def meet(self, facts: Callable[[], Mapping[str, object]] = dict) -> None:
+        """Wait for the run's other processes, and raise unless they all have the same `facts`."""

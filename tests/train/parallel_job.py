@@ -1,0 +1,101 @@
+"""A training job for the tests of data parallelism, and the script that its processes run."""
+
+import json
+import os
+import signal
+import sys
+
+import numpy as np
+
+import ranvier as rv
+from ranvier import data, nn, optim, train
+
+ROWS, BATCH, EPOCHS = 37, 12, 3  # The last batch has one row, fewer than there are devices.
+
+_random = np.random.default_rng(0)
+X = _random.standard_normal((ROWS, 5), dtype=np.float32)
+Y = _random.integers(3, size=ROWS)
+
+
+class Examples:
+    """The data, noting which rows are read."""
+
+    def __init__(self):
+        self.read = []
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, row):
+        self.read.append(int(row))
+        return X[row], Y[row]
+
+
+def make_loop(seed=0):
+    model = (
+        nn.Input("x")
+        >> nn.Dense(8, activation="tanh")
+        >> nn.BatchNorm()
+        >> nn.Dropout(0.25)
+        >> nn.Dense(3, activation="softmax")
+    )
+    return (
+        train.trainer(model, "categorical_cross_entropy", optim.sgd(0.1, momentum=0.9), seed)
+        .metric("accuracy")
+        .validate(data.batches((X[:7], Y[:7]), 7))
+    )
+
+
+def make_batches(source=(X, Y)):
+    return data.batches(source, BATCH, shuffle=True)
+
+
+def outcome(state):
+    """The weights, buffers and history as one list of numbers."""
+    weights = [np.asarray(leaf).ravel() for leaf in rv.tree.leaves(state.weights)]
+    return np.concatenate([*weights, rv.tree.leaves(state.history)]).tolist()
+
+
+def main(port, process, folder, victim):
+    import jax
+
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=process,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+        initialization_timeout=120,
+        heartbeat_timeout_seconds=10,
+    )
+    loop = make_loop().data_parallel()
+    report = {}
+    if victim == "nobody":
+        examples = Examples()
+        report["unbroken"] = outcome(
+            loop.run(make_batches(examples), epochs=EPOCHS, progress=False)
+        )
+        report["read"] = examples.read
+        whole = list(make_batches())
+        report["from a list"] = outcome(loop.run(whole, progress=False))
+        try:
+            loop.run(make_batches((X[process::2], Y[process::2])))
+        except rv.Error as error:
+            report["mismatch"] = str(error)
+
+    def die(state):
+        if victim == str(process):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    loop = loop.checkpoint(f"{folder}/checkpoints", every=1).log_csv(f"{folder}/log-{process}.csv")
+    loop = loop.on("iteration_started", die, once=7).on(
+        "iteration_completed", lambda state: report.setdefault("steps", []).append(state.step)
+    )
+    report["resumed"] = outcome(loop.run(make_batches(), epochs=EPOCHS, resume=True))
+    with open(f"{folder}/report-{process}.json", "w") as file:
+        json.dump(report, file)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])
