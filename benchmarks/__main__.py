@@ -36,8 +36,8 @@ def main(
     Parameters
     ----------
     names
-        Any of small-mlp, wide-mlp, cnn, lstm, encoder, stack, predict, matmul, rerun, scaling and
-        dead-relu. The default is all.
+        Any of small-mlp, wide-mlp, cnn, lstm, encoder, stack, predict, matmul, rerun, scaling,
+        dead-relu and resnet. The default is all.
     sizes
         Any of standard, awkward and large, separated by commas. The default is all.
     contenders

@@ -50,6 +50,8 @@ def all_tasks() -> Iterator[Task]:
             )
     for name in ("rerun", "scaling", "dead-relu"):
         yield Task(name, "standard", "ranvier-native", f"steadiness:{name.replace('-', '_')}")
+    for contender in ("ranvier-native", "ranvier-xla", "torch-eager", "torch-compile"):
+        yield Task("resnet", "standard", contender, "resnet:measure", {"contender": contender})
 
 
 def _training_tasks(job: str, size: str) -> Iterator[Task]:
