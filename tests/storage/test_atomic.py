@@ -3,7 +3,9 @@ import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 
+import numpy as np
 import pytest
 
 import ranvier as rv
@@ -67,3 +69,14 @@ def test_awkward_names(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     rv.save(name, [1])
     assert rv.load(name) == [1]
+
+
+def test_a_save_takes_no_copy_of_the_tensors(tmp_path):
+    tensors = {"mask": rv.zeros(1 << 23, dtype=rv.bool), "kernel": np.ones((1 << 10, 1 << 10))}
+    rv.save(tmp_path / "warm", 0)
+    tracemalloc.start()
+    try:
+        rv.save(tmp_path / "large", tensors)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()

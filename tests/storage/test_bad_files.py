@@ -54,7 +54,7 @@ def with_document(text):
 
 def signed(node, arrays):
     """A file with a right checksum around any JSON, as a forger would make it."""
-    return container.serialize("forged", "tree", node, arrays)
+    return b"".join(container.serialize("forged", "tree", node, arrays))
 
 
 GOOD = signed(*encoding.encode(everything()))

@@ -187,3 +187,12 @@ def test_a_file_of_another_kind_says_what_opens_it(path):
     safetensors.numpy.save_file({"a": np.ones(1)}, path)
     with pytest.raises(rv.Error, match=r"not saved by Ranvier.*rv\.load"):
         storage.read(path, "model")
+
+
+def test_the_bytes_are_those_that_the_safetensors_library_writes(tmp_path):
+    real = [dtype for dtype in dtypes.ALL if dtype.kind != "c"]
+    arrays = {f"é {n}": np.arange(n).astype(dtype) for n, dtype in enumerate(real * 2)}
+    rv.save(tmp_path / "ours", arrays)
+    with safetensors.safe_open(tmp_path / "ours", "numpy") as file:
+        theirs = safetensors.numpy.save(arrays, file.metadata())
+    assert (tmp_path / "ours").read_bytes() == theirs

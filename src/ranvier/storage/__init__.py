@@ -1,11 +1,15 @@
 """The one file format: a tree of tensors and JSON, in safetensors."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ranvier.storage.atomic import remove_leftovers, write_atomically
 from ranvier.storage.errors import DamagedFileError, FileError, UnknownClassError, interpreting
-from ranvier.storage.files import Contents, examine, load, read, save, write
+
+if TYPE_CHECKING:
+    from ranvier.storage.files import examine, load, read, save, write
 
 __all__ = [
-    "Contents",
     "DamagedFileError",
     "FileError",
     "UnknownClassError",
@@ -18,3 +22,10 @@ __all__ = [
     "write",
     "write_atomically",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the format on first use. Many programs need only this package's errors."""
+    if name not in __all__:
+        raise AttributeError(f"module 'ranvier.storage' has no attribute {name!r}")
+    return getattr(importlib.import_module("ranvier.storage.files"), name)

@@ -17,11 +17,16 @@ DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
 def canonical(array: Array) -> Array:
     """`array` in C order and this machine's byte order, with booleans that are 0 or 1.
 
-    The safetensors library scrambles any other layout, and compiled code trusts all three.
+    Files hold no other layout, and compiled code trusts all three.
     """
-    if array.dtype == np.bool_:
+    if array.dtype == np.bool_ and array.view(np.uint8).max(initial=0) > 1:
         array = np.asarray(array.view(np.uint8) != 0)
     return np.asarray(array, DTYPES[array.dtype.name], order="C")
+
+
+def memory_of(array: Array) -> memoryview:
+    """The bytes of a C-ordered array, with no copy."""
+    return array.reshape(-1).view(np.uint8).data
 
 
 def host_tensor(array: Array) -> Tensor:

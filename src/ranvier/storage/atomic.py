@@ -5,13 +5,15 @@ import os
 import stat
 from contextlib import suppress
 
-from ranvier.storage.errors import StrPath, accessing
+from ranvier.storage.errors import StrPath, accessing, regular_mode
+
+Part = bytes | memoryview
 
 _SUFFIX = ".ranvier-tmp"
 
 
-def write_atomically(path: StrPath, content: bytes) -> None:
-    """Write `content` beside `path`, flush it to the disk, and rename it into place.
+def write_atomically(path: StrPath, *parts: Part) -> None:
+    """Write `parts` to a file beside `path`, flush it to the disk, and rename it into place.
 
     A symbolic link is followed, and a file that is replaced keeps its permissions.
     """
@@ -25,7 +27,7 @@ def write_atomically(path: StrPath, content: bytes) -> None:
                 if mode is not None:
                     with suppress(OSError):  # Some mounted drives have no permissions.
                         os.chmod(temporary, mode)
-                file.write(content)
+                file.writelines(parts)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(temporary, target)
@@ -47,14 +49,9 @@ def remove_leftovers(folder: StrPath) -> None:
 
 def _mode_to_keep(target: str) -> int | None:
     try:
-        mode = os.stat(target).st_mode
+        return stat.S_IMODE(regular_mode(target))
     except FileNotFoundError:
         return None
-    if stat.S_ISDIR(mode):
-        raise IsADirectoryError(errno.EISDIR, "it is a folder; name a file inside it")
-    if not stat.S_ISREG(mode):  # Renaming over a device or a pipe would destroy it.
-        raise OSError(errno.EINVAL, "it is not a regular file")
-    return stat.S_IMODE(mode)
 
 
 def _flush_folder(folder: str) -> None:

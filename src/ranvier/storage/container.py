@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
-from typing import Any, BinaryIO
-
-import numpy as np
+from typing import Any, BinaryIO, NamedTuple
 
 from ranvier.core.errors import FormatError
 from ranvier.storage import limits, safetensors_files
-from ranvier.storage.arrays import Array, canonical
+from ranvier.storage.arrays import Array, canonical, memory_of
+from ranvier.storage.atomic import Part
 from ranvier.storage.encoding import canonical_json
 from ranvier.storage.errors import DamagedFileError, StrPath, quoted
 
@@ -18,8 +16,7 @@ _KEY = "ranvier"
 _OPENING = '{"checksum":"sha256:'
 
 
-@dataclass(frozen=True)
-class Document:
+class Document(NamedTuple):
     """What Ranvier adds to a safetensors file."""
 
     version: int
@@ -27,20 +24,14 @@ class Document:
     tree: Any
 
 
-def serialize(path: StrPath, kind: str, tree: Any, arrays: dict[str, Array]) -> bytes:
-    """The bytes of a file. One that the reader would refuse is refused here instead."""
-    from safetensors.numpy import save
-
+def serialize(path: StrPath, kind: str, tree: Any, arrays: dict[str, Array]) -> list[Part]:
+    """The parts of a file. One that the reader would refuse is refused here instead."""
     document = {"checksum": "", "kind": kind, "tree": tree, "version": VERSION}
     unsigned = canonical_json(document)
     limits.check_header_size(path, len(unsigned))
     limits.check_json(path, unsigned.encode())
     text = unsigned.replace('""', f'"{_checksum(unsigned, arrays)}"', 1)
-    content = save(arrays, {_KEY: text})
-    header_size = int.from_bytes(content[:8], "little")
-    limits.check_header_size(path, header_size)
-    limits.check_json(path, content[8 : 8 + header_size])
-    return content
+    return safetensors_files.serialize(path, {_KEY: text}, arrays)
 
 
 def parse(path: StrPath, file: BinaryIO) -> tuple[Document | None, dict[str, Array]]:
@@ -81,5 +72,5 @@ def _checksum(unsigned: str, arrays: dict[str, Array]) -> str:
     digest = hashlib.sha256(unsigned.encode())
     for name, array in sorted(arrays.items()):
         digest.update(canonical_json([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
+        digest.update(memory_of(array))
     return f"sha256:{digest.hexdigest()}"

@@ -2,10 +2,11 @@
 
 import errno
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ranvier.core.errors import AllocationError, Error, FormatError, MissingFileError
+from ranvier.core.errors import AllocationError, DTypeError, Error, FormatError, MissingFileError
 
 StrPath = str | os.PathLike[str]
 
@@ -22,6 +23,10 @@ class DamagedFileError(FormatError):
             f"{quoted(path)} is damaged: {printable(text)}. Copy or download it again, "
             "or use an earlier save."
         )
+
+
+class LimitError(FormatError):
+    """A file's header is larger or deeper than any that Ranvier reads or writes."""
 
 
 class UnknownClassError(FormatError):
@@ -53,6 +58,8 @@ def printable(text: str) -> str:
 @contextmanager
 def accessing(path: StrPath, verb: str) -> Iterator[None]:
     """Turn the operating system's errors into Ranvier's, naming `path` and the `verb` tried."""
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError(f"The first argument must be a file's path, not a {type(path).__name__}.")
     failure = f"Cannot {verb} {quoted(path)}"
     if "\0" in os.fspath(path):
         raise MissingFileError(f"{failure}: a path cannot hold a null character.")
@@ -69,6 +76,16 @@ def accessing(path: StrPath, verb: str) -> Iterator[None]:
         kind = kinds.get(type(error), FileError)
         message = f"{failure}: {error.strerror or error}."
         raise kind(error.errno or errno.EIO, message) from error
+
+
+def regular_mode(path: StrPath) -> int:
+    """The mode of a regular file. A pipe could keep a read waiting, and a save would destroy it."""
+    mode = os.stat(path).st_mode
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(errno.EISDIR, "it is a folder; name a file inside it")
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    return mode
 
 
 def _what_is_missing(path: StrPath) -> str:

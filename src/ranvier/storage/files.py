@@ -1,19 +1,23 @@
 """Saving and loading trees, and telling one kind of file from another."""
 
-import errno
 import os
-import stat
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from ranvier.core.errors import ArgumentError, DTypeError, FormatError
+from ranvier.core.errors import ArgumentError, FormatError
 from ranvier.storage import container, numpy_files
 from ranvier.storage.arrays import Array, host_tensor
 from ranvier.storage.atomic import write_atomically
 from ranvier.storage.decoding import decode
 from ranvier.storage.encoding import encode
-from ranvier.storage.errors import DamagedFileError, StrPath, accessing, interpreting, quoted
+from ranvier.storage.errors import (
+    DamagedFileError,
+    StrPath,
+    accessing,
+    interpreting,
+    quoted,
+    regular_mode,
+)
 
 _LOADERS = {"tree": "rv.load", "model": "nn.load", "state": "train.load_state"}
 _OTHER_FORMATS = {
@@ -29,8 +33,7 @@ _OTHER_FORMATS = {
 }
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     """What a file holds. Only Ranvier's own files have a `kind` and a `version`."""
 
     format: str
@@ -79,16 +82,14 @@ def load(
 
 def write(path: StrPath, kind: str, tree: Any) -> None:
     """Save `tree` as a file of this `kind`, which says who may `read` it."""
-    _check_path(path)
-    if os.fspath(path).lower().endswith((".npy", ".npz")):
-        raise ArgumentError(
-            f"Ranvier saves safetensors, which NumPy could not read from {quoted(path)}. "
-            "End the name in .safetensors, or use np.save or np.savez."
-        )
-    node, arrays = encode(tree)
     with accessing(path, "write"):
-        content = container.serialize(path, kind, node, arrays)
-    write_atomically(path, content)
+        if os.fspath(path).lower().endswith((".npy", ".npz")):
+            raise ArgumentError(
+                f"Ranvier saves safetensors, which NumPy could not read from {quoted(path)}. "
+                "End the name in .safetensors, or use np.save or np.savez."
+            )
+        parts = container.serialize(path, kind, *encode(tree))
+    write_atomically(path, *parts)
 
 
 def read(path: StrPath, kind: str, *, classes: Iterable[type] = ()) -> Any:
@@ -104,7 +105,6 @@ def examine(path: StrPath) -> Contents:
 def _open(
     path: StrPath, kind: str | None, classes: Iterable[type], plain: bool, max_bytes: int | None
 ) -> Contents:
-    _check_path(path)
     with accessing(path, "read"):
         file_format, document, arrays = _parse(path, max_bytes)
         _check_kind(path, kind, document.kind if document else None)
@@ -118,11 +118,7 @@ def _open(
 def _parse(
     path: StrPath, max_bytes: int | None
 ) -> tuple[str, container.Document | None, dict[str, Array]]:
-    mode = os.stat(path).st_mode
-    if stat.S_ISDIR(mode):
-        raise IsADirectoryError(errno.EISDIR, "it is a folder; name a file inside it")
-    if not stat.S_ISREG(mode):  # Opening a pipe could wait forever.
-        raise OSError(errno.EINVAL, "it is not a regular file")
+    regular_mode(path)
     with open(path, "rb") as file, interpreting(path):
         head = file.read(32)
         file.seek(0)
@@ -141,11 +137,6 @@ def _parse(
         f"{quoted(path)} is damaged, or is no .safetensors, .npy or .npz file: it starts with "
         f"{head[:16]!r}."
     )
-
-
-def _check_path(path: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise DTypeError(f"The first argument must be a file's path, not a {type(path).__name__}.")
 
 
 def _check_kind(path: StrPath, wanted: str | None, found: str | None) -> None:

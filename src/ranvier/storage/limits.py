@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from ranvier.core.errors import FormatError
-from ranvier.storage.errors import StrPath, quoted
+from ranvier.storage.errors import LimitError, StrPath, quoted
 
 HEADER_BYTES = 32 << 20
 JSON_VALUES = 4_000_000
@@ -21,7 +20,7 @@ _USE_TENSORS = "Long lists of numbers belong in tensors, which have no such limi
 def check_header_size(path: StrPath, size: int) -> None:
     """Refuse a safetensors header of `size` bytes if it is past the limit."""
     if size > HEADER_BYTES:
-        raise FormatError(
+        raise LimitError(
             f"The header of {quoted(path)} takes {size:,} bytes, past the limit of "
             f"{HEADER_BYTES:,}. {_USE_TENSORS}"
         )
@@ -37,12 +36,12 @@ def check_json(path: StrPath, text: bytes) -> None:
     closes = (marks == ord("]")) | (marks == ord("}"))
     closed = np.count_nonzero(closes)
     if max(len(marks) - closed, closed) > JSON_VALUES:
-        raise FormatError(
+        raise LimitError(
             f"The JSON of {quoted(path)} has more values than the limit of {JSON_VALUES:,}. "
             f"{_USE_TENSORS}"
         )
     depth = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32).max(initial=0)
     if depth > JSON_DEPTH:
-        raise FormatError(
+        raise LimitError(
             f"The JSON of {quoted(path)} is nested {depth:,} deep, past the limit of {JSON_DEPTH}."
         )

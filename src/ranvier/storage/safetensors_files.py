@@ -1,7 +1,7 @@
-"""Reading a safetensors file.
+"""Reading and writing a safetensors file.
 
-The library writes these files, but its reader is no use on one that may be hostile: it aborts the
-process when memory runs short, and maps the file, so that truncating it meanwhile is fatal too.
+The library's reader and writer both abort the process when memory runs short. The reader also maps
+the file, so that truncating it meanwhile is fatal, and the writer first copies every tensor twice.
 """
 
 import json
@@ -14,18 +14,47 @@ import numpy as np
 from ranvier.core import dtypes
 from ranvier.core.errors import FormatError
 from ranvier.storage import limits
-from ranvier.storage.arrays import Array
+from ranvier.storage.arrays import Array, memory_of
+from ranvier.storage.atomic import Part
 from ranvier.storage.errors import DamagedFileError, StrPath, quoted
 
+# In the order of a file's tensors, which is the library's: widest first, so that each is aligned.
 _DTYPES: dict[str, dtypes.DType] = {
-    "BOOL": dtypes.bool_,
-    **{f"I{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
-    "BF16": dtypes.bfloat16,
+    "U64": np.dtype("<u8"),
+    "I64": np.dtype("<i8"),
+    "F64": np.dtype("<f8"),
     "C64": np.dtype("<c8"),
+    "F32": np.dtype("<f4"),
+    "U32": np.dtype("<u4"),
+    "I32": np.dtype("<i4"),
+    "BF16": dtypes.bfloat16,
+    "F16": np.dtype("<f2"),
+    "U16": np.dtype("<u2"),
+    "I16": np.dtype("<i2"),
+    "I8": np.dtype("i1"),
+    "U8": np.dtype("u1"),
+    "BOOL": dtypes.bool_,
 }
-_SMALL_FLOATS = ("F4", "F6_", "F8_")
+
+
+def serialize(path: StrPath, metadata: dict[str, str], arrays: dict[str, Array]) -> list[Part]:
+    """The parts of a file: its header, and then the memory of each array, which is not copied."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    names: dict[dtypes.DType, list[str]] = {dtype: [] for dtype in _DTYPES.values()}
+    for name in sorted(arrays):
+        names[arrays[name].dtype].append(name)
+    contents, end = [], 0
+    for code, dtype in _DTYPES.items():
+        for name in names[dtype]:
+            array = arrays[name]
+            start, end = end, end + array.nbytes
+            header[name] = {"dtype": code, "shape": array.shape, "data_offsets": [start, end]}
+            contents.append(memory_of(array))
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    limits.check_header_size(path, len(text))
+    limits.check_json(path, text)
+    return [len(text).to_bytes(8, "little"), text, *contents]
 
 
 def read_header(path: StrPath, file: BinaryIO) -> tuple[dict[str, str], dict[str, Any]]:
@@ -57,14 +86,14 @@ def read_arrays(path: StrPath, file: BinaryIO, entries: dict[str, Any]) -> dict[
     arrays = {}
     for name, entry in ordered:
         array = arrays[name] = np.empty(entry["shape"], _DTYPES[entry["dtype"]])
-        if file.readinto(array.reshape(-1).view(np.uint8)) != array.nbytes:  # type: ignore[attr-defined]
+        if file.readinto(memory_of(array)) != array.nbytes:  # type: ignore[attr-defined]
             raise DamagedFileError.of(path, "it shrank while it was being read")
     return {name: arrays[name] for name in sorted(arrays)}
 
 
 def _byte_count(path: StrPath, name: str, entry: dict[str, Any]) -> int:
     code, shape = entry["dtype"], entry["shape"]
-    if code.startswith(_SMALL_FLOATS):
+    if code == "F4" or code.startswith(("F6_E", "F8_E")):
         raise FormatError(
             f"The tensor {name[:200]!r} in {quoted(path)} has the dtype {code[:20]!r}, which "
             "Ranvier lacks. Use a copy of the file in float32, float16 or bfloat16."
