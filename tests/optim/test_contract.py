@@ -2,12 +2,14 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ranvier as rv
 from ranvier import optim
+from ranvier.core.tree import flatten_with_paths
 from tests.optim.test_against_optax import EVERY, OPTIMIZERS, VARIANTS, problem
 
 WITH_LAMBDAS = {"own schedule", "summed, growing k"}
@@ -31,6 +33,18 @@ def test_an_optimizer_is_a_frozen_comparable_value(name):
     assert "0x" not in repr(first)
     with pytest.raises(AttributeError):
         first.parts = ()
+
+
+def as_checkpoints_hold_it(optimizer):
+    state = optimizer.init({"kernel": rv.ones((2, 2)), "bias": rv.ones(2)})
+    paths = ["/".join(map(str, path)) for path in flatten_with_paths(state)[0]]
+    return [repr(optimizer), " ".join(paths), [number.item() for number in state["settings"]]]
+
+
+def test_released_checkpoints_still_fit():
+    """The file has each optimizer's text and the layout of its state. Entries may only be added."""
+    released = json.loads(Path(__file__).with_name("version_1.json").read_text())
+    assert {name: as_checkpoints_hold_it(EVERY[name](optim)) for name in released} == released
 
 
 def test_descriptions_tell_all_optimizers_apart():

@@ -47,6 +47,7 @@ class MultiSteps(Transform):
             every_k_schedule = whole("every_k_schedule", every_k_schedule, least=1)
         every = as_schedule("every_k_schedule", every_k_schedule)
         Settings.__init__(self, as_transform(opt), every, bool(use_grad_mean))
+        self._made_by(MultiSteps, self.opt, every_k_schedule, use_grad_mean)
 
     def _init(self, params: Tree) -> Tree:
         return self._emptied(params, self.opt._init(params), new_count())

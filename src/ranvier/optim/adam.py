@@ -7,7 +7,7 @@ from ranvier.core import dtypes, tree
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
-from ranvier.optim.settings import constant, fraction
+from ranvier.optim.settings import constant, factory, fraction
 from ranvier.optim.transform import Context, Scalar, Transform, map_leaves, new_count, scaled
 
 
@@ -126,6 +126,7 @@ class ScaleByRadam(_TwoMoments):
         )
 
 
+@factory
 def scale_by_adam(
     b1: float = 0.9,
     b2: float = 0.999,
@@ -148,6 +149,7 @@ def scale_by_adam(
     return ScaleByAdam(*_checked(b1, b2, eps, eps_root), bool(nesterov), kept)
 
 
+@factory
 def scale_by_belief(
     b1: float = 0.9,
     b2: float = 0.999,
@@ -166,6 +168,7 @@ def scale_by_belief(
     return ScaleByBelief(*_checked(b1, b2, eps, eps_root), bool(nesterov))
 
 
+@factory
 def scale_by_yogi(
     b1: float = 0.9,
     b2: float = 0.999,
@@ -184,6 +187,7 @@ def scale_by_yogi(
     return ScaleByYogi(*_checked(b1, b2, eps, eps_root), False, start)
 
 
+@factory
 def scale_by_radam(
     b1: float = 0.9,
     b2: float = 0.999,

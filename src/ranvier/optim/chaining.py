@@ -4,7 +4,7 @@ from dataclasses import field
 
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim.settings import TUNABLE
+from ranvier.optim.settings import TUNABLE, factory
 from ranvier.optim.transform import Context, Transform, as_transform
 
 
@@ -31,6 +31,7 @@ class Chain(Transform):
         return list(zip(self.parts, memory, strict=True))
 
 
+@factory
 def chain(*transforms: Transform) -> Transform:
     """Apply `transforms` in order, each to the updates of the one before.
 

@@ -10,7 +10,7 @@ from ranvier.core import tree
 from ranvier.core.errors import DTypeError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Path, Tree
-from ranvier.optim.settings import TUNABLE
+from ranvier.optim.settings import TUNABLE, factory
 from ranvier.optim.transform import Context, Transform, as_transform, path_text
 
 MaskLike: TypeAlias = Tree | Callable[[Tree], Tree]
@@ -66,6 +66,7 @@ def _choice_for(path: Path, choices: Mapping[Any, bool]) -> bool:
     )
 
 
+@factory
 def masked(inner: Transform, mask: MaskLike) -> Transform:
     """Apply `inner` only where `mask` is True. Other gradients pass through unchanged.
 

@@ -7,7 +7,7 @@ from ranvier.core import dtypes, tree
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
-from ranvier.optim.settings import constant, fraction
+from ranvier.optim.settings import constant, factory, fraction
 from ranvier.optim.transform import Context, Transform, map_leaves, scaled
 
 
@@ -46,6 +46,7 @@ class Ema(Transform):
         return updates, {"ema": moments.stored(means, self.accumulator_dtype), "mass": mass}
 
 
+@factory
 def trace(decay: float, nesterov: bool = False, accumulator_dtype: Any = None) -> Transform:
     """Momentum: `trace = gradient + decay * trace`. With `nesterov`, look one step ahead.
 
@@ -58,6 +59,7 @@ def trace(decay: float, nesterov: bool = False, accumulator_dtype: Any = None) -
     return Trace(constant("decay", decay, least=0), bool(nesterov), kept)
 
 
+@factory
 def ema(decay: float, debias: bool = True, accumulator_dtype: Any = None) -> Transform:
     """The running mean `decay * mean + (1 - decay) * gradient`; `debias` undoes its start at 0.
 

@@ -6,7 +6,7 @@ from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim.settings import TUNABLE, Number, constant, number, run_time
+from ranvier.optim.settings import TUNABLE, Number, constant, factory, number, run_time
 from ranvier.optim.transform import Context, Scalar, Transform, map_leaves, scaled
 
 
@@ -74,6 +74,7 @@ def _norm(values: Tree) -> Tensor:
     return ops.where(total == 0, 0, ops.sqrt(ops.where(total == 0, 1, total)))
 
 
+@factory
 def clip(max_delta: Number) -> Transform:
     """Hold each element between `-max_delta` and `max_delta`.
 
@@ -85,6 +86,7 @@ def clip(max_delta: Number) -> Transform:
     return Clip(number("max_delta", max_delta, least=0))
 
 
+@factory
 def clip_by_global_norm(max_norm: Number) -> Transform:
     """Scale all gradients down together wherever their `global_norm` is above `max_norm`.
 
@@ -96,6 +98,7 @@ def clip_by_global_norm(max_norm: Number) -> Transform:
     return ClipByGlobalNorm(number("max_norm", max_norm, least=0))
 
 
+@factory
 def scale_by_trust_ratio(
     min_norm: float = 0.0, trust_coefficient: float = 1.0, eps: float = 0.0
 ) -> Transform:
@@ -115,6 +118,7 @@ def scale_by_trust_ratio(
     )
 
 
+@factory
 def centralize() -> Transform:
     """Subtract from each kernel's gradient its mean over every axis but the last, the output's.
 

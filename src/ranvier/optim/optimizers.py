@@ -13,9 +13,11 @@ from ranvier.optim.regularizers import add_decayed_weights, add_noise
 from ranvier.optim.rms import scale_by_rms, scale_by_rss, scale_by_stddev
 from ranvier.optim.scaling import identity, scale_by_learning_rate
 from ranvier.optim.schedules import ScheduleLike
+from ranvier.optim.settings import factory
 from ranvier.optim.transform import Transform
 
 
+@factory
 def sgd(
     learning_rate: ScheduleLike,
     momentum: float | None = None,
@@ -33,6 +35,7 @@ def sgd(
     )
 
 
+@factory
 def noisy_sgd(
     learning_rate: ScheduleLike, eta: float = 0.01, gamma: float = 0.55, key: int | Tensor = 0
 ) -> Transform:
@@ -48,6 +51,7 @@ def noisy_sgd(
     return chain(add_noise(eta, gamma, key), scale_by_learning_rate(learning_rate))
 
 
+@factory
 def adagrad(
     learning_rate: ScheduleLike, initial_accumulator_value: float = 0.1, eps: float = 1e-7
 ) -> Transform:
@@ -63,6 +67,7 @@ def adagrad(
     )
 
 
+@factory
 def rmsprop(
     learning_rate: ScheduleLike,
     decay: float = 0.9,
@@ -91,6 +96,7 @@ def rmsprop(
     )
 
 
+@factory
 def adam(
     learning_rate: ScheduleLike,
     b1: float = 0.9,
@@ -113,6 +119,7 @@ def adam(
     )
 
 
+@factory
 def adamw(
     learning_rate: ScheduleLike,
     b1: float = 0.9,
@@ -141,6 +148,7 @@ def adamw(
     )
 
 
+@factory
 def adabelief(
     learning_rate: ScheduleLike,
     b1: float = 0.9,
@@ -168,6 +176,7 @@ def adabelief(
     )
 
 
+@factory
 def lamb(
     learning_rate: ScheduleLike,
     b1: float = 0.9,
@@ -192,6 +201,7 @@ def lamb(
     )
 
 
+@factory
 def radam(
     learning_rate: ScheduleLike,
     b1: float = 0.9,
@@ -215,6 +225,7 @@ def radam(
     )
 
 
+@factory
 def yogi(
     learning_rate: ScheduleLike, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-3
 ) -> Transform:

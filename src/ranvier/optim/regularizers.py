@@ -11,7 +11,7 @@ from ranvier.core.tree import Tree
 from ranvier.optim import moments
 from ranvier.optim.masking import MaskLike, masked
 from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
-from ranvier.optim.settings import TUNABLE, Number, number, run_time
+from ranvier.optim.settings import TUNABLE, Number, factory, number, run_time
 from ranvier.optim.transform import Context, Transform, map_leaves, new_count, scaled
 
 
@@ -51,6 +51,7 @@ class AddNoise(Transform):
         return updates, {"count": count, "key": pair[0]}
 
 
+@factory
 def add_decayed_weights(weight_decay: ScheduleLike = 0.0, mask: MaskLike = None) -> Transform:
     """Add `weight_decay * parameter`, for the parameters that `mask` selects (see `masked`).
 
@@ -63,6 +64,7 @@ def add_decayed_weights(weight_decay: ScheduleLike = 0.0, mask: MaskLike = None)
     return decay if mask is None else masked(decay, mask)
 
 
+@factory
 def add_noise(eta: Number, gamma: Number, key: int | Tensor = 0) -> Transform:
     """Add normal noise of variance `eta / t ** gamma` at update `t`, counting from 1.
 

@@ -5,7 +5,7 @@ from ranvier.core import tree
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
-from ranvier.optim.settings import constant, fraction
+from ranvier.optim.settings import constant, factory, fraction
 from ranvier.optim.transform import Context, Transform, map_leaves, scaled
 
 
@@ -69,6 +69,7 @@ def _over_root_plus(grad: Tensor, square: Tensor, eps: float) -> Tensor:
     return grad / (ops.sqrt(square) + moments.guard(eps, square))
 
 
+@factory
 def scale_by_rms(
     decay: float = 0.9,
     eps: float = 1e-8,
@@ -88,6 +89,7 @@ def scale_by_rms(
     return _scale_by_rms(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=False)
 
 
+@factory
 def scale_by_stddev(
     decay: float = 0.9,
     eps: float = 1e-8,
@@ -105,6 +107,7 @@ def scale_by_stddev(
     return _scale_by_rms(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=True)
 
 
+@factory
 def scale_by_rss(initial_accumulator_value: float = 0.1, eps: float = 1e-7) -> Transform:
     """Divide by the root of `eps` plus the sum of all squares so far.
 

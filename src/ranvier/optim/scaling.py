@@ -5,7 +5,7 @@ from dataclasses import field
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
-from ranvier.optim.settings import TUNABLE, Number, number, run_time
+from ranvier.optim.settings import TUNABLE, Number, factory, number, run_time
 from ranvier.optim.transform import Context, Transform, new_count, scaled
 
 
@@ -48,6 +48,7 @@ class ScaleByLearningRate(ScaleBySchedule):
         return self.schedule._at(memory["count"])
 
 
+@factory
 def identity() -> Transform:
     """Leave gradients as they are.
 
@@ -59,6 +60,7 @@ def identity() -> Transform:
     return Identity()
 
 
+@factory
 def scale(step_size: Number) -> Transform:
     """Multiply by `step_size`.
 
@@ -69,6 +71,7 @@ def scale(step_size: Number) -> Transform:
     return Scale(number("step_size", step_size))
 
 
+@factory
 def scale_by_schedule(step_size_fn: ScheduleLike) -> Transform:
     """Multiply by a schedule's value at the number of updates so far.
 
@@ -80,6 +83,7 @@ def scale_by_schedule(step_size_fn: ScheduleLike) -> Transform:
     return ScaleBySchedule(as_schedule("step_size_fn", step_size_fn))
 
 
+@factory
 def scale_by_learning_rate(learning_rate: ScheduleLike, *, flip_sign: bool = True) -> Transform:
     """Multiply by minus a number or schedule, so that updates go downhill.
 

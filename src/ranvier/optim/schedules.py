@@ -16,6 +16,7 @@ from ranvier.optim.settings import (
     Number,
     Settings,
     constant,
+    factory,
     number,
     positive,
     run_time,
@@ -138,6 +139,7 @@ def as_schedule(name: str, value: ScheduleLike, least: float = -math.inf) -> Sch
     return Function(value) if callable(value) else Constant(number(name, value, least))
 
 
+@factory
 def constant_schedule(value: Number) -> Schedule:
     """Always `value`.
 
@@ -147,6 +149,7 @@ def constant_schedule(value: Number) -> Schedule:
     return Constant(number("value", value))
 
 
+@factory
 def polynomial_schedule(
     init_value: Number,
     end_value: Number,
@@ -170,6 +173,7 @@ def polynomial_schedule(
     )
 
 
+@factory
 def linear_schedule(
     init_value: Number, end_value: Number, transition_steps: int, transition_begin: int = 0
 ) -> Schedule:
@@ -181,6 +185,7 @@ def linear_schedule(
     return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)
 
 
+@factory
 def exponential_decay(
     init_value: Number,
     transition_steps: int,
@@ -206,6 +211,7 @@ def exponential_decay(
     )
 
 
+@factory
 def cosine_decay_schedule(
     init_value: Number, decay_steps: int, alpha: Number = 0.0, exponent: float = 1.0
 ) -> Schedule:
@@ -220,6 +226,7 @@ def cosine_decay_schedule(
     return Cosine(start, start * number("alpha", alpha), steps, power)
 
 
+@factory
 def join_schedules(schedules: Sequence[ScheduleLike], boundaries: Sequence[int]) -> Schedule:
     """Each schedule in turn. At each boundary the next takes over, with its count at 0.
 
@@ -237,6 +244,7 @@ def join_schedules(schedules: Sequence[ScheduleLike], boundaries: Sequence[int])
     return Joined(tuple(as_schedule("A schedule", part) for part in schedules), limits)
 
 
+@factory
 def piecewise_constant_schedule(
     init_value: Number, boundaries_and_scales: Mapping[int, float] | None = None
 ) -> Schedule:
@@ -249,6 +257,7 @@ def piecewise_constant_schedule(
     return join_schedules(values, boundaries)
 
 
+@factory
 def piecewise_interpolate_schedule(
     interpolate_type: str,
     init_value: Number,

@@ -4,17 +4,20 @@ A field with the metadata `TUNABLE` holds a number, a tuple or another `Settings
 are read from the optimizer's state, so they are no part of a compiled update.
 """
 
+import copy
 import dataclasses
+import functools
+import inspect
 import math
 import numbers
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, ParamSpec, Self, TypeAlias, TypeVar, dataclass_transform
 
 import numpy as np
 
 from ranvier import ops
-from ranvier.core import dtypes
+from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer
@@ -22,6 +25,9 @@ from ranvier.core.tracing import Tracer
 Number: TypeAlias = float | Tensor
 
 TUNABLE = {"tunable": True}
+
+_P = ParamSpec("_P")
+_S = TypeVar("_S", bound="Settings")
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -44,21 +50,39 @@ class Settings:
         raise dataclasses.FrozenInstanceError(f"Cannot set {name!r}: make a new optimizer instead.")
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and vars(other) == vars(self)
+        return isinstance(other, Settings) and other._key() == self._key()
 
     def __hash__(self) -> int:
-        return hash((type(self), *vars(self).values()))
+        return hash(self._key())
 
     def structure(self) -> Self:
         """A hashable copy without the run-time numbers, equal wherever the update graphs are."""
         return self._with_numbers(lambda _: Ellipsis)
 
     def describe(self) -> dict[str, Any]:
-        """Every setting, as JSON data that is the same in every process. Functions go by name."""
-        return {"name": type(self).__name__} | {key: _plain(x) for key, x in vars(self).items()}
+        """The call that made this, as JSON data: its name, and the arguments that are not defaults.
+
+        It is the same in every process and in later releases. Functions go by name.
+        """
+        # Only the parts that Ranvier makes for itself have no public call.
+        name, arguments = vars(self).get("_call", (type(self).__name__, ()))
+        return {"name": name} | copy.deepcopy(dict(arguments))
 
     def __repr__(self) -> str:
         return _text(self.describe())
+
+    def _key(self) -> tuple[Any, ...]:
+        return type(self), *(vars(self)[name] for name in self.__dataclass_fields__)
+
+    def _made_by(self, maker: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        """Note the public function or class, and the arguments, that `describe` is to give."""
+        signature = _signature(maker)
+        given = [
+            (name, _plain(value))
+            for name, value in signature.bind(*args, **kwargs).arguments.items()
+        ]
+        defaults = {name: _plain(each.default) for name, each in signature.parameters.items()}
+        vars(self)["_call"] = maker.__name__, [(k, v) for k, v in given if v != defaults[k]]
 
     def _numbers(self) -> tuple[Tensor, ...]:
         """The run-time numbers, as float64 scalars."""
@@ -83,6 +107,18 @@ class Settings:
         changed = object.__new__(type(self))
         vars(changed).update(vars(self), **{name: visit(vars(self)[name]) for name in names})
         return changed
+
+
+def factory(function: Callable[_P, _S]) -> Callable[_P, _S]:
+    """Mark a public maker of transforms or schedules. What it gives is described as that call."""
+
+    @functools.wraps(function)
+    def make(*args: _P.args, **kwargs: _P.kwargs) -> _S:
+        made = copy.copy(function(*args, **kwargs))  # It may be one of the arguments.
+        made._made_by(function, *args, **kwargs)
+        return made
+
+    return make
 
 
 def run_time(value: Number) -> Tensor:
@@ -137,16 +173,30 @@ def whole(name: str, value: Any, least: int) -> int:
     return result
 
 
+_signature = functools.cache(inspect.signature)
+
+
 def _plain(value: Any) -> Any:
+    """An argument as JSON data, with one spelling for equal values."""
+    if value is None or isinstance(value, bool | int | str):
+        return value
     if isinstance(value, Settings):
         return value.describe()
-    if isinstance(value, tuple):
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and abs(value) < 2**53 else float(value)
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return "traced" if isinstance(value, Tracer) else _plain(value.tolist())
+    if isinstance(value, numbers.Real):
+        return _plain(float(value))
+    if isinstance(value, tuple | list | range):
         return [_plain(item) for item in value]
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
+    if isinstance(value, Mapping):
+        return sorted(map(_plain, value.items()), key=repr)
     if isinstance(value, np.dtype):
         return value.name
-    return getattr(value, "__qualname__", type(value).__name__)
+    if tree.leaves(value) != [value]:  # A mask in the shape of a registered class.
+        return _plain(tree.leaves(value))
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def _text(value: Any) -> str:

@@ -117,6 +117,7 @@ class GradientTransformation(Transform):
         if not (callable(init) and callable(update)):
             raise DTypeError("GradientTransformation takes two functions: init and update.")
         Settings.__init__(self, init, update)
+        self._made_by(GradientTransformation, init, update)
 
     def _init(self, params: Tree) -> Tree:
         return self.init_fn(params)

@@ -9,9 +9,10 @@ from ranvier.optim.schedules import (
     join_schedules,
     linear_schedule,
 )
-from ranvier.optim.settings import Number, constant, number, positive
+from ranvier.optim.settings import Number, constant, factory, number, positive
 
 
+@factory
 def warmup_constant_schedule(init_value: Number, peak_value: Number, warmup_steps: int) -> Schedule:
     """A straight line up to `peak_value`, where it stays.
 
@@ -23,6 +24,7 @@ def warmup_constant_schedule(init_value: Number, peak_value: Number, warmup_step
     return _after_warmup(init_value, peak_value, warmup_steps, peak_value)
 
 
+@factory
 def warmup_cosine_decay_schedule(
     init_value: Number,
     peak_value: Number,
@@ -46,6 +48,7 @@ def warmup_cosine_decay_schedule(
     return _after_warmup(init_value, peak_value, warmup_steps, decay)
 
 
+@factory
 def warmup_exponential_decay_schedule(
     init_value: Number,
     peak_value: Number,
@@ -67,6 +70,7 @@ def warmup_exponential_decay_schedule(
     return _after_warmup(init_value, peak_value, warmup_steps, decay)
 
 
+@factory
 def cosine_onecycle_schedule(
     transition_steps: int,
     peak_value: Number,
@@ -87,6 +91,7 @@ def cosine_onecycle_schedule(
     return interpolated("cosine", number("peak_value", peak_value) / rise, scales)
 
 
+@factory
 def linear_onecycle_schedule(
     transition_steps: int,
     peak_value: Number,
