@@ -205,3 +205,29 @@ def test_a_checkpoint_of_format_version_1_still_resumes(tmp_path):
     unbroken = quietly(full_trainer(), full_batches(), epochs=3)
     for ours, theirs in zip(resumed.history, unbroken.history, strict=True):
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-4)
+
+    # A setting that was renamed would go unchecked, and no resume would fail to show it.
+    newest = max(tmp_path.glob("*.safetensors"))
+    assert rv.load(path)["settings"].items() <= rv.load(newest)["settings"].items()
+
+
+def test_the_best_by_one_figure_is_not_the_one_to_beat_by_another(tmp_path):
+    loop = scripted([5, 3, 4, 4]).validate([0])
+    quietly(loop.checkpoint(tmp_path, best="validation_loss", mode="max"), [0], epochs=2)
+    quietly(loop.checkpoint(tmp_path, best="loss", mode="max"), [0], epochs=4, resume=True)
+    assert train.load_state(tmp_path, best=True).epoch == 4
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda content: content.replace(b'"F64"', b'"F44"', 1),
+        lambda content: content[:10] + b'":' + b"[" * 300 + content[312:],
+    ],
+)
+def test_damage_that_looks_like_another_fault_still_falls_back(tmp_path, spoil):
+    quietly(COUNTER.checkpoint(tmp_path), [1], epochs=2)
+    newest = max(tmp_path.glob("*.safetensors"))
+    newest.write_bytes(spoil(newest.read_bytes()))
+    with pytest.warns(RuntimeWarning, match="Falling back"):
+        assert train.load_state(tmp_path).epoch == 1

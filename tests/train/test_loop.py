@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -42,7 +44,7 @@ BAD = {
     "Epoch 0 is empty": lambda: quietly(COUNTER, []),
     "one-shot": lambda: quietly(COUNTER, iter([1]), epochs=2),
     "were all used": lambda: quietly(
-        COUNTER.from_state(quietly(COUNTER, iter([1]))), iter([1]), epochs=2
+        COUNTER.from_state(quietly(COUNTER, iter([1]), iterations=1)), iter([1]), epochs=2
     ),
     "holds single examples": lambda: quietly(small_trainer(), (X, Y)),
     "Expected batches, not a int": lambda: COUNTER.validate(3),
@@ -130,3 +132,38 @@ def test_explain_and_profile_show_a_step_and_call_no_handler(tmp_path):
     with rv.use_backend("native"):
         assert any("dense_0" in kernel.layer for kernel in loop.profile(BATCHES))
     assert not (tmp_path / "none").exists()
+
+
+def test_a_plain_run_imports_nothing_for_files_or_handlers():
+    script = """
+import sys
+from ranvier import data, train
+train.Loop(lambda c, x, key: (c, {}), lambda x, key: 0).run(data.batches([1], 1), progress=False)
+print(*sys.modules)
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    loaded = {name.removeprefix("ranvier.") for name in run.stdout.split()}
+    handlers = ("checkpoints", "files", "identity", "logs", "monitors", "parallel", "plotting")
+    assert "train.runner" in loaded
+    assert not loaded & {"storage.files", "data.images", *(f"train.{name}" for name in handlers)}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "mistake"),
+    [
+        ("state", lambda: COUNTER.on("started", lambda: None)),
+        ("carry, batch, key", lambda: train.Loop(lambda carry, batch: 0, lambda batch, key: 0)),
+        ("batch, key", lambda: data.batches([1], 1).map(lambda batch: batch)),
+        ("epoch", lambda: COUNTER.run(lambda: [1])),
+    ],
+)
+def test_a_function_with_other_parameters_is_told_the_right_ones(parameters, mistake):
+    with pytest.raises(rv.Error, match=rf"function of \({parameters}\), but"):
+        mistake()
+
+
+def test_a_frame_in_a_ready_batch_has_its_bad_column_named():
+    import pandas as pd
+
+    with pytest.raises(rv.Error, match="column 'age'"):
+        COUNTER.run([pd.DataFrame({"size": [1.0], "age": [float("nan")]})])

@@ -1,5 +1,7 @@
 """Exact resume: by checkpoints, by `from_state`, through files and through pickles."""
 
+import functools
+import itertools
 import pickle
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import ranvier as rv
 from ranvier import data, nn, optim, train
+from ranvier.train import identity
 from ranvier.train.events import EVENTS
 from tests.train.loops import (
     COUNTER,
@@ -161,6 +164,40 @@ def test_a_generator_that_is_passed_again_is_not_skipped_twice(event):
     assert digest(continued) == digest(quietly(NOISY, endless(), **options))
 
 
+def test_an_iterator_written_in_c_is_not_skipped_twice(tmp_path):
+    stream = itertools.count(1)
+    first = quietly(COUNTER, stream, iterations=2)
+    saving = COUNTER.checkpoint(tmp_path)
+    second = quietly(saving.from_state(first), stream, epochs=2, iterations=2)
+    assert second.carry.item() == 10
+    assert quietly(saving, stream, epochs=3, iterations=2, resume=True).carry.item() == 21
+
+
+@pytest.mark.parametrize("before", [list, iter])
+def test_a_new_stream_loses_no_batches_to_the_steps_of_a_finished_source(before):
+    state = pickle.loads(pickle.dumps(quietly(COUNTER, before([1, 2, 3]))))
+    loop, options = COUNTER.from_state(state), {"epochs": 3, "iterations": 2}
+    assert quietly(loop, iter([10, 20, 30, 40]), **options).carry.item() == 106
+    halted = quietly(loop.on("epoch_completed", train.State.halt), iter([10, 20]), **options)
+    assert quietly(COUNTER.from_state(halted), iter([10, 20, 30, 40]), **options).carry == 106
+
+
+def test_a_streamed_state_keeps_its_memory():
+    loop = COUNTER.on("epoch_completed", lambda s: s.memory.setdefault("seen", []).append(s.epoch))
+    states = list(loop.stream([1], epochs=2, progress=False))
+    assert [state.memory for state in states] == [{"seen": [1]}, {"seen": [1, 2]}]
+
+
+def test_a_custom_loop_with_another_size_of_carry_does_not_resume(tmp_path):
+    def run(width):
+        loop = train.Loop(lambda c, x, key: (c, {}), lambda x, key: {"w": rv.zeros(width)})
+        quietly(loop.checkpoint(tmp_path), [1], resume=True)
+
+    run(2)
+    with pytest.raises(rv.Error, match=r"init makes differs at w.*\(2,\).*\(3,\)"):
+        run(3)
+
+
 def test_the_loss_scale_resumes(tmp_path):
     model = (nn.Input("x") >> nn.Dense(1)).mixed_precision("float16")
     loop = train.trainer(model, "mean_squared_error", optim.sgd(1e-3))
@@ -232,7 +269,10 @@ def changed_rows():
 
 BATCHES = data.batches(examples(8), 4, shuffle=True)
 CHANGES = {
-    "model": lambda: (small_trainer(units=6), BATCHES),
+    "model.*dense_0.*units=5.*units=6": lambda: (
+        small_trainer(units=6),
+        BATCHES,
+    ),
     "loss differs: it was categorical_cross_entropy": lambda: (
         small_trainer(loss="kl_divergence"),
         BATCHES,
@@ -267,6 +307,50 @@ def test_own_code_is_known_by_what_it_computes(tmp_path):
     assert run(2, epochs=2).epoch == 2
     with pytest.raises(rv.Error, match=r"traced step .* differs"):
         run(3, epochs=3)
+
+
+def test_own_code_that_another_release_traces_differently_still_resumes(tmp_path, monkeypatch):
+    def run(epochs, loss):
+        loop = small_trainer(loss=loss).checkpoint(tmp_path)
+        return quietly(loop, BATCHES, epochs=epochs, resume=True)
+
+    run(1, own_loss(2))
+    monkeypatch.setattr(identity, "_library", lambda: "later")
+    assert run(2, own_loss(2)).epoch == 2
+    monkeypatch.setattr(identity, "_library", lambda: "later still")
+    with pytest.warns(RuntimeWarning, match="another release"):
+        assert run(3, own_loss(3)).epoch == 3
+    with pytest.raises(rv.Error, match="traced step"):
+        run(4, own_loss(4))
+
+
+def test_a_model_is_known_by_what_it_computes_and_not_by_its_bytecode(tmp_path):
+    def run(epochs, function):
+        model = nn.Input("x") >> nn.Lambda(function) >> nn.Dense(3, use_bias=True)
+        loop = train.trainer(model, "mean_squared_error", optim.adam(1, b1=0.9))
+        batches = data.batches((examples(8)[0], np.ones((8, 3))), 4)
+        return quietly(loop.checkpoint(tmp_path), batches, epochs=epochs, resume=True)
+
+    run(1, lambda x: x * 2)
+    assert run(2, lambda x, factor=2: rv.multiply(x, factor)).epoch == 2
+    with pytest.raises(rv.Error, match="model layer"):
+        run(3, lambda x: x * 3)
+
+
+def test_arguments_at_their_defaults_are_no_change(tmp_path):
+    quietly(small_trainer(optim.adam(0.05)).checkpoint(tmp_path), BATCHES)
+    loop = small_trainer(optim.adam(b2=np.float64(0.999), learning_rate=0.05, eps_root=0))
+    assert quietly(loop.checkpoint(tmp_path), BATCHES, epochs=2, resume=True).epoch == 2
+
+
+def test_a_loss_option_is_named_when_it_changes(tmp_path):
+    def run(amount):
+        loss = functools.partial(nn.losses.categorical_cross_entropy, label_smoothing=amount)
+        quietly(small_trainer(loss=loss).checkpoint(tmp_path), BATCHES, resume=True)
+
+    run(0.1)
+    with pytest.raises(rv.Error, match=r"label_smoothing=0\.1.*label_smoothing=0\.2"):
+        run(0.2)
 
 
 def test_a_changed_list_or_captured_array_is_noticed(tmp_path):

@@ -24,6 +24,14 @@ from tests.train.loops import (
 ROWS = np.arange(12)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 def events_of(loop, batches, **options):
     seen = []
     for event in EVENTS:

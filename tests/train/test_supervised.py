@@ -279,3 +279,22 @@ def test_the_scale_doubles_after_2000_good_steps():
 def test_bfloat16_needs_no_scale():
     loop = train.trainer(HALF.mixed_precision("bfloat16"), "huber", optim.sgd(0.1))
     assert set(quietly(loop, [examples(2)]).carry) == {"weights", "optimizer"}
+
+
+@pytest.mark.parametrize("bad", [-1.0, np.nan, np.inf])
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda arrays: data.batches(arrays, 2, shuffle=True),
+        lambda arrays: [arrays],
+        lambda arrays: [tuple(array.tolist() for array in arrays)],
+    ],
+)
+def test_impossible_sample_weights_are_refused(source, bad):
+    x, y = np.ones((4, 1)), np.ones(4)
+    loop = train.trainer(nn.Input("x") >> nn.Dense(1), "mean_squared_error", optim.sgd(0.1))
+    spoiled = source((x, y, np.array([1, 0, bad, 1])))
+    with pytest.raises(rv.Error, match=f"row 2 of 4 has {bad}"):
+        quietly(loop, spoiled)
+    with pytest.raises(rv.Error, match="Sample weights"):
+        quietly(loop.validate(spoiled), [(x, y)])

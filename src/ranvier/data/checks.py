@@ -1,6 +1,8 @@
 """Checks of the options that this package's functions share."""
 
+import inspect
 import operator
+import reprlib
 from typing import Any
 
 from ranvier.core.errors import ArgumentError, DTypeError
@@ -18,3 +20,18 @@ def whole_number(name: str, value: Any, least: int | None = None) -> int:
     if least is not None and number < least:
         raise ArgumentError(f"The {name} must be at least {least}, not {number}.")
     return number
+
+
+def require_function(name: str, value: Any, *parameters: str) -> None:
+    """Raise unless `value` can be called with an argument for each of `parameters`."""
+    wanted = f"{name} must be a function of ({', '.join(parameters)})"
+    if not callable(value):
+        raise DTypeError(f"{wanted}, not {reprlib.repr(value)}.")
+    try:
+        signature = inspect.signature(value, follow_wrapped=False)
+    except (TypeError, ValueError):  # Some functions written in C have none.
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        raise DTypeError(f"{wanted}, but this one takes {signature}.") from None

@@ -89,7 +89,8 @@ def image_folder(path: StrPath, size: int | tuple[int, int]) -> ImageFolder:
         raise ArgumentError(f"The image size is one number or (height, width), not {size}.")
     height, width = (whole_number("image size", side, 1) for side in sides)
 
-    folders = [entry for entry in _visible(Path(path).absolute()) if entry.is_dir()]
+    with accessing(path, "list"):
+        folders = [entry for entry in _visible(Path(path).absolute()) if entry.is_dir()]
     if not folders:
         raise ArgumentError(
             f"{quoted(path)} has no subfolders. Put each class's images in a subfolder of its own, "

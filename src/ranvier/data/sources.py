@@ -4,7 +4,6 @@ import hashlib
 import mmap
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.data import frames
 from ranvier.data.collation import check_numeric, collate
-from ranvier.storage.arrays import host_tensor
+from ranvier.storage.arrays import host_tensor, memory_of
 
 Indices = NDArray[np.int64]
 
@@ -23,12 +22,12 @@ _CHUNK_BYTES = 16 << 20
 _MAPPED_BYTES_TO_READ = 256 << 20
 
 
-@dataclass(frozen=True)
 class ArrayColumn:
     """Rows of an array, a memory map or a tensor, which is neither copied nor changed."""
 
-    where: str
-    values: NDArray[Any] | Tensor
+    def __init__(self, where: str, values: NDArray[Any] | Tensor) -> None:
+        self.where = where
+        self.values = values
 
     def __len__(self) -> int:
         return self.values.shape[0]
@@ -55,17 +54,18 @@ class ArrayColumn:
             chunks = [array[start : start + rows] for start in range(0, len(array), rows)]
         checksum = 0
         for chunk in chunks:
-            checksum = zlib.crc32(_native(chunk).reshape(-1).view(np.uint8).data, checksum)
+            checksum = zlib.crc32(memory_of(_native(chunk)), checksum)
         return f"{array.dtype.name} {array.shape} {checksum}"
 
 
-@dataclass(frozen=True)
 class DatasetColumn:
     """Examples that an object with `__len__` and `__getitem__` gives one at a time."""
 
-    where: str
-    values: Any
     in_memory = False
+
+    def __init__(self, where: str, values: Any) -> None:
+        self.where = where
+        self.values = values
 
     def __len__(self) -> int:
         return len(self.values)
@@ -121,7 +121,11 @@ class Source:
 
     def digest(self) -> str:
         """A hash of the structure and contents, equal in every process."""
-        lines = "\n".join(f"{column.where} {column.digest()}" for column in self._columns)
+        paths, columns, _ = tree.flatten_with_paths(self._tree)
+        lines = [
+            f"{'/'.join(map(str, path))} {column.digest()}"
+            for path, column in zip(paths, columns, strict=True)
+        ]
         return hashlib.sha256(ascii(lines).encode()).hexdigest()[:32]
 
 

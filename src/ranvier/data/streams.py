@@ -1,22 +1,17 @@
 """Every kind of source that a loop takes, opened an epoch at a time."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.data import frames
 from ranvier.data.background import read_ahead
 from ranvier.data.batching import Batches
-from ranvier.data.checks import whole_number
+from ranvier.data.checks import require_function, whole_number
 
 
 def is_one_shot(source: object) -> bool:
-    """Whether `source` is an iterator, so that each epoch goes on where the last one stopped.
-
-    >>> data.is_one_shot(iter([1, 2])), data.is_one_shot([1, 2])
-    (True, False)
-    """
+    """Whether `source` is an iterator, so that each epoch goes on where the last one stopped."""
     return isinstance(source, Iterator)
 
 
@@ -32,7 +27,7 @@ def open_epoch(source: Any, epoch: int, start: int = 0) -> Generator[Any, None, 
     """
     if isinstance(source, Batches):
         return source.epoch(epoch, start)
-    stream = source(epoch) if _is_function(source) else source
+    stream = _call(source, epoch) if _is_function(source) else source
     if isinstance(stream, Batches):
         return stream.epoch(epoch, start)
     _check_iterable(stream)
@@ -52,22 +47,30 @@ def prefetch(source: Any, depth: int = 2) -> Any:
     if isinstance(source, Batches):
         return source.prefetch(depth)
     if _is_function(source):
-        return lambda epoch: prefetch(source(epoch), depth)
+        return lambda epoch: prefetch(_call(source, epoch), depth)
     _check_iterable(source)
     return read_ahead(source, depth) if is_one_shot(source) else _Prefetched(source, depth)
 
 
-@dataclass(frozen=True)
 class _Prefetched:
-    source: Iterable[Any]
-    depth: int
+    def __init__(self, source: Iterable[Any], depth: int) -> None:
+        self._source = source
+        self._depth = depth
 
     def __iter__(self) -> Iterator[Any]:
-        return read_ahead(self.source, self.depth)
+        return read_ahead(self._source, self._depth)
 
 
 def _is_function(source: object) -> bool:
     return callable(source) and not isinstance(source, Iterable)
+
+
+def _call(function: Any, epoch: int) -> Any:
+    try:
+        return function(epoch)
+    except TypeError:  # Reading a signature is slow, so it waits for a failure.
+        require_function("A callable source", function, "epoch")
+        raise
 
 
 def _is_array(value: object) -> bool:
