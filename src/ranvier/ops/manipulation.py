@@ -231,7 +231,9 @@ def _rolled(x: Tensor, distance: object, axis: int) -> Tensor:
         return p.concatenate(*reversed(split(x, [cut], axis)), axis=axis) if cut else x
     dtypes.require("The shift of roll", distance.dtype, "iu")
     places = p.iota(spec=Spec((size,), dtypes.int64), axis=0)
-    sources = (places - p.cast(p.reshape_to(distance, ()), dtypes.int64) % size) % size
+    wide = dtypes.uint64 if distance.dtype == dtypes.uint64 else dtypes.int64
+    steps = p.cast(p.reshape_to(distance, ()), wide) % size
+    sources = (places - p.cast(steps, dtypes.int64)) % size
     return p.move_axis(p.gather(p.move_axis(x, axis, 0), sources), 0, axis)
 
 

@@ -64,8 +64,8 @@ class Solve(Primitive):
 class TriangularSolve(Solve):
     """`solve`, reading only the `lower` or upper triangle, and ones for a `unit_diagonal`."""
 
-    def transpose(self, cotangent: Tensor, a: Tensor, b: Spec, **params: bool) -> Tangents:
-        return super().transpose(cotangent, a, b, **{**params, "lower": not params["lower"]})
+    def transpose(self, cotangent: Tensor, a: Tensor, _b: Spec, **params: bool) -> Tangents:
+        return super().transpose(cotangent, a, _b, **{**params, "lower": not params["lower"]})
 
     def _read(self, a: Tensor, **params: bool) -> Tensor:
         return triangle(a, lower=params["lower"], strict=params["unit_diagonal"])
