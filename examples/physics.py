@@ -12,6 +12,7 @@ import ranvier as rv
 from ranvier import nn, optim, train
 
 DAMPING, FREQUENCY, DURATION = 0.5, 3.0, 4.0
+STEPS = 1000  # In an epoch.
 
 model = nn.Input("t") >> nn.Dense(32, "tanh") >> nn.Dense(32, "tanh") >> nn.Dense(1)
 _, apply = model.build()
@@ -35,9 +36,9 @@ def loss_of(weights, times):
     return rv.mean(rv.vmap(residual, in_axes=(None, 0))(weights, times) ** 2)
 
 
-def solve(steps: int) -> nn.Weights:
+def solve(epochs: int) -> nn.Weights:
     """Weights for which `position` obeys the equation."""
-    optimizer = optim.adam(optim.cosine_decay_schedule(1e-2, steps))
+    optimizer = optim.adam(optim.cosine_decay_schedule(1e-2, epochs * STEPS))
 
     def init(times, key):
         weights = model.init(times[:, None], key, rv.float64)
@@ -51,12 +52,12 @@ def solve(steps: int) -> nn.Weights:
         return {"weights": weights, "optimizer": state}, {"loss": loss}
 
     times = np.linspace(0, DURATION, 64)
-    return train.Loop(step, init).run([times] * (steps // 10), epochs=10).weights
+    return train.Loop(step, init).run([times] * STEPS, epochs=epochs).weights
 
 
-def main(steps: int = 20_000) -> None:
+def main(epochs: int = 20) -> None:
     """Train, and compare with the exact solution at times that training did not use."""
-    weights = solve(steps)
+    weights = solve(epochs)
     t = np.linspace(0, DURATION, 1000)
     found = rv.vmap(position, in_axes=(None, 0))(weights, t)
     damped = np.sqrt(FREQUENCY**2 - DAMPING**2)

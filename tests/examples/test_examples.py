@@ -80,7 +80,7 @@ def test_transformer_beats_letter_frequencies_on_its_own_text(run, monkeypatch):
 
 
 def test_physics_finds_the_exact_solution(run):
-    assert run(physics, steps=5000).figure("Largest error in float64") < 0.01
+    assert run(physics, epochs=5).figure("Largest error in float64") < 0.01
 
 
 def test_sweep_compiles_for_its_first_run_alone():
