@@ -64,7 +64,8 @@ _intern_lock = threading.RLock()
 def as_shape(shape: SupportsIndex | Iterable[SupportsIndex]) -> Shape:
     """A tuple of sizes from an integer or a sequence of them."""
     try:
-        given = shape if isinstance(shape, Iterable) and getattr(shape, "ndim", 1) else (shape,)
+        is_single = not isinstance(shape, Iterable) or getattr(shape, "ndim", None) == 0
+        given = (shape,) if is_single else shape
         sizes = tuple(map(operator.index, given))  # type: ignore[arg-type]
     except TypeError as error:
         raise DTypeError(f"A shape is a tuple of integers, not {shape!r}. {error}") from None

@@ -120,5 +120,6 @@ def register_dataclass(cls: _Class, *, static: Iterable[str] = ()) -> _Class:
             object.__setattr__(node, name, value)
         return node
 
-    optree.register_pytree_node(cls, take_apart, put_together, namespace=NAMESPACE)
+    node_type: Any = cls  # optree's annotations ask for a collection, which it does not need.
+    optree.register_pytree_node(node_type, take_apart, put_together, namespace=NAMESPACE)
     return cls

@@ -63,7 +63,7 @@ def _clamped(x: Array, indices: tuple[Array, ...]) -> tuple[Array, ...]:
 def gather(x: Array, *indices: Array) -> Array:
     if not x.size:
         return np.zeros(indices[0].shape + x.shape[len(indices) :], x.dtype)
-    return x[_clamped(x, indices)]  # type: ignore[no-any-return]
+    return x[_clamped(x, indices)]
 
 
 def scatter(x: Array, updates: Array, *indices: Array, op: str) -> Array:

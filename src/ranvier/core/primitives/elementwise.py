@@ -224,7 +224,7 @@ lt = Elementwise("lt", 2, _REAL, dtype=_to_bool)
 le = Elementwise("le", 2, _REAL, dtype=_to_bool)
 
 # The real part is a `convert`. As in JAX, transposition does not conjugate.
-imag = Elementwise(
+imag: Elementwise = Elementwise(
     "imag",
     1,
     "c",
@@ -246,7 +246,7 @@ sqrt = _unary("sqrt", _INEXACT, lambda x, out: 0.5 / out)
 cbrt = _unary("cbrt", "f", lambda x, out: 1 / (3 * out * out))
 exp = _unary("exp", _INEXACT, lambda x, out: out)
 expm1 = _unary("expm1", _INEXACT, lambda x, out: exp(x))
-log = Elementwise("log", 1, _INEXACT, lambda t, out, x: t / x)
+log: Elementwise = Elementwise("log", 1, _INEXACT, lambda t, out, x: t / x)
 log1p = Elementwise("log1p", 1, _INEXACT, lambda t, out, x: t / (1 + x))
 log2 = Elementwise("log2", 1, _INEXACT, lambda t, out, x: t / (x * _LN_2))
 log10 = Elementwise("log10", 1, _INEXACT, lambda t, out, x: t / (x * _LN_10))
