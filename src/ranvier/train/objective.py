@@ -1,6 +1,7 @@
 """The loss of a model: one function, or a weighted sum over several outputs."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -84,10 +85,14 @@ def check_sample_weights(sample_weight: Tree) -> None:
         device = given._placement if isinstance(given, Tensor) else None
         if given is None or (device is not None and not devices.backend_of(device).on_host):
             continue
-        weights = np.atleast_1d(np.asarray(given))
-        if weights.dtype.kind in "cO" or (is_fit := (weights >= 0) & np.isfinite(weights)).all():
-            continue  # A step refuses those dtypes itself.
-        first = tuple(np.argwhere(~is_fit)[0])
+        weights = np.asarray(given)
+        if weights.dtype.kind in "cO" or not weights.size:  # A step refuses those dtypes itself.
+            continue
+        # This may run for every step, and these two cost far less than `min` and `max`.
+        if weights.item(weights.argmin()) >= 0 and weights.item(weights.argmax()) < math.inf:
+            continue
+        weights = np.atleast_1d(weights).astype(np.float64)
+        first = tuple(np.argwhere(~((weights >= 0) & np.isfinite(weights)))[0])
         raise ArgumentError(
             f"Sample weights must be finite and not negative, but row {first[0]} of "
             f"{len(weights):,} has {weights[first]}. To leave an example out, give it the weight 0."
