@@ -3,15 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ranvier.nn import activations, functional, initializers, layers, losses, metrics
+from ranvier.nn import activations, initializers, layers
 from ranvier.nn.layer import Block, Layer
-from ranvier.nn.layers import *
-from ranvier.nn.metrics import Metric
 from ranvier.nn.model import Constant, Input, Model, outputs
 from ranvier.nn.scope import Scope
 from ranvier.nn.weights import Weights
 
 if TYPE_CHECKING:
+    from ranvier.nn import functional, losses, metrics
+    from ranvier.nn.layers import *
+    from ranvier.nn.metrics import Metric
     from ranvier.nn.porting import from_pytorch, rename_paths
     from ranvier.nn.saving import load, save
 
@@ -37,11 +38,38 @@ __all__ = [
 ]
 __all__ += layers.__all__
 
-_LAZY = {"from_pytorch": "porting", "rename_paths": "porting", "load": "saving", "save": "saving"}
+# The module that holds each name, but for the packages, which are their own.
+_LAZY = {
+    "Metric": "metrics",
+    "from_pytorch": "porting",
+    "load": "saving",
+    "rename_paths": "porting",
+    "save": "saving",
+} | dict.fromkeys(layers.__all__, "layers")
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        """Import all but the model graph on first use, so that a program starts sooner."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}{_advice(name)}")
+        module = importlib.import_module(f"{__name__}.{_LAZY.get(name, name)}")
+        return globals().setdefault(name, getattr(module, name) if name in _LAZY else module)
 
 
-def __getattr__(name: str) -> Any:
-    """Import what deals with files on first use, so that a program starts training sooner."""
-    if name not in _LAZY:
-        raise AttributeError(f"module 'ranvier.nn' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ranvier.nn.{_LAZY[name]}"), name)
+def __dir__() -> list[str]:
+    return sorted({*__all__, *[name for name in globals() if name.startswith("__")]})
+
+
+def _advice(name: str) -> str:
+    """What a user of Keras or PyTorch is looking for, where Python would suggest another layer."""
+    plain = name.replace("Pooling", "Pool").replace("Average", "Avg")
+    for rank in ("1D", "2D", "3D", "1d", "2d", "3d"):
+        plain = plain.replace(rank, "")
+    plain = {"Linear": "Dense", "Sequential": "Block"}.get(plain, plain)
+    plain = plain.replace("Normalization", "Norm")
+    if plain in __all__:
+        return f". Use nn.{plain} in its place."
+    if name.lower() in activations.BY_NAME:
+        return f". Use nn.Activation({name.lower()!r}) in its place."
+    return ""

@@ -10,13 +10,16 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ranvier import ops, transforms
 from ranvier.core import conversion, devices, dtypes, tracing
 from ranvier.core.backend import Interpreter
+from ranvier.core.cache import BoundedCache
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
@@ -30,6 +33,8 @@ from ranvier.nn.weights import Weights, nest
 # In units of NumPy's time to draw one value: its overhead for a tensor, and one compilation.
 _OVERHEAD = 8_000
 _COMPILATION = 1_000_000
+
+_small_draws: BoundedCache[Hashable, Any] = BoundedCache(64)
 
 
 def initial_weights(
@@ -50,9 +55,8 @@ def initial_weights(
             work = counts[need] * (math.prod(need.shape) + _OVERHEAD)
             if work > _COMPILATION and not isinstance(need.init, initializers.Full):
                 return _compiled(need, dtype)(key)
-            return conversion.from_array(
-                np.array(_interpreted(need, dtype).run([key])[0], order="C")
-            )
+            # A copy, since whoever gets a tensor through DLPack can write to it.
+            return conversion.from_array(np.array(_on_host(need, dtype, key), order="C"))
         except Exception as error:
             error.add_note(f"In the initializer of {path}: init(key, {need.shape}, {dtype}).")
             raise
@@ -82,6 +86,17 @@ def _draw(need: Need, dtype: DType, key: Tensor) -> Tensor:
     if value.shape != need.shape:
         raise ShapeError(f"An initializer gave shape {value.shape}, not {need.shape}.")
     return ops.astype(value, dtype) if dtypes.is_floating(value.dtype) else value
+
+
+def _on_host(need: Need, dtype: DType, key: NDArray[np.uint32]) -> Any:
+    """A draw by NumPy. A small one is all overhead, so it is kept for the next equal model."""
+    if math.prod(need.shape) > _OVERHEAD:
+        return _interpreted(need, dtype).run([key])[0]
+    entry = (need, dtype, None if isinstance(need.init, initializers.Full) else key.tobytes())
+    found = _small_draws.get(entry)
+    if found is None:
+        found = _small_draws.put(entry, _interpreted(need, dtype).run([key])[0])
+    return found
 
 
 @functools.lru_cache(maxsize=64)

@@ -5,15 +5,15 @@ same bits on every CPU, jitted or not.
 """
 
 import math
-import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ranvier import ops
 from ranvier.core import dtypes
+from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
+from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
 from ranvier.transforms import scan
 
@@ -67,8 +67,7 @@ class Initializer(ABC):
     def _draw(self, key: Tensor, shape: Shape, dtype: Any) -> Tensor: ...
 
 
-@dataclass(frozen=True)
-class Full(Initializer):
+class Full(Initializer, Frozen):
     name = "full"
     value: float
 
@@ -80,8 +79,7 @@ class Full(Initializer):
         return ops.full(shape, self.value, dtype=dtype)
 
 
-@dataclass(frozen=True)
-class Identity(Initializer):
+class Identity(Initializer, Frozen):
     name = "identity"
     gain: float
 
@@ -91,8 +89,7 @@ class Identity(Initializer):
         return ops.eye(shape[0], shape[1], dtype=dtype) * self.gain
 
 
-@dataclass(frozen=True)
-class Uniform(Initializer):
+class Uniform(Initializer, Frozen):
     name = "uniform"
     scale: float
 
@@ -100,8 +97,7 @@ class Uniform(Initializer):
         return (ops.random.uniform(key, shape, dtype=dtype) * 2 - 1) * self.scale
 
 
-@dataclass(frozen=True)
-class Normal(Initializer):
+class Normal(Initializer, Frozen):
     name = "normal"
     scale: float
     mean: float
@@ -110,8 +106,7 @@ class Normal(Initializer):
         return ops.random.normal(key, shape, dtype=dtype) * self.scale + self.mean
 
 
-@dataclass(frozen=True)
-class VarianceScaling(Initializer):
+class VarianceScaling(Initializer, Frozen):
     name = "variance_scaling"
     scale: float
     mode: str
@@ -134,8 +129,7 @@ class VarianceScaling(Initializer):
         return {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[self.mode]
 
 
-@dataclass(frozen=True)
-class Orthogonal(Initializer):
+class Orthogonal(Initializer, Frozen):
     name = "orthogonal"
     gain: float
 
@@ -207,7 +201,7 @@ def full(value: float) -> Initializer:
     >>> nn.initializers.full(0.5)(rv.random.key(0), (2,)).tolist()
     [0.5, 0.5]
     """
-    return Full(_number("value", value))
+    return Full(finite("An initializer's value", value))
 
 
 def identity(gain: float = 1.0) -> Initializer:
@@ -216,7 +210,7 @@ def identity(gain: float = 1.0) -> Initializer:
     >>> nn.initializers.identity()(rv.random.key(0), (2, 3)).tolist()
     [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]
     """
-    return Identity(_number("gain", gain))
+    return Identity(finite("An initializer's gain", gain))
 
 
 def uniform(scale: float = 0.01) -> Initializer:
@@ -225,7 +219,7 @@ def uniform(scale: float = 0.01) -> Initializer:
     >>> bool(rv.all(abs(nn.initializers.uniform(0.5)(rv.random.key(0), (9,))) <= 0.5))
     True
     """
-    return Uniform(_number("scale", scale, least=0))
+    return Uniform(finite("An initializer's scale", scale, least=0))
 
 
 def normal(scale: float = 0.01, mean: float = 0.0) -> Initializer:
@@ -234,7 +228,9 @@ def normal(scale: float = 0.01, mean: float = 0.0) -> Initializer:
     >>> round(rv.std(nn.initializers.normal(2.0)(rv.random.key(0), (10_000,))).item(), 1)
     2.0
     """
-    return Normal(_number("scale", scale, least=0), _number("mean", mean))
+    return Normal(
+        finite("An initializer's scale", scale, least=0), finite("An initializer's mean", mean)
+    )
 
 
 def variance_scaling(
@@ -254,7 +250,7 @@ def variance_scaling(
         raise unknown_name("mode", mode, _MODES)
     if distribution not in _DISTRIBUTIONS:
         raise unknown_name("distribution", distribution, _DISTRIBUTIONS)
-    return VarianceScaling(_number("scale", scale, least=0), mode, distribution)
+    return VarianceScaling(finite("An initializer's scale", scale, least=0), mode, distribution)
 
 
 def lecun_uniform() -> Initializer:
@@ -326,17 +322,7 @@ def orthogonal(gain: float = 1.0) -> Initializer:
     >>> bool(rv.allclose(q.T @ q, rv.eye(3), atol=1e-6))
     True
     """
-    return Orthogonal(_number("gain", gain))
-
-
-def _number(name: str, value: Any, least: float = -math.inf) -> float:
-    if not isinstance(value, numbers.Real):
-        raise DTypeError(f"An initializer's {name} must be a number, but got {value!r}.")
-    number = float(value)
-    if not (math.isfinite(number) and number >= least):
-        bound = f" and at least {least}" if math.isfinite(least) else ""
-        raise ArgumentError(f"An initializer's {name} must be finite{bound}, but got {value!r}.")
-    return number
+    return Orthogonal(finite("An initializer's gain", gain))
 
 
 BY_NAME: dict[str, Callable[..., Initializer]] = {

@@ -1,34 +1,38 @@
 """The built-in layers, one family to a file. `ranvier.nn` exports them."""
 
-from ranvier.nn.layers.attention import MultiHeadAttention
-from ranvier.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv, SeparableConv
-from ranvier.nn.layers.dropout import AlphaDropout, Dropout, FeatureAlphaDropout, SpatialDropout
-from ranvier.nn.layers.embedding import Embedding, PositionEmbedding
-from ranvier.nn.layers.functions import Activation, Cond, Lambda
-from ranvier.nn.layers.linear import Bias, Bilinear, Dense
-from ranvier.nn.layers.merging import Add, Concatenate, Multiply, Residual, Subtract
-from ranvier.nn.layers.normalization import (
-    BatchNorm,
-    GroupNorm,
-    InstanceNorm,
-    LayerNorm,
-    Normalize,
-    RMSNorm,
-)
-from ranvier.nn.layers.pooling import (
-    AdaptiveAvgPool,
-    AdaptiveLpPool,
-    AdaptiveMaxPool,
-    AvgPool,
-    BlurPool,
-    GlobalAvgPool,
-    GlobalLpPool,
-    GlobalMaxPool,
-    LpPool,
-    MaxPool,
-)
-from ranvier.nn.layers.recurrent import GRU, LSTM, Bidirectional, ConvLSTM
-from ranvier.nn.layers.shaping import Flatten, Pad, Reshape, Resize, Split, Transpose
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ranvier.nn.layers.attention import MultiHeadAttention
+    from ranvier.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv, SeparableConv
+    from ranvier.nn.layers.dropout import AlphaDropout, Dropout, FeatureAlphaDropout, SpatialDropout
+    from ranvier.nn.layers.embedding import Embedding, PositionEmbedding
+    from ranvier.nn.layers.functions import Activation, Cond, Lambda
+    from ranvier.nn.layers.linear import Bias, Bilinear, Dense
+    from ranvier.nn.layers.merging import Add, Concatenate, Multiply, Residual, Subtract
+    from ranvier.nn.layers.normalization import (
+        BatchNorm,
+        GroupNorm,
+        InstanceNorm,
+        LayerNorm,
+        Normalize,
+        RMSNorm,
+    )
+    from ranvier.nn.layers.pooling import (
+        AdaptiveAvgPool,
+        AdaptiveLpPool,
+        AdaptiveMaxPool,
+        AvgPool,
+        BlurPool,
+        GlobalAvgPool,
+        GlobalLpPool,
+        GlobalMaxPool,
+        LpPool,
+        MaxPool,
+    )
+    from ranvier.nn.layers.recurrent import GRU, LSTM, Bidirectional, ConvLSTM
+    from ranvier.nn.layers.shaping import Flatten, Pad, Reshape, Resize, Split, Transpose
 
 __all__ = [
     "GRU",
@@ -80,3 +84,44 @@ __all__ = [
     "Subtract",
     "Transpose",
 ]
+
+_FAMILIES = {
+    "attention": ("MultiHeadAttention",),
+    "convolution": ("Conv", "ConvTranspose", "DepthwiseConv", "SeparableConv"),
+    "dropout": ("AlphaDropout", "Dropout", "FeatureAlphaDropout", "SpatialDropout"),
+    "embedding": ("Embedding", "PositionEmbedding"),
+    "functions": ("Activation", "Cond", "Lambda"),
+    "linear": ("Bias", "Bilinear", "Dense"),
+    "merging": ("Add", "Concatenate", "Multiply", "Residual", "Subtract"),
+    "normalization": (
+        "BatchNorm",
+        "GroupNorm",
+        "InstanceNorm",
+        "LayerNorm",
+        "Normalize",
+        "RMSNorm",
+    ),
+    "pooling": (
+        "AdaptiveAvgPool",
+        "AdaptiveLpPool",
+        "AdaptiveMaxPool",
+        "AvgPool",
+        "BlurPool",
+        "GlobalAvgPool",
+        "GlobalLpPool",
+        "GlobalMaxPool",
+        "LpPool",
+        "MaxPool",
+    ),
+    "recurrent": ("GRU", "LSTM", "Bidirectional", "ConvLSTM"),
+    "shaping": ("Flatten", "Pad", "Reshape", "Resize", "Split", "Transpose"),
+}
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        """Import a family on first use, so that a program pays only for the layers it has."""
+        for family, names in _FAMILIES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{family}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,11 +3,11 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
+from ranvier.core.frozen import Frozen
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
@@ -101,8 +101,7 @@ class WeightedMean(Metric):
         """A batch's float64 sum of weighted values, and its sum of weights."""
 
 
-@dataclass(frozen=True)
-class FunctionMean(WeightedMean):
+class FunctionMean(WeightedMean, Frozen):
     function: Callable[..., Any]
     name: str
     mode: Mode

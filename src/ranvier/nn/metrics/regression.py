@@ -1,10 +1,10 @@
 """Metrics for real-valued targets. Several outputs are scored one by one, then averaged."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ranvier import ops
 from ranvier.core import dtypes
+from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn.metrics.metric import (
@@ -18,8 +18,7 @@ from ranvier.nn.metrics.metric import (
 from ranvier.nn.targets import aligned, ratio
 
 
-@dataclass(frozen=True)
-class MeanAbsoluteError(WeightedMean):
+class MeanAbsoluteError(WeightedMean, Frozen):
     name = "mean_absolute_error"
     mode = "min"
     wants_probabilities = True
@@ -28,8 +27,7 @@ class MeanAbsoluteError(WeightedMean):
         return weighted_sums(ops.abs(_targets_and_errors(y_true, y_pred)[1]), sample_weight)
 
 
-@dataclass(frozen=True)
-class RootMeanSquaredError(WeightedMean):
+class RootMeanSquaredError(WeightedMean, Frozen):
     name = "root_mean_squared_error"
     mode = "min"
     wants_probabilities = True
@@ -42,8 +40,7 @@ class RootMeanSquaredError(WeightedMean):
         return ops.mean(ops.sqrt(super().result(state)))
 
 
-@dataclass(frozen=True)
-class R2(Metric):
+class R2(Metric, Frozen):
     name = "r2"
     mode = "max"
     wants_probabilities = True
