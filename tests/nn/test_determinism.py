@@ -168,3 +168,18 @@ def test_a_model_of_5000_layers_needs_no_recursion():
     assert model.summary(ROWS).params == 7500
     assert pickle.loads(pickle.dumps(model)) == model
     assert len(model.upto("bias_2000").layers) == 4001
+
+
+def test_weights_drawn_again_are_equal_but_share_no_memory():
+    model = X >> nn.Dense(3)
+    expected = kernel(model, "dense_0")
+    memory = model.init(ROWS).params["dense_0"]["kernel"]._host_array()
+    assert not np.shares_memory(memory, model.init(ROWS).params["dense_0"]["kernel"]._host_array())
+    assert kernel(model, "dense_0") == expected != kernel(model, "dense_0", seed=1)
+
+
+def test_a_model_unpickled_in_a_fresh_process_keeps_its_fingerprint():
+    model = X >> nn.Dense(3, "relu") >> nn.Dropout(0.5)
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).fingerprint)"
+    output = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(model))
+    assert output.decode().strip() == model.fingerprint

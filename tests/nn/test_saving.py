@@ -147,3 +147,30 @@ def test_a_well_formed_file_with_a_wrong_graph_gives_only_our_errors(path):
         except rv.Error:
             refused += 1
     assert refused > 75
+
+
+class Doubling(nn.Layer):
+    def __init__(self, factor, units):
+        super().__init__(name="doubling")
+        self.factor = 2 * factor
+        self.inner = nn.Dense(units)
+
+    def apply(self, scope, x):
+        return scope.apply("inner", self.inner, x) * self.factor
+
+
+@pytest.mark.parametrize(
+    ("layer", "custom"),
+    [
+        (Doubling(3.0, 2), [Doubling]),
+        (nn.Dense(2, kernel_initializer=nn.initializers.he_normal), []),
+        (nn.Lambda(nn.functional.layer_norm), []),
+        (nn.Lambda(functools.partial(rv.linalg.vector_norm, axis=-1)), []),
+    ],
+)
+def test_own_constructors_and_all_built_in_functions_load_as_they_were(path, layer, custom):
+    model = X >> layer
+    nn.save(path, model, model.init(ROWS))
+    loaded, weights = nn.load(path, custom)
+    assert loaded.fingerprint == model.fingerprint
+    np.testing.assert_array_equal(loaded.predict(weights, ROWS), model.predict(weights, ROWS))

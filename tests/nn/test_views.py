@@ -3,6 +3,7 @@
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 import torch
 
 import ranvier as rv
@@ -48,3 +49,20 @@ def test_names_stay_text():
     assert len(chart.splitlines()) == 4 and chart.count('"') == 4 and chart.count("-->") == 1
     assert "<b>" not in chart and "`" not in chart
     assert "\x1b" not in repr(nn.Input("\x1b[2J"))
+    with pytest.raises(rv.Error, match=r"extra: params/\\x1b"):
+        model.init(np.ones((1, 1))).merge(params={"\x1b[2J": 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "spelt"),
+    [
+        ("__init__", "#95;#95;init#95;#95;"),
+        ("1. a", "1#46; a"),
+        ("1) a", "#49;) a"),
+        ("- a", "#45; a"),
+        ("www.a", "www#46;a"),
+        ("up_1.5e-3", "up_1.5e-3"),
+    ],
+)
+def test_a_name_is_no_markdown_in_a_flowchart(name, spelt):
+    assert f'"{spelt}<br/>' in nn.Input(name).to_mermaid()

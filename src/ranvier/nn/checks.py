@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from ranvier import ops
 from ranvier.core.errors import ArgumentError, unknown_name
 from ranvier.nn import activations, initializers
-
-if TYPE_CHECKING:
-    from ranvier.nn.layer import Layer
+from ranvier.nn.layer import Layer
 
 
 def store(layer: Layer, option: str, value: object) -> None:
@@ -61,22 +60,33 @@ def integers(layer: Layer, option: str, wanted: str) -> tuple[int, ...]:
 
 def sizes(layer: Layer, *options: str, least: int = 1) -> None:
     """A positive integer for every spatial axis, or one for each."""
-    ranks = {}
     for option in options:
         value = getattr(layer, option)
         items = value if isinstance(value, tuple | list) else [value]
         if not items or not all(is_integer(item) and item >= least for item in items):
             raise bad_option(layer, option, f"an integer of at least {least}, or one for each axis")
-        if items is value:
-            ranks[option] = len(items)
         store(layer, option, tuple(map(int, items)) if items is value else int(value))
+
+
+def same_rank(layer: Layer, *options: str) -> None:
+    """Checked sizes and paddings, of which those given by axis have equally many."""
+    values = {option: getattr(layer, option) for option in options}
+    ranks = {option: len(value) for option, value in values.items() if isinstance(value, tuple)}
     if len(set(ranks.values())) > 1:
         told = " and ".join(f"{option} has {rank}" for option, rank in ranks.items())
         raise ArgumentError(f"{type(layer).__name__}'s options disagree on the axes: {told}.")
 
 
-def padding(layer: Layer, names: Sequence[str], option: str = "padding") -> None:
+def below(layer: Layer, option: str, limit: str) -> None:
+    """Checked sizes or padding, each less than the option `limit` is for its axis."""
+    value = getattr(layer, option)
+    if not isinstance(value, str) and np.any(np.transpose(value) >= getattr(layer, limit)):
+        raise bad_option(layer, option, f"less than its {limit}, {getattr(layer, limit)}")
+
+
+def padding(layer: Layer, names: Sequence[str] = ("valid", "same", "causal")) -> None:
     """One of `names`, an integer, or an integer or `(before, after)` pair for each axis."""
+    option = "padding"
     value = getattr(layer, option)
     if isinstance(value, str) and names:
         return choice(layer, option, names)
@@ -124,22 +134,43 @@ def activation(layer: Layer, *options: str) -> None:
     for option in options or ("activation",):
         if getattr(layer, option) is not None:
             activations.get(getattr(layer, option))
+            _takes(layer, option, "a name, or a function of one tensor", 1)
 
 
 def initializer(layer: Layer, *options: str) -> None:
     """An initializer's name, or a function `init(key, shape, dtype)`."""
     for option in options:
-        initializers.get(getattr(layer, option))
+        if not isinstance(initializers.get(getattr(layer, option)), initializers.Initializer):
+            _takes(layer, option, "a name, or a function of (key, shape, dtype)", 3)
 
 
 def function(layer: Layer, option: str) -> None:
-    """Anything that can be called."""
-    if not callable(getattr(layer, option)):
-        raise bad_option(layer, option, "a function")
+    """A function of tensors. A layer can be called too, but on models."""
+    value = getattr(layer, option)
+    if not callable(value) or isinstance(value, Layer | type(Layer)):
+        raise bad_option(layer, option, "a function of tensors (chain a layer with >>)")
+
+
+def _takes(layer: Layer, option: str, wanted: str, count: int) -> None:
+    """Raise if the option is a function that cannot be called with `count` arguments."""
+    value = getattr(layer, option)
+    if isinstance(value, str):
+        return
+    function(layer, option)
+    try:
+        inspect.signature(value).bind(*[None] * count)
+    except TypeError:
+        raise bad_option(layer, option, wanted) from None
+    except ValueError:  # Some extension types have no signature.
+        return
 
 
 def tensor(layer: Layer, option: str) -> None:
     """An array, copied so that the layer cannot change."""
     value: Any = getattr(layer, option)
     # Through NumPy, so that Python floats keep their precision for a float64 model.
-    store(layer, option, ops.asarray(np.asarray(value)))
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise bad_option(layer, option, "an array, with rows of one length") from None
+    store(layer, option, ops.asarray(array))

@@ -56,7 +56,7 @@ def _declare(cls: Any) -> None:
         if "_declared" in vars(cls):
             return
         _declare_bases(cls)
-        if cls.__init__ is not _inherited_init(cls):
+        if _has_own_init(cls):
             cls.__setattr__ = _set_while_being_made
         elif "__dataclass_fields__" not in vars(cls):
             dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
@@ -75,9 +75,10 @@ def _set_while_being_made(layer: object, name: str, value: object) -> None:
     object.__setattr__(layer, name, value)
 
 
-def _inherited_init(cls: type) -> object:
-    """The `__init__` of the nearest dataclass above `cls`; any other was written by hand."""
-    return next(vars(b).get("__init__") for b in cls.__mro__ if "__dataclass_fields__" in vars(b))
+def _has_own_init(cls: Any) -> bool:
+    """Whether `__init__` was written by hand, and is not that of the nearest dataclass."""
+    nearest = next(base for base in cls.__mro__ if "__dataclass_fields__" in vars(base))
+    return cls.__init__ is not vars(nearest).get("__init__")
 
 
 def _check_options(cls: type, args: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -159,6 +160,10 @@ class Layer(metaclass=_LayerType):
         # Set directly: checking every member again would make a long chain quadratic.
         vars(block)["layers"] = _members(self) + _members(other)
         return block
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _declare(type(self))  # Unpickling may be this process's first use of the class.
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         fields = sorted(dataclasses.fields(self), key=lambda field: field.kw_only is True)
@@ -244,11 +249,23 @@ def attach_member(
 
 def options_of(layer: Layer) -> dict[str, Any]:
     """What a layer was made from, but for its name."""
-    if type(layer).__init__ is _inherited_init(type(layer)):
-        names = [field.name for field in dataclasses.fields(layer) if field.init]
-    else:
+    if _has_own_init(type(layer)):
         names = [name for name in vars(layer) if name != "_origin"]
+    else:
+        names = [field.name for field in dataclasses.fields(layer) if field.init]
     return {name: getattr(layer, name) for name in names if name != "name"}
+
+
+def with_options(cls: type[Layer], options: Mapping[str, Any]) -> Layer:
+    """The layer for which `options_of` gives `options`, which may hold its name too."""
+    _declare(cls)
+    if not _has_own_init(cls):
+        return cls(**options)
+    # These are the attributes that `__init__` made of its arguments, and not the arguments.
+    _check_name(options.get("name"))
+    layer = object.__new__(cls)
+    vars(layer).update(options, _origin=("a saved model", 0))
+    return layer
 
 
 @functools.lru_cache(maxsize=256)

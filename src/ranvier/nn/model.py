@@ -107,7 +107,7 @@ class Model:
         def infer(weights: Weights, x: Any) -> Any:
             return execution.forward(plan, weights, x, debug=debug).output
 
-        def train(weights: Weights, x: Any, key: Tensor) -> tuple[Any, Weights]:
+        def train(weights: Weights, x: Any, key: Tensor | None = None) -> tuple[Any, Weights]:
             result = execution.forward(plan, weights, x, execution.check_key(key), debug=debug)
             return result.output, result.weights
 

@@ -14,12 +14,13 @@ import numpy as np
 from ranvier import ops, storage
 from ranvier.core.errors import ArgumentError, DTypeError, Error, FormatError
 from ranvier.core.tensor import Tensor
-from ranvier.nn import activations, initializers, layers, structure
+from ranvier.nn import activations, functional, initializers, layers, structure
 from ranvier.nn.description import is_built_in
-from ranvier.nn.layer import Block, Composite, Layer, options_of
+from ranvier.nn.layer import Block, Composite, Layer, options_of, with_options
 from ranvier.nn.model import Model, from_plan
 from ranvier.nn.plan import Plan, Step
 from ranvier.nn.weights import Weights
+from ranvier.ops import fft, linalg
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, np.generic, Tensor)
 
@@ -89,12 +90,15 @@ def _built_in() -> dict[str, dict[str, Any]]:
     classes = [getattr(layers, name) for name in layers.__all__]
     classes += [Block, structure.InputLayer, structure.ConstantLayer]
     classes += [structure.Pack, structure.Select]
-    functions = {f"activations.{name}": fn for name, fn in activations.BY_NAME.items()}
-    return {
-        "layer": {cls.__name__: cls for cls in classes},
-        "function": {f"rv.{n}": f for n in ops.__all__ if inspect.isfunction(f := getattr(ops, n))}
-        | functions,
+    spaces = {"rv": ops, "activations": activations, "functional": functional}
+    spaces |= {"initializers": initializers, "rv.linalg": linalg, "rv.fft": fft}
+    functions = {
+        f"{prefix}.{name}": function
+        for prefix, space in spaces.items()
+        for name in space.__all__
+        if inspect.isfunction(function := getattr(space, name))
     }
+    return {"layer": {cls.__name__: cls for cls in classes}, "function": functions}
 
 
 class _Encoder:
@@ -202,9 +206,10 @@ class _Decoder:
     def _each(self, values: Mapping[Any, Any]) -> dict[Any, Any]:
         return {key: self.decode(value) for key, value in values.items()}
 
-    def _make(self, factory: Callable[..., Any], options: Mapping[str, Any]) -> Any:
+    def _make(self, factory: Any, options: Mapping[str, Any]) -> Any:
         try:
-            return factory(**options)
+            is_layer = isinstance(factory, type) and issubclass(factory, Layer)
+            return with_options(factory, options) if is_layer else factory(**options)
         except (Error, TypeError) as error:
             raise FormatError(
                 f"The options that {self._path} has for {factory.__name__} do not fit it: {error}"

@@ -42,7 +42,10 @@ class InputLayer(Layer):
         if len(shape) != len(wanted) or any(
             size is not None and size != actual for size, actual in zip(wanted, shape, strict=True)
         ):
-            raise ShapeError(f"Input {self.name!r} takes shape {wanted}, but got {shape}.")
+            hint = ""
+            if len(shape) == len(wanted) + 1 and wanted == self.shape:
+                hint = f" A leading None is the batch axis: for sequences, give {(None, *wanted)}."
+            raise ShapeError(f"Input {self.name!r} takes shape {wanted}, but got {shape}.{hint}")
 
 
 class ConstantLayer(Layer):

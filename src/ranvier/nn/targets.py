@@ -30,15 +30,23 @@ def aligned(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
     return ops.reshape(true, shape), ops.reshape(pred, shape)
 
 
-def paired(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
-    """As `aligned`, with the targets in the predictions' dtype."""
+def paired(y_true: Any, y_pred: Any, sample_weight: Any = None) -> tuple[Tensor, Tensor]:
+    """As `aligned`, with the targets in the predictions' dtype.
+
+    A missing target of weight 0 becomes 0. Leaving it out of the loss is not enough: its gradient
+    would still be `0 * NaN`.
+    """
     true, pred = aligned(y_true, y_pred)
-    return ops.astype(true, pred.dtype), pred
+    true = ops.astype(true, pred.dtype)
+    if sample_weight is not None:
+        unused = spread_weights(sample_weight, true.shape, true.dtype) == 0
+        true = ops.where(unused & ~ops.isfinite(true), 0, true)
+    return true, pred
 
 
-def binary_paired(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
+def binary_paired(y_true: Any, y_pred: Any, sample_weight: Any = None) -> tuple[Tensor, Tensor]:
     """As `paired`. A label below 0 or above 1 is an IndexError."""
-    true, pred = paired(y_true, y_pred)
+    true, pred = paired(y_true, y_pred, sample_weight)
     stray = ops.where(true < 0, ops.floor(true), ops.where(true > 1, ops.ceil(true), 0))
     zero = check_index(ops.astype(stray, dtypes.int64), size=2, wrap=False, what="binary label")
     # Using the check's result keeps it in a compiled graph.

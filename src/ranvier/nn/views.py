@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any, NamedTuple
@@ -15,6 +16,16 @@ from ranvier.nn.execution import Survey
 from ranvier.nn.layer import Layer
 from ranvier.nn.plan import Plan, Step, ancestors
 from ranvier.nn.structure import InputLayer
+from ranvier.nn.weights import printable
+
+_MARKUP = re.compile(
+    r"""[^\w /=,.'()-]                 # Anything that is not known to be safe.
+    | (?<![^\W_])_ | _(?![^\W_])       # Emphasis, which an underscore inside a word is not.
+    | (?<!\d)\. | \.(?!\d)             # Links and numbered lists.
+    | -(?!\d) | ^[\d\ ](?=[\d\ ]*\))   # Rules and other lists.
+    """,
+    re.VERBOSE,
+)
 
 
 class Row(NamedTuple):
@@ -143,7 +154,7 @@ def _sources(plan: Plan, step: Step) -> tuple[str, ...]:
 
 def _text_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: int) -> list[str]:
     """Aligned lines. The last `numeric` columns are set to the right."""
-    table = [[_printable(cell) for cell in row] for row in (header, *rows)]
+    table = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * width for width in widths])
     align = [str.ljust] * (len(widths) - numeric) + [str.rjust] * numeric
@@ -162,14 +173,9 @@ def _html_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
 
 
-def _printable(cell: str) -> str:
-    """Control characters spelt out, so that a name cannot steer a terminal."""
-    return cell if cell.isprintable() else repr(cell)[1:-1]
-
-
 def _mermaid_text(label: str) -> str:
     """Entity codes for whatever Mermaid, its Markdown or HTML might interpret."""
-    return "".join(c if c.isalnum() or c in " _/=,.-'()" else f"#{ord(c)};" for c in label)
+    return _MARKUP.sub(lambda found: f"#{ord(found[0])};", label)
 
 
 def _size(count: float) -> str:

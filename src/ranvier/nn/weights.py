@@ -178,7 +178,12 @@ class Faults:
             f"misshapen: {path} has shape {given}, but needs {needed}{why}"
             for path, (given, needed, why) in self.misshapen.items()
         ]
-        return ShapeError("\n  ".join([headline, *lines]))
+        return ShapeError("\n  ".join([headline, *map(printable, lines)]))
+
+
+def printable(text: str) -> str:
+    """Control characters spelt out, so that a name cannot steer a terminal."""
+    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def by_path(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -218,7 +223,10 @@ def float_dtype(dtype: object) -> DType:
 
 def _like(current: Tensor, value: Any, path: str) -> Tensor:
     if not isinstance(value, Tensor):
-        value = np.asarray(value)  # Python floats keep their precision until the cast.
+        try:
+            value = np.asarray(value)  # Python floats keep their precision until the cast.
+        except ValueError:
+            raise ShapeError(f"The value for {path} has rows of unequal lengths.") from None
         if value.dtype.kind in "OSU":
             raise DTypeError(f"The value for {path} is not an array of numbers.")
     tensor = ops.asarray(value)
@@ -235,4 +243,4 @@ def _match(paths: list[str], pattern: str) -> list[str]:
 def _abridge(names: Iterable[str]) -> str:
     listed = list(names)
     rest = f" and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
-    return ", ".join(listed[:_MOST_LISTED]) + rest if listed else "none"
+    return printable(", ".join(listed[:_MOST_LISTED])) + rest if listed else "none"

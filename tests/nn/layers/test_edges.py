@@ -29,7 +29,15 @@ BAD_OPTIONS = [
     (lambda: nn.Conv(4, 3, padding="SAME"), "Did you mean 'same'"),
     (lambda: nn.Conv(4, 3, padding=-1), "padding"),
     (lambda: nn.Conv(4, (3, 3), strides=(1, 1, 1)), "disagree"),
+    (lambda: nn.Conv(4, (3, 3), padding=(1, 1, 1)), "disagree"),
     (lambda: nn.Conv(4, 3, groups=3), "equal groups"),
+    (lambda: nn.ConvTranspose(4, 3, strides=(3, 2), output_padding=2), "less than its strides"),
+    (lambda: nn.MaxPool((3, 2), padding=((0, 0), (0, 2))), "less than its size"),
+    (lambda: nn.Dense(2, nn.Activation("relu")), "chain a layer"),
+    (lambda: nn.Dense(2, lambda a, b: a), "one tensor"),
+    (lambda: nn.Dense(2, kernel_initializer=lambda shape, dtype: 0), "key, shape, dtype"),
+    (lambda: nn.Lambda(nn.Dense(2)), "chain a layer"),
+    (lambda: nn.Constant([[1], [1, 2]]), "rows of one length"),
     (lambda: nn.MaxPool(2, strides=0), "strides"),
     (lambda: nn.LpPool(2, p=0), "p must"),
     (lambda: nn.BatchNorm(momentum=1.5), "momentum"),
@@ -65,7 +73,7 @@ BAD_SHAPES = [
     (X >> nn.Conv(2, 3), {"x": (2, 1, 8, 8)}, "conv_0"),
     (X >> nn.Conv(2, 3, groups=2), {"x": (2, 8, 3)}, "conv_0"),
     (X >> nn.MaxPool(4), {"x": (2, 3, 1)}, "max_pool_0"),
-    (X >> nn.MaxPool(2, padding=2), {"x": (2, 8, 1)}, "max_pool_0"),
+    (X >> nn.MaxPool(9), {"x": (2, 8, 1)}, "max_pool_0"),
     (X >> nn.GlobalAvgPool(), {"x": (2, 3)}, "global_avg_pool_0"),
     (X >> nn.GroupNorm(2), {"x": (2, 3)}, "group_norm_0"),
     (X >> nn.Normalize([0, 0], 1), {"x": (2, 1)}, "normalize_0"),
@@ -243,3 +251,22 @@ def test_an_empty_batch_passes_through(backend):
     model = model >> nn.Flatten() >> nn.Reshape((-1, 2)) >> nn.BatchNorm()
     weights = model.init(np.zeros((1, 5, 1)))
     assert model.predict(weights, np.zeros((0, 5, 1)), batch_size=4).shape == (0, 3, 2)
+
+
+@pytest.mark.parametrize(("size", "p"), [(100.0, 30), (1e-5, 10), (1e15, 3)])
+def test_lp_norms_neither_overflow_nor_vanish(size, p, backend):
+    model, x = X >> nn.GlobalLpPool(p=p), np.full((1, 2, 1), size, np.float32)
+    np.testing.assert_allclose(model.predict(model.init(x), x), [[size * 2 ** (1 / p)]], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (X >> nn.Lambda(lambda x: None), "lambda_0.*gave None"),
+        (X >> nn.Split(2) >> nn.Embedding(3, 2), "embedding_0.*one tensor"),
+        (nn.Input("x", (None, 2)), r"give \(None, None, 2\)"),
+    ],
+)
+def test_a_slip_that_would_pass_unseen_names_its_layer(model, message):
+    with pytest.raises(rv.Error, match=message):
+        model.init(np.ones((1, 4, 2), int))

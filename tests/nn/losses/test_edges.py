@@ -219,3 +219,26 @@ BAD = [
 def test_bad_input_is_named(call, message):
     with pytest.raises(rv.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", [*ELEMENTWISE, "cosine_similarity"])
+def test_a_missing_target_of_weight_zero_leaves_the_gradient_as_if_it_were_not_there(name, backend):
+    loss, pred = losses.get(name), rv.asarray([[0.3, 0.6], [0.2, 0.9]])
+    targets = np.array([[1, 0], [np.nan, np.nan]], "f")
+    found = rv.jit(rv.grad(lambda pred: loss(targets, pred, sample_weight=[1, 0])))(pred)
+    alone = rv.grad(lambda pred: loss(targets[:1], pred[:1]))(pred)
+    np.testing.assert_allclose(found, alone, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (losses.huber, {"delta": "1"}),
+        (losses.binary_cross_entropy, {"label_smoothing": None}),
+        (metrics.accuracy, {"threshold": "half"}),
+        (metrics.precision, {"threshold": math.nan}),
+    ],
+)
+def test_an_option_that_is_no_number_is_named(function, options):
+    with pytest.raises(rv.Error, match=next(iter(options))):
+        function([1], [0.5], **options)

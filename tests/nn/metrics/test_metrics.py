@@ -239,3 +239,9 @@ BAD = [
 def test_bad_input_is_named(call, message):
     with pytest.raises(rv.Error, match=message):
         call()
+
+
+@pytest.mark.parametrize("loss", ["hinge", "soft_margin"])
+def test_the_scores_of_a_margin_loss_part_at_zero(loss):
+    scores = CHANCES - 0.45
+    assert metrics.get("accuracy", loss)(BITS, scores).item() == sk.accuracy_score(BITS, scores > 0)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ranvier import ops
+from ranvier.core import dtypes
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn.functional.shapes import (
@@ -159,7 +160,8 @@ def _adaptive(x: Tensor, output_size: Sizes, reduce: _Reduce) -> Tensor:
 def _norm(x: Tensor, p: float, total: Callable[[Tensor], Tensor]) -> Tensor:
     if p == 1:
         return total(ops.abs(x))
-    wide = widened(x)
+    # In float32, 1e-5 ** 10 is already zero and 100 ** 20 infinite.
+    wide = widened(x) if p == 2 else ops.astype(x, dtypes.float64)
     sums = total(wide * wide if p == 2 else ops.abs(wide) ** p)
     safe = ops.where(sums == 0, 1, sums)  # The root's slope at zero is infinite.
     roots = ops.where(sums == 0, 0, ops.sqrt(safe) if p == 2 else safe ** (1 / p))

@@ -21,7 +21,8 @@ class _Sliding(Affine):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.sizes(self, "kernel_size", "strides", "dilation")
-        checks.padding(self, ("valid", "same", "causal"))
+        checks.padding(self)
+        checks.same_rank(self, "kernel_size", "strides", "dilation", "padding")
         checks.activation(self)
 
     @property
@@ -81,6 +82,8 @@ class ConvTranspose(_Grouped):
         super().__post_init__()
         if self.output_padding is not None:
             checks.sizes(self, "output_padding", least=0)
+            checks.same_rank(self, "kernel_size", "strides", "output_padding")
+            checks.below(self, "output_padding", "strides")
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
         x = scope.floating(x)

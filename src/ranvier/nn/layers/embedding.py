@@ -7,7 +7,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional, initializers
 from ranvier.nn.functional.shapes import require_axes
 from ranvier.nn.layer import Layer
-from ranvier.nn.scope import Initializer, Scope
+from ranvier.nn.scope import Initializer, Scope, one_tensor
 
 _SMALL = initializers.normal(0.02)
 
@@ -37,7 +37,7 @@ class Embedding(Layer):
 
     def apply(self, scope: Scope, ids: Tensor) -> Tensor:
         kernel = scope.param("kernel", (self.count, self.width), self.kernel_initializer)
-        return functional.embedding(ids, kernel)
+        return functional.embedding(one_tensor(ids), kernel)
 
 
 class PositionEmbedding(Layer):

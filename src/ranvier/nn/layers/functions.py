@@ -47,7 +47,10 @@ class Lambda(Layer):
     def apply(self, scope: Scope, *inputs: Any) -> Any:
         if len(inputs) == 1 and scopes.takes_logits(self.fn):
             return scope.activate(self.fn, *inputs)
-        return self.fn(*inputs)
+        output = self.fn(*inputs)
+        if output is None and all(x is not None for x in inputs):
+            raise DTypeError("The function gave None. It must return the layer's output.")
+        return output
 
 
 class Cond(Layer):

@@ -17,7 +17,9 @@ class _Pool(Layer):
 
     def __post_init__(self) -> None:
         checks.sizes(self, "size", *([] if self.strides is None else ["strides"]))
-        checks.padding(self, ("valid", "same", "causal"))
+        checks.padding(self)
+        checks.same_rank(self, "size", "strides", "padding")
+        checks.below(self, "padding", "size")  # Or some windows would hold only padding.
 
 
 class MaxPool(_Pool):

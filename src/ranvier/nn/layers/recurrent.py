@@ -150,7 +150,8 @@ class ConvLSTM(_Forgetting):
         super().__post_init__()
         checks.counts(self, "filters")
         checks.sizes(self, "kernel_size", "strides", "dilation")
-        checks.padding(self, ("valid", "same", "causal"))
+        checks.padding(self)
+        checks.same_rank(self, "kernel_size", "strides", "dilation", "padding")
 
     def _run(self, scope: Scope, x: Tensor, **options: Any) -> tuple[Tensor, State]:
         window = per_axis(self.kernel_size, frame_rank(x), "kernel size")

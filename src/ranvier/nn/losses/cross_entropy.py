@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ranvier import ops
+from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, ShapeError, index_out_of_range
 from ranvier.core.tensor import Tensor
 from ranvier.nn.activations import log_softmax
@@ -32,7 +33,7 @@ def binary_cross_entropy(
     >>> nn.losses.binary_cross_entropy([1], [-40.0], from_logits=True).item()
     40.0
     """
-    labels, pred = binary_paired(y_true, y_pred)
+    labels, pred = binary_paired(y_true, y_pred, sample_weight)
     true = _smoothed(labels, label_smoothing, 2)
     if from_logits:
         # softplus(x) - x * y, with the large parts cancelled before they are rounded.
@@ -103,7 +104,7 @@ def kl_divergence(
 
 
 def _smoothed(labels: Tensor, smoothing: float, classes: int) -> Tensor:
-    if not 0 <= smoothing <= 1:
+    if not 0 <= finite("label_smoothing", smoothing) <= 1:
         raise ArgumentError(f"label_smoothing must be from 0 to 1, but got {smoothing!r}.")
     return labels * (1 - smoothing) + smoothing / classes if smoothing else labels
 

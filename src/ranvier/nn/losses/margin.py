@@ -19,7 +19,9 @@ def hinge(
     >>> nn.losses.hinge([1, 0], [0.25, -2.0], "none").tolist()
     [0.75, 0.0]
     """
-    return reduce_outputs(relu(1 - _agreement(y_true, y_pred)), reduction, sample_weight)
+    return reduce_outputs(
+        relu(1 - _agreement(y_true, y_pred, sample_weight)), reduction, sample_weight
+    )
 
 
 def soft_margin(
@@ -30,7 +32,9 @@ def soft_margin(
     >>> nn.losses.soft_margin([-1], [100.0]).item()
     100.0
     """
-    return reduce_outputs(softplus(-_agreement(y_true, y_pred)), reduction, sample_weight)
+    return reduce_outputs(
+        softplus(-_agreement(y_true, y_pred, sample_weight)), reduction, sample_weight
+    )
 
 
 def categorical_hinge(
@@ -68,7 +72,7 @@ def margin_ranking(
     [0.0, 2.0]
     """
     first, second = _two_scores(y_pred)
-    terms = relu(margin - _agreement(y_true, first - second))
+    terms = relu(margin - _agreement(y_true, first - second, sample_weight))
     return reduce_outputs(terms, reduction, sample_weight)
 
 
@@ -89,6 +93,6 @@ def _two_scores(y_pred: Any) -> tuple[Tensor, Tensor]:
     )
 
 
-def _agreement(y_true: Any, y_pred: Any) -> Tensor:
-    true, pred = paired(y_true, y_pred)
+def _agreement(y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
+    true, pred = paired(y_true, y_pred, sample_weight)
     return ops.where(true == 0, -1, true) * pred

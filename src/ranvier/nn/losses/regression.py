@@ -3,6 +3,7 @@
 from typing import Any
 
 from ranvier import ops
+from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError
 from ranvier.core.tensor import Tensor
 from ranvier.nn.losses.reduction import EPSILON, Reduction, reduce_examples, reduce_outputs
@@ -21,7 +22,7 @@ def mean_squared_error(
     >>> nn.losses.mean_squared_error([1, 2, 4], [[1.0], [2.0], [4.0]]).item()
     0.0
     """
-    error = _error(y_true, y_pred)
+    error = _error(y_true, y_pred, sample_weight)
     return reduce_outputs(error * error, reduction, sample_weight)
 
 
@@ -33,7 +34,7 @@ def mean_absolute_error(
     >>> nn.losses.mean_absolute_error([1.0, 2.0], [2.0, 0.0]).item()
     1.5
     """
-    error = _error(y_true, y_pred)
+    error = _error(y_true, y_pred, sample_weight)
     return reduce_outputs(error * ops.sign(error), reduction, sample_weight)
 
 
@@ -50,9 +51,9 @@ def huber(
     >>> nn.losses.huber([0.0, 0.0], [0.5, 3.0], "none").tolist()
     [0.125, 2.5]
     """
-    if not delta > 0:
+    if finite("huber's delta", delta) <= 0:
         raise ArgumentError(f"huber's delta must be above 0, but got {delta!r}.")
-    error = _error(y_true, y_pred)
+    error = _error(y_true, y_pred, sample_weight)
     held = ops.clip(error, -delta, delta)
     return reduce_outputs(held * (error - held * 0.5), reduction, sample_weight)
 
@@ -65,7 +66,7 @@ def log_cosh(
     >>> round(nn.losses.log_cosh([0.0], [1000.0]).item(), 2)
     999.31
     """
-    error = _error(y_true, y_pred)
+    error = _error(y_true, y_pred, sample_weight)
     size = ops.abs(error)
     small = size < 1
     # cosh(x) - 1 is t * t / (2 * (t + 1)) for t = expm1(x), in which nothing cancels.
@@ -83,7 +84,7 @@ def poisson(
     >>> nn.losses.poisson([0], [2.0]).item()
     2.0
     """
-    true, pred = paired(y_true, y_pred)
+    true, pred = paired(y_true, y_pred, sample_weight)
     return reduce_outputs(pred - true * ops.log(pred + EPSILON), reduction, sample_weight)
 
 
@@ -101,12 +102,12 @@ def cosine_similarity(
     true = ops.asarray(y_true)
     if true.ndim == pred.ndim == 1:  # One pair of vectors, not a batch of numbers.
         return cosine_similarity(true[None], pred[None], reduction, sample_weight=sample_weight)
-    true, pred = paired(true, pred)
+    true, pred = paired(true, pred, sample_weight)
     return reduce_examples(-ops.sum(_unit(true) * _unit(pred), axis=-1), reduction, sample_weight)
 
 
-def _error(y_true: Any, y_pred: Any) -> Tensor:
-    true, pred = paired(y_true, y_pred)
+def _error(y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
+    true, pred = paired(y_true, y_pred, sample_weight)
     return pred - true
 
 

@@ -1,12 +1,13 @@
 """Metrics from the four counts of a yes-or-no decision, taken for each class against the rest."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ranvier import ops
 from ranvier.core import dtypes
+from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, unknown_name
+from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn.metrics.correctness import is_binary
@@ -37,8 +38,7 @@ _RATES: dict[str, Callable[[_Counts], Tensor]] = {
 NAMES = (*_RATES, *_Counts._fields)
 
 
-@dataclass(frozen=True)
-class Confusion(Metric):
+class Confusion(Metric, Frozen):
     wants_probabilities = True
 
     name: str
@@ -47,6 +47,7 @@ class Confusion(Metric):
     multilabel: bool = False
 
     def __post_init__(self) -> None:
+        finite("threshold", self.threshold)
         if self.average not in _AVERAGES:
             raise unknown_name("average", self.average, _AVERAGES)
         object.__setattr__(self, "mode", "min" if self.name.startswith("false") else "max")

@@ -1,12 +1,14 @@
 """How often a classifier is right."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ranvier import ops
 from ranvier.core import dtypes
+from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError
+from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
+from ranvier.nn.checks import is_integer
 from ranvier.nn.metrics.metric import WeightedMean, weighted_sums
 from ranvier.nn.targets import binary_paired, class_indices, class_scores, one_hot
 
@@ -17,14 +19,16 @@ def is_binary(y_pred: Any, multilabel: bool) -> bool:
     return multilabel or len(shape) < 2 or shape[-1] == 1
 
 
-@dataclass(frozen=True)
-class Accuracy(WeightedMean):
+class Accuracy(WeightedMean, Frozen):
     name = "accuracy"
     mode = "max"
     wants_probabilities = True
 
     threshold: float = 0.5
     multilabel: bool = False
+
+    def __post_init__(self) -> None:
+        finite("threshold", self.threshold)
 
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
         if is_binary(y_pred, self.multilabel):
@@ -36,15 +40,14 @@ class Accuracy(WeightedMean):
         return weighted_sums(right, sample_weight)
 
 
-@dataclass(frozen=True)
-class TopK(WeightedMean):
+class TopK(WeightedMean, Frozen):
     name = "top_k_categorical_accuracy"
     mode = "max"
 
     k: int = 5
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.k, int) and self.k >= 1):
+        if not (is_integer(self.k) and self.k >= 1):
             raise ArgumentError(f"k must be an integer of at least 1, but got {self.k!r}.")
 
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:

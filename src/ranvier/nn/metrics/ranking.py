@@ -5,14 +5,15 @@ the first scores themselves, and a histogram of all. The result is exact while t
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError
+from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
+from ranvier.nn.checks import is_integer
 from ranvier.nn.metrics.correctness import is_binary
 from ranvier.nn.metrics.metric import Metric, as_rows, by_column, mean_or_nan
 from ranvier.nn.targets import binary_paired, class_indices, class_scores, one_hot, ratio
@@ -56,8 +57,7 @@ _AREAS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
 NAMES = tuple(_AREAS)
 
 
-@dataclass(frozen=True)
-class Ranking(Metric):
+class Ranking(Metric, Frozen):
     mode = "max"
     wants_probabilities = True
 
@@ -67,7 +67,7 @@ class Ranking(Metric):
 
     def __post_init__(self) -> None:
         if not (
-            self.exact_up_to is None or (isinstance(self.exact_up_to, int) and self.exact_up_to > 0)
+            self.exact_up_to is None or (is_integer(self.exact_up_to) and self.exact_up_to > 0)
         ):
             raise ArgumentError(f"exact_up_to is a number of examples, not {self.exact_up_to!r}.")
 

@@ -23,6 +23,12 @@ _RUNNING: dict[Callable[..., Any], Any] = {
 }
 _BY_NAME = LOSSES | {function.__name__: function for function in _RUNNING}
 _PROBABILITY_LOSSES = ("binary_cross_entropy", "categorical_cross_entropy", "kl_divergence")
+# What a loss tells of the outputs: each is a yes or no, and a margin's scores part at 0.
+_IMPLIED: dict[str | None, dict[str, Any]] = {
+    "binary_cross_entropy": {"multilabel": True},
+    "hinge": {"multilabel": True, "threshold": 0.0},
+    "soft_margin": {"multilabel": True, "threshold": 0.0},
+}
 
 
 def get(
@@ -31,7 +37,8 @@ def get(
     """The `Metric` for a name, a function, a `functools.partial` with options, or a loss.
 
     Built-in metrics give the figure of all batches together. Any other function is averaged by
-    example. If the model's `loss` is binary cross-entropy, `multilabel` is true by default.
+    example. If the model's `loss` is binary cross-entropy, `multilabel` is true by default. So it
+    is for hinge and soft margin, which also make the default `threshold` 0.
 
     >>> metric = nn.metrics.get("precision")
     >>> state = metric.update(metric.init(), [1], [0.9])
@@ -67,7 +74,7 @@ def _with_options(running: Any, options: dict[str, Any], loss: Any) -> Metric:
             f"The metric {running.name} has no option {min(unknown)!r}. "
             f"Its options are: {', '.join(sorted(known)) or 'none'}."
         )
-    if "multilabel" in known and loss is not None and built_in_name(loss) == "binary_cross_entropy":
-        options = {"multilabel": True} | options
+    implied = {} if loss is None else _IMPLIED.get(built_in_name(loss), {})
+    options = {name: value for name, value in implied.items() if name in known} | options
     configured: Metric = dataclasses.replace(running, **options)
     return configured
