@@ -4,10 +4,11 @@ from typing import Any
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
+from ranvier.core.arguments import finite
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
-from ranvier.optim.settings import constant, factory, fraction
+from ranvier.optim.settings import factory, fraction
 from ranvier.optim.transform import Context, Scalar, Transform, map_leaves, new_count, scaled
 
 
@@ -183,7 +184,7 @@ def scale_by_yogi(
     >>> [round(x, 3) for x in updates.tolist()]
     [1.0, -1.0]
     """
-    start = constant("initial_accumulator_value", initial_accumulator_value, least=0)
+    start = finite("initial_accumulator_value", initial_accumulator_value, least=0)
     return ScaleByYogi(*_checked(b1, b2, eps, eps_root), False, start)
 
 
@@ -206,7 +207,7 @@ def scale_by_radam(
     >>> [round(x, 3) for x in updates.tolist()]
     [3.0, -4.0]
     """
-    least = constant("threshold", threshold)
+    least = finite("threshold", threshold)
     return ScaleByRadam(*_checked(b1, b2, eps, eps_root), bool(nesterov), least)
 
 
@@ -216,6 +217,6 @@ def _checked(
     return (
         fraction("b1", b1),
         fraction("b2", b2),
-        constant("eps", eps, least=0),
-        constant("eps_root", eps_root, least=0),
+        finite("eps", eps, least=0),
+        finite("eps_root", eps_root, least=0),
     )

@@ -4,10 +4,11 @@ from typing import Any
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
+from ranvier.core.arguments import finite
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
-from ranvier.optim.settings import constant, factory, fraction
+from ranvier.optim.settings import factory, fraction
 from ranvier.optim.transform import Context, Transform, map_leaves, scaled
 
 
@@ -56,7 +57,7 @@ def trace(decay: float, nesterov: bool = False, accumulator_dtype: Any = None) -
     [4.5, -6.0]
     """
     kept = moments.storage_dtype("accumulator_dtype", accumulator_dtype)
-    return Trace(constant("decay", decay, least=0), bool(nesterov), kept)
+    return Trace(finite("decay", decay, least=0), bool(nesterov), kept)
 
 
 @factory

@@ -4,9 +4,10 @@ from dataclasses import field
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
+from ranvier.core.arguments import finite
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim.settings import TUNABLE, Number, constant, factory, number, run_time
+from ranvier.optim.settings import TUNABLE, Number, factory, number, run_time
 from ranvier.optim.transform import Context, Scalar, Transform, map_leaves, scaled
 
 
@@ -112,9 +113,9 @@ def scale_by_trust_ratio(
     [0.849, -1.131]
     """
     return ScaleByTrustRatio(
-        constant("min_norm", min_norm, least=0),
-        constant("trust_coefficient", trust_coefficient),
-        constant("eps", eps, least=0),
+        finite("min_norm", min_norm, least=0),
+        finite("trust_coefficient", trust_coefficient),
+        finite("eps", eps, least=0),
     )
 
 

@@ -2,10 +2,11 @@
 
 from ranvier import ops
 from ranvier.core import tree
+from ranvier.core.arguments import finite
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
-from ranvier.optim.settings import constant, factory, fraction
+from ranvier.optim.settings import factory, fraction
 from ranvier.optim.transform import Context, Transform, map_leaves, scaled
 
 
@@ -116,8 +117,8 @@ def scale_by_rss(initial_accumulator_value: float = 0.1, eps: float = 1e-7) -> T
     >>> [round(x, 3) for x in updates.tolist()]
     [0.6, -0.707]
     """
-    start = constant("initial_accumulator_value", initial_accumulator_value, least=0)
-    return ScaleByRss(start, constant("eps", eps, least=0))
+    start = finite("initial_accumulator_value", initial_accumulator_value, least=0)
+    return ScaleByRss(start, finite("eps", eps, least=0))
 
 
 def _scale_by_rms(
@@ -125,8 +126,8 @@ def _scale_by_rms(
 ) -> Transform:
     return ScaleByRms(
         fraction("decay", decay),
-        constant("eps", eps, least=0),
-        constant("initial_scale", start, least=0),
+        finite("eps", eps, least=0),
+        finite("initial_scale", start, least=0),
         bool(eps_in_sqrt),
         bool(corrected),
         centered,

@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 from ranvier import ops
 from ranvier.core import dtypes
+from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, ShapeError, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.optim.settings import (
     TUNABLE,
     Number,
     Settings,
-    constant,
     factory,
     number,
     positive,
@@ -167,7 +167,7 @@ def polynomial_schedule(
     return Polynomial(
         number("init_value", init_value),
         number("end_value", end_value),
-        constant("power", power, least=0),
+        finite("power", power, least=0),
         number("transition_steps", transition_steps, least=0),
         number("transition_begin", transition_begin, least=0),
     )
@@ -222,7 +222,7 @@ def cosine_decay_schedule(
     """
     start = number("init_value", init_value)
     steps = positive("decay_steps", decay_steps)
-    power = constant("exponent", exponent, least=0)
+    power = finite("exponent", exponent, least=0)
     return Cosine(start, start * number("alpha", alpha), steps, power)
 
 
@@ -238,7 +238,7 @@ def join_schedules(schedules: Sequence[ScheduleLike], boundaries: Sequence[int])
             f"{len(schedules)} schedules need a boundary between each two, but got "
             f"{len(boundaries)} boundaries."
         )
-    limits = tuple(constant("A boundary", boundary, least=0) for boundary in boundaries)
+    limits = tuple(finite("A boundary", boundary, least=0) for boundary in boundaries)
     if list(limits) != sorted(limits):
         raise ArgumentError(f"Boundaries must not go down, but got {list(boundaries)}.")
     return Joined(tuple(as_schedule("A schedule", part) for part in schedules), limits)
@@ -293,5 +293,5 @@ def _corners(
 ) -> tuple[list[int], list[Number]]:
     values = [number("init_value", init_value)]
     for _, scale in scales:
-        values.append(values[-1] * constant("A scale", scale, least=0))
+        values.append(values[-1] * finite("A scale", scale, least=0))
     return [boundary for boundary, _ in scales], values

@@ -12,13 +12,15 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, ParamSpec, Self, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, ParamSpec, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
+from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, DTypeError
+from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer
 
@@ -30,30 +32,8 @@ _P = ParamSpec("_P")
 _S = TypeVar("_S", bound="Settings")
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-class Settings:
-    """Each subclass is a frozen dataclass that compares by its fields.
-
-    The methods are written once here: generating them for every class would slow `import`.
-    """
-
-    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
-
-    def __init_subclass__(cls) -> None:
-        cls.__doc__ = cls.__doc__ or cls.__name__  # Or `dataclass` works out a signature for it.
-        dataclasses.dataclass(init=False, repr=False, eq=False)(cls)
-
-    def __init__(self, *values: Any) -> None:
-        vars(self).update(zip(self.__dataclass_fields__, values, strict=True))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise dataclasses.FrozenInstanceError(f"Cannot set {name!r}: make a new optimizer instead.")
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Settings) and other._key() == self._key()
-
-    def __hash__(self) -> int:
-        return hash(self._key())
+class Settings(Frozen):
+    """A transform or schedule: a value that knows the call that made it."""
 
     def structure(self) -> Self:
         """A hashable copy without the run-time numbers, equal wherever the update graphs are."""
@@ -70,9 +50,6 @@ class Settings:
 
     def __repr__(self) -> str:
         return _text(self.describe())
-
-    def _key(self) -> tuple[Any, ...]:
-        return type(self), *(vars(self)[name] for name in self.__dataclass_fields__)
 
     def _made_by(self, maker: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         """Note the public function or class, and the arguments, that `describe` is to give."""
@@ -128,25 +105,11 @@ def run_time(value: Number) -> Tensor:
     )
 
 
-def constant(name: str, value: Any, least: float = -math.inf, below: float = math.inf) -> float:
-    """`value` as a finite float, from `least` and below `below`."""
-    is_scalar = isinstance(value, Tensor | np.ndarray) and value.shape == ()
-    if not (is_scalar or isinstance(value, numbers.Real)):
-        raise DTypeError(f"{name} must be a number, but got {value!r}.")
-    result = float(value)
-    if not (math.isfinite(result) and least <= result < below):
-        limits = ["finite"]
-        limits += [f"at least {least:g}"] if math.isfinite(least) else []
-        limits += [f"below {below:g}"] if math.isfinite(below) else []
-        raise ArgumentError(f"{name} must be {' and '.join(limits)}, but got {result!r}.")
-    return result
-
-
 def number(name: str, value: Any, least: float = -math.inf) -> Number:
-    """As `constant`, for a tunable field. A traced scalar is kept, for `vmap` and `grad`."""
+    """As `finite`, for a tunable field. A traced scalar is kept, for `vmap` and `grad`."""
     if isinstance(value, Tracer) and value.shape == ():
         return run_time(value)
-    return constant(name, value, least)
+    return finite(name, value, least)
 
 
 def positive(name: str, value: Any) -> Number:
@@ -159,7 +122,7 @@ def positive(name: str, value: Any) -> Number:
 
 def fraction(name: str, value: Any) -> float:
     """A decay rate: from 0, and below 1."""
-    return constant(name, value, least=0, below=1)
+    return finite(name, value, least=0, below=1)
 
 
 def whole(name: str, value: Any, least: int) -> int:

@@ -1,5 +1,6 @@
 """Schedules that rise before they fall."""
 
+from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError
 from ranvier.optim.schedules import (
     Cosine,
@@ -9,7 +10,7 @@ from ranvier.optim.schedules import (
     join_schedules,
     linear_schedule,
 )
-from ranvier.optim.settings import Number, constant, factory, number, positive
+from ranvier.optim.settings import Number, factory, number, positive
 
 
 @factory
@@ -43,7 +44,7 @@ def warmup_cosine_decay_schedule(
         number("peak_value", peak_value),
         number("end_value", end_value),
         positive("decay_steps includes the warm-up, so decay_steps - warmup_steps", steps),
-        constant("exponent", exponent, least=0),
+        finite("exponent", exponent, least=0),
     )
     return _after_warmup(init_value, peak_value, warmup_steps, decay)
 
@@ -125,7 +126,7 @@ def _divisors(div_factor: float, final_div_factor: float) -> tuple[float, float]
 
 def _boundaries(transition_steps: int, **shares: float) -> list[int]:
     steps = float(positive("transition_steps", transition_steps))
-    marks = [0.0, *(constant(name, share) for name, share in shares.items()), 1.0]
+    marks = [0.0, *(finite(name, share) for name, share in shares.items()), 1.0]
     if marks != sorted(marks):
         raise ArgumentError(f"Shares of the steps must rise from 0 to 1, but got {shares}.")
     return [int(mark * steps) for mark in marks[1:]]
