@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -92,11 +93,11 @@ class Scope:
         if activation is None:
             return x
         function = activations.get(activation)
-        if not takes_logits(function):
+        kind = head_kind(function)
+        if kind is None:
             return function(x)
         logits = to_floating(x, self._run.dtype)  # Half types are too coarse for probabilities.
         output = function(logits)
-        kind = "softmax" if function is activations.softmax else "sigmoid"
         self._run.remember(output, Logits(kind, logits))
         return output
 
@@ -125,9 +126,14 @@ class Scope:
         return self.cast_floats(value)  # type: ignore[no-any-return]
 
 
-def takes_logits(function: object) -> bool:
-    """Whether `function` is the softmax or the sigmoid."""
-    return any(function is f for f in (activations.softmax, activations.sigmoid, ops.sigmoid))
+def head_kind(function: object) -> str | None:
+    """`"sigmoid"` or `"softmax"` if `function` is that, along the last axis."""
+    if isinstance(function, functools.partial):
+        is_plain = not function.args and function.keywords in ({}, {"axis": -1})
+        return head_kind(function.func) if is_plain else None
+    if function is activations.softmax:
+        return "softmax"
+    return "sigmoid" if function is activations.sigmoid or function is ops.sigmoid else None
 
 
 def digest_of(place: str) -> NDArray[np.uint32]:

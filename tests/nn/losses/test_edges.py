@@ -242,3 +242,18 @@ def test_a_missing_target_of_weight_zero_leaves_the_gradient_as_if_it_were_not_t
 def test_an_option_that_is_no_number_is_named(function, options):
     with pytest.raises(rv.Error, match=next(iter(options))):
         function([1], [0.5], **options)
+
+
+@pytest.mark.parametrize(
+    ("head", "loss"),
+    [
+        (partial(activations.softmax, axis=-1), "categorical_cross_entropy"),
+        (partial(activations.sigmoid), "binary_cross_entropy"),
+    ],
+)
+def test_a_head_given_as_a_partial_does_not_saturate(head, loss):
+    model, x = rv.nn.Input("x") >> rv.nn.Activation(head), np.array([[-40, 0]], "f")
+    batches = [(x, np.array([[1, 0]]))]
+    state = rv.train.evaluator(model, loss).run(batches, model.init(x), progress=False)
+    expected = losses.get(loss)(*batches[0][::-1], from_logits=True).item()
+    assert state.history[0]["loss"] == pytest.approx(expected) and expected > 20

@@ -45,7 +45,7 @@ class Lambda(Layer):
         checks.function(self, "fn")
 
     def apply(self, scope: Scope, *inputs: Any) -> Any:
-        if len(inputs) == 1 and scopes.takes_logits(self.fn):
+        if len(inputs) == 1 and scopes.head_kind(self.fn):
             return scope.activate(self.fn, *inputs)
         output = self.fn(*inputs)
         if output is None and all(x is not None for x in inputs):
