@@ -1,5 +1,6 @@
 """The `python -m benchmarks` command."""
 
+import compileall
 import json
 import sys
 from dataclasses import asdict
@@ -9,6 +10,8 @@ from typing import Annotated
 
 from cyclopts import App, Parameter, validators
 
+import benchmarks
+import ranvier as rv
 from benchmarks.results import Row, format_rows, with_ratios
 from benchmarks.tasks import OPTIONAL_CONTENDERS, Task, TaskError, all_tasks, run_task
 from benchmarks.worker import Figures
@@ -58,6 +61,9 @@ def main(
         tasks = select(names, _listed(sizes), _listed(contenders), torch_compile)
     except ValueError as error:
         sys.exit(str(error))
+    # Installing a peer compiled its bytecode. An editable Ranvier must start on equal terms.
+    for package in (rv, benchmarks):
+        compileall.compile_dir(package.__path__[0], quiet=1)
     system = describe_system(("optax", "torch", "keras"))
     print(system, flush=True)
     rows: list[Row] = []

@@ -353,6 +353,12 @@ def assert_matches_numpy(equation, operands, results):
         info = rv.finfo(actual.dtype)
         wide = np.complex128 if dtypes.is_complex(actual.dtype) else np.float64
         actual, expected = actual.astype(wide), expected.astype(wide)
+        if name == "dot" and not is_complex:
+            # In the operands' own precision, BLAS can be further from the true sum than `native`.
+            precise = np.longdouble if operands[0].dtype == np.float64 else np.float64
+            (expected,) = NumpyBackend().run(
+                primitive, [x.astype(precise) for x in operands], params, ""
+            )
         scale = np.abs(expected)
         if is_sum:  # The error of a sum goes with the sizes of its terms.
             sizes = [x if x.dtype == np.int64 else np.abs(x.astype(wide)) for x in operands]
@@ -361,6 +367,8 @@ def assert_matches_numpy(equation, operands, results):
             np.abs(actual - expected)
             <= (32 if is_sum else 8) * info.eps * scale + 4 * info.smallest_normal
         )
+        if name == "conv_image_grad" and not np.isfinite(operands[1].astype(wide)).all():
+            close |= np.isnan(actual)  # Which pixels such a kernel spoils is unspecified.
         overflows = ~(scale < info.max / 2) & (is_sum or is_complex)
         good = close | (actual == expected) | (np.isnan(actual) & np.isnan(expected)) | overflows
         assert good.all(), f"{name}: {actual[~good][:4]} against {expected[~good][:4]}"

@@ -127,7 +127,11 @@ class Conv(_Convolution):
 
 
 class ConvImageGrad(_Convolution):
-    """The image, from the output and the kernel: a transposed convolution."""
+    """The image, from the output and the kernel: a transposed convolution.
+
+    A backend may pad the output with zeros, so a kernel entry that is not finite may give NaN
+    even in pixels that it does not reach.
+    """
 
     def infer(self, output: Spec, kernel: Spec, *, geometry: Geometry) -> Spec:
         _require_one_dtype(self.name, output, kernel)
