@@ -94,3 +94,18 @@ def test_a_callback_may_compute_with_tensors():
 
     call = rv.jit(lambda x: rv.debug.callback(double, x, returns=rv.Spec(x.shape, x.dtype)))
     assert call(TABLE).tolist() == [2, 4, 14]
+
+
+def test_a_convolutions_gradients_have_the_same_bits_inside_a_loop():
+    generator = np.random.default_rng(0)
+    image = generator.standard_normal((8, 20, 20, 8), dtype=np.float32)
+    kernel = generator.standard_normal((3, 3, 8, 16), dtype=np.float32)
+    gradients = rv.grad(lambda pair: rv.sum(rv.conv(*pair) ** 2))
+    in_loop = rv.jit(
+        lambda pair, n: rv.while_loop(
+            lambda state: state[0] < n, lambda state: (state[0] + 1, gradients(state[1])), (0, pair)
+        )[1]
+    )
+    outside = rv.jit(gradients)((image, kernel))
+    for got, expected in zip(in_loop((image, kernel), 1), outside, strict=True):
+        np.testing.assert_array_equal(got, expected)

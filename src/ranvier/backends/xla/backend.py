@@ -21,8 +21,8 @@ from ranvier.core.spec import Spec
 class XlaBackend(Backend):
     """Runs graphs on this process's JAX devices.
 
-    A buffer is a `jax.Array`, except that a scalar may stay a NumPy array: it is then sent with
-    the call that uses it, and constants of different values share one program.
+    A buffer is a `jax.Array`, except that a scalar constant stays a NumPy array: it is sent with
+    the call that uses it, so that constants of different values share one program.
     """
 
     on_host = False
@@ -44,11 +44,8 @@ class XlaBackend(Backend):
 
     def put(self, array: NDArray[Any], device: str) -> Any:
         # On the CPU, JAX takes over the memory of an aligned array instead of copying it.
-        private = array.copy()
-        if not array.ndim:
-            return private
         with jax.enable_x64(True):
-            return jax.device_put(private, self._sharding(device))
+            return jax.device_put(array.copy(), self._sharding(device))
 
     def get(self, buffer: Any) -> NDArray[Any]:
         try:

@@ -8,6 +8,7 @@ from jax.sharding import Sharding
 
 from ranvier.backends.xla import disk_cache
 from ranvier.backends.xla.lowering import Lowering
+from ranvier.backends.xla.options import compiler_options
 from ranvier.backends.xla.rule import Array
 from ranvier.core import tracing
 from ranvier.core.backend import Executable
@@ -15,13 +16,6 @@ from ranvier.core.errors import AllocationError, BackendError, Error
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-
-_OPTIONS: dict[str, str | bool] = {
-    # Otherwise XLA skips the rounding between two operations on a half type.
-    "xla_allow_excess_precision": False,
-    # Otherwise a training loop copies its weights at every step, before it updates them.
-    "xla_cpu_copy_insertion_use_region_analysis": True,
-}
 
 
 class Program:
@@ -58,7 +52,7 @@ class Program:
                 for spec, where in inputs or [(spec, sharding) for spec in graph.input_specs]
             ]
             lowered = jax.jit(ranvier_graph, out_shardings=sharding).lower(*types)
-            self.compiled = lowered.compile(_OPTIONS)
+            self.compiled = lowered.compile(compiler_options(graph))
 
     def __call__(self, buffers: Sequence[Any]) -> list[Array]:
         try:
