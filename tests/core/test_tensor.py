@@ -262,3 +262,21 @@ def test_methods_agree_with_numpys(name):
 
 def test_divmod_takes_a_tensor_on_either_side():
     assert [part.item() for part in divmod(-7, rv.asarray(2))] == [-4, 1]
+
+
+@pytest.mark.parametrize(
+    "lists", [[0.1], [[0.1, 2], [3.5, True]], [[[1e39], [-0.0]], [[np.nan], [1e-50]]], [[], []]]
+)
+@pytest.mark.parametrize("dtype", [None, rv.float64, rv.bfloat16])
+def test_lists_of_floats_read_as_in_numpy(lists, dtype):
+    with np.errstate(over="ignore"):
+        expected = np.array(lists, np.float32 if dtype is None else dtype)
+    found = np.asarray(rv.asarray(lists, dtype=dtype))
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    assert found.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("lists", [[1.0, None], [1.0, "2"], [[1.0], [2.0, 3.0]], [1.0, [2.0]]])
+def test_lists_that_only_start_with_floats_are_refused(lists):
+    with pytest.raises(rv.Error):
+        rv.asarray(lists, dtype=rv.float32)

@@ -1,7 +1,9 @@
 """Turning Python and NumPy data into tensors."""
 
 import functools
+import itertools
 import numbers
+import struct
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -19,6 +21,7 @@ TensorLike: TypeAlias = Tensor | NDArray[Any] | np.generic | Scalar | Sequence[A
 
 _SCALAR_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex}
 _DOUBLES = (dtypes.float64, dtypes.complex128)
+_DEEPEST_LISTS = 8
 
 
 def scalar_type(value: object) -> type | None:
@@ -46,11 +49,38 @@ def to_tensor(value: object, dtype: DType | None = None) -> Tensor:
         value = primitives.filled(value.item(), Spec((), value.dtype))
     if isinstance(value, Tensor):
         tensor = value
+    elif (floats := _listed_floats(value, dtype)) is not None:
+        tensor = from_array(floats)
     elif isinstance(value, list | tuple) and _holds_tensors(value):
         tensor = _assembled(value, dtype)
     else:
         tensor = from_array(host_array(value, dtype))
     return tensor if dtype is None else _converted(tensor, dtype)
+
+
+def _listed_floats(value: object, dtype: DType | None) -> NDArray[Any] | None:
+    """Evenly nested lists of Python floats, the usual kind, read faster than NumPy reads them."""
+    if dtype is not None and not dtypes.is_floating(dtype):
+        return None
+    shape: list[int] = []
+    rows: list[Any] = [value]
+    while True:
+        if set(map(type, rows)) != {list} or len(set(map(len, rows))) > 1 or not rows[0]:
+            return None
+        shape.append(len(rows[0]))
+        if type(rows[0][0]) is not list or len(shape) == _DEEPEST_LISTS:
+            break
+        rows = list(itertools.chain.from_iterable(rows))
+    try:
+        # The quickest check of every element: anything but Python's real numbers spoils the sum.
+        if type(rows[0][0]) is not float or set(map(type, map(sum, rows))) != {float}:
+            return None
+        packed = b"".join(itertools.starmap(struct.Struct(f"{shape[-1]}d").pack, rows))
+    except (TypeError, OverflowError, struct.error):
+        return None
+    doubles = np.ndarray(shape, dtypes.float64, packed)
+    with np.errstate(over="ignore"):
+        return doubles.astype(dtypes.float32 if dtype is None else dtype)
 
 
 def _converted(x: Tensor, dtype: DType) -> Tensor:
