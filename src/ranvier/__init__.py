@@ -1,7 +1,6 @@
 """Ranvier: tensors, automatic differentiation and neural networks."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ranvier import ops, transforms
 from ranvier.core import tree
@@ -10,6 +9,7 @@ from ranvier.core.compilation import compile_stats
 from ranvier.core.devices import set_backend, use_backend
 from ranvier.core.errors import Error
 from ranvier.core.graph import Graph
+from ranvier.core.lazy import on_first_use
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.ops import *
@@ -64,17 +64,17 @@ _NUMPY_NAMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    """Import the upper layers and the extensions on first use, to keep `import ranvier` quick."""
-    if name in ("bench", "data", "export", "nn", "optim", "train"):
-        return importlib.import_module(f"ranvier.{name}")
-    if name in ("fft", "linalg"):
-        return importlib.import_module(f"ranvier.ops.{name}")
-    if name in ("load", "save"):
-        return getattr(importlib.import_module("ranvier.storage"), name)
-    advice = f". Use rv.{_NUMPY_NAMES[name]} in its place." if name in _NUMPY_NAMES else ""
-    raise AttributeError(f"module 'ranvier' has no attribute {name!r}{advice}")
+def _advice(name: str) -> str:
+    return f". Use rv.{_NUMPY_NAMES[name]} in its place." if name in _NUMPY_NAMES else ""
 
 
-def __dir__() -> list[str]:
-    return sorted({*__all__, *[name for name in globals() if name.startswith("__")]})
+_LAZY = {
+    **{name: name for name in ("bench", "data", "export", "nn", "optim", "train")},
+    "fft": "ops.fft",
+    "linalg": "ops.linalg",
+    "load": "storage",
+    "save": "storage",
+}
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+    __getattr__, __dir__ = on_first_use(globals(), _LAZY, _advice)

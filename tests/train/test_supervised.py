@@ -234,7 +234,7 @@ def test_loss_weights_scale_the_gradients(backend):
     [
         ({"c": "huber"}, None, None, "Unknown output 'c'"),
         ({"a": "huber"}, {"b": 1}, None, "output with a loss 'b'"),
-        (LOSSES, {"a": -1}, None, "not negative"),
+        (LOSSES, {"a": -1}, None, "at least 0"),
         (LOSSES, None, {"a": np.zeros(2)}, r"key 'b'.* have \['a'\]"),
         (LOSSES, None, np.zeros(2), "are no dict"),
     ],

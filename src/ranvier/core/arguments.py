@@ -1,7 +1,10 @@
-"""Checks of the plain numbers that users give as options."""
+"""Checks of the plain numbers and functions that users give as options."""
 
+import inspect
 import math
 import numbers
+import operator
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -22,3 +25,32 @@ def finite(name: str, value: Any, least: float = -math.inf, below: float = math.
         limits += [f"below {below:g}"] if math.isfinite(below) else []
         raise ArgumentError(f"{name} must be {' and '.join(limits)}, but got {result!r}.")
     return result
+
+
+def whole_number(name: str, value: Any, least: int | None = None) -> int:
+    """`value` as an int of at least `least`."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        shown = repr(value) if isinstance(value, str | float | int) else type(value).__name__
+        raise DTypeError(f"The {name} must be a whole number, not {shown}.") from None
+    if least is not None and number < least:
+        raise ArgumentError(f"The {name} must be at least {least}, not {number}.")
+    return number
+
+
+def require_function(name: str, value: Any, *parameters: str) -> None:
+    """Raise unless `value` can be called with an argument for each of `parameters`."""
+    wanted = f"{name} must be a function of ({', '.join(parameters)})"
+    if not callable(value):
+        raise DTypeError(f"{wanted}, not {reprlib.repr(value)}.")
+    try:
+        signature = inspect.signature(value, follow_wrapped=False)
+    except (TypeError, ValueError):  # Some functions written in C have none.
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        raise DTypeError(f"{wanted}, but this one takes {signature}.") from None

@@ -1,8 +1,8 @@
 """Batches from arrays, frames, datasets and folders of images, in a repeatable order."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ranvier.core.lazy import on_first_use
 from ranvier.data.batching import Batches, batches
 
 # The names that are repeated with `as` serve the training loop, and are not public.
@@ -21,9 +21,7 @@ __all__ = [
     "prefetch",
 ]
 
+_LAZY = {"ImageFolder": "images", "image_folder": "images"}
 
-def __getattr__(name: str) -> Any:
-    """Import what reads images on first use, so that a program starts training sooner."""
-    if name not in __all__:
-        raise AttributeError(f"module 'ranvier.data' has no attribute {name!r}")
-    return getattr(importlib.import_module("ranvier.data.images"), name)
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+    __getattr__, __dir__ = on_first_use(globals(), _LAZY)

@@ -8,11 +8,11 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.core import tree
+from ranvier.core.arguments import require_function, whole_number
 from ranvier.core.errors import ArgumentError, DTypeError, OutOfRangeError
 from ranvier.core.tensor import Tensor
 from ranvier.data import shuffling
 from ranvier.data.background import read_ahead
-from ranvier.data.checks import require_function, whole_number
 from ranvier.data.sources import Indices, Source, as_tensor
 
 Share = tuple[int, int] | tuple[int, int, int]

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from ranvier.core.arguments import whole_number
 from ranvier.core.errors import ArgumentError, FormatError, MissingExtraError
-from ranvier.data.checks import whole_number
 from ranvier.storage.errors import StrPath, accessing, quoted
 
 if TYPE_CHECKING:

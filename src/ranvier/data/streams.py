@@ -3,11 +3,11 @@
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
+from ranvier.core.arguments import require_function, whole_number
 from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.data import frames
 from ranvier.data.background import read_ahead
 from ranvier.data.batching import Batches
-from ranvier.data.checks import require_function, whole_number
 
 
 def is_one_shot(source: object) -> bool:

@@ -1,8 +1,8 @@
 """Neural networks: models, layers, weights, losses and metrics."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ranvier.core.lazy import on_first_use
 from ranvier.nn import activations, initializers, layers
 from ranvier.nn.layer import Block, Layer
 from ranvier.nn.model import Constant, Input, Model, outputs
@@ -38,27 +38,14 @@ __all__ = [
 ]
 __all__ += layers.__all__
 
-# The module that holds each name, but for the packages, which are their own.
 _LAZY = {
+    **{name: name for name in ("activations", "functional", "initializers", "losses", "metrics")},
     "Metric": "metrics",
     "from_pytorch": "porting",
     "load": "saving",
     "rename_paths": "porting",
     "save": "saving",
 } | dict.fromkeys(layers.__all__, "layers")
-
-if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
-
-    def __getattr__(name: str) -> Any:
-        """Import all but the model graph on first use, so that a program starts sooner."""
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}{_advice(name)}")
-        module = importlib.import_module(f"{__name__}.{_LAZY.get(name, name)}")
-        return globals().setdefault(name, getattr(module, name) if name in _LAZY else module)
-
-
-def __dir__() -> list[str]:
-    return sorted({*__all__, *[name for name in globals() if name.startswith("__")]})
 
 
 def _advice(name: str) -> str:
@@ -73,3 +60,7 @@ def _advice(name: str) -> str:
     if name.lower() in activations.BY_NAME:
         return f". Use nn.Activation({name.lower()!r}) in its place."
     return ""
+
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+    __getattr__, __dir__ = on_first_use(globals(), _LAZY, _advice)

@@ -4,11 +4,12 @@ from dataclasses import field
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
+from ranvier.core.arguments import whole_number
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
 from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
-from ranvier.optim.settings import TUNABLE, Settings, whole
+from ranvier.optim.settings import TUNABLE, Settings
 from ranvier.optim.transform import (
     Context,
     Transform,
@@ -44,7 +45,7 @@ class MultiSteps(Transform):
         self, opt: Transform, every_k_schedule: ScheduleLike, use_grad_mean: bool = True
     ) -> None:
         if not callable(every_k_schedule):
-            every_k_schedule = whole("every_k_schedule", every_k_schedule, least=1)
+            every_k_schedule = whole_number("every_k_schedule", every_k_schedule, least=1)
         every = as_schedule("every_k_schedule", every_k_schedule)
         Settings.__init__(self, as_transform(opt), every, bool(use_grad_mean))
         self._made_by(MultiSteps, self.opt, every_k_schedule, use_grad_mean)

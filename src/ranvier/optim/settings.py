@@ -10,7 +10,6 @@ import functools
 import inspect
 import math
 import numbers
-import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec, Self, TypeAlias, TypeVar
 
@@ -19,7 +18,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.arguments import finite
-from ranvier.core.errors import ArgumentError, DTypeError
+from ranvier.core.errors import ArgumentError
 from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer
@@ -123,17 +122,6 @@ def positive(name: str, value: Any) -> Number:
 def fraction(name: str, value: Any) -> float:
     """A decay rate: from 0, and below 1."""
     return finite(name, value, least=0, below=1)
-
-
-def whole(name: str, value: Any, least: int) -> int:
-    """`value` as an integer of at least `least`."""
-    try:
-        result = operator.index(value)
-    except TypeError:
-        raise DTypeError(f"{name} must be an integer, but got {value!r}.") from None
-    if result < least:
-        raise ArgumentError(f"{name} must be at least {least}, but got {result}.")
-    return result
 
 
 _signature = functools.cache(inspect.signature)

@@ -1,8 +1,8 @@
 """The one file format: a tree of tensors and JSON, in safetensors."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ranvier.core.lazy import on_first_use
 from ranvier.storage.atomic import remove_leftovers, write_atomically
 from ranvier.storage.errors import DamagedFileError, FileError, UnknownClassError, interpreting
 
@@ -23,9 +23,8 @@ __all__ = [
     "write_atomically",
 ]
 
+# Many programs need only this package's errors.
+_LAZY = dict.fromkeys(("examine", "load", "read", "save", "write"), "files")
 
-def __getattr__(name: str) -> Any:
-    """Import the format on first use. Many programs need only this package's errors."""
-    if name not in __all__:
-        raise AttributeError(f"module 'ranvier.storage' has no attribute {name!r}")
-    return getattr(importlib.import_module("ranvier.storage.files"), name)
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+    __getattr__, __dir__ = on_first_use(globals(), _LAZY)

@@ -1,8 +1,8 @@
 """Training: loops, their state, handlers, checkpoints and exact resume."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ranvier.core.lazy import on_first_use
 from ranvier.train.guard import NonFiniteError
 from ranvier.train.loop import Loop, evaluator, trainer
 from ranvier.train.state import State
@@ -24,9 +24,5 @@ __all__ = [
     "trainer",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    """Import what deals with files and plots on first use, so that a plain run starts sooner."""
-    if name not in _LAZY:
-        raise AttributeError(f"module 'ranvier.train' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ranvier.train.{_LAZY[name]}"), name)
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+    __getattr__, __dir__ = on_first_use(globals(), _LAZY)

@@ -10,13 +10,13 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from ranvier.core import dtypes, tracing
+from ranvier.core.arguments import finite, require_function, whole_number
 from ranvier.core.dtypes import DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, TraceError, unknown_name
 from ranvier.core.profile import Profile
-from ranvier.data.checks import require_function, whole_number
 from ranvier.nn import Model
 from ranvier.storage.errors import StrPath
-from ranvier.train.arguments import as_path, non_negative, optional_count
+from ranvier.train.arguments import as_path, optional_count
 from ranvier.train.events import EVENTS, Callback, Handler, Listener, Rank, UserHandler
 from ranvier.train.feeds import Source
 from ranvier.train.program import Program
@@ -143,14 +143,14 @@ class Loop:
         """
         from ranvier.train.monitors import Monitor, ReduceOnPlateau
 
-        if not 0 < non_negative("factor", factor) < 1:
+        if not 0 < finite("factor", factor) < 1:
             raise ArgumentError(f"factor must lie between 0 and 1, not {factor}.")
         return self._with(
             ReduceOnPlateau(
                 Monitor(monitor, mode, min_delta),
                 whole_number("patience", patience, 0),
                 float(factor),
-                non_negative("min_lr", min_lr),
+                finite("min_lr", min_lr, least=0),
             )
         )
 

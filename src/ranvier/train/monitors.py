@@ -11,10 +11,10 @@ import numpy as np
 
 from ranvier import optim
 from ranvier.core import tree
+from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.core.tree import Tree
 from ranvier.train import carry as carries
-from ranvier.train.arguments import non_negative
 from ranvier.train.events import EPOCH_ENDS, OPENED, Handler, Listener, at_epoch_end
 from ranvier.train.state import State
 
@@ -35,7 +35,7 @@ class Monitor:
             raise DTypeError(f"A monitor is a name such as 'validation_loss', not {self.name!r}.")
         if self.mode not in (None, "min", "max"):
             raise unknown_name("mode", self.mode, ("min", "max"))
-        non_negative("min_delta", self.min_delta)
+        finite("min_delta", self.min_delta, least=0)
 
     def judge(self, modes: Mapping[str, str | None]) -> Judge:
         """The judge of this figure in a loop whose known figures have these `modes`."""

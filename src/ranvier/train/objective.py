@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ranvier.core import devices
+from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import Model, activations, losses
 from ranvier.nn.execution import Logits, Pass
 from ranvier.nn.structure import Pack
-from ranvier.train.arguments import non_negative
 from ranvier.train.tally import Means
 from ranvier.train.task import figure_name
 
@@ -63,7 +63,7 @@ def terms_of(model: Model, loss: Any, loss_weights: Mapping[str, float] | None) 
     for name in weights.keys() - loss.keys():
         raise unknown_name("output with a loss", name, loss)
     return tuple(
-        Term(name, losses.get(loss[name]), non_negative("A loss weight", weights.get(name, 1)))
+        Term(name, losses.get(loss[name]), finite("A loss weight", weights.get(name, 1), least=0))
         for name in sorted(loss)
     )
 

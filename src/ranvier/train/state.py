@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ranvier import optim
+from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Structure, Tree
 from ranvier.train import carry as carries
-from ranvier.train.arguments import non_negative
 from ranvier.train.events import EPOCH_ENDS, EVENTS
 from ranvier.train.tally import NOTHING_YET, Running
 
@@ -128,7 +128,7 @@ class State:
             if "weights" in changes:
                 carry = carries.with_weights(carry, changes["weights"])
             if "learning_rate" in changes:
-                rate = non_negative("learning_rate", changes["learning_rate"])
+                rate = finite("learning_rate", changes["learning_rate"], least=0)
                 carry = carries.with_rate(carry, optim.set_learning_rate, rate)
             flat = carries.flatten_like(carry, self._structure, self._leaves)
             fields["_leaves"], fields["_structure"] = flat

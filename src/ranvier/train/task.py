@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 from ranvier import ops, transforms
 from ranvier.core import tree
+from ranvier.core.arguments import require_function, whole_number
 from ranvier.core.errors import DTypeError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.data.checks import require_function, whole_number
 from ranvier.nn import metrics
 from ranvier.train import carry as carries
 from ranvier.train.tally import Watch

@@ -1,7 +1,8 @@
 """The built-in layers, one family to a file. `ranvier.nn` exports them."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ranvier.core.lazy import on_first_use
 
 if TYPE_CHECKING:
     from ranvier.nn.layers.attention import MultiHeadAttention
@@ -117,11 +118,7 @@ _FAMILIES = {
     "shaping": ("Flatten", "Pad", "Reshape", "Resize", "Split", "Transpose"),
 }
 
-if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+_LAZY = {name: family for family, names in _FAMILIES.items() for name in names}
 
-    def __getattr__(name: str) -> Any:
-        """Import a family on first use, so that a program pays only for the layers it has."""
-        for family, names in _FAMILIES.items():
-            if name in names:
-                return getattr(importlib.import_module(f"{__name__}.{family}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+    __getattr__, __dir__ = on_first_use(globals(), _LAZY)
