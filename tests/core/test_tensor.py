@@ -19,7 +19,7 @@ MATRIX = np.arange(6.0).reshape(2, 3)
         (True, rv.bool), (1, rv.int64), (1.0, rv.float32), (1j, rv.complex64), ([], rv.float32),
         ([1, 2.5], rv.float32), (range(3), rv.int64), (np.float64(1), rv.float64),
         ([np.ones(2), np.ones(2)], rv.float64), (np.ones(2, ">i2"), rv.int16),
-        (memoryview(b"ab"), rv.uint8),
+        pytest.param(memoryview(b"ab"), rv.uint8, id="memoryview"),
     ],
     ids=str,
 )  # fmt: skip

@@ -51,9 +51,8 @@ class Batches:
         The random key depends on the seed, the epoch, the batch's number and the place of `fn`
         among the maps, so augmentation repeats exactly in a resumed run.
 
-        >>> noisy = data.batches(np.zeros((4, 3)), 2).map(
-        ...     lambda x, key: x + rv.random.normal(key, x.shape)
-        ... )
+        >>> clean = data.batches(np.zeros((4, 3)), 2)
+        >>> noisy = clean.map(lambda x, key: x + rv.random.normal(key, x.shape))
         >>> [x.tolist() for x in noisy] == [x.tolist() for x in noisy]
         True
         """

@@ -33,8 +33,8 @@ MOST_ELEMENTS = 300_000
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 0.5, 2.5, 1e-40, 6e4, 3e9, -1e19]
 ELEMENTWISE = [each for each in PRIMITIVES.values() if isinstance(each, Elementwise)]
 COMMON = [p.add, p.sub, p.mul, p.max_, p.neg]
-SUMS = {"reduce", "cumulative", "dot", "conv", "conv_image_grad", "conv_kernel_grad"}
-SUMS |= {"overlap_add", "scatter"}
+PRODUCTS = {"dot", "conv", "conv_image_grad", "conv_kernel_grad"}
+SUMS = PRODUCTS | {"reduce", "cumulative", "overlap_add", "scatter"}
 ROUNDED = {"exp", "expm1", "log", "log1p", "log2", "log10", "sigmoid", "cbrt", "pow", "atan2"}
 ROUNDED |= {"sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc", "erfinv"}
 ROUNDED |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
@@ -154,7 +154,8 @@ class Generator:
     def do_broadcast(self):
         x = self.pick()
         shape = (self.random.choice(SIZES[:9]), *[n if n != 1 else 3 for n in x.shape])
-        return p.broadcast(x, shape=shape) if x.ndim < 5 else None
+        is_modest = x.ndim < 5 and math.prod(shape) <= 100 * MOST_ELEMENTS
+        return p.broadcast(x, shape=shape) if is_modest else None
 
     def do_reshape(self):
         x, shape = self.pick(), []
@@ -353,7 +354,7 @@ def assert_matches_numpy(equation, operands, results):
         info = rv.finfo(actual.dtype)
         wide = np.complex128 if dtypes.is_complex(actual.dtype) else np.float64
         actual, expected = actual.astype(wide), expected.astype(wide)
-        if name == "dot" and not is_complex:
+        if name in PRODUCTS and not is_complex:
             # In the operands' own precision, BLAS can be further from the true sum than `native`.
             precise = np.longdouble if operands[0].dtype == np.float64 else np.float64
             (expected,) = NumpyBackend().run(
