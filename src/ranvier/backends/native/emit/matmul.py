@@ -17,6 +17,7 @@ import math
 from typing import NamedTuple
 
 from ranvier.backends.native import ir
+from ranvier.backends.native.emit import processor
 from ranvier.backends.native.emit.blocks import TermBlock, at_most, blocks, longest_block, unravel
 from ranvier.backends.native.emit.steps import WORKSPACE_BYTES, KernelFunction, Lanes, vectors
 from ranvier.backends.native.ir import Index, Pointer, Value, Variable
@@ -53,7 +54,7 @@ class Product:
 
     def __init__(self, code: KernelFunction, kernel: Kernel, target: Target) -> None:
         assert kernel.reduction is not None
-        self.code, self.function, self.kernel = code, code.function, kernel
+        self.code, self.function, self.kernel, self.target = code, code.function, kernel, target
         self.reduction, self.dtype = kernel.reduction, kernel.reduction.steps[-1].dtype
         self.column = column = len(kernel.shape) - 1
         self.scalars, self.panel = sorted(
@@ -171,6 +172,8 @@ class Product:
         dtype, width = self.dtype, self.width
         starts = range(0, columns, width)
         row_stride = 0 if self.tile.axis is None else self.scalars.strides[self.tile.axis]
+        if self.target.registers <= 16:
+            processor.free_vector_registers(self.function, self.target)
         zero = self.function.constant(0, dtype).spread(width)
         totals = {(row, start): Variable(zero) for row in range(self.tile.rows) for start in starts}
         with block.terms(list(totals.values())) as (term, place):
