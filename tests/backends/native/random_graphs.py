@@ -33,8 +33,8 @@ MOST_ELEMENTS = 300_000
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 0.5, 2.5, 1e-40, 6e4, 3e9, -1e19]
 ELEMENTWISE = [each for each in PRIMITIVES.values() if isinstance(each, Elementwise)]
 COMMON = [p.add, p.sub, p.mul, p.max_, p.neg]
-BY_BLAS = {"dot", "conv", "conv_kernel_grad"}
-SUMS = BY_BLAS | {"conv_image_grad", "reduce", "cumulative", "overlap_add", "scatter"}
+PRODUCTS = {"dot", "conv", "conv_image_grad", "conv_kernel_grad"}
+SUMS = PRODUCTS | {"reduce", "cumulative", "overlap_add", "scatter"}
 ROUNDED = {"exp", "expm1", "log", "log1p", "log2", "log10", "sigmoid", "cbrt", "pow", "atan2"}
 ROUNDED |= {"sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc", "erfinv"}
 ROUNDED |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
@@ -354,9 +354,10 @@ def assert_matches_numpy(equation, operands, results):
         info = rv.finfo(actual.dtype)
         wide = np.complex128 if dtypes.is_complex(actual.dtype) else np.float64
         actual, expected = actual.astype(wide), expected.astype(wide)
-        if name in BY_BLAS and not is_complex:
+        if name in PRODUCTS and not is_complex:
             # In the operands' own precision, BLAS can be further from the true sum than `native`.
-            precise = np.longdouble if operands[0].dtype == np.float64 else np.float64
+            is_double_dot = name == "dot" and operands[0].dtype == np.float64
+            precise = np.longdouble if is_double_dot else np.float64
             (expected,) = NumpyBackend().run(
                 primitive, [x.astype(precise) for x in operands], params, ""
             )

@@ -11,6 +11,7 @@ from ranvier.backends.native.schedule.program import Loop, Region, walk
 from ranvier.backends.native.schedule.simplify import simplify
 from ranvier.backends.native.schedule.views import dense
 from ranvier.backends.native.target import make_target
+from tests.backends.native.random_graphs import run
 
 
 def graph_of(fn, *shapes, dtype=rv.float32):
@@ -81,6 +82,26 @@ def test_a_loop_updates_its_weights_in_place():
     ]
     assert [carry.next.storage for carry in loop.carries] == [loop.carries[0].current]
     assert kernels(loop.body)[-1] == "float32[20, 30] dot[8] mul sub"
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("mixes_rows", [False, True])
+def test_threads_run_a_recurrence_apart_unless_it_mixes_rows(mixes_rows, reverse):
+    def recur(h, w, xs):
+        def step(h, x):
+            h = rv.tanh((h[::-1] if mixes_rows else h) @ w + x)
+            return h, h
+
+        return rv.scan(step, h, xs, reverse=reverse)
+
+    shapes = [(37, 150), (150, 150), (9, 37, 150)]
+    graph = graph_of(recur, *shapes)
+    (loop,) = [each for each in schedule(graph, 2).body if isinstance(each, Loop)]
+    assert (loop.lone_region is None) == mixes_rows
+    arguments = [rv.random.normal(rv.random.key(0), shape) / 10 for shape in shapes]
+    shared = run(graph, arguments, make_target(None, 2))
+    alone = run(graph, arguments, make_target(None, 1), fused=False)
+    assert all(map(np.array_equal, shared, alone))
 
 
 def test_a_loop_that_swaps_its_carries_copies_one():

@@ -102,9 +102,12 @@ class _Caller:
         self.arena = self.table.load_pointer(layout.ARENA)
         # This thread's private buffers, which its workspace follows.
         self.scratch = self.arena.at(code.program.scratch_offset)
+        self._on_stack: dict[Buffer, Pointer] = {}
 
     def address(self, buffer: Buffer) -> Pointer:
         buffer = buffer.storage
+        if buffer in self._on_stack:
+            return self._on_stack[buffer]
         if isinstance(buffer, Row):
             count = self.address(buffer.counter).load(int64)
             return self.address(buffer.parent).at(count * buffer.step)
@@ -153,12 +156,16 @@ class _Caller:
             workspace = self.scratch.at(self.code.program.scratch_size)
             self.function.call(name, *pointers, workspace, chunk)
 
-    def _region(self, region: Region) -> None:
+    def _region(self, region: Region, loop: Loop | None = None) -> None:
+        """Run a region once, or each of its chunks for all the rounds of `loop`."""
         code, task = self.code, _Caller(self.code)
         chunk, task.scratch = task.function.index_parameter(), task.function.pointer_parameter()
         whole = region.chunks - bool(region.last)
+        if loop:
+            task._on_stack[loop.control] = task.function.allocate(int64.itemsize)
         for stages, applies in ((region.stages, chunk < whole), (region.last, chunk >= whole)):
-            with task.function.when(applies):
+            rounds = task._counting(loop) if loop and stages else contextlib.nullcontext()
+            with task.function.when(applies), rounds:
                 for stage, row in zip(stages, region.stages, strict=False):
                     task.kernel(stage, chunk, row)
         name = code.module.define(task.function, "task")
@@ -178,12 +185,24 @@ class _Caller:
         )
 
     def _loop(self, loop: Loop) -> None:
-        function, control = self.function, self.address(loop.control)
-        if loop.length is not None:
-            with function.loop(loop.length) as count:
-                control.store(function.index(loop.length - 1 - count if loop.reverse else count))
+        if region := loop.lone_region:
+            self._region(region, loop)
+        elif loop.length is not None:
+            with self._counting(loop):
                 self.block(loop.body)
-            return
+        else:
+            self._while(loop)
+
+    @contextlib.contextmanager
+    def _counting(self, loop: Loop) -> Iterator[None]:
+        assert loop.length is not None
+        with self.function.loop(loop.length) as count:
+            place = loop.length - 1 - count if loop.reverse else count
+            self.address(loop.control).store(self.function.index(place))
+            yield
+
+    def _while(self, loop: Loop) -> None:
+        function, control = self.function, self.address(loop.control)
         go_on = Variable(function.constant(True, bool_))
         with function.repeat(lambda: go_on.value):
             self.block(loop.test)

@@ -26,7 +26,7 @@ from ranvier.backends.native.schedule.views import View
 from ranvier.backends.native.target import Target
 
 _STACK_BYTES = 64 << 10  # For the sums of one stack of tiles.
-_FAR_BYTES = 1024  # Rows of a panel this far apart crowd into few of the cache's sets.
+_FAR_BYTES = 1024
 _ROWS_TO_PACK = 48
 _TERMS_AHEAD = 8
 _LINE_BYTES = 64
@@ -64,6 +64,7 @@ class Product:
         self.width = min(widest, ir.lanes_for(kernel.shape[column]))
         self.row_axes = [axis for axis in range(column) if not self.panel.strides[axis]]
         self.tile = self._choose_tile(target.registers)
+        self._extent = 1 if self.tile.axis is None else kernel.shape[self.tile.axis]
         self.strip = self.tile.vectors * self.width
         self.tile_counts = tuple(
             math.ceil(kernel.shape[axis] / (self.tile.rows if axis == self.tile.axis else 1))
@@ -71,7 +72,7 @@ class Product:
         )
         self.tiles = math.prod(self.tile_counts)
         self.packs = self.panel.strides[column] != 1 or (
-            self._is_far(self.panel) and self.tiles * self.tile.rows >= _ROWS_TO_PACK
+            self._is_sparse_panel() and self.tiles * self.tile.rows >= _ROWS_TO_PACK
         )
         # With one block, a tile's sums are used at once, and all tiles can share one place.
         tile_bytes = self.tile.rows * self.strip * self.dtype.itemsize
@@ -87,6 +88,11 @@ class Product:
         """Whether neighbouring terms of a factor lie too far apart for the hardware to prefetch."""
         stride = abs(view.strides[-1]) * self.dtype.itemsize
         return bool(self.reduction.shape) and stride >= _FAR_BYTES
+
+    def _is_sparse_panel(self) -> bool:
+        """Whether a strip uses so little of each row that it crowds into few of the cache's sets."""
+        is_narrow = abs(self.panel.strides[-1]) >= 4 * self.strip
+        return bool(self.reduction.shape) and (is_narrow or self._is_far(self.panel))
 
     def _choose_tile(self, registers: int) -> _Tile:
         shape = self.kernel.shape
@@ -128,13 +134,18 @@ class Product:
             if self.packs:
                 self._pack(index, columns, block)
             with function.loop(count) as place:
-                corner, repeated = self._corner(index, first + place)
+                corner, height = self._corner(index, first + place)
                 start = place * rows * self.strip if self.reduction.block else 0
                 sums = self.sums.at(start, self.dtype)
-                with block.when_last(), function.loop(rows) as row:
+                with block.when_last(), function.loop(height) as row:
                     self._prefetch_epilogue(self._row_of(corner, row), columns)
-                self._tile(corner, columns, block, sums)
-                with block.when_last(), function.loop(rows, start=repeated) as row:
+                if isinstance(height, int):
+                    self._tile(corner, height, columns, block, sums)
+                else:
+                    for each in (rows, self._extent % rows):
+                        with function.when(height == each):
+                            self._tile(corner, each, columns, block, sums)
+                with block.when_last(), function.loop(height) as row:
                     row_sums = sums.at(row * self.strip, self.dtype)
                     self._epilogue(self._row_of(corner, row), columns, row_sums)
 
@@ -151,35 +162,31 @@ class Product:
                     start.at(offset).prefetch()
 
     def _corner(self, index: list[Index], number: Index) -> tuple[list[Index], Index]:
-        """Where a tile starts, and how many of its rows the tile before it has too.
-
-        The last tile moves back to end with the axis, so that one shape of tile serves for all.
-        """
+        """Where a tile starts, and its rows, which are fewer at the end of the axis."""
         corner = list(index)
         positions = unravel(number, self.tile_counts)
         for row_axis, position in zip(self.row_axes, positions, strict=False):
             corner[row_axis] = position
         axis, rows = self.tile.axis, self.tile.rows
         if axis is None:
-            return corner, 0
-        corner[axis] = wanted = corner[axis] * rows
-        if self.kernel.shape[axis] % rows == 0:
-            return corner, 0
-        corner[axis] = at_most(wanted, self.kernel.shape[axis] - rows)
-        return corner, wanted - corner[axis]
+            return corner, rows
+        corner[axis] *= rows
+        return corner, at_most(self._extent - corner[axis], rows) if self._extent % rows else rows
 
-    def _tile(self, corner: list[Index], columns: int, block: TermBlock, sums: Pointer) -> None:
+    def _tile(
+        self, corner: list[Index], rows: int, columns: int, block: TermBlock, sums: Pointer
+    ) -> None:
         dtype, width = self.dtype, self.width
         starts = range(0, columns, width)
         row_stride = 0 if self.tile.axis is None else self.scalars.strides[self.tile.axis]
         if self.target.registers <= 16:
             processor.free_vector_registers(self.function, self.target)
         zero = self.function.constant(0, dtype).spread(width)
-        totals = {(row, start): Variable(zero) for row in range(self.tile.rows) for start in starts}
+        totals = {(row, start): Variable(zero) for row in range(rows) for start in starts}
         with block.terms(list(totals.values())) as (term, place):
             scalars = self.code.address(self.scalars, dtype, corner + term)
             if self._is_far(self.scalars):
-                ahead = _TERMS_AHEAD * self.scalars.strides[-1] + (self.tile.rows - 1) * row_stride
+                ahead = _TERMS_AHEAD * self.scalars.strides[-1] + (rows - 1) * row_stride
                 scalars.at(ahead, dtype).prefetch()
             if self.packs:
                 source = self.packed.at(place * self.strip, dtype)
@@ -190,7 +197,7 @@ class Product:
                 source.at(start, dtype).load(dtype, count, 1, width)
                 for start, count in zip(starts, counts, strict=True)
             ]
-            for row in range(self.tile.rows):
+            for row in range(rows):
                 scalar = scalars.at(row * row_stride, dtype).load(dtype)
                 for start, vector in zip(starts, panel, strict=True):
                     totals[row, start].value = ir.fma(scalar, vector, totals[row, start].value)
@@ -237,7 +244,7 @@ class Product:
         dtype, width, (depth,) = self.dtype, self.width, block.extents
         count = min(depth, width) if isinstance(depth, int) else width
         with self.function.loop(depth, step=width) as wanted:
-            # As with tiles, the last square moves back to end with the block.
+            # The last square moves back to end with the block.
             first = ir.minimum(self.function.index(wanted), depth - count)
             source = self.code.address(self.panel, dtype, [*index, first + block.start[0]])
             stride = self.panel.strides[self.column]

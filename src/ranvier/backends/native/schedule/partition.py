@@ -169,7 +169,9 @@ class _Group:
         rest = self.units % size
         stages = [self._chunk(kernel, size, size) for kernel in self.kernels]
         last = [self._chunk(kernel, size, rest) for kernel in self.kernels if rest]
-        return [*self.before, Region(math.ceil(self.units / size), stages, last), *self.after]
+        is_self_contained = all(self.spans[buffer] for buffer in self.written)
+        region = Region(math.ceil(self.units / size), stages, last, is_self_contained)
+        return [*self.before, region, *self.after]
 
     def _chunk_size(self) -> int:
         """How many units go in one chunk."""

@@ -122,8 +122,18 @@ class Loop(Nest):
         }
         return seen | {carry.current.storage for carry in self.carries} | {self.control}
 
+    @property
+    def lone_region(self) -> Region | None:
+        """The body, if it is one region whose chunks can each run all the rounds by themselves."""
+        match self.body:
+            case [Region(is_self_contained=True) as region] if self.length is not None:
+                return region
+        return None
+
     def __str__(self) -> str:
-        return "while" if self.length is None else f"repeat {self.length} times"
+        if self.length is None:
+            return "while"
+        return f"repeat {self.length} times{', chunk by chunk' if self.lone_region else ''}"
 
 
 @dataclasses.dataclass(eq=False)
@@ -156,6 +166,8 @@ class Region:
     chunks: int
     stages: list[Kernel]
     last: list[Kernel]
+    # Whether a chunk reads nothing that another writes, however often each of them runs.
+    is_self_contained: bool
 
     @property
     def reads(self) -> set[Buffer]:
