@@ -190,6 +190,26 @@ def test_a_source_may_refill_one_array_or_give_lists(backend):
     assert quietly(COUNTER, [[[1, 2], [3, 4]]]).carry.item() == 10
 
 
+def test_tuples_may_be_refilled_and_change_their_types_from_batch_to_batch(backend):
+    def batches():
+        buffer = np.zeros((2, 2), np.float32)
+        for value in range(1, 4):
+            buffer[:] = value
+            yield buffer, buffer.T[::-1]
+        yield buffer, np.full((2, 2), 5, np.int32)
+        yield buffer, np.ones((1, 4), np.int32)
+        yield buffer, [1.0, 2.0]
+        yield (buffer,)
+
+    def step(total, batch, key):
+        return total + sum(rv.sum(rv.astype(part, rv.float32)) for part in batch), {}
+
+    totals = []
+    loop = train.Loop(step, lambda batch, key: 0.0).on("iteration_completed", totals.append)
+    quietly(loop, batches())
+    assert [state.carry.item() for state in totals] == [8, 24, 48, 80, 96, 111, 123]
+
+
 def test_keys_differ_by_step_and_seed_and_from_that_of_init():
     def draws(seed):
         seen = []

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
 
@@ -72,6 +72,14 @@ class Backend(abc.ABC):
         return {}
 
 
+class Tensors(Protocol):
+    """A list of tensors, or something that puts off making them until it is iterated."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Tensor]: ...
+
+
 class Executable(abc.ABC):
     """A compiled graph. Several threads may call it at once."""
 
@@ -84,6 +92,18 @@ class Executable(abc.ABC):
 
         `arguments` have the graph's input types, and each is on the host or on this device.
         """
+
+    def carry(
+        self, carried: Tensors, before: list[Tensor], after: list[Tensor], placement: str | None
+    ) -> tuple[Tensors, list[Tensor]]:
+        """A call on `*before, *carried, *after`, whose first outputs have the types of `carried`.
+
+        It gives those outputs, which the next call is likely to be given, and then the rest.
+
+        :meta private:
+        """
+        results = self([*before, *carried, *after], placement)
+        return results[: len(carried)], results[len(carried) :]
 
     @abc.abstractmethod
     def explain(self) -> str:

@@ -1,10 +1,11 @@
 """The carry of a loop: taking it apart, finding its weights, and checking that it fits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
 from ranvier import optim
 from ranvier.core import tree
+from ranvier.core.backend import Tensors
 from ranvier.core.conversion import scalar_type, to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.spec import Spec
@@ -15,6 +16,32 @@ from ranvier.nn import Weights
 Flat: TypeAlias = tuple[list[Tensor], Structure]
 
 _MOST_DIFFERENCES = 12
+
+
+class Parted:
+    """The leaves of a carry, in two parts: those that a step leaves alone, and those it changes."""
+
+    __slots__ = ("fixed", "moved", "moves")
+
+    def __init__(self, moves: list[bool], fixed: list[Tensor], moved: Tensors) -> None:
+        self.moves = moves
+        self.fixed = fixed
+        self.moved = moved
+
+    @classmethod
+    def of(cls, leaves: Tensors, moves: list[bool]) -> "Parted":
+        """`leaves`, of which a step changes those where `moves` is true."""
+        if type(leaves) is cls and leaves.moves == moves:
+            return leaves
+        pairs = list(zip(leaves, moves, strict=True))
+        return cls(moves, [x for x, m in pairs if not m], [x for x, m in pairs if m])
+
+    def __len__(self) -> int:
+        return len(self.moves)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        parts = iter(self.fixed), iter(self.moved)
+        return (next(parts[moves]) for moves in self.moves)
 
 
 def path_name(path: Path) -> str:
@@ -77,7 +104,7 @@ def require_rate(carry: Tree) -> None:
         )
 
 
-def flatten_like(value: Tree, structure: Structure, like: Sequence[Tensor]) -> Flat:
+def flatten_like(value: Tree, structure: Structure, like: Tensors) -> Flat:
     """`flatten` for a new carry. A Python number takes the dtype of the leaf that it replaces."""
     leaves, found = tree.flatten(value)
     if found == structure:
@@ -88,7 +115,9 @@ def flatten_like(value: Tree, structure: Structure, like: Sequence[Tensor]) -> F
     return flatten(found.unflatten(leaves), "The carry")
 
 
-def check_fit(found: Flat, wanted: Flat, complaint: str) -> None:
+def check_fit(
+    found: tuple[Tensors, Structure], wanted: tuple[Tensors, Structure], complaint: str
+) -> None:
     """Raise, starting with `complaint`, unless two flat trees have equal structure and types.
 
     Leaves are tensors or specs.
@@ -98,7 +127,7 @@ def check_fit(found: Flat, wanted: Flat, complaint: str) -> None:
         raise ShapeError(f"{complaint}\n{_differences(wanted[1], want, found[1], have)}")
 
 
-def _specs(leaves: Sequence[Tensor | Spec]) -> list[Spec]:
+def _specs(leaves: Iterable[Tensor | Spec]) -> list[Spec]:
     return [leaf if isinstance(leaf, Spec) else leaf.spec for leaf in leaves]
 
 

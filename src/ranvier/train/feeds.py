@@ -159,6 +159,7 @@ class IterableFeed(Feed):
                     id(source), _Cursor(source)
                 )
         self._batches: Generator[Tree, None, None] | None = None
+        self._flat: Layout | None = None  # The last layout, if it is that of a plain tuple.
 
     def check_with(self, check: Callable[[Tree], None]) -> None:
         self._check = check
@@ -184,7 +185,7 @@ class IterableFeed(Feed):
         if cursor.held is None:
             assert self._batches is not None
             for batch in self._batches:
-                cursor.held = flatten_batch(batch)
+                cursor.held = _copied_like(self._flat, batch) or flatten_batch(batch)
                 self._check(batch)
                 break
             else:
@@ -192,8 +193,9 @@ class IterableFeed(Feed):
         tensors, structure = cursor.held
         specs = tuple([tensor.spec for tensor in tensors])
         last = self.layout
-        if last is None or specs != last.batch or structure != last.structure:
+        if last is None or (structure, specs) != last[:2]:
             self.layout = Layout(structure, specs)
+            self._flat = self.layout if structure == tree.flatten(specs)[1] else None
         self.arguments = self._placement.passing(tensors)
         return 1
 
@@ -217,6 +219,19 @@ def flatten_batch(batch: Tree) -> tuple[list[Tensor], Structure]:
     if leaves and not _SCALARS.isdisjoint(map(type, leaves)):
         leaves, structure = tree.flatten(batch, _is_list_of_numbers)
     return [leaf if type(leaf) is Tensor else _as_tensor(leaf) for leaf in leaves], structure
+
+
+def _copied_like(flat: Layout | None, batch: Tree) -> tuple[list[Tensor], Structure] | None:
+    """`flatten_batch`, sooner, if `batch` is a tuple of NumPy arrays with the types of `flat`."""
+    if flat is None or type(batch) is not tuple or len(batch) != len(flat.batch):
+        return None
+    copies = []
+    for place, spec in enumerate(flat.batch):
+        array = batch[place]
+        if type(array) is not np.ndarray or array.dtype != spec.dtype or array.shape != spec.shape:
+            return None
+        copies.append(Tensor(spec, array.copy()))
+    return copies, flat.structure
 
 
 _SCALARS = frozenset(dtypes.DEFAULTS)

@@ -2,12 +2,15 @@
 
 A step is traced once for each type of batch. The graph of a *call* is built around that trace: it
 gathers a batch, takes the step and adds to the running metrics, as many times as its cursor says.
-Its arguments are flat: the carry, the sums, the key, the cursor, then the data.
+Its arguments are flat: the leaves of the carry that stay fixed and those that move, the sums, the
+key, the cursor, then the data.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -78,8 +81,8 @@ class Program:
 class TracedStep:
     """One trace of a step function, and the calls compiled from it."""
 
-    #: The leaves of the carry that a step changes. Frozen weights, say, are never copied.
-    moving: list[int]
+    #: Whether a step changes each leaf of the carry. Frozen weights, say, are never copied.
+    moves: list[bool]
     tally: Tally
 
     def __init__(
@@ -97,14 +100,14 @@ class TracedStep:
             new = carries.flatten_like(carry, structure, old)
             complaint = "A step must return a carry with the shapes and dtypes of the one it got."
             carries.check_fit(new, (old, structure), complaint)
-            self.moving = [i for i, leaf in enumerate(new[0]) if leaf is not old[i]]
+            self.moves = list(map(operator.is_not, new[0], old))
 
             self._names = list(outputs)
             values = tree.map(_wide_if_float, list(outputs.values()))
             results, self._results = carries.flatten(values, "The list of a step's outputs")
             rows = next((spec.shape[0] for spec in layout.batch if spec.ndim), 1)
             self.tally = Tally(self._outputs(results), watches, rows)
-            return [*(new[0][i] for i in self.moving), *results]
+            return [*itertools.compress(new[0], self.moves), *results]
 
         self._specs = specs
         self._batch = layout.batch
@@ -123,7 +126,8 @@ class TracedStep:
             return found
         groups = whole is not None and placement.groups_steps(self._graph)
         sums = [tensor.spec for tensor in self.tally.zeros]
-        specs = [*self._specs, *sums, _KEY, CURSOR, *(whole or self._batch)]
+        carry = [self._specs[i] for i in sorted(range(len(self.moves)), key=self.moves.__getitem__)]
+        specs = [*carry, *sums, _KEY, CURSOR, *(whole or self._batch)]
         body = functools.partial(self._take_steps, whole is not None, groups)
         graph, constants = tracing.trace(body, specs)
         executable = placement.compile(graph, len(whole or self._batch))
@@ -133,33 +137,27 @@ class TracedStep:
     def _take_steps(self, gathers: bool, groups: bool, *arguments: Tensor) -> list[Tensor]:
         """The changed leaves of the carry, the sums, and the figures."""
         carried, summed = len(self._specs), len(self.tally.zeros)
-        leaves, sums = list(arguments[:carried]), list(arguments[carried : carried + summed])
+        fixed = list(arguments[: self.moves.count(False)])
+        moving, sums = list(arguments[len(fixed) : carried]), list(arguments[carried:][:summed])
         seed, cursor, *data = arguments[carried + summed :]
         first_step, first_row, count = cursor[0], cursor[1], cursor[2]
         steps_key = init_and_step_keys(seed)[1]
 
         def take_step(state: Any) -> Any:
             done, moving, sums = state
-            carry = self.merged(leaves, moving)
+            carry = carries.Parted(self.moves, fixed, moving)
             batch = self._gather(data, first_row, done) if gathers else data
             key = ops.random.fold_in(steps_key, first_step + done)
             results = tracing.evaluate(self._graph, [*self._captured, key, *carry, *batch])
             outputs = self._outputs(results[len(moving) :])
             return done + 1, results[: len(moving)], self.tally.add(sums, outputs)
 
-        state = to_tensor(0), [leaves[i] for i in self.moving], sums
+        state = to_tensor(0), moving, sums
         if groups:
             _, moving, sums = transforms.while_loop(lambda s: s[0] < count, take_step, state)
         else:
             _, moving, sums = take_step(state)
         return [*moving, *sums, self.tally.figures(sums)]
-
-    def merged(self, leaves: list[Tensor], moved: Sequence[Tensor]) -> list[Tensor]:
-        """The whole carry, given new values for the leaves that a step changes."""
-        merged = leaves.copy()
-        for index, leaf in zip(self.moving, moved, strict=False):
-            merged[index] = leaf
-        return merged
 
     def _gather(self, data: list[Tensor], first_row: Tensor, done: Tensor) -> list[Tensor]:
         *arrays, order = data

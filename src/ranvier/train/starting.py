@@ -61,5 +61,5 @@ def _facts(recipe: Recipe, options: Options, state: State) -> dict[str, object]:
 
     return {
         "loop or data": identity.declared(recipe, options),
-        "starting state": (state.step, state.epoch, state._leaves),
+        "starting state": (state.step, state.epoch, list(state._leaves)),
     }

@@ -11,8 +11,8 @@ import numpy as np
 
 from ranvier import optim
 from ranvier.core.arguments import finite
+from ranvier.core.backend import Tensors
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
-from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Structure, Tree
 from ranvier.train import carry as carries
 from ranvier.train.events import EPOCH_ENDS, EVENTS
@@ -41,7 +41,7 @@ class State:
     halted: bool
 
     # The carry stays flat from call to call. It becomes a tree only when someone asks.
-    _leaves: list[Tensor]
+    _leaves: Tensors
     _structure: Structure
     _running: Running
     #: None until someone asks, since reading the figures waits for the device.

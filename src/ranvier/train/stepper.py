@@ -9,6 +9,7 @@ from ranvier.core import devices
 from ranvier.core.cache import BoundedCache
 from ranvier.core.profile import Profile
 from ranvier.core.tensor import Tensor
+from ranvier.train.carry import Parted
 from ranvier.train.feeds import Feed, Layout
 from ranvier.train.placement import Placement
 from ranvier.train.program import CURSOR, Call, Program, TracedStep
@@ -42,21 +43,25 @@ class Stepper:
         if self._feed.layout is not self._layout:
             self._select(state)
         call, step = self._call, self._step
-        if limit > 1 and call.groups:
-            count = min(limit, self._steps_in_time)
-            started = time.perf_counter()
-            results = call.executable(self._arguments(state, count), self._placement.label)
-            devices.wait(results[-1:])
+        is_timed = limit > 1 and call.groups
+        count = min(limit, self._steps_in_time) if is_timed else 1
+        started = time.perf_counter()
+        leaves = Parted.of(state._leaves, step.moves)
+        moved, (*sums, figures) = call.executable.carry(
+            leaves.moved,
+            call.constants + leaves.fixed,
+            self._after_carry(state, count),
+            self._placement.label,
+        )
+        if is_timed:
+            devices.wait([figures])
             seconds = max(time.perf_counter() - started, 1e-7)
             self._steps_in_time = max(int(count * SECONDS_PER_CALL / seconds), 1)
-        else:
-            count = 1
-            results = call.executable(self._arguments(state, count), self._placement.label)
         return state._evolve(
             step=state.step + count,
             iteration=state.iteration + count,
-            _leaves=step.merged(state._leaves, results),
-            _running=Running(step.tally.layout, results[len(step.moving) : -1], results[-1]),
+            _leaves=Parted(step.moves, leaves.fixed, moved),
+            _running=Running(step.tally.layout, sums, figures),
             _metrics=None,
             _event="iteration_completed",
         )
@@ -69,7 +74,10 @@ class Stepper:
     def profile(self, state: State) -> Profile:
         """The cost of each kernel of the next step."""
         self._select(state)
-        return self._call.executable.profile(self._arguments(state, 1))
+        leaves, call = Parted.of(state._leaves, self._step.moves), self._call
+        return call.executable.profile(
+            [*call.constants, *leaves.fixed, *leaves.moved, *self._after_carry(state, 1)]
+        )
 
     def _select(self, state: State) -> None:
         layout = self._feed.layout
@@ -84,7 +92,8 @@ class Stepper:
         self._step, self._call, self._zeros = found
         self._layout = layout
 
-    def _arguments(self, state: State, count: int) -> list[Tensor]:
+    def _after_carry(self, state: State, count: int) -> list[Tensor]:
+        """The arguments of a call that follow the carry."""
         running, tally, feed = state._running, self._step.tally, self._feed
         if running is NOTHING_YET:
             sums = self._zeros
@@ -93,4 +102,4 @@ class Stepper:
         else:
             sums = self._placement.resident(tally.continuing(running))
         cursor = Tensor(CURSOR, np.array((state.step, feed.first_row, count), CURSOR.dtype))
-        return [*self._call.constants, *state._leaves, *sums, self._key, cursor, *feed.arguments]
+        return [*sums, self._key, cursor, *feed.arguments]

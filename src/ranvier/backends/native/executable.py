@@ -9,15 +9,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from ranvier.backends.native import disk, layout, memory
+from ranvier.backends.native.bundle import Bundle, BundleLayout
 from ranvier.backends.native.host import HostCalls
 from ranvier.backends.native.machine import Library
 from ranvier.backends.native.pool import pool_for
 from ranvier.backends.native.target import Target
 from ranvier.backends.numpy.kernel import Array
-from ranvier.core.backend import Executable
+from ranvier.core.backend import Executable, Tensors
 from ranvier.core.errors import ShapeError
 from ranvier.core.graph import Graph
 from ranvier.core.profile import KernelProfile, Profile
+from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
 _MAIN = ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # ctypes releases the GIL around the call.
@@ -51,29 +53,58 @@ class NativeExecutable(Executable):
         self._arena_size = entry.facts["arena_size"]
         self._is_parallel = entry.facts["is_parallel"]
         self._host = HostCalls(graph, entry.facts["host_keys"])
+        self._bundles: dict[int, BundleLayout] = {}
 
     def __call__(
         self, arguments: Sequence[Tensor], placement: str | None, counters: int = 0
     ) -> list[Tensor]:
-        # The code trusts these types with the process's memory.
-        if [x.spec for x in arguments] != self._input_specs:
-            given = [x.spec for x in arguments]
-            raise ShapeError(f"Code compiled for {self._input_specs} was called with {given}.")
+        if (given := [x.spec for x in arguments]) != self._input_specs:
+            raise self._mismatch(given)
         copies: list[Array] = []
-        inputs = [x._address or memory.address_of(x, copies) for x in arguments]
-        results = self._results.allocate(placement)
-        outputs = [result._address for result in results]
+        addresses = [x._address or memory.address_of(x, copies) for x in arguments]
+        results = self._results.allocate(placement, addresses)
+        self._run(addresses, counters)
+        return results
+
+    def carry(
+        self, carried: Tensors, before: list[Tensor], after: list[Tensor], placement: str | None
+    ) -> tuple[Tensors, list[Tensor]]:
+        copies: list[Array] = []
+        given: list[Spec] = []
+        addresses: list[int] = []
+        for group in (before, carried, after):
+            if type(group) is Bundle:
+                specs = group.layout.carried
+                given += specs
+                addresses += group.addresses[: len(specs)]
+                continue
+            for x in group:
+                given.append(x.spec)
+                addresses.append(x._address or memory.address_of(x, copies))
+        if given != self._input_specs:
+            raise self._mismatch(given)
+        count = len(given) - len(before) - len(after)
+        if (places := self._bundles.get(count)) is None:
+            places = self._bundles[count] = BundleLayout(self._graph.output_specs, count)
+        bundle = Bundle(places, placement)
+        self._run(addresses + bundle.addresses, 0)
+        return bundle, bundle.tensors(places.rest)
+
+    def _mismatch(self, given: list[Spec]) -> ShapeError:
+        return ShapeError(f"Code compiled for {self._input_specs} was called with {given}.")
+
+    def _run(self, addresses: list[int], counters: int) -> None:
+        """Call the code, which trusts that the memory at `addresses` has the graph's types."""
         pool = share = 0
         if self._is_parallel:
             workers = pool_for(self._target)
             pool, share = workers.address, workers.share
         arena = memory.take_arena(self._arena_size)
         host = self._host.address
-        self._main(self._pack(arena.address, pool, share, host, counters, *inputs, *outputs))
+        self._main(self._pack(arena.address, pool, share, host, counters, *addresses))
         if arena.status.value:
             raise self._host.error(arena.address)
         memory.return_arena(arena)
-        return results
 
     def explain(self) -> str:
         from ranvier.backends.native.compiler import explain

@@ -41,14 +41,15 @@ def allocate(size: int) -> tuple[Array, int, int]:
 
 def address_of(tensor: Tensor, keep: list[Array]) -> int:
     """Where the elements of `tensor` lie in row-major order. A copy made for that joins `keep`."""
-    if isinstance(tensor, tracing.Tracer):
-        raise tracing.leaked(tensor)
     array = tensor._buffer
+    try:
+        tensor._address = ctypes.addressof(_first_byte(array))
+        return tensor._address
+    except (TypeError, ValueError):  # It is traced, strided, read-only, empty or bfloat16.
+        if isinstance(tensor, tracing.Tracer):
+            raise tracing.leaked(tensor) from None
     if array.flags.c_contiguous:
-        try:
-            tensor._address = ctypes.addressof(_first_byte(array))
-        except (TypeError, ValueError):  # It is read-only, empty or bfloat16.
-            tensor._address = array.ctypes.data
+        tensor._address = int(array.ctypes.data)
         return tensor._address
     block, padding, address = allocate(array.nbytes)
     np.ndarray(array.shape, array.dtype, block, padding)[...] = array
@@ -68,8 +69,8 @@ class ResultLayout:
             self._shared_size += is_shared * (spec.nbytes + -spec.nbytes % 16)
         self._shares = any(offset is not None for _, offset in self._results)
 
-    def allocate(self, placement: str | None) -> list[Tensor]:
-        """Tensors for the results, which know their addresses and hold no values yet."""
+    def allocate(self, placement: str | None, addresses: list[int]) -> list[Tensor]:
+        """Tensors for the results, which hold no values yet. Their addresses join `addresses`."""
         if self._shares:
             shared, start, shared_address = allocate(self._shared_size)
         tensors = []
@@ -80,6 +81,7 @@ class ResultLayout:
                 block, padding, address = shared, start + offset, shared_address + offset
             array: Array = np.ndarray(spec.shape, spec.dtype, block, padding)
             tensors.append(Tensor(spec, array, placement, address))
+            addresses.append(address)
         return tensors
 
 

@@ -90,7 +90,7 @@ class Product:
         return bool(self.reduction.shape) and stride >= _FAR_BYTES
 
     def _is_sparse_panel(self) -> bool:
-        """Whether a strip uses so little of each row that it crowds into few of the cache's sets."""
+        """Whether a strip of the panel would crowd into few of the cache's sets."""
         is_narrow = abs(self.panel.strides[-1]) >= 4 * self.strip
         return bool(self.reduction.shape) and (is_narrow or self._is_far(self.panel))
 
@@ -211,7 +211,9 @@ class Product:
     def _epilogue(self, index: list[Index], columns: int, sums: Pointer) -> None:
         steps, width = self.kernel.steps, self.width
         if sum(step.cost for step in steps) > 8:
-            parts = vectors(self.function, self.column, columns, width)
+            # Narrow vectors go in pairs, so that one's latency hides behind the other's work.
+            pair = width * 2 if self.target.vector_bytes < 64 else width
+            parts = vectors(self.function, self.column, columns, pair)
         else:
             counts = {start: min(width, columns - start) for start in range(0, columns, width)}
             parts = ((s, Lanes(self.column, n, ir.lanes_for(n))) for s, n in counts.items())
