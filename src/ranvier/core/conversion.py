@@ -96,7 +96,7 @@ def from_array(array: NDArray[Any]) -> Tensor:
     backend = devices.backend_of(device)
     if backend.on_host:
         return Tensor(spec, array)
-    return Tensor(spec, backend.put(array, device), device)
+    return Tensor(spec, backend.put(array, device), devices.implied_placement(device))
 
 
 def host_array(value: object, dtype: DType | None = None) -> NDArray[Any]:

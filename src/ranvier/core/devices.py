@@ -2,7 +2,7 @@
 
 A device is a string, such as "native" or "xla:cpu:0". A tensor's *placement* is its device, or
 None for host data that nobody has placed. Placed tensors decide where an operation runs; with
-none, it runs on the default device.
+none, it runs on the default device. If that is not the host, the results' placement is `_Implied`.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import contextvars
 import functools
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -33,6 +34,14 @@ _backends: dict[str, Backend] = {}  # By backend name, and by each device name s
 _start_lock = threading.RLock()
 _process_device: str | None = None
 _context_device = contextvars.ContextVar[str | None]("ranvier_device", default=None)
+
+
+class _Implied(str):
+    """The placement of a tensor that is on a device only because that was the default.
+
+    So are the constants and the host data that an operation converts on its way, which is why such
+    a tensor follows any that was placed, for as long as its device is the default.
+    """
 
 
 def set_backend(name: str) -> None:
@@ -71,6 +80,12 @@ def _device_from_environment() -> str:
     return resolve(os.environ.get("RANVIER_BACKEND") or "native")
 
 
+@functools.cache
+def implied_placement(device: str) -> str | None:
+    """The placement of what is made on `device` when nobody has asked for a device."""
+    return None if backend_of(device).on_host else _Implied(device)
+
+
 def backend_names() -> list[str]:
     """The names of the built-in backends, and of those that other packages provide."""
     return list(dict.fromkeys([*_BUILT_IN, *_entry_points()]))
@@ -84,7 +99,7 @@ def resolve(device: object) -> str:
     found = backend.resolve(device)
     if found is None:
         raise unknown_name("device", device, backend.devices())
-    return found
+    return sys.intern(str(found))  # Placements are compared on every call.
 
 
 def backend_of(device: str) -> Backend:
@@ -123,16 +138,25 @@ def common_placement(tensors: Iterable[Tensor]) -> str | None:
     chosen = None
     for tensor in tensors:
         placement = tensor._placement
-        if placement is None or placement == chosen:
-            continue
-        if chosen is None or (backend_of(chosen).on_host and not backend_of(placement).on_host):
-            chosen = placement
-        elif not backend_of(placement).on_host:
-            raise BackendError(
-                f"One operation got tensors on two devices, {chosen} and {placement}. "
-                f"Move them together first, with t.to_device({chosen!r})."
-            )
+        if placement is not None and placement is not chosen:
+            chosen = placement if chosen is None else _prevailing(chosen, placement)
     return chosen
+
+
+def _prevailing(first: str, second: str) -> str:
+    if first == second:
+        return second if type(first) is _Implied else first
+    for one, other in ((first, second), (second, first)):
+        if type(one) is _Implied and one == default_device():
+            return other
+    if backend_of(second).on_host:
+        return first
+    if backend_of(first).on_host:
+        return second
+    raise BackendError(
+        f"One operation got tensors on two devices, {first} and {second}. "
+        f"Move them together first, with t.to_device({first!r})."
+    )
 
 
 def buffer_on(tensor: Tensor, backend: Backend, device: str) -> Any:
@@ -147,8 +171,10 @@ def buffer_on(tensor: Tensor, backend: Backend, device: str) -> Any:
 
 def place(tensor: Tensor, device: str) -> Tensor:
     """`tensor` on `device`. Inside a trace it is unchanged, since a graph runs on one device."""
-    device = resolve(device)
-    if isinstance(tensor, tracing.Tracer) or tensor._placement == device:
+    if type(device) is not _Implied:
+        device = resolve(device)
+    now = tensor._placement
+    if isinstance(tensor, tracing.Tracer) or (now == device and _prevailing(now, device) is now):
         return tensor
     return Tensor(tensor.spec, buffer_on(tensor, backend_of(device), device), device)
 

@@ -55,7 +55,7 @@ class Primitive:
                 f"There is not enough memory for {self.name} to make {list(specs)} "
                 f"({size:,.1f} GiB). Check the shapes, or work in smaller batches."
             ) from error
-        placement = placement if backend.on_host else device
+        placement = placement or devices.implied_placement(device)
         return [Tensor(spec, data, placement) for spec, data in zip(specs, results, strict=True)]
 
     def infer(self, *args: Any, **params: Any) -> Spec | Sequence[Spec]:

@@ -97,7 +97,7 @@ class Tensor:
     def device(self) -> str:
         """The name of the device that holds the data, such as "native" or "xla:cpu:0"."""
         if self._placement is not None:
-            return self._placement
+            return str(self._placement)
         default = devices.default_device()
         return default if self._buffer is None or devices.backend_of(default).on_host else "native"
 

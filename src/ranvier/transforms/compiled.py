@@ -138,8 +138,7 @@ class Jitted:
         if self._backend is None:
             placement = devices.common_placement(operands)
             device = placement or devices.default_device()
-            if placement is None and not devices.backend_of(device).on_host:
-                placement = device
+            placement = placement or devices.implied_placement(device)
         else:
             placement = device = self._device = self._device or devices.resolve(self._backend)
             for index, x in enumerate(operands):

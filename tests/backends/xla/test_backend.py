@@ -47,6 +47,28 @@ def test_a_context_does_not_reach_other_threads():
     assert seen == [outside] == [rv.ones(1).device]
 
 
+@pytest.mark.parametrize("default", ["native", "xla"])
+@pytest.mark.parametrize("device", ["numpy", "xla:cpu:1"])
+def test_constants_and_host_data_follow_a_placed_tensor_whatever_the_default(default, device):
+    with rv.use_backend(default):
+        x = rv.asarray(ONES, device=device)
+        results = [x * 2, ONES + x, x + rv.zeros_like(rv.ones(3)) + rv.ones(3), x[[0, 2, 1]] * 2]
+        results += [rv.jit(rv.add)(rv.jit(rv.abs)(ONES), x), rv.grad(lambda x: rv.sum(x * x))(x)]
+        assert [(y.device, y.tolist()) for y in results] == [(device, [2, 2, 2])] * 6
+
+
+def test_a_tensor_on_the_default_device_is_held_there_once_placed_or_once_the_default_changes():
+    other = rv.asarray(ONES, device="xla:cpu:1")
+    with rv.use_backend("xla"):
+        free = rv.ones(3)
+        for held in (rv.ones(3, device="xla"), free.to_device("xla"), free + free.to_device("xla")):
+            with pytest.raises(rv.Error, match="two devices"):
+                rv.stack([free, held, other])
+    with rv.use_backend("native"), pytest.raises(rv.Error, match="two devices"):
+        free + other
+    assert type(free.device) is str
+
+
 @pytest.mark.parametrize("add", [rv.add, rv.jit(lambda a, b: a + b)])
 def test_host_data_mixes_with_one_device_and_two_devices_do_not(add):
     first, second = (rv.asarray(ONES, device=f"xla:cpu:{number}") for number in (1, 2))

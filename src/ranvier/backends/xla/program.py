@@ -77,7 +77,8 @@ class XlaExecutable(Executable):
         device = self._device
         buffers = [x._buffer if x._placement == device else _from_host(x) for x in arguments]
         outputs = self._program(buffers)
-        return [Tensor(spec, data, device) for spec, data in zip(self._specs, outputs, strict=True)]
+        label = placement or device
+        return [Tensor(spec, data, label) for spec, data in zip(self._specs, outputs, strict=True)]
 
     def explain(self) -> str:
         text = self._program.compiled.as_text()
