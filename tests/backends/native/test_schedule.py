@@ -68,13 +68,21 @@ def test_convolution_reads_its_windows_in_place():
     assert program.arena_size <= 64
 
 
+def descend(w, xs):
+    def step(w, x):
+        return w - 0.1 * rv.grad(lambda w: rv.sum(rv.tanh(x @ w)))(w), None
+
+    return rv.scan(step, w, xs)[0]
+
+
+@pytest.mark.parametrize(("rows", "is_shared"), [(20, False), (200, True)])
+def test_weights_pass_between_threads_only_for_enough_rows(rows, is_shared):
+    program = schedule(graph_of(descend, (600, 100), (5, rows, 600)), 2)
+    (loop,) = [each for each in program.body if isinstance(each, Loop)]
+    assert any(isinstance(each, Region) for each in loop.body) == is_shared
+
+
 def test_a_loop_updates_its_weights_in_place():
-    def descend(w, xs):
-        def step(w, x):
-            return w - 0.1 * rv.grad(lambda w: rv.sum(rv.tanh(x @ w)))(w), None
-
-        return rv.scan(step, w, xs)[0]
-
     (loop,) = [
         each
         for each in schedule(graph_of(descend, (20, 30), (5, 8, 20)), 1).body

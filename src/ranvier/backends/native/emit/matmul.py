@@ -30,7 +30,7 @@ _FAR_BYTES = 1024
 _ROWS_TO_PACK = 48
 _TERMS_AHEAD = 8
 _LINE_BYTES = 64
-_UNCACHED_BYTES = 256 << 10
+_UNCACHED_BYTES = 64 << 10
 
 
 def is_tiled(kernel: Kernel) -> bool:
@@ -158,8 +158,10 @@ class Product:
         for view, dtype in touched.items():
             if view and view.buffer and view.buffer.storage.size >= _UNCACHED_BYTES:
                 start = self.code.address(view, dtype, index)
+                # Another core may hold a copy of a weight, which must go before it is written.
+                to_write = view.buffer.storage in self.kernel.writes
                 for offset in range(0, columns * view.strides[-1] * dtype.itemsize, _LINE_BYTES):
-                    start.at(offset).prefetch()
+                    start.at(offset).prefetch(to_write=to_write)
 
     def _corner(self, index: list[Index], number: Index) -> tuple[list[Index], Index]:
         """Where a tile starts, and its rows, which are fewer at the end of the axis."""

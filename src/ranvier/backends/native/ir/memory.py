@@ -102,10 +102,10 @@ class Pointer:
             self.function.module.declare("void", name, [value.type, "ptr", mask.type])
             self.function.effect(f"call void @{name}({value}, ptr align 1 {self.ref}, {mask})")
 
-    def prefetch(self) -> None:
+    def prefetch(self, *, to_write: bool = False) -> None:
         """Start bringing this cache line in. Any address will do: a prefetch never faults."""
         self.function.module.declare("void", "llvm.prefetch.p0", ["ptr", "i32", "i32", "i32"])
-        self.function.effect(f"call void @llvm.prefetch.p0({self}, i32 0, i32 3, i32 1)")
+        self.function.effect(f"call void @llvm.prefetch.p0({self}, i32 {to_write:d}, i32 3, i32 1)")
 
     def load_pointer(self, index: int) -> Pointer:
         """Entry `index` of the table of pointers at this address."""

@@ -29,6 +29,8 @@ _LEAST_CYCLES = 16_000
 _AMPLE_CYCLES = 400_000
 
 _CACHED_BYTES = 192 << 10  # What one kernel should touch in one chunk.
+_CORE_BYTES = 1 << 20  # What stays in one core's own cache from one round of a loop to the next.
+_CYCLES_PER_MOVED_BYTE = 2
 _DOT_ROWS = 64  # Rows over which a product spreads the cost of reading its shared operand.
 _VECTOR = 16
 _MOST_STAGES = 64
@@ -56,8 +58,9 @@ def _partition_block(block: Block, threads: int, users: collections.Counter[Buff
     group = _Group(threads)
     for instruction in block:
         if isinstance(instruction, Nest):
+            is_local = isinstance(instruction, Loop) and _stays_on_one_core(instruction)
             for inner in instruction.blocks:
-                _partition_block(inner, threads, users)
+                _partition_block(inner, 1 if is_local else threads, users)
         if isinstance(instruction, Kernel):
             instruction = _with_best_axis_first(instruction.arranged(), threads)
             if group.admit(instruction) or group.set_aside(instruction):
@@ -67,6 +70,28 @@ def _partition_block(block: Block, threads: int, users: collections.Counter[Buff
         if not (isinstance(instruction, Kernel) and group.admit(instruction)):
             result.append(instruction)
     block[:] = result + group.finish(users)
+
+
+def _stays_on_one_core(loop: Loop) -> bool:
+    """Whether threads would spend more on passing the loop's weights about than they save.
+
+    Every thread reads all of a product's right-hand side, and each rewrites a part of it. With few
+    rows in a batch, that is slower than one thread wherever the cores share no cache.
+    """
+    if any(isinstance(instruction, Nest) for instruction in loop.body):
+        return False
+    kernels = [instruction for instruction in loop.body if isinstance(instruction, Kernel)]
+    factors = {v.buffer.storage for k in kernels for v in _shared_factors(k) if v.buffer}
+    moved = sum(buffer.size for buffer in factors & {c.current.storage for c in loop.carries})
+    cycles = sum(kernel.cycles for kernel in kernels)
+    return moved <= _CORE_BYTES and cycles < moved * _CYCLES_PER_MOVED_BYTE
+
+
+def _shared_factors(kernel: Kernel) -> list[View]:
+    """The factors of a product that every chunk of it reads whole."""
+    if not (kernel.is_dot and kernel.shape and kernel.reduction):
+        return []
+    return [view for view in kernel.reduction.factors if not view.strides[0]]
 
 
 def _with_best_axis_first(kernel: Kernel, threads: int) -> Kernel:
@@ -212,12 +237,7 @@ def _most_chunks(kernel: Kernel) -> int:
     """The number of chunks beyond which `kernel` runs slower."""
     if len(kernel.shape) == 1 and not (kernel.reduction and kernel.reduction.in_lanes):
         return max(1, kernel.size // _VECTOR) if kernel.cycles > _LEAST_CYCLES else kernel.size
-    if kernel.is_dot and kernel.reduction is not None:
-        shared = [view for view in kernel.reduction.factors if not view.strides[0]]
-        if shared:
-            strides = shared[0].strides
-            return (
-                math.prod(n for n, s in zip(kernel.shape, strides, strict=False) if not s)
-                // _DOT_ROWS
-            )
+    if shared := _shared_factors(kernel):
+        sizes = zip(kernel.shape, shared[0].strides, strict=False)
+        return math.prod(size for size, stride in sizes if not stride) // _DOT_ROWS
     return kernel.shape[0]
