@@ -50,12 +50,23 @@ class Faulty(NumpyBackend):
         return Interpreter(self, graph, device)
 
 
+class Misnamed(NumpyBackend):
+    def devices(self):
+        return ["gadget:0"]
+
+
+class Unplugged(NumpyBackend):
+    def __init__(self):
+        raise OSError("no such card")
+
+
 @pytest.fixture
 def run(capsys, monkeypatch):
     """Runs the command in this process, and forgets any backend that it registers."""
     monkeypatch.setattr(devices, "_backends", dict(devices._backends))
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setitem(sys.modules, "faulty", sys.modules[__name__])
+    monkeypatch.setattr(devices, "_entry_points", lambda: {"card": "faulty:Unplugged"})
 
     def run(arguments):
         status = main(["bench", *arguments.split()])
@@ -110,6 +121,12 @@ def test_stopping_and_ignoring(run, flags, status, ops):
     assert (got, [row["op"] for row in rows]) == (status, ops)
 
 
+def test_a_module_may_have_the_name_of_the_backend_that_it_installs(run, monkeypatch):
+    monkeypatch.setattr(devices, "_entry_points", lambda: {"faulty": "faulty:Faulty"})
+    assert run("--backend faulty:Faulty --ops sub")[0] == 0
+    assert "Unknown device" in run("--backend faulty:7")[1]
+
+
 def test_the_table(run):
     _, text = run("--backend faulty:Faulty --ops full,cos --data-types f32 --time-unit ms")
     assert re.search(r"operation +dtype +succeeded +mean +std +min +max +first call +note\n", text)
@@ -140,6 +157,8 @@ def test_cooldown_comes_between_rows(run, monkeypatch):
         ("--backend no_such_module:Backend", "Cannot load a backend from no_such_module:Backend"),
         ("--backend faulty:Missing", "no attribute 'Missing'"),
         ("--backend faulty:GUIDE", "must subclass rv.Backend"),
+        ("--backend faulty:Misnamed", "must be its self.name, here 'faulty'"),
+        ("--backend card", "from faulty:Unplugged. OSError: no such card"),
         ("--ops dott", "Did you mean 'dot'"),
         ("--data-types f33", "'f33' is not a dtype"),
         ("--ops exp --data-types u8", "None of exp takes"),

@@ -33,7 +33,13 @@ def test_info(cache, capsys):
 def test_info_reports_a_broken_backend_and_goes_on(monkeypatch, capsys):
     monkeypatch.setattr(devices, "_entry_points", lambda: {"broken": "no_such_module:Backend"})
     assert main(["info"]) == 0
-    assert "Backend broken\n  unavailable: No module named" in capsys.readouterr().out
+    assert "Backend broken\n  unavailable: Cannot load a backend" in capsys.readouterr().out
+
+
+def test_a_wrong_default_backend_names_the_variable(monkeypatch):
+    monkeypatch.setenv("RANVIER_BACKEND", "xls")
+    with pytest.raises(rv.Error, match=r"RANVIER_BACKEND .* Did you mean 'xla'"):
+        devices._device_from_environment.__wrapped__()
 
 
 def test_clearing_removes_compiled_code_and_nothing_else(cache, capsys):

@@ -18,7 +18,7 @@ from ranvier.bench.trials import run_trial
 from ranvier.bench.units import format_time
 from ranvier.core import devices, dtypes
 from ranvier.core.dtypes import DType
-from ranvier.core.errors import ArgumentError, BackendError, unknown_name
+from ranvier.core.errors import ArgumentError, unknown_name
 
 _DEFAULT_TYPES = (dtypes.uint8, dtypes.float32, dtypes.float64)
 _SHORT_NAMES = {
@@ -100,16 +100,16 @@ def bench(
 
 def _start(backend: str) -> str:
     """The device that a backend's name, a device's name or "module:object" stands for."""
-    module, colon, _ = backend.partition(":")
+    module, colon, attribute = backend.partition(":")
     if not colon or module in devices.backend_names():
-        return devices.resolve(backend)
+        devices.backend_of(module)
+        # A module may share its name with the backend that it installs, as in "tiny:TinyBackend".
+        if not hasattr(sys.modules.get(module), attribute):
+            return devices.resolve(backend)
     # Python puts the working folder on the path for `-m`, but not for an installed command.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    try:
-        devices.register(module, backend)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise BackendError(f"Cannot load a backend from {backend}: {error}") from error
+    devices.register(module, backend)
     return devices.resolve(module)
 
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from ranvier.core import tracing
 from ranvier.core.backend import Backend
-from ranvier.core.errors import BackendError, DTypeError, unknown_name
+from ranvier.core.errors import ArgumentError, BackendError, DTypeError, Error, unknown_name
 from ranvier.core.tensor import Tensor
 
 ENTRY_POINT_GROUP = "ranvier.backends"
@@ -77,7 +77,10 @@ def default_device() -> str:
 
 @functools.cache
 def _device_from_environment() -> str:
-    return resolve(os.environ.get("RANVIER_BACKEND") or "native")
+    try:
+        return resolve(os.environ.get("RANVIER_BACKEND") or "native")
+    except ArgumentError as error:
+        raise ArgumentError(f"RANVIER_BACKEND is set wrongly. {error}") from None
 
 
 @functools.cache
@@ -119,11 +122,22 @@ def backend_of(device: str) -> Backend:
 def register(name: str, target: str) -> None:
     """Start the backend at `target`, which is "module:object", under `name`."""
     module, _, attribute = target.partition(":")
-    found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
-    backend: object = found() if callable(found) else found
+    try:
+        found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+        backend: object = found() if callable(found) else found
+    except Error:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise BackendError(f"Cannot load a backend from {target}. {cause}") from error
     if not isinstance(backend, Backend):
         raise BackendError(f"{target} is {backend!r}. A backend must subclass rv.Backend.")
     backend.name = name
+    if {device.partition(":")[0] for device in backend.devices()} != {name}:
+        raise BackendError(
+            f"{target} has the devices {backend.devices()}. It needs at least one, and each must "
+            f"be its self.name, here {name!r}, alone or followed by a colon."
+        )
     _backends[name] = backend
 
 
