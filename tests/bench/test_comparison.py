@@ -82,6 +82,15 @@ def test_calls_shorter_than_a_tick_are_timed_in_batches(clock):
     assert [result.min, result.max] == pytest.approx([3e-9, 3e-9], rel=0.02)
 
 
+def test_one_slow_call_does_not_set_the_size_of_a_batch(clock):
+    durations = iter([1e-8, 5e-5])
+
+    def call():
+        clock.now += next(durations, 1e-8)
+
+    assert compare({"f": call}, warmup=0, time=2e-4)["f"].calls_per_sample >= 1000
+
+
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"out": [1, x]}])
 def test_results_are_waited_for(clock, wrap):
     class Pending:

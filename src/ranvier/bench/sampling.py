@@ -36,11 +36,14 @@ def sample(call: Call, budget: float) -> tuple[list[float], int]:
     """Seconds per call for as many samples as fit `budget`, and the calls in each sample."""
     deadline = perf_counter() + budget
     calls = 1
-    while (elapsed := _time(call, calls)) < _SHORTEST_SAMPLE:
-        calls *= 2
-    samples = [elapsed / calls]
-    while perf_counter() < deadline:
-        samples.append(_time(call, calls) / calls)
+    samples: list[float] = []
+    while not samples or perf_counter() < deadline:
+        elapsed = _time(call, calls)
+        # Two samples must agree that a batch is long enough, since one may have been held up.
+        if elapsed < _SHORTEST_SAMPLE and len(samples) < 2:
+            calls, samples = 2 * calls, []
+        else:
+            samples.append(elapsed / calls)
     return samples, calls
 
 
