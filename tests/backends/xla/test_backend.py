@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
+from ranvier.backends.xla import XlaBackend
 
 ONES = np.ones(3, np.float32)
 
@@ -35,6 +36,21 @@ def test_each_way_of_choosing_a_device(name, full):
 def test_an_unknown_device_lists_the_real_ones(name):
     with pytest.raises(rv.Error, match="xla:cpu:0, xla:cpu:1"):
         rv.ones(3, device=name)
+
+
+def test_jax_may_be_confined_to_an_accelerator(monkeypatch):
+    present = jax.local_devices()[:2]
+
+    def local_devices(backend="gpu"):
+        if backend != "gpu":
+            raise RuntimeError(f"Unknown backend {backend}")
+        return present
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    backend = XlaBackend()
+    backend.name = "xla"
+    assert backend.devices() == ["xla:gpu:0", "xla:gpu:1"]
 
 
 def test_a_context_does_not_reach_other_threads():

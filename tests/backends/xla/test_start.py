@@ -72,6 +72,18 @@ def test_without_jax_the_error_names_the_extra(script):
     assert "unavailable: The xla backend needs the 'xla' extra" in output
 
 
+def test_with_an_old_jax_the_error_names_it_and_the_extra(script, tmp_path):
+    (tmp_path / "jax.py").write_text("__version__, __version_info__ = '0.4.30', (0, 4, 30)")
+    source = """
+        import ranvier as rv
+        try:
+            rv.set_backend("xla")
+        except rv.Error as error:
+            print(error)
+    """
+    assert script(source).startswith("JAX 0.4.30 is too old. The xla backend needs the 'xla' extra")
+
+
 def test_a_second_process_reads_the_disk_cache_and_survives_damage_to_it(script, tmp_path):
     source = """
         import ranvier as rv

@@ -1,5 +1,6 @@
 """Devices, data and un-jitted operations on XLA."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,8 +30,11 @@ class XlaBackend(Backend):
 
     def __init__(self) -> None:
         self._shardings: dict[str, Sharding] = {}
-        for platform in dict.fromkeys((jax.default_backend(), "cpu")):
-            for number, device in enumerate(jax.local_devices(backend=platform)):
+        found = {jax.default_backend(): jax.local_devices()}
+        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
+            found["cpu"] = jax.local_devices(backend="cpu")
+        for platform, devices in found.items():
+            for number, device in enumerate(devices):
                 placed = jax.device_put(np.zeros(0, np.uint8), device)
                 self._shardings[f"{platform}:{number}"] = placed.sharding
         self._programs: BoundedCache[object, Program] = BoundedCache(2048)
