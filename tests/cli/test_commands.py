@@ -43,12 +43,15 @@ def test_a_wrong_default_backend_names_the_variable(monkeypatch):
 
 
 def test_clearing_removes_compiled_code_and_nothing_else(cache, capsys):
-    (cache / "notes.txt").write_text("mine")
+    mine = {cache / "notes.txt", cache / "xla" / "README.md"}
+    (cache / "xla").mkdir()
+    for path in mine:
+        path.write_text("mine")
     for backend in ("native", "xla"):
         rv.jit(lambda x: x * 0.8125 - 77, backend=backend)(np.ones(13, np.float32))
     assert {path.name for path in cache.iterdir()} == {"native", "xla", "notes.txt"}
     assert main(["cache", "clear"]) == 0
-    assert [path.name for path in cache.iterdir()] == ["notes.txt"]
+    assert set(cache.rglob("*")) == {*mine, cache / "xla"}
     assert main(["cache", "clear"]) == 0
     first, second = capsys.readouterr().out.splitlines()
     assert first != second == f"Removed 0 files, 0 B from {cache}"

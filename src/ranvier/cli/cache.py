@@ -1,37 +1,27 @@
 """`ranvier cache`: the compiled code on disk."""
 
-import shutil
-from pathlib import Path
+import contextlib
 
 from ranvier.bench.units import format_bytes
-from ranvier.core.cache import cache_folder
+from ranvier.core.cache import FILE_PATTERNS, cache_folder, cached_files
 from ranvier.core.errors import BackendError
-
-# RANVIER_CACHE_DIR may name a folder that holds other things too, which must be left alone.
-_SUBFOLDERS = ("native", "xla")
 
 
 def clear() -> None:
     """Delete the compiled code on disk. It is compiled again when it is next needed."""
     held = contents()
-    for name in _SUBFOLDERS:
+    for backend in FILE_PATTERNS:
         try:
-            shutil.rmtree(cache_folder() / name)
-        except FileNotFoundError:
-            continue
+            for path in cached_files(backend):
+                path.unlink(missing_ok=True)
         except OSError as error:
-            raise BackendError(f"Cannot clear {cache_folder() / name}: {error}") from error
+            raise BackendError(f"Cannot clear {cache_folder() / backend}: {error}") from error
+        with contextlib.suppress(OSError):  # It stays if anything else is in it.
+            (cache_folder() / backend).rmdir()
     print(f"Removed {held} from {cache_folder()}")
 
 
 def contents() -> str:
     """The number and size of the files in the cache."""
-    sizes = [_size(path) for name in _SUBFOLDERS for path in (cache_folder() / name).glob("*")]
+    sizes = [file.st_size for backend in FILE_PATTERNS for file in cached_files(backend).values()]
     return f"{len(sizes)} file{'s' * (len(sizes) != 1)}, {format_bytes(sum(sizes))}"
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except FileNotFoundError:  # Another process has just renamed or evicted it.
-        return 0

@@ -1,4 +1,4 @@
-"""A bounded cache that threads can share, and the folder of the caches on disk."""
+"""A bounded cache that threads can share, and the files of the caches on disk."""
 
 import collections
 import contextlib
@@ -9,6 +9,9 @@ from typing import Generic, TypeVar
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value")
+
+#: The names of each backend's files. RANVIER_CACHE_DIR may hold others, which must be left alone.
+FILE_PATTERNS = {"native": "[0-9a-f]" * 40 + "*.bin", "xla": "*-" + "[0-9a-f]" * 64 + "-cache"}
 
 
 class BoundedCache(Generic[_Key, _Value]):
@@ -45,7 +48,25 @@ class BoundedCache(Generic[_Key, _Value]):
 def cache_folder() -> Path:
     """Where compiled code is kept. Each backend uses the subfolder with its own name."""
     if chosen := os.environ.get("RANVIER_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     import platformdirs
 
     return platformdirs.user_cache_path("ranvier")
+
+
+def cached_files(backend: str) -> dict[Path, os.stat_result]:
+    """The files of compiled code that `backend` keeps."""
+    files = {}
+    for path in (cache_folder() / backend).glob(FILE_PATTERNS[backend]):
+        with contextlib.suppress(FileNotFoundError):  # Another process has renamed or evicted it.
+            files[path] = path.stat()
+    return files
+
+
+def trim(backend: str, most_bytes: int = 1 << 30) -> None:
+    """Remove the files of `backend` that were used longest ago, until the rest fit."""
+    files = cached_files(backend)
+    for path in sorted(files, key=lambda path: -max(files[path].st_atime, files[path].st_mtime)):
+        most_bytes -= files[path].st_size
+        if most_bytes < 0:
+            path.unlink(missing_ok=True)

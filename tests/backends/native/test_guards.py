@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.backends.native import disk, target
+from ranvier.backends.native import target
 from ranvier.backends.native.executable import load_or_compile
 from ranvier.core import dtypes
 from tests.backends.native.random_graphs import assert_same_bits, other_cpu, random_graph, run
@@ -92,14 +92,6 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
     monkeypatch.setenv("RANVIER_CACHE_DIR", str(tmp_path / "file"))
     x = rv.asarray([9.0])
     assert load_or_compile(rv.make_graph(rv.sqrt)(x), HOST)([x], None)[0].tolist() == [3.0]
-
-
-def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
-    for age, name in enumerate("abc"):
-        (tmp_path / f"{name}.bin").write_bytes(bytes(10))
-        os.utime(tmp_path / f"{name}.bin", (100 - age, 100 - age))
-    disk.trim(tmp_path, 25)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.bin", "b.bin"]
 
 
 def test_code_from_disk_still_calls_numpy_and_reports_bad_indices(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.backends.xla import XlaBackend
+from ranvier.backends.xla import XlaBackend, disk_cache
 
 ONES = np.ones(3, np.float32)
 
@@ -163,6 +163,23 @@ def test_an_impossible_allocation_is_an_error():
     with pytest.raises(MemoryError, match="memory") as caught:
         rv.zeros(2**45, device="xla").block_until_ready()
     assert isinstance(caught.value, rv.Error)
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("RANVIER_CACHE_DIR", str(tmp_path / "file"))
+    assert rv.jit(lambda x: x * 61.5, backend="xla")(ONES).tolist() == [61.5] * 3
+
+
+def test_some_compiles_trim_the_disk_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANVIER_CACHE_DIR", str(tmp_path))
+    (tmp_path / "xla").mkdir()
+    old = tmp_path / "xla" / f"jit_old-{0:064}-cache"
+    with old.open("wb") as file:
+        file.truncate(2**30 + 1)
+    graphs = (rv.make_graph(rv.abs)(rv.Spec((size,), rv.int8)) for size in range(999))
+    disk_cache.through(min(graphs, key=lambda graph: graph.fingerprint), list)
+    assert not old.exists()
 
 
 def test_explain_shows_the_optimised_program():

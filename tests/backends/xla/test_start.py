@@ -84,7 +84,7 @@ def test_with_an_old_jax_the_error_names_it_and_the_extra(script, tmp_path):
     assert script(source).startswith("JAX 0.4.30 is too old. The xla backend needs the 'xla' extra")
 
 
-def test_a_second_process_reads_the_disk_cache_and_survives_damage_to_it(script, tmp_path):
+def test_a_second_process_reads_the_disk_cache_and_mends_damage_to_it(script, tmp_path):
     source = """
         import ranvier as rv
 
@@ -100,3 +100,4 @@ def test_a_second_process_reads_the_disk_cache_and_survives_damage_to_it(script,
     [entry] = (tmp_path / "cache" / "xla").glob("*-cache")
     entry.write_bytes(entry.read_bytes()[:100])
     assert script(source) == "[0.0] 1 0"
+    assert entry.stat().st_size > 100

@@ -19,12 +19,9 @@ import llvmlite.binding
 
 from ranvier import core
 from ranvier.backends.native.target import Target
-from ranvier.core.cache import cache_folder
+from ranvier.core.cache import cache_folder, trim
 
 _DIGEST_BYTES = 32
-
-# When the folder passes this size, the files used longest ago go. One write in 64 checks.
-_MOST_BYTES = 1 << 30
 
 
 class Entry(NamedTuple):
@@ -50,18 +47,9 @@ def cached(name: str, target: Target, build: Callable[[], Entry]) -> tuple[Entry
     payload = json.dumps(entry.facts).encode() + b"\n" + entry.code
     with contextlib.suppress(OSError):
         _write(path, hashlib.sha256(key + payload).digest() + payload)
-        if key[0] < 4:
-            trim(path.parent, _MOST_BYTES)
+        if key[0] < 4:  # One write in 64.
+            trim("native")
     return entry, False
-
-
-def trim(folder: Path, most_bytes: int) -> None:
-    """Remove the files used longest ago, until the rest fit in `most_bytes`."""
-    files = [(path.stat(), path) for path in folder.glob("*.bin")]
-    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
-        most_bytes -= status.st_size
-        if most_bytes < 0:
-            path.unlink(missing_ok=True)
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -35,11 +35,12 @@ class Program:
         lowering = Lowering()
         self._faults = lowering.faults
 
-        def ranvier_graph(*arguments: Array) -> tuple[list[Array], Array | None]:
+        def compute(*arguments: Array) -> tuple[list[Array], Array | None]:
             outputs = lowering(graph, prepare(arguments))
             record, self._faults.record = self._faults.record, None
             return outputs, record
 
+        compute.__name__ = disk_cache.name_for(graph)
         # The rules assume these settings, whatever the user's are.
         with (
             jax.enable_x64(True),
@@ -51,7 +52,7 @@ class Program:
                 jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=where)  # type: ignore[no-untyped-call]
                 for spec, where in inputs or [(spec, sharding) for spec in graph.input_specs]
             ]
-            lowered = jax.jit(ranvier_graph, out_shardings=sharding).lower(*types)
+            lowered = jax.jit(compute, out_shardings=sharding).lower(*types)
             self.compiled = lowered.compile(compiler_options(graph))
 
     def __call__(self, buffers: Sequence[Any]) -> list[Array]:
@@ -69,7 +70,7 @@ class XlaExecutable(Executable):
     """A whole graph as one XLA program, kept in the disk cache."""
 
     def __init__(self, graph: Graph, device: str, sharding: Sharding) -> None:
-        self._program, self.from_disk = disk_cache.through(lambda: Program(graph, sharding))
+        self._program, self.from_disk = disk_cache.through(graph, lambda: Program(graph, sharding))
         self._device = device
         self._specs = graph.output_specs
 
