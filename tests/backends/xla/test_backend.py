@@ -1,5 +1,6 @@
 """Choosing devices, and what the backend promises about data and JAX's settings."""
 
+import os
 import pickle
 import threading
 
@@ -163,6 +164,26 @@ def test_an_impossible_allocation_is_an_error():
     with pytest.raises(MemoryError, match="memory") as caught:
         rv.zeros(2**45, device="xla").block_until_ready()
     assert isinstance(caught.value, rv.Error)
+
+
+@pytest.mark.parametrize("owner", [jax, jax.stages.Lowered])
+def test_running_out_of_memory_in_a_transfer_or_the_compiler_is_an_error(monkeypatch, owner):
+    def fail(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    rv.zeros((), device="xla")
+    monkeypatch.setattr(owner, "device_put" if owner is jax else "compile", fail)
+    with pytest.raises(MemoryError, match="smaller batches"):
+        rv.cbrt(rv.asarray(np.ones(71), device="xla"))
+
+
+def test_a_forked_child_gets_an_error_where_it_would_hang(monkeypatch):
+    x = rv.ones(3, device="xla") + 1
+    monkeypatch.setattr(os, "getpid", lambda: 0)
+    for work in (lambda: x + 1, lambda: rv.tan(x), lambda: rv.asarray(ONES, device="xla")):
+        with pytest.raises(rv.Error, match=r"forked.*spawn"):
+            work()
+    assert x.tolist() == [2, 2, 2]
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):

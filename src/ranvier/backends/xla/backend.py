@@ -10,7 +10,8 @@ from jax.sharding import Sharding
 from numpy.typing import NDArray
 
 from ranvier.backends.xla import disk_cache
-from ranvier.backends.xla.program import Program, XlaExecutable, translated
+from ranvier.backends.xla.failures import refuse_after_fork, translated
+from ranvier.backends.xla.program import Program, XlaExecutable
 from ranvier.core import primitives
 from ranvier.core.backend import Backend, Executable
 from ranvier.core.cache import BoundedCache
@@ -47,9 +48,13 @@ class XlaBackend(Backend):
         return next(matches, None)
 
     def put(self, array: NDArray[Any], device: str) -> Any:
-        # On the CPU, JAX takes over the memory of an aligned array instead of copying it.
-        with jax.enable_x64(True):
-            return jax.device_put(array.copy(), self._sharding(device))
+        refuse_after_fork()
+        try:
+            with jax.enable_x64(True):
+                # On the CPU, JAX takes over the memory of an aligned array instead of copying it.
+                return jax.device_put(array.copy(), self._sharding(device))
+        except jax.errors.JaxRuntimeError as error:
+            raise translated(error) from error
 
     def get(self, buffer: Any) -> NDArray[Any]:
         try:

@@ -14,7 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from ranvier.backends.xla import disk_cache
-from ranvier.backends.xla.program import Program, translated
+from ranvier.backends.xla.failures import translated
+from ranvier.backends.xla.program import Program
 from ranvier.backends.xla.rule import Array
 from ranvier.core import devices
 from ranvier.core.backend import Executable

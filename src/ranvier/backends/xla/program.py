@@ -7,12 +7,12 @@ import jax
 from jax.sharding import Sharding
 
 from ranvier.backends.xla import disk_cache
+from ranvier.backends.xla.failures import refuse_after_fork, translated
 from ranvier.backends.xla.lowering import Lowering
 from ranvier.backends.xla.options import compiler_options
 from ranvier.backends.xla.rule import Array
 from ranvier.core import tracing
 from ranvier.core.backend import Executable
-from ranvier.core.errors import AllocationError, BackendError, Error
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
@@ -32,6 +32,7 @@ class Program:
         inputs: Sequence[tuple[Spec, Sharding]] | None = None,
         prepare: Callable[[Sequence[Array]], Sequence[Array]] = list,
     ) -> None:
+        refuse_after_fork()
         lowering = Lowering()
         self._faults = lowering.faults
 
@@ -53,9 +54,13 @@ class Program:
                 for spec, where in inputs or [(spec, sharding) for spec in graph.input_specs]
             ]
             lowered = jax.jit(compute, out_shardings=sharding).lower(*types)
-            self.compiled = lowered.compile(compiler_options(graph))
+            try:
+                self.compiled = lowered.compile(compiler_options(graph))
+            except jax.errors.JaxRuntimeError as error:
+                raise translated(error) from error
 
     def __call__(self, buffers: Sequence[Any]) -> list[Array]:
+        refuse_after_fork()
         try:
             with jax.enable_x64(True), jax.disable_jit(False):
                 outputs, record = self.compiled(*buffers)
@@ -92,18 +97,3 @@ def _from_host(tensor: Tensor) -> Any:
         raise tracing.leaked(tensor)
     # XLA may read it in place after the call has returned, when its owner may be changing it.
     return tensor._host_array().copy()
-
-
-def translated(error: Exception) -> Error:
-    """Ranvier's error for one of XLA's."""
-    if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
-        return AllocationError(
-            f"The device has too little memory. Check the shapes, or use smaller batches. {error}"
-        )
-    if jax.process_count() > 1:
-        return BackendError(
-            "A step that several processes share has failed, most likely because one of the others "
-            "has stopped or cannot be reached. Start them all again, with resume=True to go on "
-            f"from the last checkpoint. XLA reported: {error}"
-        )
-    return BackendError(f"XLA failed while it ran a program: {error}")
