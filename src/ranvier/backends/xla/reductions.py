@@ -28,8 +28,22 @@ def reduce(x: Array, *, op: str, axes: Axes, first: bool = False) -> Array:
 
 
 def cumulative(x: Array, *, op: str, axis: int) -> Array:
-    numbers = x.astype(dtypes.uint8) if x.dtype == bool else x
-    return _CUMULATIVE[op](numbers, axis).astype(x.dtype)
+    def step(total: Array, row: Array) -> tuple[Array, Array]:
+        total = getattr(lax, op)(total, row)
+        return total, total
+
+    def in_order(numbers: Array) -> Array:
+        rows = jnp.moveaxis(numbers, axis, 0)
+        start = jnp.full(rows.shape[1:], identity(op, rows.dtype), rows.dtype)
+        return jnp.moveaxis(lax.scan(step, start, rows)[1], 0, axis)
+
+    # On the CPU a loop runs faster than XLA's tree of windows, and a long one compiles faster.
+    result: Array = lax.platform_dependent(
+        x.astype(dtypes.uint8) if x.dtype == bool else x,
+        cpu=in_order,
+        default=lambda numbers: _CUMULATIVE[op](numbers, axis),
+    )
+    return result.astype(x.dtype)
 
 
 def dot(a: Array, b: Array) -> Array:
