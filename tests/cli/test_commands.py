@@ -1,5 +1,8 @@
 """`ranvier info` and `ranvier cache clear`."""
 
+import os
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -60,3 +63,11 @@ def test_clearing_removes_compiled_code_and_nothing_else(cache, capsys):
 def test_an_error_is_a_message_and_a_status(tmp_path, capsys):
     assert main(["inspect", str(tmp_path / "missing.safetensors")]) == 1
     assert "missing.safetensors" in capsys.readouterr().err
+
+
+def test_a_reader_that_stops_early_causes_no_traceback(cache, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert main(["cache", "clear"]) == 1

@@ -1,5 +1,6 @@
 """The `ranvier` command."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -25,7 +26,13 @@ _app.command(App(name="cache", help="Manage the cache of compiled code.")).comma
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, by default the one in `sys.argv`, and give its exit status."""
     try:
-        return int(_app(arguments) or 0)
+        status = int(_app(arguments) or 0)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except Error as error:
         print(f"ranvier: {error}", file=sys.stderr)
         return 1
