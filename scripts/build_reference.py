@@ -59,7 +59,7 @@ def namespaces(name: str = "rv", module: ModuleType = rv) -> Iterator[tuple[str,
     for child in sorted(module.__all__):
         value = getattr(module, child)
         if inspect.ismodule(value):
-            is_package = value.__name__ == f"ranvier.{child}"
+            is_package = module is rv and hasattr(value, "__path__")
             yield from namespaces(child if is_package else f"{name}.{child}", value)
 
 

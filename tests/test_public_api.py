@@ -4,6 +4,7 @@ Each package's own tests go deeper. These use nothing but the public names.
 """
 
 import dataclasses
+import importlib
 import inspect
 import json
 import os
@@ -161,6 +162,12 @@ print(rv.zeros(1).device)
 """
     printed = python("-c", program, RANVIER_BACKEND="numpy")
     assert printed.split() == ["ranvier.train", "numpy", "native"]
+
+
+@pytest.mark.parametrize("prefix", dict(build_reference.namespaces()))
+def test_each_namespace_is_also_a_module_path(prefix):
+    module = dict(build_reference.namespaces())[prefix]
+    assert importlib.import_module(f"ranvier.{prefix}".replace("ranvier.rv", "ranvier")) is module
 
 
 def test_dtypes():

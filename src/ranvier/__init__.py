@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from ranvier import ops, transforms
-from ranvier.core import tree
 from ranvier.core.backend import Backend, Executable
 from ranvier.core.compilation import compile_stats
 from ranvier.core.devices import set_backend, use_backend
@@ -16,8 +15,7 @@ from ranvier.ops import *
 from ranvier.transforms import *
 
 if TYPE_CHECKING:
-    from ranvier import bench, data, export, nn, optim, train
-    from ranvier.ops import fft, linalg
+    from ranvier import bench, data, debug, export, fft, linalg, nn, optim, random, train, tree
     from ranvier.storage import load, save
 
 __version__ = "0.1.0"
@@ -33,12 +31,14 @@ __all__ = [
     "bench",
     "compile_stats",
     "data",
+    "debug",
     "export",
     "fft",
     "linalg",
     "load",
     "nn",
     "optim",
+    "random",
     "save",
     "set_backend",
     "train",
@@ -70,8 +70,7 @@ def _advice(name: str) -> str:
 
 _LAZY = {
     **{name: name for name in ("bench", "data", "export", "nn", "optim", "train")},
-    "fft": "ops.fft",
-    "linalg": "ops.linalg",
+    **{name: name for name in ("debug", "fft", "linalg", "random", "tree")},
     "load": "storage",
     "save": "storage",
 }

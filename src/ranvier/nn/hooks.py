@@ -7,6 +7,7 @@ from typing import Any
 from ranvier import transforms
 from ranvier.core import dtypes, tree
 from ranvier.nn.graph import Hook
+from ranvier.transforms.debug import callback
 
 OCCASIONS = ("initial", "forward", "backward")
 
@@ -14,12 +15,12 @@ OCCASIONS = ("initial", "forward", "backward")
 def watch(hook: Hook, output: Any) -> Any:
     """A layer's `output`, set up to call `hook` with its value or its gradient."""
     if hook.on == "forward":
-        transforms.debug.callback(hook.function, output)
+        callback(hook.function, output)
     if hook.on != "backward" or not any(dtypes.is_inexact(x.dtype) for x in tree.leaves(output)):
         return output
 
     def backward(_: None, gradient: Any) -> tuple[Any]:
-        transforms.debug.callback(hook.function, gradient)
+        callback(hook.function, gradient)
         return (gradient,)
 
     # The result is a new tensor with no logits on record. So a loss starts from it, and the

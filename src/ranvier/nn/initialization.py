@@ -29,6 +29,7 @@ from ranvier.nn.execution import KEY, Need, check_key
 from ranvier.nn.plan import Plan
 from ranvier.nn.scope import digest_of
 from ranvier.nn.weights import Weights, nest
+from ranvier.transforms.debug import callback
 
 # In units of NumPy's time to draw one value: its overhead for a tensor, and one compilation.
 _OVERHEAD = 8_000
@@ -73,7 +74,7 @@ def initial_weights(
                 for p, x in (params | buffers).items()
                 if p.startswith(prefix)
             }
-            transforms.debug.callback(hook.function, nest(own))
+            callback(hook.function, nest(own))
     return Weights(nest(params), nest(buffers), (), dtype)
 
 

@@ -45,7 +45,7 @@ from ranvier.core.operators import (
     subtract,
     where,
 )
-from ranvier.ops import random
+from ranvier.ops import random as random
 from ranvier.ops.convolution import conv, conv_transpose
 from ranvier.ops.creation import (
     arange,
@@ -315,7 +315,6 @@ __all__ = [
     "positive",
     "pow",
     "prod",
-    "random",
     "real",
     "reciprocal",
     "remainder",

@@ -4,7 +4,6 @@ Each transform traces its function to a graph, and interprets that graph with th
 primitives. The result is ordinary operations, so transforms compose in any order.
 """
 
-from ranvier.transforms import debug
 from ranvier.transforms.branches import cond
 from ranvier.transforms.compiled import eval_shape, jit, make_graph
 from ranvier.transforms.custom import custom_vjp
@@ -18,7 +17,6 @@ from ranvier.transforms.while_loops import while_loop
 __all__ = [
     "cond",
     "custom_vjp",
-    "debug",
     "eval_shape",
     "grad",
     "hessian",
