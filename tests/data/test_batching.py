@@ -196,7 +196,7 @@ BAD = {
     "no examples in the source": lambda: data.batches({}, 2),
     "drop_last drops": lambda: data.batches(X, 12, drop_last=True),
     "at least 1": lambda: data.batches(X, 0),
-    "whole number, not 2.5": lambda: data.batches(X, 2.5),
+    "integer, not 2.5": lambda: data.batches(X, 2.5),
     "seed must be": lambda: data.batches(X, 2, seed=None),
     r"batches\(\(x, y\), size\)": lambda: data.batches(X, Y, 2),
     "go in a tuple": lambda: data.batches([X, Y], 2),

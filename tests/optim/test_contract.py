@@ -318,7 +318,7 @@ BAD = [
     (lambda: optim.noisy_sgd(0.1, key=0.5), TypeError, "key must be"),
     (lambda: optim.chain(optim.adam), TypeError, "Call it"),
     (lambda: optim.MultiSteps(optim.sgd(0.1), 0), ValueError, "at least 1"),
-    (lambda: optim.MultiSteps(optim.sgd(0.1), 2.5), TypeError, "whole number"),
+    (lambda: optim.MultiSteps(optim.sgd(0.1), 2.5), TypeError, "an integer"),
     (lambda: optim.masked(optim.sgd(0.1), {"w": 1.0}), TypeError, "True or False"),
     (lambda: optim.masked(optim.sgd(0.1), {"v": True}).init(W), ValueError, "parameter w"),
     (lambda: optim.sgd(0.1).init({"w": np.ones(2, int)}), TypeError, "w is int64"),

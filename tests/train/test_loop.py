@@ -29,9 +29,9 @@ BAD = {
     "Did you mean 'epoch_completed'": lambda: COUNTER.on("epoch_complete", print),
     "handler must be a function": lambda: COUNTER.on("started", None),
     "every must be at least 1": lambda: COUNTER.on("started", print, every=0),
-    "every must be a whole number": lambda: COUNTER.on("started", print, every=0.5),
+    "every must be an integer": lambda: COUNTER.on("started", print, every=0.5),
     "not both": lambda: COUNTER.on("started", print, every=2, once=3),
-    "epochs must be a whole number": lambda: COUNTER.stream([1], epochs=1.5),
+    "epochs must be an integer": lambda: COUNTER.stream([1], epochs=1.5),
     "iterations must be at least 1": lambda: COUNTER.run([1], iterations=0),
     "needs a folder": lambda: COUNTER.run([1], resume=True),
     "Choose resume": lambda: COUNTER.checkpoint("x").run([1], resume=True, overwrite=True),
@@ -61,7 +61,7 @@ BAD = {
     "needs a loss": lambda: small_trainer(loss=None),
     "Call it": lambda: small_trainer(optim.adam),
     "Expected a model": lambda: train.trainer(nn.Dense(1), "huber", optim.sgd(1)),
-    "seed must be a whole number": lambda: small_trainer(seed=0.5),
+    "seed must be an integer": lambda: small_trainer(seed=0.5),
     "Expected Weights": lambda: quietly(small_trainer(), BATCHES, {"dense_0": 1}),
     "the weights are float32": lambda: quietly(
         train.trainer(MODEL, "huber", optim.sgd(1), dtype=rv.float64), BATCHES, MODEL.init(X)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ranvier import storage
+from ranvier.core.errors import printable
 from ranvier.core.tensor import Tensor
-from ranvier.storage.errors import printable
 
 _MOST_VALUES = 40
 _MOST_ITEMS = 8

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.core.errors import ArgumentError, DTypeError
+from ranvier.core.errors import ArgumentError, DTypeError, TraceError
 from ranvier.core.tensor import Tensor
 
 
@@ -33,9 +33,12 @@ def whole_number(name: str, value: Any, least: int | None = None) -> int:
         if isinstance(value, bool):
             raise TypeError
         number = operator.index(value)
+    except TraceError:
+        raise
     except TypeError:
-        shown = repr(value) if isinstance(value, str | float | int) else type(value).__name__
-        raise DTypeError(f"The {name} must be a whole number, not {shown}.") from None
+        is_short = isinstance(value, str | float | int | None)
+        shown = repr(value) if is_short else type(value).__name__
+        raise DTypeError(f"The {name} must be an integer, not {shown}.") from None
     if least is not None and number < least:
         raise ArgumentError(f"The {name} must be at least {least}, not {number}.")
     return number

@@ -39,6 +39,10 @@ class AllocationError(Error, MemoryError):
     """A result needs more memory than there is."""
 
 
+class DLPackError(Error, BufferError):
+    """A tensor's memory cannot be handed to another library in the way that was asked."""
+
+
 class MissingExtraError(Error, ImportError):
     """An optional dependency is not installed."""
 
@@ -57,6 +61,13 @@ class FormatError(Error, ValueError):
 
 class MissingFileError(Error, FileNotFoundError):
     """A path does not exist."""
+
+
+def printable(text: str) -> str:
+    """`text` with escapes in place of control characters, which could steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def unknown_name(kind: str, name: object, choices: Iterable[str]) -> ArgumentError:

@@ -37,6 +37,11 @@ def widened(x: Tensor) -> Tensor:
     return primitives.cast(x, dtypes.float32) if x.dtype in dtypes.HALVES else x
 
 
+def to_full_precision(value: object) -> Tensor:
+    """`value` as a floating or complex tensor of at least 32 bits."""
+    return widened(to_inexact(value))
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """The shape that `shapes` broadcast to."""
     rank = max(map(len, shapes), default=0)

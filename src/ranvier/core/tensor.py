@@ -12,17 +12,13 @@ from numpy.typing import NDArray
 
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType, DTypeLike
-from ranvier.core.errors import DTypeError, Error, ShapeError, unknown_name
+from ranvier.core.errors import DLPackError, DTypeError, ShapeError, unknown_name
 from ranvier.core.spec import Shape, Spec
 
 _Operator: TypeAlias = "Callable[[Tensor, Any], Tensor]"
 
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 _DLPACK_CPU = 1
-
-
-class ExportError(Error, BufferError):
-    """A tensor's memory cannot be handed to another library in the way that was asked."""
 
 
 def _namespace() -> ModuleType:
@@ -204,12 +200,12 @@ class Tensor:
     ) -> object:
         """A copy in host memory, since consumers such as PyTorch ignore the read-only flag."""
         if copy is False:
-            raise ExportError(
+            raise DLPackError(
                 "A tensor is immutable, so DLPack gives only copies of it. Leave out copy=False, "
                 "or take a read-only view with np.asarray(t)."
             )
         if self.dtype == dtypes.bfloat16:
-            raise ExportError("Cannot export bfloat16 by DLPack. Convert to float32 first.")
+            raise DLPackError("Cannot export bfloat16 by DLPack. Convert to float32 first.")
         array = np.array(self, order="C")
         return array.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
 

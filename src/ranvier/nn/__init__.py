@@ -39,7 +39,7 @@ __all__ = [
 __all__ += layers.__all__
 
 _LAZY = {
-    **{name: name for name in ("activations", "functional", "initializers", "losses", "metrics")},
+    **{name: name for name in ("functional", "losses", "metrics")},
     "Metric": "metrics",
     "from_pytorch": "porting",
     "load": "saving",

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from ranvier import ops
 from ranvier.core.conversion import TensorLike
 from ranvier.core.errors import DTypeError, unknown_name
+from ranvier.core.promotion import to_full_precision, to_inexact
 from ranvier.core.tensor import Tensor
-from ranvier.nn.precision import floating, widened
 from ranvier.transforms import stop_gradient
 
 __all__ = [
@@ -80,7 +80,7 @@ def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
     >>> nn.activations.leaky_relu([-1.0, 2.0], negative_slope=0.5).tolist()
     [-0.5, 2.0]
     """
-    x = floating(x)
+    x = to_inexact(x)
     return ops.where(x > 0, x, x * negative_slope)
 
 
@@ -90,7 +90,7 @@ def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     >>> nn.activations.elu([-100.0, 2.0]).tolist()
     [-1.0, 2.0]
     """
-    x = floating(x)
+    x = to_inexact(x)
     positive = x > 0
     # The branch not taken must stay finite, or its gradient is 0 * inf.
     return ops.where(positive, x, ops.expm1(ops.where(positive, 0, x)) * alpha)
@@ -102,7 +102,7 @@ def celu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     >>> nn.activations.celu([-100.0, 2.0], alpha=0.5).tolist()
     [-0.5, 2.0]
     """
-    x = floating(x)
+    x = to_inexact(x)
     positive = x > 0
     return ops.where(positive, x, ops.expm1(ops.where(positive, 0, x) / alpha) * alpha)
 
@@ -122,7 +122,7 @@ def exp(x: TensorLike) -> Tensor:
     >>> nn.activations.exp(0.0).item()
     1.0
     """
-    return ops.exp(floating(x))
+    return ops.exp(to_inexact(x))
 
 
 def tanh(x: TensorLike) -> Tensor:
@@ -131,7 +131,7 @@ def tanh(x: TensorLike) -> Tensor:
     >>> nn.activations.tanh([0.0, 50.0]).tolist()
     [0.0, 1.0]
     """
-    return ops.tanh(floating(x))
+    return ops.tanh(to_inexact(x))
 
 
 def sigmoid(x: TensorLike) -> Tensor:
@@ -140,7 +140,7 @@ def sigmoid(x: TensorLike) -> Tensor:
     >>> nn.activations.sigmoid(0.0).item()
     0.5
     """
-    return ops.sigmoid(floating(x))
+    return ops.sigmoid(to_inexact(x))
 
 
 def silu(x: TensorLike) -> Tensor:
@@ -149,7 +149,7 @@ def silu(x: TensorLike) -> Tensor:
     >>> nn.activations.silu([0.0, 50.0]).tolist()
     [0.0, 50.0]
     """
-    x = floating(x)
+    x = to_inexact(x)
     return x * ops.sigmoid(x)
 
 
@@ -159,7 +159,7 @@ def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
     >>> round(nn.activations.gelu(1.0).item(), 4)
     0.8413
     """
-    x = floating(x)
+    x = to_inexact(x)
     if not approximate:
         # erfc keeps the left tail, which 1 + erf would cancel away.
         return x * (ops.erfc(x * -math.sqrt(0.5)) * 0.5)
@@ -174,7 +174,7 @@ def softplus(x: TensorLike) -> Tensor:
     >>> nn.activations.softplus(1000.0).item()
     1000.0
     """
-    x = floating(x)
+    x = to_inexact(x)
     positive = x > 0
     return ops.where(positive, x, 0) + ops.log1p(ops.exp(ops.where(positive, -x, x)))
 
@@ -185,7 +185,7 @@ def log_sigmoid(x: TensorLike) -> Tensor:
     >>> nn.activations.log_sigmoid(-1000.0).item()
     -1000.0
     """
-    return -softplus(-floating(x))
+    return -softplus(-to_inexact(x))
 
 
 def mish(x: TensorLike) -> Tensor:
@@ -194,7 +194,7 @@ def mish(x: TensorLike) -> Tensor:
     >>> round(nn.activations.mish(1.0).item(), 4)
     0.8651
     """
-    x = floating(x)
+    x = to_inexact(x)
     return x * ops.tanh(softplus(x))
 
 
@@ -204,7 +204,7 @@ def softsign(x: TensorLike) -> Tensor:
     >>> nn.activations.softsign([-1.0, 3.0]).tolist()
     [-0.5, 0.75]
     """
-    x = floating(x)
+    x = to_inexact(x)
     return x / (1 + ops.abs(x))
 
 
@@ -223,7 +223,7 @@ def hard_sigmoid(x: TensorLike) -> Tensor:
     >>> nn.activations.hard_sigmoid([-4.0, 0.0, 3.0]).tolist()
     [0.0, 0.5, 1.0]
     """
-    return relu6(floating(x) + 3) / 6
+    return relu6(to_inexact(x) + 3) / 6
 
 
 def hard_silu(x: TensorLike) -> Tensor:
@@ -232,7 +232,7 @@ def hard_silu(x: TensorLike) -> Tensor:
     >>> nn.activations.hard_silu([1.5, 4.0]).tolist()
     [1.125, 4.0]
     """
-    x = floating(x)
+    x = to_inexact(x)
     return x * hard_sigmoid(x)
 
 
@@ -242,8 +242,8 @@ def softmax(x: TensorLike, axis: int | tuple[int, ...] = -1) -> Tensor:
     >>> nn.activations.softmax([1000.0, 1000.0]).tolist()
     [0.5, 0.5]
     """
-    x = floating(x)
-    powers = ops.exp(_below_zero(widened(x), axis))
+    x = to_inexact(x)
+    powers = ops.exp(_below_zero(to_full_precision(x), axis))
     # One division a row: neither this nor its gradient divides per element.
     return ops.astype(powers * (1 / ops.sum(powers, axis=axis, keepdims=True)), x.dtype)
 
@@ -254,8 +254,8 @@ def log_softmax(x: TensorLike, axis: int | tuple[int, ...] = -1) -> Tensor:
     >>> nn.activations.log_softmax([0.0, 1000.0]).tolist()
     [-1000.0, 0.0]
     """
-    x = floating(x)
-    shifted = _below_zero(widened(x), axis)
+    x = to_inexact(x)
+    shifted = _below_zero(to_full_precision(x), axis)
     total = ops.sum(ops.exp(shifted), axis=axis, keepdims=True)
     return ops.astype(shifted - ops.log(total), x.dtype)
 

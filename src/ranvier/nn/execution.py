@@ -20,13 +20,12 @@ from ranvier.nn.graph import Node
 from ranvier.nn.hooks import watch
 from ranvier.nn.layer import Composite, Layer, not_a_layer
 from ranvier.nn.plan import Plan, ancestors, make_plan
-from ranvier.nn.scope import Logits as Logits
-from ranvier.nn.scope import Scope, cast_floats
+from ranvier.nn.scope import Logits, Scope, cast_floats
 from ranvier.nn.structure import InputLayer
 from ranvier.nn.weights import Faults, Weights, by_path, nest
+from ranvier.ops.random.keys import KEY
 
 _GROUPS = ("params", "buffers")
-KEY = Spec((2,), np.uint32)
 
 
 class Pass(NamedTuple):

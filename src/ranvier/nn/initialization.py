@@ -25,10 +25,11 @@ from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import initializers
 from ranvier.nn.description import is_built_in
-from ranvier.nn.execution import KEY, Need, check_key
+from ranvier.nn.execution import Need, check_key
 from ranvier.nn.plan import Plan
 from ranvier.nn.scope import digest_of
 from ranvier.nn.weights import Weights, nest
+from ranvier.ops.random.keys import KEY
 from ranvier.transforms.debug import callback
 
 # In units of NumPy's time to draw one value: its overhead for a tensor, and one compilation.

@@ -14,6 +14,7 @@ from ranvier.core import dtypes
 from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.core.frozen import Frozen
+from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
 from ranvier.transforms import scan
 
@@ -36,7 +37,6 @@ __all__ = [
     "zeros",
 ]
 
-Shape = tuple[int, ...]
 
 _MODES = ("fan_in", "fan_out", "fan_avg")
 _DISTRIBUTIONS = ("truncated_normal", "normal", "uniform")

@@ -269,7 +269,7 @@ def with_options(cls: type[Layer], options: Mapping[str, Any]) -> Layer:
 
 
 @functools.lru_cache(maxsize=256)
-def kind_of(class_name: str) -> str:
+def snake_case(class_name: str) -> str:
     """The stem of automatic names: `conv_lstm` for ConvLSTM."""
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", class_name)
     return words.lstrip("_").lower()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError
 from ranvier.nn.graph import Hook, Node, Notes, in_order
-from ranvier.nn.layer import Composite, Layer, kind_of, not_a_layer, options_of
+from ranvier.nn.layer import Composite, Layer, not_a_layer, options_of, snake_case
 from ranvier.nn.structure import InputLayer
 
 
@@ -127,7 +127,8 @@ def _assign_paths(nodes: list[Node], earlier: dict[int, str]) -> dict[int, str]:
             paths[key] = names.claim(former, layer)
     for key, (layer, prefix, _) in pending.items():
         if key not in paths:
-            paths[key] = names.claim(names.next_free(prefix + kind_of(type(layer).__name__)), layer)
+            stem = prefix + snake_case(type(layer).__name__)
+            paths[key] = names.claim(names.next_free(stem), layer)
     return paths
 
 

@@ -105,13 +105,6 @@ class Scope:
         """`x` in the layer's dtype, even if it holds integers or booleans."""
         return to_floating(x, self.dtype)
 
-    def cast_floats(self, values: Any) -> Any:
-        """A tree of tensors with the floating ones in the layer's dtype.
-
-        :meta private:
-        """
-        return cast_floats(values, self.dtype)
-
     def _path_of(self, name: str) -> str:
         if not isinstance(name, str) or not name or "/" in name:
             raise ArgumentError(f"A name must be a non-empty string without '/', not {name!r}.")
@@ -123,7 +116,7 @@ class Scope:
             raise ShapeError(f"The shape of {name!r} must be a tuple of sizes, but is {shape!r}.")
         path, plain = self._path_of(name), tuple(map(int, sizes))
         value = self._run.weight(group, path, plain, initializers.get(init), self._inputs)
-        return self.cast_floats(value)  # type: ignore[no-any-return]
+        return cast_floats(value, self.dtype)  # type: ignore[no-any-return]
 
 
 def head_kind(function: object) -> str | None:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
 from ranvier.nn.layer import Layer
-
-if TYPE_CHECKING:
-    from ranvier.nn.scope import Scope
+from ranvier.nn.scope import Scope, cast_floats
 
 
 class InputLayer(Layer):
@@ -57,7 +55,7 @@ class ConstantLayer(Layer):
         checks.tensor(self, "value")
 
     def apply(self, scope: Scope) -> Tensor:
-        return scope.cast_floats(self.value)  # type: ignore[no-any-return]
+        return cast_floats(self.value, scope.dtype)  # type: ignore[no-any-return]
 
 
 class Pack(Layer):

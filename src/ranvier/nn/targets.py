@@ -6,10 +6,9 @@ from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.errors import ShapeError
 from ranvier.core.primitives import check_index
+from ranvier.core.promotion import to_full_precision
+from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
-from ranvier.nn.precision import widened
-
-Shape = tuple[int, ...]
 
 
 def aligned(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
@@ -17,7 +16,7 @@ def aligned(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
 
     A trailing axis of 1 is added to whichever lacks it. A vector is one output for each example.
     """
-    true, pred = ops.asarray(y_true), widened(y_pred)
+    true, pred = ops.asarray(y_true), to_full_precision(y_pred)
     shape = max(true.shape, pred.shape, key=len)
     if any(shape not in (own, (*own, 1)) for own in (true.shape, pred.shape)):
         raise ShapeError(
@@ -55,7 +54,7 @@ def binary_paired(y_true: Any, y_pred: Any, sample_weight: Any = None) -> tuple[
 
 def class_scores(y_pred: Any) -> Tensor:
     """Predictions of shape `(..., classes)`."""
-    pred = widened(y_pred)
+    pred = to_full_precision(y_pred)
     if not pred.shape or pred.shape[-1] < 2:
         raise ShapeError(
             f"Predictions of shape {pred.shape} need a last axis of two classes or more. "

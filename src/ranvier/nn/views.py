@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from ranvier.core import tree
 from ranvier.core.dtypes import DType
+from ranvier.core.errors import printable
 from ranvier.nn.execution import Survey
 from ranvier.nn.layer import Layer
 from ranvier.nn.plan import Plan, Step, ancestors
 from ranvier.nn.structure import InputLayer
-from ranvier.nn.weights import printable
 
 _MARKUP = re.compile(
     r"""[^\w /=,.'()-]                 # Anything that is not known to be safe.

@@ -13,7 +13,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.dtypes import DType
-from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, printable
 from ranvier.core.tensor import Tensor
 
 _MOST_LISTED = 12
@@ -179,11 +179,6 @@ class Faults:
             for path, (given, needed, why) in self.misshapen.items()
         ]
         return ShapeError("\n  ".join([headline, *map(printable, lines)]))
-
-
-def printable(text: str) -> str:
-    """Control characters spelt out, so that a name cannot steer a terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def by_path(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,32 +1,20 @@
 """Checks of the arguments that many functions share: axes, counts and devices."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from ranvier.core import devices
-from ranvier.core.errors import ArgumentError, DTypeError, OutOfRangeError, TraceError
+from ranvier.core.arguments import whole_number
+from ranvier.core.errors import ArgumentError, OutOfRangeError
 from ranvier.core.tensor import Tensor
 
 AxisLike: TypeAlias = int | Sequence[int] | None
 
 
-def as_int(name: str, value: Any, least: int | None = None) -> int:
-    """`value` as a Python integer of at least `least`."""
-    try:
-        number = operator.index(value)
-    except TraceError:
-        raise
-    except TypeError:
-        raise DTypeError(f"The {name} must be an integer, not {value!r}.") from None
-    if least is not None and number < least:
-        raise ArgumentError(f"The {name} must be at least {least}, not {number}.")
-    return number
-
-
 def as_ints(name: str, values: Any, least: int | None = None) -> tuple[int, ...]:
     """An integer or a sequence of them, as a tuple."""
-    return tuple([as_int(name, one, least) for one in (values if is_many(values) else (values,))])
+    given = values if is_many(values) else (values,)
+    return tuple([whole_number(name, one, least) for one in given])
 
 
 def is_many(values: object) -> bool:
@@ -46,7 +34,7 @@ def per_axis(name: str, values: Any, rank: int) -> tuple[int, ...]:
 
 def as_axis(axis: Any, ndim: int) -> int:
     """An axis of a tensor of rank `ndim`, counted from the left."""
-    number = as_int("axis", axis)
+    number = whole_number("axis", axis)
     if not -ndim <= number < ndim:
         valid = f"use {-ndim} to {ndim - 1}" if ndim else "a scalar has none"
         raise OutOfRangeError(f"The axis {number} is out of range for {ndim} axes: {valid}.")

@@ -1,12 +1,13 @@
 """Convolution and its transpose, over any number of spatial axes, with channels last."""
 
 from ranvier.core import primitives as p
+from ranvier.core.arguments import whole_number
 from ranvier.core.conversion import TensorLike
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.promotion import promote
 from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
-from ranvier.ops.arguments import as_int, as_ints, per_axis
+from ranvier.ops.arguments import as_ints, per_axis
 from ranvier.ops.padding import Padding, reach_of, require_fit, window_padding
 from ranvier.ops.windows import Sizes
 
@@ -33,7 +34,7 @@ def conv(
     [10, 21, 32]
     """
     x, kernel = promote(x, kernel)
-    rank, groups = _spatial_rank(x, kernel), as_int("number of groups", groups, least=1)
+    rank, groups = _spatial_rank(x, kernel), whole_number("number of groups", groups, least=1)
     if x.shape[-1] != kernel.shape[-2] * groups or kernel.shape[-1] % groups:
         raise ShapeError(
             f"An input of shape {x.shape} and a kernel of shape {kernel.shape} do not fit with "
@@ -72,7 +73,7 @@ def conv_transpose(
     [1, 10, 2, 20]
     """
     x, kernel = promote(x, kernel)
-    rank, groups = _spatial_rank(x, kernel), as_int("number of groups", groups, least=1)
+    rank, groups = _spatial_rank(x, kernel), whole_number("number of groups", groups, least=1)
     if x.shape[-1] != kernel.shape[-1] or x.shape[-1] % groups:
         raise ShapeError(
             f"An input of shape {x.shape} and a kernel of shape {kernel.shape} do not fit with "

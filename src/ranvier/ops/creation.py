@@ -9,13 +9,14 @@ import numpy as np
 
 from ranvier.core import devices, dtypes, operators
 from ranvier.core import primitives as p
+from ranvier.core.arguments import whole_number
 from ranvier.core.conversion import TensorLike, checked_scalar, from_array, to_tensor
 from ranvier.core.dtypes import DType, DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.core.promotion import promote
 from ranvier.core.spec import Spec, as_shape
 from ranvier.core.tensor import Tensor
-from ranvier.ops.arguments import as_axis, as_int, placed
+from ranvier.ops.arguments import as_axis, placed
 
 ShapeLike: TypeAlias = int | Sequence[int]
 
@@ -225,7 +226,7 @@ def linspace(
     >>> rv.linspace(0, 1, 5).tolist()
     [0.0, 0.25, 0.5, 0.75, 1.0]
     """
-    num = as_int("number of points", num, least=0)
+    num = whole_number("number of points", num, least=0)
     with _on(device):
         ends = [float(end) if type(end) is int else end for end in (start, stop)]
         natural = promote(*ends, inexact=True)[0].dtype
@@ -286,7 +287,7 @@ def _height_above(shape: tuple[int, ...], k: int) -> Tensor:
     if len(shape) < 2:
         raise ShapeError(f"A triangle needs a matrix, or a stack of them, not shape {shape}.")
     spec = Spec(shape[-2:], dtypes.int64)
-    k = max(-shape[-2], min(as_int("diagonal", k), shape[-1]))
+    k = max(-shape[-2], min(whole_number("diagonal", k), shape[-1]))
     above_main = p.iota(spec=spec, axis=1) - p.iota(spec=spec, axis=0)
     return above_main - k if k else above_main
 
@@ -320,7 +321,7 @@ def one_hot(
     >>> rv.one_hot([0, 2], 3).tolist()
     [[1.0, 0.0, 0.0], [0.0, 0.0, 1.0]]
     """
-    size = as_int("number of classes", num_classes, least=0)
+    size = whole_number("number of classes", num_classes, least=0)
     checked = p.check_index(to_tensor(labels), size=size, wrap=False, what="label")
     axis = as_axis(axis, checked.ndim + 1)
     before, after = checked.shape[:axis], checked.shape[axis:]

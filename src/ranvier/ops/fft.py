@@ -11,15 +11,16 @@ from typing import Literal, TypeAlias
 
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
+from ranvier.core.arguments import whole_number
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.dtypes import DTypeLike
 from ranvier.core.errors import ArgumentError, ShapeError, unknown_name
 from ranvier.core.primitives import fourier
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.ops.arguments import AxisLike, as_axes, as_int, as_ints, placed
+from ranvier.ops.arguments import AxisLike, as_axes, as_ints, placed
 from ranvier.ops.manipulation import roll
-from ranvier.ops.precision import in_full_precision
 
 __all__ = [
     "fft",
@@ -150,7 +151,7 @@ def fftfreq(
     >>> rv.fft.fftfreq(4).tolist()
     [0.0, 0.25, -0.5, -0.25]
     """
-    n = as_int("length", n, least=1)
+    n = whole_number("length", n, least=1)
     return placed(_frequencies(ifftshift(_count(n) - n // 2), n * d, dtype), device)
 
 
@@ -162,7 +163,7 @@ def rfftfreq(
     >>> rv.fft.rfftfreq(4).tolist()
     [0.0, 0.25, 0.5]
     """
-    n = as_int("length", n, least=1)
+    n = whole_number("length", n, least=1)
     return placed(_frequencies(_count(n // 2 + 1), n * d, dtype), device)
 
 
@@ -191,13 +192,13 @@ def _checked(norm: Norm) -> Norm:
 
 
 def _along_one(kind: fourier.Kind, x: TensorLike, n: int | None, axis: int, norm: Norm) -> Tensor:
-    lengths = None if n is None else [as_int("length", n, least=1)]
-    return _along_each(kind, x, lengths, [as_int("axis", axis)], norm)
+    lengths = None if n is None else [whole_number("length", n, least=1)]
+    return _along_each(kind, x, lengths, [whole_number("axis", axis)], norm)
 
 
 def _along_each(kind: fourier.Kind, x: TensorLike, s: Sizes, axes: Sizes, norm: Norm) -> Tensor:
     """Transform the last of `axes` by `kind`, and the others by its complex counterpart."""
-    (x,) = in_full_precision(x)
+    x = to_full_precision(x)
     plan = _lengths(kind, x, s, axes)
     is_inverse = kind in ("ifft", "irfft")
     last = next(reversed(plan), None)

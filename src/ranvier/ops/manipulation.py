@@ -8,12 +8,13 @@ import numpy as np
 
 from ranvier.core import dtypes, indexing, tracing
 from ranvier.core import primitives as p
+from ranvier.core.arguments import whole_number
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.promotion import broadcast_together, promote
 from ranvier.core.spec import Spec, as_shape
 from ranvier.core.tensor import Tensor
-from ranvier.ops.arguments import AxisLike, as_axes, as_axis, as_int, as_ints, is_many
+from ranvier.ops.arguments import AxisLike, as_axes, as_axis, as_ints, is_many
 
 
 def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
@@ -186,7 +187,7 @@ def split(
         if min(sizes) < 0:
             raise ArgumentError(f"The indices at which to split must rise: {indices_or_sections}.")
     else:
-        count = as_int("number of pieces", indices_or_sections, least=1)
+        count = whole_number("number of pieces", indices_or_sections, least=1)
         if size % count:
             raise ShapeError(f"Axis {axis} of shape {x.shape} has no {count} equal pieces.")
         sizes = (size // count,) * count
@@ -227,7 +228,7 @@ def roll(x: TensorLike, /, shift: TensorLike, axis: AxisLike = None) -> Tensor:
 def _rolled(x: Tensor, distance: object, axis: int) -> Tensor:
     size = x.shape[axis]
     if not isinstance(distance, tracing.Tracer):
-        cut = -as_int("shift", distance) % size
+        cut = -whole_number("shift", distance) % size
         return p.concatenate(*reversed(split(x, [cut], axis)), axis=axis) if cut else x
     dtypes.require("The shift of roll", distance.dtype, "iu")
     places = p.iota(spec=Spec((size,), dtypes.int64), axis=0)
@@ -263,7 +264,7 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
         x, axis = flattened(x), 0
     axis = as_axis(axis, x.ndim)
     if isinstance(repeats, int | np.integer):
-        return _repeated(x, axis, as_int("number of repeats", repeats, least=0), whole=False)
+        return _repeated(x, axis, whole_number("number of repeats", repeats, least=0), whole=False)
     counts = to_tensor(repeats)._host_array("the shape that repeat gives")
     dtypes.require("The count of repeat", counts.dtype, "iu")
     if counts.shape not in ((), (1,), (x.shape[axis],)) or (counts < 0).any():

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
+from ranvier.core.arguments import whole_number
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.promotion import promote, widened
 from ranvier.core.tensor import Tensor
-from ranvier.ops.arguments import as_axes, as_axis, as_int
+from ranvier.ops.arguments import as_axes, as_axis
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -67,7 +68,7 @@ def tensordot(
     """
     a, b = promote(x1, x2)
     if not isinstance(axes, Sequence):
-        count = as_int("number of axes", axes, least=0)
+        count = whole_number("number of axes", axes, least=0)
         axes = range(-count, 0), range(count)
     if len(axes) != 2:
         raise ArgumentError(f"axes is a count, or one list of axes for each tensor, not {axes}.")

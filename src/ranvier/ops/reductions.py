@@ -8,13 +8,14 @@ import math
 
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
+from ranvier.core.arguments import whole_number
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.dtypes import DTypeLike
 from ranvier.core.errors import ShapeError
 from ranvier.core.operators import where
 from ranvier.core.promotion import promote, to_inexact, widened
 from ranvier.core.tensor import Tensor
-from ranvier.ops.arguments import AxisLike, as_axes, as_axis, as_int, only_axis
+from ranvier.ops.arguments import AxisLike, as_axes, as_axis, only_axis
 from ranvier.ops.elementwise import isclose, isfinite
 from ranvier.ops.manipulation import concat
 from ranvier.ops.padding import padded
@@ -218,7 +219,7 @@ def diff(
     edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     parts = promote(*[part for part in (prepend, x, append) if part is not None])
     x = concat([part if part.ndim else p.broadcast_to(part, edge) for part in parts], axis)
-    for _ in range(builtins.min(as_int("order n", n, least=0), x.shape[axis])):
+    for _ in range(builtins.min(whole_number("order n", n, least=0), x.shape[axis])):
         later, earlier = (p.slice_axis(x, axis, start, x.shape[axis] - 1) for start in (1, 0))
         x = later != earlier if x.dtype == dtypes.bool_ else later - earlier
     return x

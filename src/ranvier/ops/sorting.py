@@ -4,11 +4,12 @@ from typing import Literal, NamedTuple
 
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
+from ranvier.core.arguments import whole_number
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.errors import ShapeError, unknown_name
 from ranvier.core.promotion import promote
 from ranvier.core.tensor import Tensor
-from ranvier.ops.arguments import as_axis, as_int
+from ranvier.ops.arguments import as_axis
 from ranvier.ops.elementwise import isnan, minimum
 
 
@@ -58,7 +59,7 @@ def top_k(x: TensorLike, /, k: int, *, axis: int = -1) -> TopK:
     ([9, 7], [1, 3])
     """
     x = to_tensor(x)
-    axis, k = as_axis(axis, x.ndim), as_int("count k", k, least=0)
+    axis, k = as_axis(axis, x.ndim), whole_number("count k", k, least=0)
     if k > x.shape[axis]:
         raise ShapeError(f"Axis {axis} of shape {x.shape} has fewer than k={k} elements.")
     indices = p.slice_axis(argsort(x, axis, descending=True), axis, 0, k)

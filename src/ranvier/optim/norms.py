@@ -7,6 +7,7 @@ from ranvier.core import dtypes, tree
 from ranvier.core.arguments import finite
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
+from ranvier.ops.transcendental import guarded_sqrt
 from ranvier.optim.settings import TUNABLE, Number, factory, number, run_time
 from ranvier.optim.transform import Context, Scalar, Transform, map_leaves, scaled
 
@@ -72,7 +73,7 @@ def _norm(values: Tree) -> Tensor:
     for leaf in tree.leaves(values):
         wide = ops.astype(leaf, dtypes.float64)
         total = total + ops.sum(wide * wide)
-    return ops.where(total == 0, 0, ops.sqrt(ops.where(total == 0, 1, total)))
+    return guarded_sqrt(total)
 
 
 @factory

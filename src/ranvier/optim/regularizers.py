@@ -8,6 +8,7 @@ from ranvier.core import dtypes, tree
 from ranvier.core.errors import DTypeError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
+from ranvier.ops.random.keys import KEY
 from ranvier.optim import moments
 from ranvier.optim.masking import MaskLike, masked
 from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
@@ -76,7 +77,7 @@ def add_noise(eta: Number, gamma: Number, key: int | Tensor = 0) -> Transform:
     [3.02, -4.077]
     """
     words = ops.random.key(int(key)) if isinstance(key, numbers.Integral) else key
-    if not (isinstance(words, Tensor) and words.shape == (2,) and words.dtype == dtypes.uint32):
+    if not (isinstance(words, Tensor) and words.spec is KEY):
         raise DTypeError(f"key must be an integer seed or an rv.random key, but got {key!r}.")
     return AddNoise(
         number("eta", eta, least=0),

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.core.errors import ArgumentError, DTypeError
+from ranvier.core.errors import ArgumentError, DTypeError, printable
 from ranvier.storage import classes, limits
 from ranvier.storage.arrays import DTYPES, Array, canonical
-from ranvier.storage.errors import printable
 
 _Path = tuple[object, ...]
 _EXACT_IN_JSON = 2**53  # Other languages read JSON's numbers as doubles.

@@ -6,7 +6,14 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ranvier.core.errors import AllocationError, DTypeError, Error, FormatError, MissingFileError
+from ranvier.core.errors import (
+    AllocationError,
+    DTypeError,
+    Error,
+    FormatError,
+    MissingFileError,
+    printable,
+)
 
 StrPath = str | os.PathLike[str]
 
@@ -48,11 +55,6 @@ class _FolderError(FileError, IsADirectoryError):
 def quoted(path: StrPath) -> str:
     """A path as messages show it."""
     return f"'{printable(os.fspath(path))}'"
-
-
-def printable(text: str) -> str:
-    """`text` with escapes in place of control characters, which could steer a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 @contextmanager

@@ -16,9 +16,9 @@ from typing import Any
 
 from ranvier import data, storage
 from ranvier.core import tree
-from ranvier.core.errors import ArgumentError
+from ranvier.core.errors import ArgumentError, printable
 from ranvier.core.spec import Spec
-from ranvier.storage.errors import printable, quoted
+from ranvier.storage.errors import quoted
 from ranvier.train.feeds import Layout, Source, flatten_batch
 from ranvier.train.files import Checkpoint
 from ranvier.train.program import Program

@@ -14,7 +14,8 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_n
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import Model, activations, losses
-from ranvier.nn.execution import Logits, Pass
+from ranvier.nn.execution import Pass
+from ranvier.nn.scope import Logits
 from ranvier.nn.structure import Pack
 from ranvier.train.tally import Means
 from ranvier.train.task import figure_name

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from ranvier.core.errors import printable
 from ranvier.train.events import Handler, Listener, Rank, at_epoch_end
 from ranvier.train.state import State
 
@@ -118,6 +119,4 @@ def _new_bar() -> Bar:
 
 
 def _figures(metrics: Mapping[str, float]) -> str:
-    text = "  ".join([f"{name} {value:.4g}" for name, value in metrics.items()])
-    # A metric's name must not smuggle control codes into the terminal.
-    return text if text.isprintable() else text.encode("unicode_escape").decode()
+    return printable("  ".join([f"{name} {value:.4g}" for name, value in metrics.items()]))

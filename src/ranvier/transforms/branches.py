@@ -54,7 +54,7 @@ class _Branch:
     """One side of a `cond`, traced."""
 
     def __init__(self, fn: Function, structure: Structure, types: Sequence[LeafType]) -> None:
-        staging.require_function("cond", fn)
+        staging.require_callable("cond", fn)
         self._stage = functools.partial(staging.stage, fn, structure, types)
         self._scalars: list[type | None] = []
 

@@ -191,7 +191,7 @@ def eval_shape(fn: Function, /, *args: Any, **kwargs: Any) -> Tree:
     >>> rv.eval_shape(lambda a, b: a @ b, rv.Spec((5, 3), rv.float32), rv.ones(3))
     float32[5]
     """
-    staging.require_function("eval_shape", fn)
+    staging.require_callable("eval_shape", fn)
     graph, _, structure = _stage_abstractly(fn, args, kwargs, {})
     return structure.unflatten(graph.output_specs)
 

@@ -49,8 +49,8 @@ class custom_vjp:
         `fwd(*args)` gives `(result, residuals)`. `bwd(*nondiff_args, residuals, cotangent)` gives
         a tuple with a cotangent, or None for zero, for each of the other arguments.
         """
-        staging.require_function("defvjp", fwd)
-        staging.require_function("defvjp", bwd)
+        staging.require_callable("defvjp", fwd)
+        staging.require_callable("defvjp", bwd)
         self._rules = fwd, bwd
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tree:

@@ -80,7 +80,7 @@ def jvp(
     >>> value.item(), slope.item()
     (9.0, 6.0)
     """
-    staging.require_function("jvp", fn)
+    staging.require_callable("jvp", fn)
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise DTypeError("jvp takes tuples of primals and tangents, as in jvp(fn, (x,), (dx,)).")
     inputs, structure = staging.flatten(tuple(primals), "primals")
@@ -109,7 +109,7 @@ def vjp(fn: Function, *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     >>> [slope.item() for slope in pullback(1.0)]
     [5.0, 2.0]
     """
-    staging.require_function("vjp", fn)
+    staging.require_callable("vjp", fn)
     inputs, structure = staging.flatten(primals, "primals")
     staged = _stage(fn, structure, inputs, has_aux)
     main, fixed = _main(staged, has_aux), len(staged.captured)

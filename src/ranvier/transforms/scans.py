@@ -31,7 +31,7 @@ def scan(
     >>> total.item(), before.tolist()
     (6, [0, 1, 3])
     """
-    staging.require_function("scan", body)
+    staging.require_callable("scan", body)
     stacked, row = staging.flatten(xs, "xs")
     steps = _common_length(stacked, row, length)
 

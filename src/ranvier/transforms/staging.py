@@ -1,11 +1,11 @@
 """Between users' functions, which take and give trees, and graphs, which take and give lists."""
 
 import functools
-import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ranvier.core import dtypes, tracing, tree
+from ranvier.core.arguments import whole_number
 from ranvier.core.conversion import scalar_type, to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.graph import Graph
@@ -168,10 +168,7 @@ def common_size(
     """
     first_with = {x.shape[0]: key for key, x in reversed(tensors.items())}
     if given is not None:
-        if not isinstance(given, SupportsIndex):
-            raise DTypeError(f"{user}'s {option} is an integer, not {given!r}.")
-        if (given := operator.index(given)) < 0:
-            raise ArgumentError(f"{user}'s {option} must be 0 or more, not {given}.")
+        given = whole_number(f"{option} of {user}", given, least=0)
     sizes = {*first_with, given} - {None}
     if len(sizes) > 1:
         found = sorted([f"{name(key)} has {size}" for size, key in first_with.items()])
@@ -203,7 +200,7 @@ def outline(structure: Structure) -> str:
     return repr(structure).removeprefix("PyTreeSpec(")[:-1].partition(", namespace=")[0]
 
 
-def require_function(transform: str, fn: object) -> None:
+def require_callable(transform: str, fn: object) -> None:
     """Raise unless `fn` can be called."""
     if not callable(fn):
         raise DTypeError(
@@ -219,5 +216,5 @@ def name_of(fn: Function) -> str:
 
 def wraps(transform: str, fn: Function) -> Callable[[Function], Function]:
     """Check `fn`, and give its name, docstring and signature to the function that transforms it."""
-    require_function(transform, fn)
+    require_callable(transform, fn)
     return functools.wraps(fn, updated=())

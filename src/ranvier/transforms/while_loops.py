@@ -26,8 +26,8 @@ def while_loop(test: Function, body: Function, carry: Tree) -> Tree:
     >>> rv.while_loop(lambda n: n < 100, lambda n: n * 2, 1).item()
     128
     """
-    staging.require_function("while_loop", test)
-    staging.require_function("while_loop", body)
+    staging.require_callable("while_loop", test)
+    staging.require_callable("while_loop", body)
     step, first = carries.stage_body(lambda c, _: (body(c), None), carry, tree.flatten(None)[1], [])
     structure = step.structure.child(0)
 

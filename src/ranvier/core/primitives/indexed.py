@@ -51,9 +51,8 @@ class Gather(Linear):
         x, *indices = operands
         size = operands[list(batched).index(True)].shape[0]
         pairs = zip(indices, batched[1:], strict=True)
-        return [self(x, *[i if has_axis else add_batch_axis(i, size) for i, has_axis in pairs])], [
-            True
-        ]
+        stacked = [i if has_axis else add_batch_axis(i, size) for i, has_axis in pairs]
+        return [self(x, *stacked)], [True]
 
     def stacked(self, x: Tensor, *indices: Tensor) -> Tensor:
         return self(x, iota(spec=indices[0].spec, axis=0), *indices)

@@ -151,11 +151,8 @@ class Concatenate(Primitive):
         for part in set(parts):
             if part.dtype != first.dtype:
                 raise DTypeError(f"Cannot concatenate {first.dtype} with {part.dtype}.")
-            if (part.ndim, part.shape[:axis], part.shape[axis + 1 :]) != (
-                first.ndim,
-                before,
-                after,
-            ):
+            others = part.shape[:axis], part.shape[axis + 1 :]
+            if part.ndim != first.ndim or others != (before, after):
                 raise ShapeError(
                     f"Cannot join shapes {first.shape} and {part.shape} along axis {axis}: "
                     "their other axes must be equal."

@@ -9,6 +9,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.errors import ShapeError
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn.functional.shapes import (
     Padding,
@@ -17,7 +18,6 @@ from ranvier.nn.functional.shapes import (
     spatial_rank,
     step_mask,
 )
-from ranvier.nn.precision import widened
 from ranvier.ops.padding import require_fit, window_padding
 
 _Reduce = Callable[..., Tensor]
@@ -93,7 +93,7 @@ def global_avg_pool(x: Tensor, *, mask: Tensor | None = None) -> Tensor:
         return ops.mean(x, axis=axes)
     kept = step_mask(mask, x, x.ndim - 1)
     count = ops.maximum(ops.count_nonzero(kept, axis=axes), 1)
-    return ops.astype(ops.sum(ops.where(kept, widened(x), 0), axis=axes) / count, x.dtype)
+    return ops.astype(ops.sum(ops.where(kept, to_full_precision(x), 0), axis=axes) / count, x.dtype)
 
 
 def global_lp_pool(x: Tensor, p: float = 2.0, *, mask: Tensor | None = None) -> Tensor:
@@ -161,7 +161,7 @@ def _norm(x: Tensor, p: float, total: Callable[[Tensor], Tensor]) -> Tensor:
     if p == 1:
         return total(ops.abs(x))
     # In float32, 1e-5 ** 10 is already zero and 100 ** 20 infinite.
-    wide = widened(x) if p == 2 else ops.astype(x, dtypes.float64)
+    wide = to_full_precision(x) if p == 2 else ops.astype(x, dtypes.float64)
     sums = total(wide * wide if p == 2 else ops.abs(wide) ** p)
     safe = ops.where(sums == 0, 1, sums)  # The root's slope at zero is infinite.
     roots = ops.where(sums == 0, 0, ops.sqrt(safe) if p == 2 else safe ** (1 / p))

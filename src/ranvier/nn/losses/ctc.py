@@ -7,10 +7,10 @@ from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.errors import ShapeError, index_out_of_range
 from ranvier.core.primitives import check_index
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn.activations import log_softmax
 from ranvier.nn.losses.reduction import Reduction, reduce_examples
-from ranvier.nn.precision import widened
 from ranvier.nn.targets import checked_labels
 from ranvier.transforms import scan, stop_gradient
 
@@ -40,7 +40,7 @@ def connectionist_temporal_classification(
     >>> round(nn.losses.connectionist_temporal_classification([[1]], even).item(), 4)
     0.2877
     """
-    labels, logits = ops.asarray(y_true), widened(y_pred)
+    labels, logits = ops.asarray(y_true), to_full_precision(y_pred)
     if logits.ndim != 3 or labels.ndim != 2 or labels.shape[0] != logits.shape[0]:
         raise ShapeError(
             "CTC takes labels of shape (batch, length) and logits of shape (batch, time, classes), "

@@ -4,10 +4,10 @@ from typing import Any
 
 from ranvier import ops
 from ranvier.core.errors import ShapeError
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn.activations import relu, softplus
 from ranvier.nn.losses.reduction import Reduction, reduce_examples, reduce_outputs
-from ranvier.nn.precision import widened
 from ranvier.nn.targets import class_distribution, class_scores, paired
 
 
@@ -78,12 +78,12 @@ def margin_ranking(
 
 def _two_scores(y_pred: Any) -> tuple[Tensor, Tensor]:
     if isinstance(y_pred, tuple):
-        scores = [widened(part) for part in y_pred]
+        scores = [to_full_precision(part) for part in y_pred]
         if len(scores) == 2 and scores[0].shape == scores[1].shape:
             return scores[0], scores[1]
         found = f"a tuple with shapes {[part.shape for part in scores]}"
     else:
-        both = widened(y_pred)
+        both = to_full_precision(y_pred)
         if both.shape[-1:] == (2,):
             return both[..., 0], both[..., 1]
         found = f"shape {both.shape}"

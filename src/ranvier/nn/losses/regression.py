@@ -5,9 +5,9 @@ from typing import Any
 from ranvier import ops
 from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn.losses.reduction import EPSILON, Reduction, reduce_examples, reduce_outputs
-from ranvier.nn.precision import widened
 from ranvier.nn.targets import paired, ratio
 from ranvier.transforms import stop_gradient
 
@@ -98,7 +98,7 @@ def cosine_similarity(
     >>> nn.losses.cosine_similarity([[2.0, 0.0]], [[5.0, 0.0]]).item()
     -1.0
     """
-    pred = widened(y_pred)
+    pred = to_full_precision(y_pred)
     true = ops.asarray(y_true)
     if true.ndim == pred.ndim == 1:  # One pair of vectors, not a batch of numbers.
         return cosine_similarity(true[None], pred[None], reduction, sample_weight=sample_weight)

@@ -8,11 +8,11 @@ from typing import Any
 from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations
 from ranvier.nn.losses import cross_entropy, ctc, margin, regression
 from ranvier.nn.losses.reduction import reduce_examples
-from ranvier.nn.precision import widened
 from ranvier.nn.targets import ratio
 from ranvier.transforms import vmap
 
@@ -109,7 +109,7 @@ def to_probabilities(loss: str | Loss | None, y_pred: Any) -> Any:
     """`y_pred` after sigmoid or softmax if `loss` takes logits, and otherwise as it is."""
     if loss is None or not takes_logits(loss):
         return y_pred
-    return _HEADS[name_of(loss)](widened(y_pred))
+    return _HEADS[name_of(loss)](to_full_precision(y_pred))
 
 
 def mean_and_weight(
@@ -159,7 +159,7 @@ def _takes_sample_weight(function: Loss) -> bool:
 def _checked(loss: str | Loss, result: Any, rows: tuple[int, ...]) -> Tensor:
     if result is None or isinstance(result, tuple | dict):
         raise DTypeError(f"{name_of(loss)} must return a tensor, but returned {type(result)}.")
-    values = widened(result)
+    values = to_full_precision(result)
     if values.ndim and values.shape[:1] != rows:
         raise ShapeError(
             f"{name_of(loss)} must return a scalar, or a value for each example, {rows}, "
@@ -171,4 +171,4 @@ def _checked(loss: str | Loss, result: Any, rows: tuple[int, ...]) -> Tensor:
 def _row_by_row(function: Loss, y_true: Any, y_pred: Any) -> Tensor:
     """The loss of each example, from a function that only gives a batch's mean."""
     batches_of_one = tree.map(lambda x: ops.asarray(x)[:, None], (y_true, y_pred))
-    return widened(vmap(function)(*batches_of_one))
+    return to_full_precision(vmap(function)(*batches_of_one))

@@ -1,6 +1,5 @@
 """The `Metric` protocol, and the mean of a function's values."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
@@ -12,6 +11,7 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import losses
+from ranvier.nn.layer import snake_case
 from ranvier.nn.targets import spread_weights
 from ranvier.transforms import eval_shape
 
@@ -49,7 +49,7 @@ class Metric(ABC):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if not hasattr(cls, "name") and "name" not in cls.__annotations__:
-            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+            cls.name = snake_case(cls.__name__)
 
     @abstractmethod
     def init(self) -> Tree:

@@ -6,8 +6,8 @@ from ranvier.core import primitives as p
 from ranvier.core.conversion import TensorLike
 from ranvier.core.errors import unknown_name
 from ranvier.core.primitives import decompositions, matrices
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
-from ranvier.ops.precision import in_full_precision
 
 
 class EighResult(NamedTuple):
@@ -56,7 +56,7 @@ def cholesky(x: TensorLike, /, *, upper: bool = False) -> Tensor:
     >>> rv.linalg.cholesky(rv.asarray([[4.0, 2.0], [2.0, 10.0]])).tolist()
     [[2.0, 0.0], [1.0, 3.0]]
     """
-    (a,) = in_full_precision(x)
+    a = to_full_precision(x)
     matrices.require_matrices("cholesky", a, square=True)
     if upper:
         return p.matrix_transpose(decompositions.cholesky(p.matrix_transpose(a)))
@@ -72,7 +72,7 @@ def eigh(x: TensorLike, /) -> EighResult:
     >>> rv.linalg.eigh(rv.asarray([[3.0, 0.0], [0.0, 1.0]])).eigenvalues.tolist()
     [1.0, 3.0]
     """
-    return EighResult(*decompositions.eigh.bind(in_full_precision(x), {}))
+    return EighResult(*decompositions.eigh.bind([to_full_precision(x)], {}))
 
 
 def eigvalsh(x: TensorLike, /) -> Tensor:
@@ -97,7 +97,7 @@ def qr(x: TensorLike, /, mode: Literal["reduced", "complete"] = "reduced") -> QR
     """
     if mode not in ("reduced", "complete"):
         raise unknown_name("mode of qr", mode, ("reduced", "complete"))
-    return QRResult(*decompositions.qr.bind(in_full_precision(x), {"full": mode == "complete"}))
+    return QRResult(*decompositions.qr.bind([to_full_precision(x)], {"full": mode == "complete"}))
 
 
 def svd(x: TensorLike, /, full_matrices: bool = True) -> SVDResult:
@@ -112,7 +112,7 @@ def svd(x: TensorLike, /, full_matrices: bool = True) -> SVDResult:
     ((5, 2), (2,), (2, 2))
     """
     vectors = "full" if full_matrices else "reduced"
-    s, u, vh = decompositions.svd.bind(in_full_precision(x), {"vectors": vectors})
+    s, u, vh = decompositions.svd.bind([to_full_precision(x)], {"vectors": vectors})
     return SVDResult(u, s, vh)
 
 
@@ -122,7 +122,7 @@ def svdvals(x: TensorLike, /) -> Tensor:
     >>> rv.linalg.svdvals(rv.asarray([[0.0, -2.0], [3.0, 0.0]])).tolist()
     [3.0, 2.0]
     """
-    return decompositions.svd(*in_full_precision(x), vectors="none")
+    return decompositions.svd(to_full_precision(x), vectors="none")
 
 
 def lu(x: TensorLike, /) -> LUResult:
@@ -135,7 +135,7 @@ def lu(x: TensorLike, /) -> LUResult:
     >>> P.tolist(), L.tolist(), U.tolist()
     ([[0.0, 1.0], [1.0, 0.0]], [[1.0, 0.0], [0.5, 1.0]], [[2.0, 2.0], [0.0, 1.0]])
     """
-    packed, rows = decompositions.lu.bind(in_full_precision(x), {})
+    packed, rows = decompositions.lu.bind([to_full_precision(x)], {})
     places = p.iota(spec=rows.spec, axis=rows.ndim - 1)
     permutation = p.cast(matrices.as_column(places) == matrices.as_row(rows), packed.dtype)
     return LUResult(permutation, *decompositions.unpack_lu(packed))
@@ -147,7 +147,7 @@ def det(x: TensorLike, /) -> Tensor:
     >>> round(float(rv.linalg.det(rv.asarray([[1.0, 2.0], [3.0, 4.0]]))), 5)
     -2.0
     """
-    return decompositions.det(*in_full_precision(x))
+    return decompositions.det(to_full_precision(x))
 
 
 def slogdet(x: TensorLike, /) -> SlogdetResult:
@@ -159,7 +159,7 @@ def slogdet(x: TensorLike, /) -> SlogdetResult:
     >>> float(sign), float(size)
     (-1.0, 0.0)
     """
-    (a,) = in_full_precision(x)
+    a = to_full_precision(x)
     matrices.require_matrices("slogdet", a, square=True)
     packed, rows = decompositions.lu.bind([a], {})
     pivots, last = matrices.diagonal(packed), (a.ndim - 2,)

@@ -9,10 +9,9 @@ from ranvier.core import primitives as p
 from ranvier.core.conversion import TensorLike
 from ranvier.core.errors import ArgumentError
 from ranvier.core.primitives import decompositions, matrices
-from ranvier.core.promotion import promote
+from ranvier.core.promotion import promote, to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.ops.arguments import AxisLike, as_axes
-from ranvier.ops.precision import in_full_precision
 from ranvier.ops.reductions import restored
 from ranvier.ops.transcendental import guarded_sqrt
 
@@ -34,7 +33,7 @@ def vector_norm(
         raise ArgumentError(f"The ord of vector_norm must be a number or infinite, not {ord!r}.")
     (x,) = promote(x, inexact=True)
     axes = tuple(sorted(as_axes(axis, x.ndim)))
-    norm = _vector_norm(*in_full_precision(x), axes, float(ord))
+    norm = _vector_norm(to_full_precision(x), axes, float(ord))
     return restored(p.cast(norm, dtypes.real_dtype(x.dtype)), x, axes, keepdims)
 
 
@@ -54,7 +53,7 @@ def matrix_norm(
         raise ArgumentError(f"The ord of matrix_norm must be one of {_MATRIX_ORDERS}, not {ord!r}.")
     (x,) = promote(x, inexact=True)
     matrices.require_matrices("matrix_norm", x)
-    (a,) = in_full_precision(x)
+    a = to_full_precision(x)
     rows, columns = axes = a.ndim - 2, a.ndim - 1
     if ord == "fro":
         norm = _vector_norm(a, axes, 2)

@@ -1,5 +1,6 @@
 """Products of vectors, powers of matrices, and diagonals."""
 
+from ranvier.core.arguments import whole_number
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.dtypes import DTypeLike
 from ranvier.core.errors import ShapeError
@@ -7,7 +8,7 @@ from ranvier.core.primitives import matrices
 from ranvier.core.promotion import promote
 from ranvier.core.tensor import Tensor
 from ranvier.ops import reductions
-from ranvier.ops.arguments import as_axis, as_int
+from ranvier.ops.arguments import as_axis
 from ranvier.ops.linalg.solvers import inv
 from ranvier.ops.manipulation import stack, unstack
 
@@ -46,7 +47,7 @@ def matrix_power(x: TensorLike, n: int, /) -> Tensor:
     >>> rv.linalg.matrix_power(rv.asarray([[1, 1], [1, 0]]), 10).tolist()
     [[89, 55], [55, 34]]
     """
-    a, n = to_tensor(x), as_int("power", n)
+    a, n = to_tensor(x), whole_number("power", n)
     matrices.require_matrices("matrix_power", a, square=True)
     if n == 0:
         return matrices.identity_like(a)
@@ -66,7 +67,7 @@ def diagonal(x: TensorLike, /, offset: int = 0) -> Tensor:
     """
     a = to_tensor(x)
     matrices.require_matrices("diagonal", a)
-    return matrices.diagonal(a, as_int("offset", offset))
+    return matrices.diagonal(a, whole_number("offset", offset))
 
 
 def trace(x: TensorLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Tensor:

@@ -10,9 +10,8 @@ from ranvier.core import primitives as p
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.errors import ShapeError
 from ranvier.core.primitives import decompositions, linalg, matrices
-from ranvier.core.promotion import broadcast_shapes
+from ranvier.core.promotion import broadcast_shapes, promote, to_full_precision
 from ranvier.core.tensor import Tensor
-from ranvier.ops.precision import in_full_precision
 
 
 def solve(x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -47,7 +46,7 @@ def inv(x: TensorLike, /) -> Tensor:
     >>> rv.linalg.inv(rv.asarray([[2.0, 0.0], [0.0, 4.0]])).tolist()
     [[0.5, 0.0], [0.0, 0.25]]
     """
-    (a,) = in_full_precision(x)
+    a = to_full_precision(x)
     matrices.require_matrices("inv", a, square=True)
     return linalg.solve(a, matrices.identity_like(a))
 
@@ -74,7 +73,7 @@ def lstsq(a: TensorLike, b: TensorLike, /, *, rtol: TensorLike | None = None) ->
     >>> [round(value, 4) for value in rv.linalg.lstsq(a, rv.asarray([1.0, 3.0, 5.0])).tolist()]
     [1.0, 2.0]
     """
-    a, b = in_full_precision(a, b)
+    a, b = map(to_full_precision, promote(a, b))
     inverse = linalg.pinv(*_with_tolerance("lstsq", a, rtol))
     columns = _right_sides("lstsq", a, b)
     x = inverse @ columns
@@ -100,7 +99,7 @@ def matrix_rank(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
 def _solved(
     name: str, primitive: linalg.Solve, a: TensorLike, b: TensorLike, params: Mapping[str, bool]
 ) -> Tensor:
-    a, b = in_full_precision(a, b)
+    a, b = map(to_full_precision, promote(a, b))
     matrices.require_matrices(name, a, square=True)
     columns = _right_sides(name, a, b)
     shape = broadcast_shapes(a.shape[:-2], columns.shape[:-2]) + columns.shape[-2:]
@@ -126,7 +125,7 @@ def _right_sides(name: str, a: Tensor, b: Tensor) -> Tensor:
 
 def _with_tolerance(name: str, x: TensorLike, rtol: TensorLike | None) -> tuple[Tensor, Tensor]:
     """The matrices, and one relative tolerance for each."""
-    (a,) = in_full_precision(x)
+    a = to_full_precision(x)
     matrices.require_matrices(name, a)
     if rtol is None:
         rtol = max(a.shape[-2:]) * float(np.finfo(a.dtype).eps)

@@ -4,16 +4,17 @@ import math
 from typing import cast
 
 from ranvier.core import dtypes
+from ranvier.core.arguments import whole_number
 from ranvier.core.conversion import TensorLike, checked_scalar, scalar_type, to_tensor
 from ranvier.core.dtypes import DType, DTypeLike
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.operators import where
 from ranvier.core.primitives import provided
-from ranvier.core.promotion import to_inexact, widened
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.spec import Shape, as_shape
 from ranvier.core.tensor import Tensor
 from ranvier.ops import reductions
-from ranvier.ops.arguments import as_axis, as_int
+from ranvier.ops.arguments import as_axis
 from ranvier.ops.creation import ShapeLike, arange
 from ranvier.ops.data_types import astype, iinfo
 from ranvier.ops.elementwise import isfinite
@@ -91,7 +92,7 @@ def bernoulli(
     >>> rv.random.bernoulli(rv.random.key(0), 0.5, (4,)).tolist()
     [False, False, True, True]
     """
-    chance = widened(to_inexact(p))
+    chance = to_full_precision(p)
     if scalar_type(p):
         number = cast(float, p)
         is_valid = (number >= 0) & (number <= 1)
@@ -113,7 +114,7 @@ def categorical(
     >>> rv.random.categorical(rv.random.key(0), [0.0, -rv.inf, 1.0], shape=(5,)).tolist()
     [0, 2, 2, 2, 2]
     """
-    scores, dtype = moveaxis(widened(to_inexact(logits)), axis, -1), dtypes.as_dtype(dtype)
+    scores, dtype = moveaxis(to_full_precision(logits), axis, -1), dtypes.as_dtype(dtype)
     classes = scores.shape[-1]
     if classes - 1 > iinfo(dtype).max:
         raise ArgumentError(f"The indices of {classes} classes do not fit {dtype}.")
@@ -179,7 +180,7 @@ def _population(x: TensorLike, axis: int) -> tuple[Tensor | None, int]:
     """The tensor to draw from, or None for an integer, and the number of items."""
     items = to_tensor(x)
     if not items.ndim:
-        return None, as_int("number of items", x, least=0)
+        return None, whole_number("number of items", x, least=0)
     return items, items.shape[as_axis(axis, items.ndim)]
 
 

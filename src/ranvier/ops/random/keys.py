@@ -14,7 +14,7 @@ from ranvier.core.promotion import broadcast_together
 from ranvier.core.spec import Shape, Spec, as_shape
 from ranvier.core.tensor import Tensor
 
-_KEY = Spec((2,), dtypes.uint32)
+KEY = Spec((2,), dtypes.uint32)
 
 
 def key(seed: TensorLike) -> Tensor:
@@ -71,9 +71,9 @@ def _stream(key: TensorLike, shape: Shape) -> Tensor:
 
 def _packed(key: TensorLike) -> Tensor:
     tensor = to_tensor(key) if isinstance(key, Tensor) or hasattr(key, "__array__") else None
-    if tensor is None or tensor.spec is not _KEY:
+    if tensor is None or tensor.spec is not KEY:
         raise DTypeError(
-            f"A random key is a {_KEY} tensor, not {key if tensor is None else tensor.spec!r}. "
+            f"A random key is a {KEY} tensor, not {key if tensor is None else tensor.spec!r}. "
             "Make one with rv.random.key(seed); for several keys at once, use rv.vmap."
         )
     words = p.cast(tensor, dtypes.uint64)

@@ -33,7 +33,7 @@ def callback(fn: Function, /, *args: Any, returns: Tree = None, **kwargs: Any) -
     >>> seen
     [array([2, 4])]
     """
-    staging.require_function("callback", fn)
+    staging.require_callable("callback", fn)
     leaves, structure = tree.flatten((args, kwargs))
     operands = {i: staging.to_operand(x) for i, x in enumerate(leaves) if isinstance(x, Tensor)}
     others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
