@@ -139,13 +139,12 @@ def test_keys_differ_by_seed_epoch_batch_and_map():
 @pytest.mark.parametrize(("count", "multiple", "widths"), [(2, 1, [4, 2]), (3, 2, [4, 2])])
 def test_shares_make_up_each_batch(count, multiple, widths):
     dataset = Recording(lambda index: index)
-    plain = data.batches(dataset, 8, shuffle=True)
-    for batches in plain, plain.map(lambda y, key: y + rv.random.uniform(key, y.shape)):
-        shares = [listed(batches.epoch(1, share=(i, count, multiple))) for i in range(count)]
-        for whole, width, *parts in zip(listed(batches.epoch(1)), widths, *shares, strict=True):
-            assert parts == np.resize(whole, (count, width)).tolist()
+    batches = data.batches(dataset, 8, shuffle=True)
+    shares = [listed(batches.share(1, 0, (i, count, multiple))) for i in range(count)]
+    for whole, width, *parts in zip(listed(batches.epoch(1)), widths, *shares, strict=True):
+        assert parts == np.resize(whole, (count, width)).tolist()
     dataset.read.clear()
-    list(plain.epoch(1, share=(0, count, multiple)))
+    list(batches.share(1, 0, (0, count, multiple)))
     assert len(dataset.read) == sum(widths)
 
 
@@ -213,7 +212,6 @@ BAD = {
     "must return": lambda: list(data.batches(X, 2).map(lambda batch, key: None)),
     "function of": lambda: data.batches(X, 2).map("flip"),
     "start at batch 7": lambda: data.batches(X, 2).epoch(0, 7),
-    "index below count": lambda: data.batches(X, 2).epoch(0, share=(2, 2)),
 }
 
 

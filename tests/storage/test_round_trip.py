@@ -129,7 +129,9 @@ def test_the_latest_class_wins_unless_one_is_named_and_no_constructor_runs(path)
     first, second = define_point(), define_point()
     rv.save(path, first(1))
     assert (type(rv.load(path)), rv.load(path).x) == (second, 2)
-    assert type(rv.load(path, classes=[first])) is first
+    assert type(rv.load(path, custom=[first])) is first
+    with pytest.raises(rv.Error, match="list of classes"):
+        rv.load(path, custom=first)
 
 
 def test_an_unknown_class_imports_nothing(path, tmp_path, monkeypatch):

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from ranvier import ops
-from ranvier.core import tree
 from ranvier.core.arguments import require_function, whole_number
 from ranvier.core.errors import ArgumentError, DTypeError, OutOfRangeError
 from ranvier.core.tensor import Tensor
 from ranvier.data import shuffling
 from ranvier.data.background import read_ahead
-from ranvier.data.sources import Indices, Source, as_tensor
+from ranvier.data.sources import Indices, Source
 
-Share = tuple[int, int] | tuple[int, int, int]
+#: The process's number, how many there are, and what the rows of each must be a multiple of.
+Share = tuple[int, int, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,29 +63,27 @@ class Batches:
         """These batches, with up to `depth` of them read and mapped ahead in a thread."""
         return replace(self, _read_ahead=whole_number("depth", depth, 1))
 
-    def epoch(
-        self, epoch: int, start: int = 0, *, share: Share | None = None
-    ) -> Generator[Any, None, None]:
+    def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
         """The batches of one epoch from number `start` on. Those before it are not read.
-
-        With `share=(index, count)` each batch is cut into `count` equal parts, and only part
-        `index` is read. Rows from the batch's start are repeated at its end to make it divide. A
-        third number rounds the rows of a part up to a multiple. A mapped batch is read whole and
-        cut afterwards, so that its randomness does not depend on `count`.
 
         >>> [x.tolist() for x in data.batches(np.arange(7), 3).epoch(0, start=1)]
         [[3, 4, 5], [6]]
         """
-        epoch, start = whole_number("epoch", epoch, 0), whole_number("start", start, 0)
-        if start > len(self):
-            raise OutOfRangeError(f"Cannot start at batch {start}: an epoch has {len(self)}.")
-        if share is not None and not (0 <= share[0] < share[1] and share[-1] > 0):
-            raise ArgumentError(f"A share is (index, count) with index below count, not {share}.")
-        produced = self._produce(epoch, start, share)
-        return read_ahead(produced, self._read_ahead) if self._read_ahead else produced
+        return self._open(epoch, start, None)
+
+    def share(self, epoch: int, start: int, share: Share) -> Generator[Any, None, None]:
+        """As `epoch`, reading only one process's rows of each batch. A map needs them all.
+
+        :meta private:
+        """
+        assert not self._maps
+        return self._open(epoch, start, share)
 
     def rows(self, number: int) -> int:
-        """The number of examples in batch `number`: `size`, but for a short last batch."""
+        """The number of examples in batch `number`: `size`, but for a short last batch.
+
+        :meta private:
+        """
         if not 0 <= number < len(self):
             raise OutOfRangeError(f"There is no batch {number}: an epoch has {len(self)}.")
         return min(self.size, self.examples - number * self.size)
@@ -124,6 +122,13 @@ class Batches:
             "contents": self._source.digest(),
         }
 
+    def _open(self, epoch: int, start: int, share: Share | None) -> Generator[Any, None, None]:
+        epoch, start = whole_number("epoch", epoch, 0), whole_number("start", start, 0)
+        if start > len(self):
+            raise OutOfRangeError(f"Cannot start at batch {start}: an epoch has {len(self)}.")
+        produced = self._produce(epoch, start, share)
+        return read_ahead(produced, self._read_ahead) if self._read_ahead else produced
+
     def _produce(self, epoch: int, start: int, share: Share | None) -> Generator[Any, None, None]:
         read = self._source.reader()
         order = self.order(epoch) if self.shuffle else None
@@ -131,12 +136,9 @@ class Batches:
             begin = number * self.size
             end = begin + self.rows(number)
             indices = np.arange(begin, end) if order is None else order[begin:end]
-            if share is None:
-                yield self._mapped(read(indices), epoch, number)
-            elif self._maps:
-                yield _cut(self._mapped(read(indices), epoch, number), share)
-            else:
-                yield read(indices[share_positions(len(indices), *share)])
+            if share is not None:
+                indices = indices[share_positions(len(indices), *share)]
+            yield self._mapped(read(indices), epoch, number)
 
     def _mapped(self, batch: Any, epoch: int, number: int) -> Any:
         for place, fn in enumerate(self._maps):
@@ -174,11 +176,7 @@ def batches(
     return Batches(size, bool(shuffle), seed, bool(drop_last), checked)
 
 
-def share_positions(rows: int, index: int, count: int, multiple: int = 1) -> Indices:
-    """The rows of a batch that make up one share of it, as `Batches.epoch` describes."""
+def share_positions(rows: int, index: int, count: int, multiple: int) -> Indices:
+    """Part `index` of `count` equal parts of a batch, filled up with its own first rows."""
     width = -(-rows // (count * multiple)) * multiple
     return np.arange(index * width, (index + 1) * width) % rows
-
-
-def _cut(batch: Any, share: Share) -> Any:
-    return tree.map(lambda x: as_tensor(np.asarray(x)[share_positions(len(x), *share)]), batch)

@@ -35,13 +35,18 @@ class Settings(Frozen):
     """A transform or schedule: a value that knows the call that made it."""
 
     def structure(self) -> Self:
-        """A hashable copy without the run-time numbers, equal wherever the update graphs are."""
+        """A hashable copy without the run-time numbers, equal wherever the update graphs are.
+
+        :meta private:
+        """
         return self._with_numbers(lambda _: Ellipsis)
 
     def describe(self) -> dict[str, Any]:
         """The call that made this, as JSON data: its name, and the arguments that are not defaults.
 
         It is the same in every process and in later releases. Functions go by name.
+
+        :meta private:
         """
         # Only the parts that Ranvier makes for itself have no public call.
         name, arguments = vars(self).get("_call", (type(self).__name__, ()))

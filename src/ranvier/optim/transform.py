@@ -61,6 +61,8 @@ class Transform(Settings, ABC):
         """As `update`, but with the rates and limits in `state`, whatever this object's are.
 
         So one trace of it serves every optimizer with an equal `structure()`.
+
+        :meta private:
         """
         bound = self._bound(_checked(state)["settings"])
         context = Context(_wide(params), run_time(weight), state["rate_factor"])
@@ -68,7 +70,10 @@ class Transform(Settings, ABC):
         return updates, state | {"memory": memory, "scheduled_rate": bound._rate(memory)}
 
     def retune(self, state: State) -> State:
-        """`state`, with this optimizer's rates and limits. Moments and counts are kept."""
+        """`state`, with this optimizer's rates and limits. Moments and counts are kept.
+
+        :meta private:
+        """
         settings = self._numbers()
         rate = self._bound(settings)._rate(_checked(state)["memory"])
         return state | {"settings": settings, "scheduled_rate": rate}

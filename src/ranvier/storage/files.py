@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ranvier.core.errors import ArgumentError, FormatError
+from ranvier.core.errors import ArgumentError, DTypeError, FormatError
 from ranvier.storage import container, numpy_files
 from ranvier.storage.arrays import Array, host_tensor
 from ranvier.storage.atomic import write_atomically
@@ -59,8 +59,8 @@ def save(path: StrPath, tree: Any) -> None:
 
 def load(
     path: StrPath,
+    custom: Iterable[type] = (),
     *,
-    classes: Iterable[type] = (),
     plain: bool = False,
     max_bytes: int | None = None,
 ) -> Any:
@@ -68,7 +68,7 @@ def load(
 
     Arrays come back as tensors: one from an .npy file, and a dict by name from the other two. The
     contents decide the format, not the suffix. No pickle is loaded and nothing is imported: named
-    tuples and dataclasses are looked up by name and fields, first in `classes` and then among the
+    tuples and dataclasses are looked up by name and fields, first in `custom` and then among the
     classes defined so far. `plain=True` gives dicts in their place.
 
     An .npz may expand to `max_bytes`: by default 256 MiB or 50 times its size, whichever is more.
@@ -77,7 +77,10 @@ def load(
     >>> rv.load("arrays.npz")["labels"].tolist()
     [0, 2, 1]
     """
-    return _open(path, None, classes, plain, max_bytes).tree
+    preferred = tuple(custom) if isinstance(custom, Iterable) else None
+    if preferred is None or not all(isinstance(item, type) for item in preferred):
+        raise DTypeError(f"custom is a list of classes, but is {custom!r}.")
+    return _open(path, None, preferred, plain, max_bytes).tree
 
 
 def write(path: StrPath, kind: str, tree: Any) -> None:
@@ -92,9 +95,9 @@ def write(path: StrPath, kind: str, tree: Any) -> None:
     write_atomically(path, *parts)
 
 
-def read(path: StrPath, kind: str, *, classes: Iterable[type] = ()) -> Any:
+def read(path: StrPath, kind: str) -> Any:
     """The tree in a file that `write` made with this `kind`. Any other file is an error."""
-    return _open(path, kind, classes, False, None).tree
+    return _open(path, kind, (), False, None).tree
 
 
 def examine(path: StrPath) -> Contents:
@@ -103,13 +106,13 @@ def examine(path: StrPath) -> Contents:
 
 
 def _open(
-    path: StrPath, kind: str | None, classes: Iterable[type], plain: bool, max_bytes: int | None
+    path: StrPath, kind: str | None, preferred: Iterable[type], plain: bool, max_bytes: int | None
 ) -> Contents:
     with accessing(path, "read"):
         file_format, document, arrays = _parse(path, max_bytes)
         _check_kind(path, kind, document.kind if document else None)
         if document:
-            tree = decode(path, document.tree, arrays, classes, plain)
+            tree = decode(path, document.tree, arrays, preferred, plain)
             return Contents(file_format, tree, document.kind, document.version)
         tensors = {name: host_tensor(array) for name, array in arrays.items()}
     return Contents(file_format, tensors[""] if file_format == "npy" else tensors)

@@ -124,7 +124,7 @@ class _ShareFeed(_MeshFeed):
     def _read(self, epoch: int, start: int) -> Generator[Tree, None, None]:
         self._epoch = epoch
         batches: data.Batches = self._source
-        return batches.epoch(epoch, start, share=self._share)
+        return batches.share(epoch, start, self._share)
 
     def ready(self, iteration: int) -> int:
         if not super().ready(iteration):

@@ -81,11 +81,11 @@ class Bias(Layer):
     """Adds a trained `bias` along the last axis."""
 
     _: KW_ONLY
-    initializer: Initializer = "zeros"
+    bias_initializer: Initializer = "zeros"
 
     def __post_init__(self) -> None:
-        checks.initializer(self, "initializer")
+        checks.initializer(self, "bias_initializer")
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
         x = scope.floating(x)
-        return x + scope.param("bias", (channels(x),), self.initializer)
+        return x + scope.param("bias", (channels(x),), self.bias_initializer)
