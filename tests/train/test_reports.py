@@ -90,6 +90,11 @@ def test_a_csv_log_has_each_epoch_once_and_no_formulas(tmp_path):
         ]
 
 
+def test_a_metric_called_epoch_has_a_column_of_its_own(tmp_path):
+    quietly(COUNTER.log_csv(tmp_path / "log.csv").on("epoch_completed", adding("epoch")), [1])
+    assert (tmp_path / "log.csv").read_text().startswith("epoch,loss,epoch (metric)\n")
+
+
 def test_a_tensorboard_log_has_each_epoch_once(tmp_path):
     crash_and_resume(COUNTER.log_tensorboard(tmp_path / "board"), tmp_path)
     (path,) = (tmp_path / "board").glob("*tfevents*")

@@ -109,8 +109,8 @@ class _Writer:
 
     def _write_function(self, function: types.FunctionType) -> str:
         if is_built_in(function):
-            # Not by its full module, so that moving it between private files changes no digest.
-            return f"{function.__module__.split('.')[1]}.{function.__qualname__}"
+            # Names alone repeat: `split` of a tensor or of a key, a loss and a metric of one name.
+            return f"{function.__module__}.{function.__qualname__}"
         self.exact = False
         names = sorted(set(_names_in(function.__code__)) & function.__globals__.keys())
         read = {name: _shallow(function, function.__globals__[name]) for name in names}

@@ -21,6 +21,7 @@ from ranvier.nn.model import Model, from_plan
 from ranvier.nn.plan import Plan, Step
 from ranvier.nn.weights import Weights
 from ranvier.ops import fft, linalg
+from ranvier.transforms import stop_gradient
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, np.generic, Tensor)
 
@@ -92,12 +93,13 @@ def _built_in() -> dict[str, dict[str, Any]]:
     classes += [structure.Pack, structure.Select]
     spaces = {"rv": ops, "activations": activations, "functional": functional}
     spaces |= {"initializers": initializers, "rv.linalg": linalg, "rv.fft": fft}
-    functions = {
+    functions: dict[str, Any] = {
         f"{prefix}.{name}": function
         for prefix, space in spaces.items()
         for name in space.__all__
         if inspect.isfunction(function := getattr(space, name))
     }
+    functions["rv.stop_gradient"] = stop_gradient
     return {"layer": {cls.__name__: cls for cls in classes}, "function": functions}
 
 

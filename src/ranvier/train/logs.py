@@ -48,7 +48,7 @@ class CsvLog(Handler):
 
         def rewrite(state: State) -> None:
             columns.update((name, None) for row in state.history for name in row)
-            header = ["epoch", *map(_as_text, columns)]
+            header = ["epoch", *map(_heading, columns)]
             write("w", [header, *(cells(*pair) for pair in enumerate(state.history, 1))])
 
         def append(state: State) -> None:
@@ -60,8 +60,10 @@ class CsvLog(Handler):
         return [Listener(OPENED, rewrite), *at_epoch_end(append)]
 
 
-def _as_text(name: str) -> str:
-    """`name` as a cell that no spreadsheet takes for a formula."""
+def _heading(name: str) -> str:
+    """`name` as a cell that no reader takes for the first column's, or for a formula."""
+    if name == "epoch":
+        return "epoch (metric)"
     return f"'{name}" if name.startswith(_FORMULA_STARTS) else name
 
 
