@@ -10,7 +10,7 @@ from ranvier.core.errors import Error
 
 def info() -> None:
     """Show versions, backends, devices, the CPU target, threads and the cache."""
-    print(describe_system(("jaxlib", "ml_dtypes", "safetensors")))
+    print(describe_system(("jaxlib", "ml_dtypes")))
     print(f"Cache: {cache_folder()} ({cache.contents()})")
     try:
         print(f"Default device: {devices.default_device()}")

@@ -1,7 +1,7 @@
 """Reading and writing a safetensors file.
 
-The library's reader and writer both abort the process when memory runs short. The reader also maps
-the file, so that truncating it meanwhile is fatal, and the writer first copies every tensor twice.
+The safetensors library is not used: it aborts the process when memory runs short, its reader maps
+the file, so that truncating it meanwhile is fatal, and its writer first copies every tensor twice.
 """
 
 import json
