@@ -16,10 +16,10 @@ def ids(count, *shape):
     return lambda batch: np.random.default_rng(batch).integers(0, count, (batch, *shape))
 
 
-def open_session(path):
+def open_session(path, threads=1):
     onnx.checker.check_model(path, full_check=True)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 

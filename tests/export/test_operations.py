@@ -48,6 +48,11 @@ def test_integers_wrap_round_and_divide_by_zero(path, dtype):
     check(path, applying(everything), rows_of(values, dtype), batches=[3])
 
 
+def test_an_integer_convolution_wraps_round(path):
+    model = applying(lambda x: rv.conv(x[..., None], np.full((2, 1, 1), 3, np.uint8)) // 2)
+    check(path, model, rows_of([1, 50, 100], np.uint8))
+
+
 def test_small_arguments_keep_their_digits(path):
     model = applying(lambda x: (rv.log1p(x) / x, rv.expm1(x) / x))
     check(path, model, rows_of([1e-20, -1e-7, 3e-5, 1e-3, -0.1], np.float32))
@@ -115,6 +120,15 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_at_other_batch_sizes(path, name):
     check(path, applying(FUNCTIONS[name]), floats(4, 6), batches=(1, 4, 7))
+
+
+def test_additions_at_one_index_are_not_lost_between_threads(path):
+    model = applying(lambda x: rv.zeros((2, 64)).at[x].add(rv.ones((*x.shape, 64))))
+    graph = check(path, model, ids(2, 500)).graph
+    assert "ScatterND" not in {node.op_type for node in graph.node}
+    labels = ids(2, 500)(100)
+    (counts,) = open_session(path, threads=2).run(None, {"x": labels})
+    assert (np.bincount(labels.ravel()) == counts.T).all()
 
 
 @pytest.mark.parametrize("label", [-1, 3])

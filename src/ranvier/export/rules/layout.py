@@ -86,23 +86,29 @@ def _split(b: Builder, _shape: Shape, x: Value, *, sizes: Shape, axis: int) -> l
     return b.ops("Split", [b.dense(x), b.vector(sizes)], len(sizes), axis=axis)
 
 
-def _coordinates(b: Builder, indices: Sequence[Value]) -> str:
-    columns = [b.op("Unsqueeze", b.dense(index), integers([-1])) for index in indices]
-    return b.op("Concat", *columns, axis=-1)
-
-
 def _gather(b: Builder, _shape: Shape, x: Value, *indices: Value) -> str:
     if len(indices) == 1:
         return b.op("Gather", b.dense(x), b.dense(indices[0]))
-    return b.op("GatherND", b.dense(x), _coordinates(b, indices))
+    columns = [b.op("Unsqueeze", b.dense(index), integers([-1])) for index in indices]
+    return b.op("GatherND", b.dense(x), b.op("Concat", *columns, axis=-1))
 
 
-def _scatter(b: Builder, _shape: Shape, x: Value, updates: Value, *indices: Value, op: str) -> str:
-    operands = b.dense(x), _coordinates(b, indices), b.dense(updates)
-    if op == "set":
-        return b.op("ScatterND", *operands)
-    total = b.op("ScatterND", *operands, reduction="add")
-    return b.narrowed(total, x.dtype) if dtypes.is_integer(x.dtype) else total
+def scattered(b: Builder, matrix: str, places: str, updates: str, rank: int, op: str) -> str:
+    """`matrix` with `updates` set in or added to the rows at `places`, which has `rank` axes."""
+    # ONNX Runtime's ScatterND shares the places among threads, which race where one repeats.
+    rows, column = (b.op("Flatten", name, axis=rank) for name in (updates, places))
+    spread = b.op("Expand", column, b.op("Shape", rows))
+    return b.op("ScatterElements", matrix, spread, rows, reduction="none" if op == "set" else op)
+
+
+def _scatter(b: Builder, shape: Shape, x: Value, updates: Value, *indices: Value, op: str) -> str:
+    places = b.dense(indices[0])
+    for size, index in zip(shape[1:], indices[1:], strict=False):
+        places = b.op("Add", b.op("Mul", places, b.number(size, dtypes.int64)), b.dense(index))
+    matrix = b.op("Flatten", b.dense(x), axis=len(indices))
+    matrix = scattered(b, matrix, places, b.dense(updates), len(indices[0].shape), op)
+    total = reshaped(b, matrix, shape)
+    return b.narrowed(total, x.dtype) if op == "add" and dtypes.is_integer(x.dtype) else total
 
 
 def _argsort(b: Builder, shape: Shape, x: Value) -> str:

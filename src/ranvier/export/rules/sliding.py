@@ -8,7 +8,7 @@ import numpy as np
 from ranvier.core import dtypes
 from ranvier.core.primitives import Geometry
 from ranvier.export.builder import Builder, Value, carrier, integers
-from ranvier.export.rules.layout import fixed, permuted
+from ranvier.export.rules.layout import fixed, permuted, reshaped, scattered
 from ranvier.export.sizes import Shape
 
 _Axes = tuple[int, ...]
@@ -26,7 +26,8 @@ def _channels_first(b: Builder, x: Value) -> str:
 
 def _channels_last(b: Builder, name: str, like: Value) -> str:
     name = permuted(b, name, (0, *range(2, len(like.shape)), 1))
-    return name if carrier(like.dtype) == dtypes.float32 else b.cast(name, carrier(like.dtype))
+    name = name if carrier(like.dtype) == dtypes.float32 else b.cast(name, carrier(like.dtype))
+    return b.narrowed(name, like.dtype) if dtypes.is_integer(like.dtype) else name
 
 
 def _kernel(b: Builder, kernel: Value) -> str:
@@ -99,9 +100,10 @@ def _overlap_add(
     for size, (stride, gap) in zip(shape, steps, strict=True):
         # Merge the first two axes into one, and move that to the end.
         width, count, *rest = sizes
-        places = b.op("Unsqueeze", _places(b, width, count, stride, gap), integers([-1]))
+        places = _places(b, width, count, stride, gap)
         zeros = b.op("Expand", b.number(0, x.dtype), b.vector([size, *rest]))
-        merged = b.op("ScatterND", zeros, places, name, reduction="add")
+        matrix = scattered(b, b.op("Flatten", zeros, axis=1), places, name, 2, "add")
+        merged = reshaped(b, matrix, [size, *rest])
         name, sizes = permuted(b, merged, [*range(1, len(rest) + 1), 0]), [*rest, size]
     return name
 
