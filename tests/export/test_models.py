@@ -161,6 +161,11 @@ BATCH_DEPENDENT = {
     "clipped": lambda x: x[:32],
     "numpy array": lambda x: x + np.arange(len(x), dtype=np.float32)[:, None],
     "branch": lambda x: rv.sin(x) if len(x) > 100 else rv.cos(x),
+    "clipped far out": lambda x: x[:2000],
+    "the last rows": lambda x: x - rv.mean(x[-2:], axis=0),
+    "at least one": lambda x: x / max(len(x) - 1, 1),
+    "branch on one row": lambda x: x if len(x) == 1 else x - rv.mean(x, axis=0),
+    "branch on the example's size": lambda x: -x if len(x) == 2 else x,
     "running max": lambda x: rv.cumulative_max(x, axis=0),
     "only one size": lambda x: rv.reshape(x, (2, 4)) * 2,
 }

@@ -7,10 +7,10 @@ import numpy as np
 
 from ranvier import transforms
 from ranvier.core import tree
-from ranvier.core.errors import Error, ShapeError, unknown_name
+from ranvier.core.errors import Error, ShapeError, UnsupportedError, unknown_name
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
-from ranvier.export import program
+from ranvier.export import extremes, program
 from ranvier.export.program import FIXED_BATCH_ADVICE, Program, cannot_export
 from ranvier.nn import Model, Weights
 
@@ -33,11 +33,21 @@ class Inference:
         self.program: Program
         if self.batched:
             self.program, graph = program.for_any_batch(self._trace_batch)
+            self._check_other_batches()
         else:
             self.program = program.merge({0: graph})
         paths, leaves, _ = tree.flatten_with_paths(weights)
         self.constants = [("", np.asarray(constant)) for constant in graph.constants]
         self.constants += [(_joined(p), np.asarray(x)) for p, x in zip(paths, leaves, strict=True)]
+
+    def _check_other_batches(self) -> None:
+        example = self.specs[self.batched[0]].shape[0]
+        for batch in sorted({example, *extremes.BATCHES} - {0}):
+            try:
+                graph = self._trace_batch(batch)
+            except UnsupportedError:
+                continue  # The model itself has no result for this size.
+            extremes.require_instance(self.program, batch, program.merge({batch: graph}))
 
     def _trace(self, specs: list[Spec]) -> Graph:
         def infer(weights: Weights, inputs: list[Any]) -> list[Any]:

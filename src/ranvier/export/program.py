@@ -30,6 +30,7 @@ class Step:
     primitive: Primitive
     inputs: tuple[Var, ...]
     outputs: tuple[Var, ...]
+    input_shapes: tuple[Shape, ...]
     shapes: tuple[Shape, ...]
     params: dict[str, Any]
     layer: str
@@ -116,6 +117,7 @@ class _Merger:
 
     def _step(self, equations: Sequence[Equation], layer: str) -> Step:
         first = equations[0]
+        given = self._value([tuple(v.spec.shape for v in e.inputs) for e in equations], layer)
         shapes = self._value([tuple(v.spec.shape for v in e.outputs) for e in equations], layer)
         params = {
             name: self._value([equation.params[name] for equation in equations], layer)
@@ -123,7 +125,9 @@ class _Merger:
             if not isinstance(value, Spec)  # It is the result's, which `shapes` has.
         }
         is_fixed = _is_fixed((shapes, *params.values()))
-        return Step(first.primitive, first.inputs, first.outputs, shapes, params, layer, is_fixed)
+        return Step(
+            first.primitive, first.inputs, first.outputs, given, shapes, params, layer, is_fixed
+        )
 
     def _value(self, values: Sequence[Any], layer: str) -> Any:
         first = values[0]

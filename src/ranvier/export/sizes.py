@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 _DEGREE = 2  # A batch-by-batch matrix, flattened.
 SAMPLES = _DEGREE + 2  # One more than a fit needs, to check it.
@@ -29,6 +29,13 @@ Size: TypeAlias = int | Polynomial
 Shape: TypeAlias = tuple[Size, ...]
 
 BATCH = Polynomial((0, 1))
+
+
+def value_at(number: Any, batch: int) -> Any:
+    """What `number`, which may depend on the batch size, is for this one."""
+    if isinstance(number, Polynomial):
+        return sum(term * batch**power for power, term in enumerate(number.coefficients))
+    return number.scale * batch**number.exponent if isinstance(number, Power) else number
 
 
 def fit(batches: Sequence[int], values: Sequence[float]) -> Polynomial | Power | None:
