@@ -98,6 +98,74 @@ def test_layers_after_flattened_feature_maps_are_reordered(network):
     assert_close(output, images(network, torch.tensor(IMAGE)).detach())
 
 
+class OwnConv(nn.Conv):
+    pass
+
+
+def maps(kind=nn.Conv):
+    return X >> kind(3, 2, name="conv")
+
+
+def flat_maps(m, x):
+    return m.conv(x.movedim(-1, 1)).flatten(1)
+
+
+def decoder():
+    code = X >> nn.GlobalAvgPool() >> nn.Dense(60, name="wide") >> nn.BatchNorm(name="norm")
+    return code >> nn.Reshape((3, 5, 4)) >> nn.Activation("relu") >> nn.Conv(3, 2, name="conv")
+
+
+FC = nn.Dense(2, name="fc")
+LAYOUTS = {
+    "a subclass": (maps(OwnConv) >> nn.Flatten() >> FC, lambda m, x: m.fc(flat_maps(m, x))),
+    "joined with other features": (
+        nn.Concatenate()(X >> nn.GlobalAvgPool(), maps() >> nn.Flatten())
+        >> nn.Dense(2, name="both"),
+        lambda m, x: m.both(torch.cat([x.mean((1, 2)), flat_maps(m, x)], 1)),
+    ),
+    "added to other features": (
+        nn.Add()(X >> nn.GlobalAvgPool() >> nn.Dense(60, name="wide"), maps() >> nn.Flatten())
+        >> FC,
+        lambda m, x: m.fc(m.wide(x.mean((1, 2))) + flat_maps(m, x)),
+    ),
+    "transposed by hand": (
+        maps() >> nn.Lambda(lambda x: rv.moveaxis(x, -1, 1)) >> nn.Flatten() >> FC,
+        lambda m, x: m.fc(flat_maps(m, x)),
+    ),
+    "reshaped into feature maps": (
+        decoder(),
+        lambda m, x: m.conv(m.norm(m.wide(x.mean((1, 2)))).view(-1, 4, 3, 5).relu()).movedim(1, -1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_order_of_features_follows_the_graph(name):
+    model, call = LAYOUTS[name]
+    known = {
+        "conv": T.Conv2d(4, 3, 2),
+        "wide": T.Linear(4, 60),
+        "norm": T.BatchNorm1d(60),
+        "fc": T.Linear(60, 2),
+        "both": T.Linear(64, 2),
+    }
+    modules = scrambled(T.ModuleDict({key: known[key] for key in known if key in model.layers}))
+    output = model.build()[1](nn.from_pytorch(model, modules.state_dict(), IMAGE), IMAGE)
+    assert_close(output, call(modules, torch.tensor(IMAGE)).detach())
+
+
+def test_half_precision_biases_are_added_without_rounding():
+    state = {name: t.half().numpy() for name, t in T.LSTM(4, 3).state_dict(prefix="rnn.").items()}
+    weights = nn.from_pytorch(X >> nn.LSTM(3, name="rnn"), state, SIGNAL)
+    expected = state["rnn.bias_ih_l0"].astype(np.float32) + state["rnn.bias_hh_l0"]
+    assert weights.params["rnn"]["bias"].tolist() == expected.tolist()
+
+
+def test_a_module_in_place_of_its_state_is_refused(network):
+    with pytest.raises(rv.Error, match="state_dict"):
+        nn.from_pytorch(cnn(2), network, IMAGE)
+
+
 def test_what_does_not_fit_is_listed_or_on_request_left_fresh(network):
     with pytest.raises(rv.Error, match=r"(?s)missing: head/bias.*extra: out\.weight"):
         nn.from_pytorch(cnn(2), network.state_dict(), IMAGE)

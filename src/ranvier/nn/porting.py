@@ -11,21 +11,17 @@ from numpy.typing import NDArray
 
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DTypeLike
-from ranvier.core.errors import ArgumentError, ShapeError, unknown_name
-from ranvier.core.spec import Spec
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.nn import layers
+from ranvier.nn.feature_order import NORMS, feature_orders
 from ranvier.nn.layer import Layer
 from ranvier.nn.model import Model
 from ranvier.nn.weights import Faults, Weights, by_path
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
-_NORMS = (layers.BatchNorm, layers.GroupNorm, layers.InstanceNorm, layers.LayerNorm, layers.RMSNorm)
 _NORM_NAMES = {"weight": "scale", "running_mean": "mean", "running_var": "variance"}
 _RECURRENT = (layers.LSTM, layers.GRU)
-# PyTorch's counterparts of these put the channels first, and of the next, last.
-_IMAGE_MODULES = (layers.Conv.__module__, layers.MaxPool.__module__)
-_ROW_LAYERS = (layers.Dense, layers.Transpose, layers.Bidirectional, layers.MultiHeadAttention)
 
 
 def rename_paths(tensors: Mapping[str, Any], renames: Mapping[str, str | None]) -> dict[str, Any]:
@@ -70,16 +66,21 @@ def from_pytorch(
     """The weights of `model` for inputs like `example`, from a PyTorch state dict.
 
     The module `a.b` fills the layer named `a/b` or `a.b`; `rename_paths` bridges other names.
-    Kernels, gates and attention's projections are put in Ranvier's layouts, and so are the rows of
-    a dense layer that follows flattened feature maps. Any missing, extra or misshapen tensor is an
-    error. The layers or blocks named in `fresh`, such as a new head, keep their initial values,
-    drawn from `seed`. With `partial`, so does everything that does not fit.
+    Kernels, gates and attention's projections are put in Ranvier's layouts, and so are the layers
+    that read flattened feature maps or whose output is reshaped into them. Any missing, extra or
+    misshapen tensor is an error. The layers or blocks named in `fresh`, such as a new head, keep
+    their initial values, drawn from `seed`. With `partial`, so does everything that does not fit.
 
     >>> model = nn.Input("x") >> nn.Dense(1, name="fc")
     >>> state = {"fc.weight": np.array([[1.0, 2.0]]), "fc.bias": np.zeros(1)}
     >>> nn.from_pytorch(model, state, np.zeros((1, 2))).params["fc"]["kernel"].tolist()
     [[1.0], [2.0]]
     """
+    if not isinstance(state, Mapping):
+        raise DTypeError(
+            f"from_pytorch takes a dict of tensors, not a {type(state).__name__}. Pass "
+            "module.state_dict(), or rv.load(path) for a safetensors file."
+        )
     weights = model.init(example, seed, dtype)
     names = [fresh] if isinstance(fresh, str) else fresh
     for name in names:
@@ -91,14 +92,16 @@ def from_pytorch(
 
     current = {"params": to_load(weights.params), "buffers": to_load(weights.buffers)}
     found: dict[str, Arrays] = {"params": {}, "buffers": {}}
-    faults = Faults()
-    for path, value in _convert_all(model, to_load(state), example).items():
+    faults, orders = Faults(), feature_orders(model, example)
+    for path, value in _convert_all(model, to_load(state)).items():
         group = "buffers" if path in current["buffers"] else "params"
         if path not in current[group]:
             faults.extra[path] = value.shape
         elif value.shape != current[group][path].shape:
             faults.misshapen[path] = (value.shape, current[group][path].shape, "")
         else:
+            for axis, order in orders.get(path, {}).items():
+                value = value.take(order, axis)
             found[group][path] = value
     for group, tensors in current.items():
         absent = tensors.keys() - found[group].keys() - faults.misshapen.keys()
@@ -111,7 +114,7 @@ def from_pytorch(
     return weights.merge(params=found["params"], buffers=found["buffers"])
 
 
-def _convert_all(model: Model, state: Mapping[str, Any], example: Any) -> Arrays:
+def _convert_all(model: Model, state: Mapping[str, Any]) -> Arrays:
     """The state under Ranvier's paths. A tensor that belongs to no layer keeps its name."""
     by_name = model.layers
     paths = {_dotted(path): path for path in by_name}
@@ -125,7 +128,6 @@ def _convert_all(model: Model, state: Mapping[str, Any], example: Any) -> Arrays
             owned[paths[owner]][name[len(owner) + 1 :]] = _to_array(value)
         else:
             converted[key] = _to_array(value)
-    orders = _feature_orders(model, example)
     for path, arrays in owned.items():
         layer = by_name[path]
         try:
@@ -133,17 +135,13 @@ def _convert_all(model: Model, state: Mapping[str, Any], example: Any) -> Arrays
         except (ValueError, IndexError) as error:
             shapes = {name: array.shape for name, array in arrays.items()}
             raise ShapeError(f"{shapes} are not the tensors of {layer} at {path!r}.") from error
-        for name, array in own.items():
-            follows_input = isinstance(layer, _NORMS) or name == "kernel"
-            if follows_input and path in orders and array.shape[:1] == orders[path].shape:
-                array = array[orders[path]]
-            converted[f"{path}/{name}"] = array
+        converted.update({f"{path}/{name}": array for name, array in own.items()})
     return converted
 
 
 def _convert(layer: Layer, arrays: Arrays) -> Arrays:
     """One module's tensors under the layer's names. Unknown ones pass through unchanged."""
-    if isinstance(layer, _NORMS):
+    if isinstance(layer, NORMS):
         arrays.pop("num_batches_tracked", None)
         return {_NORM_NAMES.get(name, name): array for name, array in arrays.items()}
     if isinstance(layer, _RECURRENT):
@@ -210,35 +208,13 @@ def _attention(arrays: Arrays) -> Arrays:
     return {name: array.T for name, array in own.items()}
 
 
-def _feature_orders(model: Model, example: Any) -> Arrays:
-    """For each layer that reads flattened feature maps, where PyTorch has each of its features."""
-    specs = [row.output for row in model.summary(example).rows]
-    is_image: list[bool] = []
-    orders: dict[int, NDArray[Any]] = {}
-    readers: Arrays = {}
-    for index, (layer, path, inputs, _) in enumerate(model.plan.steps):
-        is_image.append(type(layer).__module__ in _IMAGE_MODULES)
-        if not inputs or not all(isinstance(specs[i], Spec) for i in (index, inputs[0])):
-            continue
-        source, output = specs[inputs[0]], specs[index]
-        mixes = isinstance(layer, _ROW_LAYERS + _RECURRENT)
-        if inputs[0] in orders:
-            readers[path] = orders[inputs[0]]
-            if not mixes and output.shape == source.shape:
-                orders[index] = orders[inputs[0]]
-        elif is_image[inputs[0]] and layer.rearranges and output.ndim == 2 < source.ndim:
-            places = np.arange(output.shape[1]).reshape(source.shape[-1], *source.shape[1:-1])
-            orders[index] = np.moveaxis(places, 0, -1).ravel()
-        elif not mixes and output.ndim == source.ndim:
-            is_image[index] |= any(is_image[i] for i in inputs)
-    return readers
-
-
 def _to_array(value: Any) -> NDArray[Any]:
     if hasattr(value, "detach"):  # A PyTorch tensor. NumPy cannot read its bfloat16.
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
-    return np.asarray(value)
+    array = np.asarray(value)
+    # An LSTM's two biases are added, which must not round them.
+    return array.astype(np.float32) if array.dtype in dtypes.HALVES else array
 
 
 def _starts(path: str, start: str) -> bool:
