@@ -79,10 +79,18 @@ def main(port, process, folder, victim):
         report["read"] = examples.read
         whole = list(make_batches())
         report["from a list"] = outcome(loop.run(whole, progress=False))
-        try:
-            loop.run(make_batches((X[process::2], Y[process::2])))
-        except rv.Error as error:
-            report["mismatch"] = str(error)
+        half = X[process::2], Y[process::2]
+        mistakes = {
+            "loop or data": lambda: loop.run(make_batches(half)),
+            "first batch": lambda: loop.run(iter(make_batches(half))),
+            "metrics": lambda: loop.metric("accuracy", f"own {process}").run(whole),
+            "epochs or iterations": lambda: loop.run(whole, epochs=1 + process),
+        }
+        for name, run in mistakes.items():
+            try:
+                run()
+            except rv.Error as error:
+                report[name] = str(error)
 
     def die(state):
         if victim == str(process):

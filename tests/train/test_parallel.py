@@ -132,7 +132,8 @@ def test_two_processes_agree_with_one_and_resume_after_a_kill(reference, tmp_pat
         assert report["resumed"] == report["unbroken"] == reports[0]["unbroken"]
         assert_close(report["unbroken"], reference)
         assert_close(report["from a list"], one_epoch)
-        assert "differ in their loop or data" in report["mismatch"]
+        for name in ("loop or data", "first batch", "metrics", "epochs or iterations"):
+            assert f"differ in their {name}" in report[name]
 
     # Past the first batch, which both read whole to make the weights, each reads its own rows.
     second_batch = job.make_batches().order(0)[12:24].tolist()

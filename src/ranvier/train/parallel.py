@@ -52,17 +52,20 @@ class DataParallel(Strategy):
 
     def meet(self, facts: Callable[[], Mapping[str, object]] = dict) -> None:
         mesh = _mesh(self.devices)
-        if mesh.processes == 1:
-            return
-        for name, fact in (facts() or {"place in the program": None}).items():
-            digests = mesh.exchange(hashlib.sha256(describe((name, fact)).digest.encode()).digest())
-            if len(set(digests)) > 1:
-                other = next(number for number, each in enumerate(digests) if each != digests[0])
-                raise ArgumentError(
-                    f"Processes 0 and {other} differ in their {name}. Every process must run the "
-                    "same loop on the same whole source, of which it then reads its own share, "
-                    "and must see the same checkpoint folder."
-                )
+        if mesh.processes > 1:
+            for name, fact in (facts() or {"place in the program": None}).items():
+                _require_same(mesh, name, fact)
+
+
+def _require_same(mesh: Mesh, name: str, fact: object) -> None:
+    digests = mesh.exchange(hashlib.sha256(describe((name, fact)).digest.encode()).digest())
+    if len(set(digests)) > 1:
+        other = next(number for number, each in enumerate(digests) if each != digests[0])
+        raise ArgumentError(
+            f"Processes 0 and {other} differ in their {name}. Every process must run the same "
+            "loop on the same whole source, with the same seeds, and must see the same checkpoint "
+            "folder. Each then takes its own share of every batch."
+        )
 
 
 @functools.cache
@@ -98,15 +101,21 @@ class _MeshFeed(IterableFeed):
 
     def __init__(self, source: Source, mesh: Mesh) -> None:
         super().__init__(source)
+        self._mesh = mesh
         self._share = (mesh.process, mesh.processes, mesh.local_devices)
 
 
 class _CuttingFeed(_MeshFeed):
     """Any source. Every process reads each batch, and keeps its own share of the rows."""
 
+    _whole: Sequence[Tensor] = ()
+
     def ready(self, iteration: int) -> int:
         if not super().ready(iteration):
             return 0
+        if not self._whole and self._mesh.processes > 1:
+            # Of a source that is already one process's share, most rows would go unused.
+            _require_same(self._mesh, "first batch", self.arguments)
         self._whole = list(self.arguments)
         for place in _divided(self.layout.batch):
             whole = self._whole[place]

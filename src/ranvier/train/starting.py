@@ -61,5 +61,7 @@ def _facts(recipe: Recipe, options: Options, state: State) -> dict[str, object]:
 
     return {
         "loop or data": identity.declared(recipe, options),
+        "metrics": [watch.name for watch in recipe.program.watches],
+        "epochs or iterations": (options.epochs, options.iterations),
         "starting state": (state.step, state.epoch, list(state._leaves)),
     }
