@@ -63,6 +63,9 @@ def main(
     """
     images = images or write_digits(run / "digits")
     training, validation = (data.image_folder(images / part, size) for part in ("train", "valid"))
+    if len(training.classes) != 2 or validation.classes != training.classes:
+        found = f"{training.classes} and {validation.classes}"
+        raise SystemExit(f"train and valid need the same two subfolders, but have {found}.")
 
     optimizer = optim.chain(optim.centralize(), optim.adam(1e-3))
     loop = (

@@ -101,6 +101,9 @@ def main(
     """
     if images:
         sets = [data.image_folder(images / part, size) for part in ("train", "valid")]
+        if sets[0].classes != sets[1].classes:
+            found = f"{sets[0].classes} and {sets[1].classes}"
+            raise SystemExit(f"train and valid need the same subfolders, but have {found}.")
     else:
         sets = digits(size)
     model = resnet18().replace("fc", nn.Dense(len(sets[0].classes) if images else 10))

@@ -15,6 +15,7 @@ import ranvier as rv
 from ranvier import data, nn, optim, train
 
 CONTEXT, WIDTH, HEADS, BLOCKS = 32, 64, 4, 2
+SHORTEST_TEXT = 1200  # For one batch to train on, and a row to validate on.
 
 
 def language_reference() -> str:
@@ -62,6 +63,8 @@ def main(
         Lower is more cautious.
     """
     source = text.read_text("utf-8") if text else language_reference()
+    if len(source) < SHORTEST_TEXT:
+        raise SystemExit(f"The text needs {SHORTEST_TEXT} characters, but has {len(source)}.")
     alphabet, ids = np.unique(list(source), return_inverse=True)
     windows = sliding_window_view(ids, CONTEXT + 1)[::CONTEXT]
     training, validation = np.split(windows, [len(windows) * 95 // 100])

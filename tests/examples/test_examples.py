@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 
 import ranvier as rv
-from examples import gan, image_folder, mnist, physics, sweep, tabular, transformer
+from examples import gan, image_folder, mnist, physics, resnet, sweep, tabular, transformer
 from ranvier import train
 
 
@@ -35,6 +36,19 @@ def test_image_folder_goes_on_from_its_checkpoint(run):
 
     finished = run(image_folder, epochs=3)
     assert finished.figure("Validation accuracy") == again.figure("Validation accuracy")
+
+
+@pytest.mark.parametrize(
+    ("example", "training", "validation"),
+    [(image_folder, "abc", "abc"), (image_folder, "ab", "b"), (resnet, "abc", "ac")],
+)
+def test_folders_whose_labels_would_be_wrong_are_refused(run, example, training, validation):
+    for part, classes in (("train", training), ("valid", validation)):
+        for name in classes:
+            Path(part, name).mkdir(parents=True)
+            Image.new("L", (4, 4)).save(Path(part, name, "1.png"))
+    with pytest.raises(SystemExit, match="need the same"):
+        run(example, images=Path())
 
 
 def test_tabular_stops_early_and_class_weights_find_the_rare_cases(run):
@@ -68,6 +82,12 @@ def test_transformer_learns_a_text_and_continues_it(run):
     assert output.figure("Held-out nats per character") < 0.2
     written = output.splitlines()[-1]
     assert len(written) == transformer.CONTEXT + 100 and written in (verse + "again. ") * 3
+
+
+def test_transformer_refuses_a_text_too_short_for_a_batch(run):
+    Path("word.txt").write_text("word")
+    with pytest.raises(SystemExit, match="but has 4"):
+        run(transformer, text=Path("word.txt"))
 
 
 def test_transformer_beats_letter_frequencies_on_its_own_text(run, monkeypatch):
