@@ -7,8 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends.native.random_graphs import other_cpu
-from tests.digests import DIGESTS
+from ranvier.backends.native import target
+from ranvier.core import compilation
+from ranvier.core.cache import BoundedCache
+from ranvier.train import program
+from tests.backends.native.random_graphs import SHAPES, other_cpu, shaped_like
+from tests.digests import DIGESTS, digest
 
 
 @pytest.mark.parametrize(
@@ -23,5 +27,13 @@ def test_every_job_trains_to_its_recorded_bits(cpu, threads):
         capture_output=True,
         text=True,
     )
-    expected = [f"{name} {digest} as recorded" for name, digest in DIGESTS.items()]
+    expected = [f"{name} {recorded} as recorded" for name, recorded in DIGESTS.items()]
     assert result.stdout.splitlines() == expected, result.stderr
+
+
+@pytest.mark.parametrize("shape", SHAPES[1:], ids=["avx-512", "neon"])
+def test_tiles_and_vectors_for_other_cpus_give_those_bits_too(shape, monkeypatch):
+    monkeypatch.setattr(target, "current_target", lambda: shaped_like(shape, 2))
+    monkeypatch.setattr(compilation, "_executables", BoundedCache(8))
+    monkeypatch.setattr(program, "_shared", BoundedCache(8))
+    assert {name: digest(name) for name in DIGESTS} == DIGESTS

@@ -38,12 +38,19 @@ SUMS = PRODUCTS | {"reduce", "cumulative", "overlap_add", "scatter"}
 ROUNDED = {"exp", "expm1", "log", "log1p", "log2", "log10", "sigmoid", "cbrt", "pow", "atan2"}
 ROUNDED |= {"sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc", "erfinv"}
 ROUNDED |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
+# The host's own registers, those of AVX-512, and those of NEON.
+SHAPES = [{}, {"vector_bytes": 64, "registers": 32}, {"vector_bytes": 16, "registers": 32}]
 
 
 def other_cpu():
     """A CPU with narrower vectors than the host's, which the host can stand in for."""
     host = make_target(None, 1)
     return "generic" if not host.is_x86 else "haswell" if host.vector_bytes > 32 else "x86-64"
+
+
+def shaped_like(shape, threads):
+    """The host, with tiles and vectors laid out for another CPU's registers. LLVM fits them in."""
+    return make_target(None, threads)._replace(**shape)
 
 
 class Generator:
@@ -386,7 +393,7 @@ def check(seed):
     # For every third graph, even the smallest kernels are cut into chunks for threads.
     eager = {"_LEAST_CYCLES": 8, "_CACHED_BYTES": 512, "_DOT_ROWS": 2} if seed % 3 == 0 else {}
     with mock.patch.dict(partition.__globals__, eager):
-        fused = run(graph, arguments, make_target(None, 2 + seed % 2))
+        fused = run(graph, arguments, shaped_like(SHAPES[seed % 5 % 3], 2 + seed % 2))
     for place, (result, var) in enumerate(zip(fused, graph.outputs, strict=True)):
         assert_same_bits(result, values[var], f"fused output {place}")
     for equation in graph.equations:

@@ -9,9 +9,10 @@ from typing import assert_never
 from ranvier.backends.native import layout
 from ranvier.backends.native.emit import processor
 from ranvier.backends.native.emit.loops import emit_loops
-from ranvier.backends.native.emit.matmul import Product, is_tiled
+from ranvier.backends.native.emit.matmul import Product
 from ranvier.backends.native.emit.sort import sort_function
 from ranvier.backends.native.emit.steps import WORKSPACE_BYTES, KernelFunction
+from ranvier.backends.native.emit.tiling import is_tiled
 from ranvier.backends.native.ir import Function, Index, Module, Pointer, Value, Variable
 from ranvier.backends.native.schedule.kernel import Kernel
 from ranvier.backends.native.schedule.program import (

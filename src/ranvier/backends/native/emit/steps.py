@@ -12,7 +12,7 @@ from ranvier.backends.native.schedule.views import View
 from ranvier.core.dtypes import DType
 
 # Each thread's room for a kernel's own use. A thread's stack may be smaller than this.
-WORKSPACE_BYTES = 256 << 10
+WORKSPACE_BYTES = 512 << 10
 
 
 @dataclasses.dataclass(frozen=True)

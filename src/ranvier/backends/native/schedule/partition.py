@@ -29,7 +29,7 @@ _LEAST_CYCLES = 16_000
 _AMPLE_CYCLES = 400_000
 
 _CACHED_BYTES = 192 << 10  # What one kernel should touch in one chunk.
-_CORE_BYTES = 1 << 20  # What stays in one core's own cache from one round of a loop to the next.
+_CORE_BYTES = 1 << 20  # About the size of a core's own cache.
 _CYCLES_PER_MOVED_BYTE = 2
 _DOT_ROWS = 64  # Rows over which a product spreads the cost of reading its shared operand.
 _VECTOR = 16
@@ -239,5 +239,7 @@ def _most_chunks(kernel: Kernel) -> int:
         return max(1, kernel.size // _VECTOR) if kernel.cycles > _LEAST_CYCLES else kernel.size
     if shared := _shared_factors(kernel):
         sizes = zip(kernel.shape, shared[0].strides, strict=False)
-        return math.prod(size for size, stride in sizes if not stride) // _DOT_ROWS
+        rows = math.prod(size for size, stride in sizes if not stride)
+        is_cached = shared[0].buffer and shared[0].buffer.storage.size <= _CORE_BYTES // 2
+        return rows // (_DOT_ROWS if is_cached else 3 * _DOT_ROWS)
     return kernel.shape[0]
