@@ -60,7 +60,7 @@ def main(
     length
         How many characters to write.
     temperature
-        Lower is more cautious.
+        Above zero. Lower is more cautious.
     """
     source = text.read_text("utf-8") if text else language_reference()
     if len(source) < SHORTEST_TEXT:
