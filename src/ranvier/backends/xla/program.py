@@ -35,6 +35,7 @@ class Program:
         refuse_after_fork()
         lowering = Lowering()
         self._faults = lowering.faults
+        self._takes_64_bits = any(spec.dtype.itemsize >= 8 for spec in graph.input_specs)
 
         def compute(*arguments: Array) -> tuple[list[Array], Array | None]:
             outputs = lowering(graph, prepare(arguments))
@@ -62,7 +63,11 @@ class Program:
     def __call__(self, buffers: Sequence[Any]) -> list[Array]:
         refuse_after_fork()
         try:
-            with jax.enable_x64(True), jax.disable_jit(False):
+            # Entering these scopes takes a sixth of a small call.
+            if self._takes_64_bits or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+                with jax.enable_x64(True), jax.disable_jit(False):
+                    outputs, record = self.compiled(*buffers)
+            else:
                 outputs, record = self.compiled(*buffers)
             if record is not None:
                 self._faults.raise_any(record)
