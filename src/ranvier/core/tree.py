@@ -34,6 +34,11 @@ def flatten(tree: Tree, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
     return optree.tree_flatten(tree, is_leaf, namespace=NAMESPACE)
 
 
+def path_text(path: Path) -> str:
+    """A leaf's path as messages show it."""
+    return "/".join(builtins.map(str, path)) or "the root"
+
+
 def flatten_with_paths(
     tree: Tree, is_leaf: IsLeaf = None
 ) -> tuple[list[Path], list[Any], Structure]:

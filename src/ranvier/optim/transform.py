@@ -199,7 +199,7 @@ def map_leaves(fn: Callable[..., Any], first: Tree, *rest: Tree) -> Tree:
     for other in rest:
         other_paths, other_leaves, _ = tree.flatten_with_paths(other)
         if other_paths != paths:
-            stray = sorted(map(path_text, set(paths) ^ set(other_paths)))
+            stray = sorted(map(tree.path_text, set(paths) ^ set(other_paths)))
             raise ShapeError(
                 "Gradients, parameters and the optimizer's state must have one structure, but "
                 f"only some of them have: {', '.join(stray)}. Call init with these parameters."
@@ -208,7 +208,7 @@ def map_leaves(fn: Callable[..., Any], first: Tree, *rest: Tree) -> Tree:
             if leaf.shape != match.shape:
                 raise ShapeError(
                     "Gradients, parameters and the optimizer's state must have equal shapes, but "
-                    f"{path_text(path)} has both {leaf.shape} and {match.shape}."
+                    f"{tree.path_text(path)} has both {leaf.shape} and {match.shape}."
                 )
     return tree.unflatten(structure, map(fn, leaves, *map(tree.leaves, rest)))
 
@@ -237,18 +237,13 @@ def new_count() -> Tensor:
     return ops.zeros((), dtype=dtypes.int64)
 
 
-def path_text(path: tree.Path) -> str:
-    """A leaf's path as users write it."""
-    return "/".join(map(str, path)) or "the root"
-
-
 def _wide(values: Tree) -> Tree:
     paths, leaves, structure = tree.flatten_with_paths(values)
     tensors = [ops.asarray(leaf) for leaf in leaves]
     for path, tensor in zip(paths, tensors, strict=True):
         if not dtypes.is_floating(tensor.dtype):
             raise DTypeError(
-                f"Optimizers work on real floating tensors, but {path_text(path)} is "
+                f"Optimizers work on real floating tensors, but {tree.path_text(path)} is "
                 f"{tensor.dtype}. Convert it, or leave it out."
             )
     wide = (ops.astype(x, dtypes.promote(x.dtype, dtypes.float32)) for x in tensors)

@@ -10,7 +10,7 @@ from ranvier.core.conversion import scalar_type, to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Path, Structure, Tree
+from ranvier.core.tree import Structure, Tree, path_text
 from ranvier.nn import Weights
 
 Flat: TypeAlias = tuple[list[Tensor], Structure]
@@ -44,11 +44,6 @@ class Parted:
         return (next(parts[moves]) for moves in self.moves)
 
 
-def path_name(path: Path) -> str:
-    """A path in a tree, as messages show it."""
-    return "/".join(map(str, path)) or "the root"
-
-
 def flatten(value: Tree, what: str) -> Flat:
     """The leaves of `value` as tensors, and its structure. Errors call it `what`."""
     paths, leaves, structure = tree.flatten_with_paths(value)
@@ -58,7 +53,7 @@ def flatten(value: Tree, what: str) -> Flat:
             tensors.append(to_tensor(leaf))
         except DTypeError as error:
             raise DTypeError(
-                f"{what} may hold only tensors and numbers, but at {path_name(path)} it has a "
+                f"{what} may hold only tensors and numbers, but at {path_text(path)} it has a "
                 f"{type(leaf).__name__}. {error}"
             ) from None
     return tensors, structure
@@ -137,7 +132,7 @@ def _differences(
     want = dict(zip(wanted.paths(), wanted_specs, strict=True))
     have = dict(zip(found.paths(), found_specs, strict=True))
     lines = [
-        f"  {path_name(path)}: expected {want.get(path, 'nothing')}, "
+        f"  {path_text(path)}: expected {want.get(path, 'nothing')}, "
         f"found {have.get(path, 'nothing')}"
         for path in want | have
         if want.get(path) is not have.get(path)

@@ -147,6 +147,10 @@ _cursors_by_id: weakref.WeakValueDictionary[int, _Cursor] = weakref.WeakValueDic
 class IterableFeed(Feed):
     """Any other source. Batches are passed in one at a time."""
 
+    # A run gives these before it asks for a batch.
+    _check: Callable[[Tree], None]
+    _placement: Placement
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self.one_shot = data.is_one_shot(source)

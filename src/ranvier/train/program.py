@@ -23,6 +23,7 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Structure
 from ranvier.nn.description import describe
+from ranvier.ops.random.keys import KEY
 from ranvier.train import carry as carries
 from ranvier.train.feeds import Layout
 from ranvier.train.placement import Placement
@@ -31,7 +32,6 @@ from ranvier.train.task import StepFunction, Task, init_and_step_keys
 
 #: The number of the first step, the place of its first row in the order, and how many to take.
 CURSOR = Spec((3,), dtypes.int64)
-_KEY = Spec((2,), dtypes.uint32)
 
 # Traces made of Ranvier's own code alone, for any equal loop to use. Their keys settle all that is
 # in them, so none is ever stale, and they hold no weights, data or functions of a user's.
@@ -113,7 +113,7 @@ class TracedStep:
         self._batch = layout.batch
         self._calls: BoundedCache[Hashable, Call] = BoundedCache(8)
         compilation.count("traces")
-        self._graph, self._captured = tracing.trace(flat_step, [_KEY, *specs, *layout.batch])
+        self._graph, self._captured = tracing.trace(flat_step, [KEY, *specs, *layout.batch])
 
     def digest(self) -> str:
         """A hash of what the step computes, with the arrays that it closed over."""
@@ -127,7 +127,7 @@ class TracedStep:
         groups = whole is not None and placement.groups_steps(self._graph)
         sums = [tensor.spec for tensor in self.tally.zeros]
         carry = [self._specs[i] for i in sorted(range(len(self.moves)), key=self.moves.__getitem__)]
-        specs = [*carry, *sums, _KEY, CURSOR, *(whole or self._batch)]
+        specs = [*carry, *sums, KEY, CURSOR, *(whole or self._batch)]
         body = functools.partial(self._take_steps, whole is not None, groups)
         graph, constants = tracing.trace(body, specs)
         executable = placement.compile(graph, len(whole or self._batch))

@@ -23,6 +23,11 @@ SECONDS_PER_CALL = 0.1
 class Stepper:
     """Advances states by the batches of one feed."""
 
+    # For the layout of the batches at hand.
+    _step: TracedStep
+    _call: Call
+    _zeros: list[Tensor]
+
     def __init__(
         self, program: Program, feed: Feed, placement: Placement, validating: bool = False
     ) -> None:

@@ -111,7 +111,7 @@ class CustomTask(Task):
         carry = transforms.eval_shape(self._init, batch, ops.random.key(self.seed))
         paths, specs, _ = tree.flatten_with_paths(carry)
         return {
-            carries.path_name(path): f"{spec.dtype.name} {spec.shape}"
+            tree.path_text(path): f"{spec.dtype.name} {spec.shape}"
             for path, spec in zip(paths, specs, strict=True)
         }
 

@@ -6,11 +6,13 @@ import mmap
 import os
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
 
 import ranvier as rv
+from ranvier.backends import native
 from ranvier.backends.native import target
 from ranvier.backends.native.executable import load_or_compile
 from ranvier.core import dtypes
@@ -199,6 +201,12 @@ if os.fork() == 0:
 print(os.wait()[1], f(x).item() == 300**3)
 """
     assert run_python(code, RANVIER_THREADS="3")[:2] == (0, "0 True")
+
+
+def test_windows_gets_an_error_that_names_the_other_backends(monkeypatch):
+    monkeypatch.setattr(native, "os", types.SimpleNamespace(name="nt"))
+    with pytest.raises(rv.Error, match="Set RANVIER_BACKEND to numpy or xla"):
+        native.NativeBackend().compile(rv.make_graph(rv.exp)(1.0), "native")
 
 
 def test_an_impossible_result_is_an_error():

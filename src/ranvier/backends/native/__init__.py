@@ -1,7 +1,10 @@
 """Compiled code for the CPU, made with LLVM. See docs/architecture.md for its stages."""
 
+import os
+
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.core.backend import Executable
+from ranvier.core.errors import BackendError
 from ranvier.core.graph import Graph
 
 
@@ -12,6 +15,11 @@ class NativeBackend(NumpyBackend):
     """
 
     def compile(self, graph: Graph, device: str) -> Executable:
+        if os.name != "posix":
+            raise BackendError(
+                "The native backend compiles only on Linux and other POSIX systems. "
+                "Set RANVIER_BACKEND to numpy or xla."
+            )
         from ranvier.backends.native.executable import load_or_compile
         from ranvier.backends.native.target import current_target
 

@@ -16,12 +16,10 @@ def compile_graph(
     program = schedule(graph, target.threads, fused=fused)
     code = ProgramCode(program, target, timed=timed)
     rows: dict[object, int] = {}
-    counters = [
-        (rows.setdefault(row, len(rows)), work.flops, work.bytes)
-        if isinstance(work, Kernel)
-        else (rows.setdefault(row, len(rows)), 0, 0)
-        for work, row in code.timed_work
-    ]
+    counters = []
+    for work, row in code.timed_work:
+        flops, size = (work.flops, work.bytes) if isinstance(work, Kernel) else (0, 0)
+        counters.append((rows.setdefault(row, len(rows)), flops, size))
     facts = {
         "arena_size": code.arena_size,
         "is_parallel": code.is_parallel,

@@ -15,6 +15,7 @@ from ranvier.core.primitives.reductions import identity
 
 # A reduction keeps this many vectors of results going, to hide the latency of each addition.
 _VECTORS_IN_FLIGHT = 4
+_LIGHT_COST = 24  # With more instructions than this, a term hides that latency itself.
 
 
 def emit_loops(code: KernelFunction, kernel: Kernel, target: Target) -> None:
@@ -104,7 +105,7 @@ def _choose_vectors(kernel: Kernel, target: Target) -> tuple[int | None, int]:
     free = [axis for axis in reversed(range(len(kernel.shape))) if axis not in kernel.ordered]
     best = min([*free, None], key=cost)
     if best is not None and reduction is not None:
-        is_light = sum(step.cost for steps, _ in parts for step in steps) <= 24
+        is_light = sum(step.cost for steps, _ in parts for step in steps) <= _LIGHT_COST
         if is_light and all(view.strides[best] in (0, 1) for view in kernel.views()):
             whole = 1 << (kernel.shape[best].bit_length() - 1)
             width = max(width, min(whole, width * _VECTORS_IN_FLIGHT))

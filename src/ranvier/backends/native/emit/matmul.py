@@ -26,6 +26,7 @@ from ranvier.backends.native.target import Target
 
 _TERMS_AHEAD = 8
 _UNCACHED_BYTES = 64 << 10
+_UNROLLED_COST = 8  # An epilogue of more instructions is a loop, which compiles sooner.
 
 
 class _Part(NamedTuple):
@@ -175,7 +176,7 @@ class Product:
 
     def _epilogue(self, index: list[Index], columns: int, sums: Pointer) -> None:
         steps, plan, width = self.kernel.steps, self.plan, self.plan.width
-        if sum(step.cost for step in steps) > 8:
+        if sum(step.cost for step in steps) > _UNROLLED_COST:
             # Narrow vectors go in pairs, so that one's latency hides behind the other's work.
             pair = width * 2 if self.target.vector_bytes < 64 else width
             parts = vectors(self.function, plan.column, columns, pair)

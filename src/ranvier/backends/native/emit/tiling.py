@@ -116,7 +116,10 @@ class Tiling:
         columns = math.ceil(shape[self.column] / self.width)
 
         def cycles(rows: int, vectors: int) -> float:
-            """For one term of `rows` rows: multiplications or their latency, and some for loads."""
+            """For one term of `rows` rows: multiplications or their latency, and some for loads.
+
+            Two units with a latency of four cycles take as long for any number of sums up to eight.
+            """
             strips = [vectors] * (columns // vectors) + [columns % vectors]
             return sum(max(rows * n, 8) + 0.2 * rows + 0.5 * n + 1 for n in strips if rows * n)
 

@@ -85,9 +85,8 @@ class View(NamedTuple):
     def reach(self, shape: Shape) -> tuple[int, int]:
         """The first and last element that it touches."""
         spans = [stride * (size - 1) for stride, size in zip(self.strides, shape, strict=True)]
-        return self.offset + sum(s for s in spans if s < 0), self.offset + sum(
-            s for s in spans if s > 0
-        )
+        backward, forward = sum(s for s in spans if s < 0), sum(s for s in spans if s > 0)
+        return self.offset + backward, self.offset + forward
 
 
 def dense(buffer: Buffer | None, shape: Shape) -> View:
