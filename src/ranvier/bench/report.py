@@ -8,8 +8,9 @@ from typing import Self
 import numpy as np
 
 from ranvier.bench.system import System
-from ranvier.bench.table import format_table, printable
+from ranvier.bench.table import format_table
 from ranvier.bench.units import format_bytes, format_count, format_time, time_unit
+from ranvier.core.errors import printable
 
 Key = str | tuple[str, str]
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from ranvier.core.errors import printable
+
 
 def format_table(
     header: Sequence[str], rows: Sequence[Sequence[str]], *, left: Collection[int] = (0,)
@@ -16,8 +18,3 @@ def format_table(
         ).rstrip()
         for line in lines
     )
-
-
-def printable(text: str) -> str:
-    """`text` with line breaks and terminal control codes written out as escapes."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -1,11 +1,10 @@
 """`ranvier info`: what is installed, and where it would run."""
 
 from ranvier.bench.system import describe_system
-from ranvier.bench.table import printable
 from ranvier.cli import cache
 from ranvier.core import devices
 from ranvier.core.cache import cache_folder
-from ranvier.core.errors import Error
+from ranvier.core.errors import Error, printable
 
 
 def info() -> None:

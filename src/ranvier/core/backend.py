@@ -63,6 +63,13 @@ class Backend(abc.ABC):
         """An executable for `graph`. Equal graphs are compiled once, and share it."""
         return Interpreter(self, graph, device)
 
+    def compile_step(self, graph: Graph, device: str, carried: range) -> Executable:
+        """An executable that is run by `carry`, with the inputs numbered `carried` as its carry.
+
+        :meta private:
+        """
+        return self.compile(graph, device)
+
     def groups_steps(self, step: Graph) -> bool:
         """Whether a training loop should run many calls of `step` inside one compiled loop."""
         return True
@@ -94,11 +101,17 @@ class Executable(abc.ABC):
         """
 
     def carry(
-        self, carried: Tensors, before: list[Tensor], after: list[Tensor], placement: str | None
+        self,
+        carried: Tensors,
+        before: list[Tensor],
+        after: list[Tensor],
+        placement: str | None,
+        spent: bool,
     ) -> tuple[Tensors, list[Tensor]]:
         """A call on `*before, *carried, *after`, whose first outputs have the types of `carried`.
 
-        It gives those outputs, which the next call is likely to be given, and then the rest.
+        It gives those outputs, which the next call is likely to be given, and then the rest. If
+        `carried` is `spent`, nobody will read it again, and the call may take over its memory.
 
         :meta private:
         """

@@ -19,7 +19,7 @@ class CompileStats(NamedTuple):
 
 
 _counts = dict.fromkeys(CompileStats._fields, 0)
-_executables: BoundedCache[tuple[str, str], Executable] = BoundedCache(128)
+_executables: BoundedCache[tuple[str, str, range | None], Executable] = BoundedCache(128)
 _lock = threading.RLock()
 
 
@@ -42,13 +42,21 @@ def count(event: Literal["traces", "compiles", "disk_hits"]) -> None:
         _counts[event] += 1
 
 
-def executable_for(graph: Graph, device: str) -> Executable:
-    """`graph` compiled for `device`. Graphs of equal structure share one executable."""
-    key = (graph.fingerprint, device)
+def executable_for(graph: Graph, device: str, carried: range | None = None) -> Executable:
+    """`graph` compiled for `device`. Graphs of equal structure share one executable.
+
+    A training step names the inputs that it carries from call to call.
+    """
+    key = (graph.fingerprint, device, carried)
     with _lock:
         executable = _executables.get(key)
         if executable is None:
-            executable = _executables.put(key, devices.backend_of(device).compile(graph, device))
+            backend = devices.backend_of(device)
+            if carried is None:
+                executable = backend.compile(graph, device)
+            else:
+                executable = backend.compile_step(graph, device, carried)
+            _executables.put(key, executable)
             count("disk_hits" if executable.from_disk else "compiles")
         return executable
 

@@ -20,6 +20,8 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.pending: Interrupt | None = None
+        #: While this is set, a second signal waits too.
+        self.is_held = False
         self._taken: list[int] = []
         self._process = os.getpid()
 
@@ -39,6 +41,12 @@ class Interrupts:
         if error is None or isinstance(error, Exception):
             self.check()
 
+    @property
+    def can_hold(self) -> bool:
+        """Whether no signal can raise an exception in this thread, once `is_held` is set."""
+        is_main = threading.current_thread() is threading.main_thread()
+        return not is_main or len(self._taken) == len(_DEFAULT_HANDLERS)
+
     def defer(self, interrupt: Interrupt) -> None:
         """Note `interrupt` for the next `check`. If one is waiting already, raise it now."""
         if self.pending is not None:
@@ -55,4 +63,6 @@ class Interrupts:
             # A worker that was forked during the run has no loop to wait for, and must stop now.
             signal.signal(number, _DEFAULT_HANDLERS[number])
             signal.raise_signal(number)
+        if self.is_held and self.pending is not None:
+            return
         self.defer(KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number))

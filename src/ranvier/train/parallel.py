@@ -81,8 +81,10 @@ class _MeshPlacement(Placement):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__((), mesh.device)
         self._mesh = self.key = mesh
+        # Only the writer's handlers see some states, and all processes must make the same calls.
+        self.reuses_memory = False
 
-    def compile(self, graph: Graph, data_inputs: int) -> Executable:
+    def compile(self, graph: Graph, carried: range, data_inputs: int) -> Executable:
         from ranvier.backends.xla.mesh import MeshExecutable
 
         key = (graph.fingerprint, data_inputs, self._mesh)

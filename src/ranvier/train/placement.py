@@ -17,6 +17,8 @@ class Placement:
         self._backend = devices.backend_of(self.device)
         #: Equal for placements that can share compiled calls.
         self.key: Hashable = self.device
+        #: Whether a call gains by taking over the memory of a state that is no longer needed.
+        self.reuses_memory = not self._backend.on_host
         #: What results are labelled with. Host data that nobody placed stays unplaced.
         self.label = placed if self._backend.on_host else self.device
 
@@ -35,6 +37,6 @@ class Placement:
         """Whether many calls of `step` should run inside one compiled loop."""
         return self._backend.groups_steps(step)
 
-    def compile(self, graph: Graph, data_inputs: int) -> Executable:
-        """`graph` compiled for the device. Its last `data_inputs` inputs come from the feed."""
-        return compilation.executable_for(graph, self.device)
+    def compile(self, graph: Graph, carried: range, data_inputs: int) -> Executable:
+        """A call for the device. Its inputs numbered `carried` move, and the last few are data."""
+        return compilation.executable_for(graph, self.device, carried)

@@ -130,7 +130,8 @@ class TracedStep:
         specs = [*carry, *sums, KEY, CURSOR, *(whole or self._batch)]
         body = functools.partial(self._take_steps, whole is not None, groups)
         graph, constants = tracing.trace(body, specs)
-        executable = placement.compile(graph, len(whole or self._batch))
+        carried = range(len(constants) + self.moves.count(False), len(constants) + len(carry))
+        executable = placement.compile(graph, carried, len(whole or self._batch))
         call = Call(executable, placement.resident(constants), groups)
         return self._calls.put(key, call)
 

@@ -51,6 +51,8 @@ class Run:
         self._epochs = NEVER if options.epochs is None else options.epochs
         self._iterations = NEVER if options.iterations is None else options.iterations
         self._has_ended = False
+        # Whether the state's carry came from the last call, and nothing else has been shown it.
+        self._is_unseen = False
         self._feed = self.strategy.feed(options.batches)
         self._feed.check_with(self.program.task.check)
         resources.callback(self._feed.close)
@@ -115,6 +117,7 @@ class Run:
             self._save()
             raise
         finally:
+            self._is_unseen = False
             if self._progress is not None:
                 self._progress.hide()
 
@@ -188,6 +191,9 @@ class Run:
         before = self._listeners["iteration_started"]
         after = self._listeners["iteration_completed"]
         one_by_one = False
+        # The guard, and a stop during a handler, go back to the state from before the call.
+        may_spend = not (self._guarded or after) and self.placement.reuses_memory
+        may_spend = may_spend and self.interrupts.can_hold
         while True:
             self.interrupts.check()
             state = self.state
@@ -204,14 +210,30 @@ class Run:
                     limit = min(limit, listener.next_due(state.step + 1) - 1 - state.step)
                 for listener in after:
                     limit = min(limit, listener.next_due(state.step) - state.step)
-            advanced = self.stepper.advance(state, 1 if one_by_one else limit)
-            if self._guarded and not stayed_finite(self._guarded, state, advanced):
-                one_by_one = True  # The same steps give the same bits, so repeating them finds it.
-                continue
-            feed.consume()
-            self._fire("iteration_completed", advanced)
+            if may_spend and self._is_unseen:
+                self._advance_in_place(limit)
+            else:
+                advanced = self.stepper.advance(state, 1 if one_by_one else limit)
+                if self._guarded and not stayed_finite(self._guarded, state, advanced):
+                    one_by_one = True  # The same steps give the same bits, so a repeat finds it.
+                    continue
+                feed.consume()
+                self._is_unseen = True
+                self._fire("iteration_completed", advanced)
             if progress is not None:
                 progress.show(self.state)
+
+    def _advance_in_place(self, limit: int) -> None:
+        """Take steps that use up the run's state. No interrupt comes until it has a new one."""
+        self.interrupts.is_held = True
+        try:
+            self.state = self.stepper.advance(self.state, limit, spent=True)
+            self._feed.consume()
+        except BaseException:
+            self._has_ended = True  # A step that failed may leave no state to save.
+            raise
+        finally:
+            self.interrupts.is_held = False
 
     def _fire(self, event: str, state: State) -> None:
         """Call the listeners that are due, and make the result the run's state."""
@@ -219,6 +241,7 @@ class Run:
         if not listeners:
             self.state = state
             return
+        self._is_unseen = False
         number = occurrence(event, state)
         # A handler that assigns to the memory must not change the states that came before.
         state = state._evolve(memory=state.memory.copy())

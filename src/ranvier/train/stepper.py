@@ -40,10 +40,11 @@ class Stepper:
         self._layout: Layout | None = None
         self._steps_in_time = 1
 
-    def advance(self, state: State, limit: int) -> State:
+    def advance(self, state: State, limit: int, spent: bool = False) -> State:
         """The state after at least one and at most `limit` of the batches that are ready.
 
-        How many it takes depends on the clock. No bit of the result does.
+        How many it takes depends on the clock. No bit of the result does. A state that is `spent`
+        came from the last call and has no other reader, so its memory may be used again.
         """
         if self._feed.layout is not self._layout:
             self._select(state)
@@ -57,6 +58,7 @@ class Stepper:
             call.constants + leaves.fixed,
             self._after_carry(state, count),
             self._placement.label,
+            spent and leaves is state._leaves,
         )
         if is_timed:
             devices.wait([figures])

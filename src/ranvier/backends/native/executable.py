@@ -67,7 +67,12 @@ class NativeExecutable(Executable):
         return results
 
     def carry(
-        self, carried: Tensors, before: list[Tensor], after: list[Tensor], placement: str | None
+        self,
+        carried: Tensors,
+        before: list[Tensor],
+        after: list[Tensor],
+        placement: str | None,
+        spent: bool,
     ) -> tuple[Tensors, list[Tensor]]:
         copies: list[Array] = []
         given: list[Spec] = []

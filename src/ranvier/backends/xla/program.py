@@ -1,5 +1,6 @@
 """A graph compiled by XLA, and the `Executable` that calls it with tensors."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from ranvier.backends.xla.lowering import Lowering
 from ranvier.backends.xla.options import compiler_options
 from ranvier.backends.xla.rule import Array
 from ranvier.core import tracing
-from ranvier.core.backend import Executable
+from ranvier.core.backend import Executable, Tensors
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
@@ -22,7 +23,8 @@ class Program:
     """Machine code for a graph. It takes buffers or NumPy arrays, and gives buffers.
 
     Outputs have `sharding`. So have the arguments, unless `inputs` gives other types and shardings
-    for them, from which `prepare` then makes the graph's own.
+    for them, from which `prepare` then makes the graph's own. A call deletes the arguments numbered
+    `donated`, and writes its outputs in their memory.
     """
 
     def __init__(
@@ -31,6 +33,7 @@ class Program:
         sharding: Sharding,
         inputs: Sequence[tuple[Spec, Sharding]] | None = None,
         prepare: Callable[[Sequence[Array]], Sequence[Array]] = list,
+        donated: Sequence[int] = (),
     ) -> None:
         refuse_after_fork()
         lowering = Lowering()
@@ -54,7 +57,8 @@ class Program:
                 jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=where)  # type: ignore[no-untyped-call]
                 for spec, where in inputs or [(spec, sharding) for spec in graph.input_specs]
             ]
-            lowered = jax.jit(compute, out_shardings=sharding).lower(*types)
+            jitted = jax.jit(compute, out_shardings=sharding, donate_argnums=tuple(donated))
+            lowered = jitted.lower(*types)
             try:
                 self.compiled = lowered.compile(compiler_options(graph))
             except jax.errors.JaxRuntimeError as error:
@@ -77,19 +81,44 @@ class Program:
 
 
 class XlaExecutable(Executable):
-    """A whole graph as one XLA program, kept in the disk cache."""
+    """A whole graph as one XLA program, kept in the disk cache.
 
-    def __init__(self, graph: Graph, device: str, sharding: Sharding) -> None:
-        self._program, self.from_disk = disk_cache.through(graph, lambda: Program(graph, sharding))
+    The program takes over the memory of the inputs numbered `donated`, so it gets copies of them,
+    unless the caller says that they are spent.
+    """
+
+    def __init__(
+        self, graph: Graph, device: str, sharding: Sharding, donated: range = range(0)
+    ) -> None:
+        build = functools.partial(Program, graph, sharding, donated=donated)
+        self._program, self.from_disk = disk_cache.through(graph, build)
         self._device = device
         self._specs = graph.output_specs
+        self._donated = slice(donated.start, donated.stop)
+        carried = graph.inputs[self._donated]
+        self._copy = Program(Graph(carried, [], carried), sharding) if carried else None
 
-    def __call__(self, arguments: Sequence[Tensor], placement: str | None) -> list[Tensor]:
+    def __call__(
+        self, arguments: Sequence[Tensor], placement: str | None, spent: bool = False
+    ) -> list[Tensor]:
         device = self._device
         buffers = [x._buffer if x._placement == device else _from_host(x) for x in arguments]
+        if self._copy is not None and not spent:
+            buffers[self._donated] = self._copy(buffers[self._donated])
         outputs = self._program(buffers)
         label = placement or device
         return [Tensor(spec, data, label) for spec, data in zip(self._specs, outputs, strict=True)]
+
+    def carry(
+        self,
+        carried: Tensors,
+        before: list[Tensor],
+        after: list[Tensor],
+        placement: str | None,
+        spent: bool,
+    ) -> tuple[Tensors, list[Tensor]]:
+        results = self([*before, *carried, *after], placement, spent)
+        return results[: len(carried)], results[len(carried) :]
 
     def explain(self) -> str:
         text = self._program.compiled.as_text()
