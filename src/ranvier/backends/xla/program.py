@@ -68,7 +68,7 @@ class Program:
         refuse_after_fork()
         try:
             # Entering these scopes takes a sixth of a small call.
-            if self._takes_64_bits or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            if self._takes_64_bits or jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
                 with jax.enable_x64(True), jax.disable_jit(False):
                     outputs, record = self.compiled(*buffers)
             else:
