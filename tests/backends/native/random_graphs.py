@@ -258,6 +258,8 @@ class Generator:
         a, size = self.pick("iufc", rank=2), self.size()
         if size * max(a.size // 60, a.size // max(1, min(a.shape[-2:]))) > MOST_ELEMENTS:
             return None
+        if not a.size and size * math.prod(filter(None, a.shape)) > 100 * MOST_ELEMENTS:
+            return None  # An empty factor may have a huge partner.
         if self.random.random() < 0.3:
             return p.dot(self.like((*a.shape[:-2], size, a.shape[-2]), a.dtype), a)
         return p.dot(a, self.like((*a.shape[:-2], a.shape[-1], size), a.dtype))
