@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,26 +30,49 @@ def programs_for(plan: Plan, cache_key: Hashable | None) -> Programs:
     return _shared.get(cache_key) or _shared.put(cache_key, Programs(plan))
 
 
+class _Inference(NamedTuple):
+    """A jitted function of the input and the leaves of weights with this structure and dtype."""
+
+    structure: tree.Structure
+    dtype: DType
+    call: Callable[..., Any]
+
+
+def _inference(plan: Plan, structure: tree.Structure, dtype: DType) -> _Inference:
+    def predict(x: Any, *leaves: Any) -> Any:
+        params, buffers = tree.unflatten(structure, leaves)
+        return forward(plan, Weights(params, buffers, (), dtype), x).output
+
+    return _Inference(structure, dtype, transforms.jit(predict))
+
+
 class Programs:
     """What has been traced for one plan."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._surveys: BoundedCache[Hashable, Survey] = BoundedCache(8)
-        self._compiled: dict[DType, Callable[..., Any]] = {}
+        self._compiled: BoundedCache[Hashable, _Inference] = BoundedCache(8)
+        self._latest: _Inference | None = None
 
     def infer(self, weights: Weights, x: Any) -> Any:
-        """The compiled output. Plain dicts go to `jit`, which flattens those without Python."""
+        """The compiled output."""
         dtype = check_type(weights).dtype
-        compiled = self._compiled.get(dtype)
-        if compiled is None:
-            plan = self._plan
-
-            def predict(params: dict[str, Any], buffers: dict[str, Any], x: Any) -> Any:
-                return forward(plan, Weights(params, buffers, (), dtype), x).output
-
-            compiled = self._compiled[dtype] = transforms.jit(predict)
-        return compiled(weights.params, weights.buffers, x)
+        groups: tree.Tree = (weights.params, weights.buffers)
+        latest = self._latest
+        if latest is not None and latest.dtype == dtype:
+            try:  # Matching a known structure is ten times quicker than finding one.
+                leaves: list[Any] = latest.structure.flatten_up_to(groups)
+            except ValueError:
+                pass
+            else:
+                return latest.call(x, *leaves)
+        leaves, structure = tree.flatten(groups)
+        key = (structure, dtype)
+        self._latest = latest = self._compiled.get(key) or self._compiled.put(
+            key, _inference(self._plan, structure, dtype)
+        )
+        return latest.call(x, *leaves)
 
     def survey(self, example: Any, dtype: DType) -> Survey:
         """What the model needs and gives for inputs like `example`."""

@@ -1,5 +1,6 @@
 """`jit`, and the two ways to look at what it would trace."""
 
+import functools
 import sys
 import types
 from collections.abc import Hashable, Iterable, Sequence
@@ -25,6 +26,7 @@ from ranvier.transforms.trimming import trim
 
 Static: TypeAlias = int | str | Iterable[int | str]
 
+_ARRAYS = frozenset({Tensor, np.ndarray})
 _TRACES_KEPT = 64
 _SCALAR_SPECS = {kind: Spec((), dtype) for kind, dtype in dtypes.WIDEST.items()}
 
@@ -96,7 +98,10 @@ class Jitted:
         if self._static.places:
             args, kwargs, fixed = self._static.take(args, kwargs)
             settings = tuple([(place, snapshot(value)) for place, value in fixed.items()])
-        leaves, structure = tree.flatten((args, kwargs))
+        if kwargs or not _ARRAYS.issuperset(map(type, args)):
+            leaves, structure = tree.flatten((args, kwargs))
+        else:
+            leaves, structure = list(args), _flat_structure(len(args))
         kinds: list[LeafType] = []
         for leaf in leaves:
             if type(leaf) is Tensor:
@@ -222,6 +227,12 @@ def _stage(
 
     staged = staging.stage(call, structure, kinds)
     return staged._replace(graph=trim(staged.graph))
+
+
+@functools.lru_cache(64)
+def _flat_structure(count: int) -> Structure:
+    """That of `count` positional arrays. Flattening them would take longer than a small call."""
+    return tree.flatten(((0,) * count, {}))[1]
 
 
 def _host_operand(leaf: Any, borrowed: list[Tensor]) -> Tensor:
