@@ -36,7 +36,7 @@ class Profile:
 
     def __repr__(self) -> str:
         total = self.seconds or 1.0
-        width = max((len(kernel.layer) for kernel in self), default=0) + len("layer")
+        width = max(map(len, ["layer", *(kernel.layer for kernel in self)])) + 2
         lines = [f"      µs  share   runs  GFLOP/s      KiB  {'layer':<{width}}kernel"]
         lines += [
             f"{row.seconds * 1e6:8.1f} {row.seconds / total:6.1%} {row.runs:6} {row.gflops:8.1f} "
