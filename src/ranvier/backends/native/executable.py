@@ -88,7 +88,7 @@ class NativeExecutable(Executable):
                 addresses.append(x._address or memory.address_of(x, copies))
         if given != self._input_specs:
             raise self._mismatch(given)
-        count = len(given) - len(before) - len(after)
+        count = len(carried)
         if (places := self._bundles.get(count)) is None:
             places = self._bundles[count] = BundleLayout(self._graph.output_specs, count)
         bundle = Bundle(places, placement)

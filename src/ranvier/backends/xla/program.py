@@ -83,7 +83,7 @@ class Program:
 class XlaExecutable(Executable):
     """A whole graph as one XLA program, kept in the disk cache.
 
-    The program takes over the memory of the inputs numbered `donated`, so it gets copies of them,
+    A call takes over the memory of the inputs numbered `donated`. So `carry` passes copies of them,
     unless the caller says that they are spent.
     """
 
@@ -94,17 +94,12 @@ class XlaExecutable(Executable):
         self._program, self.from_disk = disk_cache.through(graph, build)
         self._device = device
         self._specs = graph.output_specs
-        self._donated = slice(donated.start, donated.stop)
-        carried = graph.inputs[self._donated]
-        self._copy = Program(Graph(carried, [], carried), sharding) if carried else None
+        given = graph.inputs[donated.start : donated.stop]
+        self._copy = XlaExecutable(Graph(given, [], given), device, sharding) if given else None
 
-    def __call__(
-        self, arguments: Sequence[Tensor], placement: str | None, spent: bool = False
-    ) -> list[Tensor]:
+    def __call__(self, arguments: Sequence[Tensor], placement: str | None) -> list[Tensor]:
         device = self._device
         buffers = [x._buffer if x._placement == device else _from_host(x) for x in arguments]
-        if self._copy is not None and not spent:
-            buffers[self._donated] = self._copy(buffers[self._donated])
         outputs = self._program(buffers)
         label = placement or device
         return [Tensor(spec, data, label) for spec, data in zip(self._specs, outputs, strict=True)]
@@ -117,8 +112,9 @@ class XlaExecutable(Executable):
         placement: str | None,
         spent: bool,
     ) -> tuple[Tensors, list[Tensor]]:
-        results = self([*before, *carried, *after], placement, spent)
-        return results[: len(carried)], results[len(carried) :]
+        if self._copy is not None and not spent:
+            carried = self._copy(list(carried), placement)
+        return super().carry(carried, before, after, placement, spent)
 
     def explain(self) -> str:
         text = self._program.compiled.as_text()
