@@ -1,4 +1,4 @@
-"""Random graphs of every primitive that `native` has kernels for, and the checks made on them.
+"""Random graphs of every primitive, and the checks made on them.
 
 `python -m tests.backends.native.random_graphs 0 20000` checks that many seeds.
 
@@ -18,8 +18,10 @@ import ranvier as rv
 from ranvier.backends.native.compiler import compile_graph
 from ranvier.backends.native.executable import NativeExecutable
 from ranvier.backends.native.schedule.partition import partition
+from ranvier.backends.native.schedule.simplify import has_kernel
 from ranvier.backends.native.target import make_target
 from ranvier.backends.numpy import NumpyBackend
+from ranvier.bench.cases import case_for
 from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.graph import Graph
@@ -32,6 +34,8 @@ LONG = [257, 331, 700, 1300, 2053, 4100]
 MOST_ELEMENTS = 300_000
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 0.5, 2.5, 1e-40, 6e4, 3e9, -1e19]
 ELEMENTWISE = [each for each in PRIMITIVES.values() if isinstance(each, Elementwise)]
+LOOPS = {"scan", "while", "cond"}
+KERNELLESS = sorted({name for name, each in PRIMITIVES.items() if not has_kernel(each)} - LOOPS)
 COMMON = [p.add, p.sub, p.mul, p.max_, p.neg]
 PRODUCTS = {"dot", "conv", "conv_image_grad", "conv_kernel_grad"}
 SUMS = PRODUCTS | {"reduce", "cumulative", "overlap_add", "scatter"}
@@ -283,6 +287,14 @@ class Generator:
         )
         return [primitive(*operands, geometry=geometry), output]
 
+    def kernelless(self, name):
+        """A call, barrier or NumPy's work, on well-conditioned operands that kernels make."""
+        while (case := case_for(name, self.dtype())) is None:
+            pass
+        operands = [rv.asarray(x) for x in case.operands]
+        operands = [p.add(x, x) if dtypes.is_inexact(x.dtype) else x for x in operands]
+        return tracing.evaluate(case.graph, operands)
+
     def body(self, inputs, wanted):
         """A few operations on `inputs`, and then values with the types of `wanted`."""
         outer, self.pool = self.pool, [*self.pool[-2:], *inputs]
@@ -325,7 +337,13 @@ def random_graph(seed):
 
     def build():
         generator.grow(generator.random.randint(3, 10))
-        return generator.pool[-2:] + [x for x in generator.pool if generator.random.random() < 0.2]
+        kept = []
+        if seed % 10 == 9:
+            kept = generator.kernelless(KERNELLESS[seed // 10 % len(KERNELLESS)])
+            generator.pool += kept
+            generator.grow(2)
+        kept += generator.pool[-2:]
+        return kept + [x for x in generator.pool if generator.random.random() < 0.2]
 
     return tracing.trace(build, [])
 

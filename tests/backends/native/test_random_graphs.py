@@ -2,7 +2,6 @@
 
 import pytest
 
-from ranvier.backends.native.schedule.simplify import has_kernel
 from ranvier.core import dtypes
 from ranvier.core.primitive import PRIMITIVES
 from tests.backends.native.random_graphs import check, random_graph
@@ -16,8 +15,7 @@ def test_random_graphs_match_numpy_and_keep_their_bits(first):
         check(seed)
 
 
-def test_the_seeds_cover_every_kernel_and_dtype():
+def test_the_seeds_cover_every_primitive_and_dtype():
     equations = [each for seed in SEEDS for each in random_graph(seed).graph.walk()]
-    compiled = {primitive for primitive in PRIMITIVES.values() if has_kernel(primitive)}
-    assert compiled - {each.primitive for each in equations} == set()
+    assert set(PRIMITIVES.values()) - {each.primitive for each in equations} == set()
     assert {var.spec.dtype for each in equations for var in each.outputs} == set(dtypes.ALL)
