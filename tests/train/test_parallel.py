@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -20,6 +21,12 @@ from tests.train import parallel_job as job
 def reference():
     with rv.use_backend("numpy"):
         return job.make_loop().run(job.make_batches(), epochs=job.EPOCHS, progress=False)
+
+
+@pytest.fixture(autouse=True)
+def _on_four_cpu_devices():
+    with rv.use_backend("xla:cpu"):
+        yield
 
 
 def assert_close(got, expected):
@@ -36,6 +43,16 @@ def test_devices_share_the_rows_and_agree_with_one(reference):
     assert "all-reduce" in program
     assert "f32[3,8]" in program  # The hidden layer for a quarter of a batch.
     assert "f32[12,8]" not in program
+
+
+def test_under_another_backend_the_devices_are_those_of_jaxs_default_platform(reference):
+    loop = job.make_loop().data_parallel()
+    with rv.use_backend("numpy"):
+        state = loop.run(job.make_batches(), epochs=job.EPOCHS, progress=False)
+        assert f"Each of {jax.device_count()} devices" in loop.explain(job.make_batches())
+    assert_close(job.outcome(state), reference)
+    first = f"xla:{jax.default_backend()}:0"
+    assert {leaf.device for leaf in rv.tree.leaves(state.weights)} == {first}
 
 
 def test_a_run_resumes_exactly_and_on_other_numbers_of_devices(reference, tmp_path):
@@ -99,7 +116,7 @@ def run_two_processes(folder, victim):
     processes = [
         subprocess.Popen(
             [sys.executable, job.__file__, str(port), str(number), folder, victim],
-            env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"},
+            env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

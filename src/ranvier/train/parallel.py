@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ranvier import data
-from ranvier.core import compilation
+from ranvier.core import compilation, devices
 from ranvier.core.backend import Executable
 from ranvier.core.cache import BoundedCache
 from ranvier.core.errors import ArgumentError
@@ -68,11 +68,17 @@ def _require_same(mesh: Mesh, name: str, fact: object) -> None:
         )
 
 
+def _mesh(count: int | None) -> Mesh:
+    default = devices.default_device()
+    device = default if default.startswith("xla:") else devices.resolve("xla")
+    return _mesh_on(device.split(":")[1], count)
+
+
 @functools.cache
-def _mesh(devices: int | None) -> Mesh:
+def _mesh_on(platform: str, count: int | None) -> Mesh:
     from ranvier.backends.xla.mesh import Mesh  # It loads JAX.
 
-    return Mesh(devices)
+    return Mesh(platform, count)
 
 
 class _MeshPlacement(Placement):

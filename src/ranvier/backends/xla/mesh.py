@@ -28,15 +28,15 @@ _AXIS = "rows"
 
 
 class Mesh:
-    """The first `count` devices of every process, or all of them.
+    """The first `count` devices of a `platform` in every process, or all of them.
 
     Tensors that every device has a copy of appear to the rest of Ranvier as the copy on `device`,
     this process's first. Code that uses them therefore involves no other process.
     """
 
-    def __init__(self, count: int | None) -> None:
-        self.process, self.processes = jax.process_index(), jax.process_count()
-        owned = [jax.local_devices(process) for process in range(self.processes)]
+    def __init__(self, platform: str, count: int | None) -> None:
+        self.process, self.processes = jax.process_index(platform), jax.process_count(platform)
+        owned = [jax.local_devices(process, platform) for process in range(self.processes)]
         fewest = min(map(len, owned))
         if count is not None and count > fewest:
             raise ArgumentError(
@@ -45,7 +45,7 @@ class Mesh:
             )
         self.local_devices = count or fewest
         self.size = self.local_devices * self.processes
-        self.device = devices.resolve("xla")
+        self.device = devices.resolve(f"xla:{platform}")
         chosen = [device for each in owned for device in each[: self.local_devices]]
         mesh = jax.sharding.Mesh(chosen, (_AXIS,), axis_types=(jax.sharding.AxisType.Auto,))
         self.everywhere = NamedSharding(mesh, PartitionSpec())  # type: ignore[no-untyped-call]
