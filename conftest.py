@@ -11,6 +11,8 @@ import ranvier as rv
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# Otherwise the first process on a GPU takes most of its memory, and the tests start many.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_configure(config):

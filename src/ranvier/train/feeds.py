@@ -106,12 +106,10 @@ class _ArrayFeed(Feed):
         check(self._full_layout.structure.unflatten(self._arrays))
 
     def _open(self, epoch: int, iteration: int, position: int, placement: Placement) -> None:
-        if not self.arguments:
-            self._arrays = placement.resident(self._arrays)
-        elif not self._batches.shuffle:
+        if self.arguments and not self._batches.shuffle:
             return
         order = Tensor(self._order_spec, self._batches.order(epoch))
-        self.arguments = self._arrays + placement.resident([order])
+        self.arguments = placement.resident([*(self.arguments[:-1] or self._arrays), order])
 
     def ready(self, iteration: int) -> int:
         self.first_row = iteration * self._batches.size
@@ -123,7 +121,8 @@ class _ArrayFeed(Feed):
 
     def example(self) -> Tree:
         assert self.layout is not None
-        *arrays, order = map(np.asarray, self.arguments)
+        # Not the copies on the device, which would all have to come back from it.
+        *arrays, order = map(np.asarray, [*self._arrays, self.arguments[-1]])
         rows = order[self.first_row : self.first_row + self.layout.batch[0].shape[0]]
         return self.layout.structure.unflatten(_as_tensor(array[rows]) for array in arrays)
 

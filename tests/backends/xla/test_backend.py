@@ -10,12 +10,14 @@ import pytest
 
 import ranvier as rv
 from ranvier.backends.xla import XlaBackend, disk_cache
+from tests.train.loops import COUNTER, quietly
 
 ONES = np.ones(3, np.float32)
+DEFAULT = f"xla:{jax.default_backend()}:0"
 
 
 @pytest.mark.parametrize(
-    ("name", "full"), [("xla", "xla:cpu:0"), ("xla:cpu", "xla:cpu:0"), ("xla:cpu:1", "xla:cpu:1")]
+    ("name", "full"), [("xla", DEFAULT), ("xla:cpu", "xla:cpu:0"), ("xla:cpu:1", "xla:cpu:1")]
 )
 def test_each_way_of_choosing_a_device(name, full):
     with rv.use_backend(name):
@@ -30,7 +32,8 @@ def test_each_way_of_choosing_a_device(name, full):
     ]
     assert {tensor.device for tensor in placed} == {full}
     held = [tensor._buffer.devices() for tensor in placed if tensor.ndim]
-    assert held == [{jax.devices("cpu")[int(full[-1])]}] * len(held)
+    _, platform, number = full.split(":")
+    assert held == [{jax.devices(platform)[int(number)]}] * len(held)
 
 
 @pytest.mark.parametrize("name", ["xla:cpu:99", "xla:quantum:0", "xla:", "xla:cp"])
@@ -155,6 +158,19 @@ def test_constants_of_different_values_share_one_program():
     assert len(compiles) == first > 0
 
 
+def test_a_runs_arrays_go_to_the_device_once_and_never_come_back(monkeypatch):
+    moved, put, get = [], XlaBackend.put, XlaBackend.get
+    monkeypatch.setattr(
+        XlaBackend, "put", lambda self, x, to: moved.append(("put", x.shape)) or put(self, x, to)
+    )
+    monkeypatch.setattr(
+        XlaBackend, "get", lambda self, x: moved.append(("get", x.shape)) or get(self, x)
+    )
+    with rv.use_backend("xla"):
+        quietly(COUNTER, rv.data.batches(np.ones((9, 5), int), 3, shuffle=True), epochs=3)
+    assert [way for way, shape in moved if shape == (9, 5)] == ["put"]
+
+
 def test_tensors_pickle():
     tensor = pickle.loads(pickle.dumps(rv.asarray(np.arange(3.0), device="xla")))
     assert (tensor.dtype, tensor.tolist()) == (np.float64, [0, 1, 2])
@@ -205,5 +221,5 @@ def test_some_compiles_trim_the_disk_cache(tmp_path, monkeypatch):
 
 def test_explain_shows_the_optimised_program():
     text = rv.jit(lambda x: rv.tanh(x) + x, backend="xla").explain(ONES)
-    assert "xla:cpu:0" in text
+    assert DEFAULT in text
     assert "tanh" in text

@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+import ranvier as rv
+
 
 @pytest.fixture
 def script(tmp_path):
@@ -32,8 +34,9 @@ def test_importing_loads_no_compiler_and_starts_no_thread(script):
     assert script(source, RANVIER_BACKEND="xla") == "set() 1"
 
 
-@pytest.mark.parametrize(("name", "device"), [("native", "native"), ("xla", "xla:cpu:0")])
-def test_first_use_from_racing_threads_and_a_spawned_process(script, name, device):
+@pytest.mark.parametrize("name", ["native", "xla"])
+def test_first_use_from_racing_threads_and_a_spawned_process(script, name):
+    device = rv.zeros((), device=name).device
     source = """
         import multiprocessing
         from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
