@@ -142,8 +142,7 @@ class Product:
     ) -> None:
         plan, dtype, width = self.plan, self.plan.dtype, self.plan.width
         starts = range(0, columns, width)
-        if self.target.registers <= 16:
-            processor.free_vector_registers(self.function, self.target)
+        processor.free_vector_registers(self.function, self.target)
         zero = self.function.constant(0, dtype).spread(width)
         totals = {(row, start): Variable(zero) for row in range(rows) for start in starts}
         with block.terms(list(totals.values())) as (term, place):
