@@ -25,6 +25,11 @@ _KEPT_ARENA_BYTES = 2 << 30
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
+# glibc hands freed memory back to the system once it has twice the largest block that was ever
+# freed. Left alone, every call would fault its results in afresh, at a microsecond or two a page.
+np.empty(8 << 20, _BYTE)
+
+
 def allocate(size: int) -> tuple[Array, int, int]:
     """Memory with `size` aligned bytes: the array, their offset in it, and their address."""
     try:
