@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
+from ranvier.core import tracing
 from tests.backends.native.random_graphs import SHAPES, run, shaped_like
 
 
@@ -33,3 +34,45 @@ def test_transposed_factors_whose_terms_crowd_the_cache(registers, rows, terms, 
     for threads in (1, 3):
         (result,) = run(graph, arguments, shaped_like(registers, threads))
         np.testing.assert_array_equal(result, product(*(x.astype(float) for x in (a, b, bias))))
+
+
+def pattern(*shape, like):
+    return rv.asarray(np.arange(np.prod(shape)).reshape(shape) % 5 - 2, dtype=like.dtype)
+
+
+# Each takes gathered rows, of shape (groups, rows, length), and a width.
+USES_OF_ROWS = {
+    "layer": lambda x, n: x.reshape((-1, x.shape[-1])) @ pattern(x.shape[-1], n, like=x),
+    "shared": lambda x, n: x @ pattern(x.shape[-1], n, like=x),
+    "batched": lambda x, n: x @ pattern(len(x), x.shape[-1], n, like=x),
+    "batched gradient": lambda x, n: x.mT @ pattern(len(x), x.shape[1], n, like=x),
+    "groups as terms": lambda x, n: rv.permute_dims(x, (1, 2, 0)) @ pattern(len(x), n, like=x),
+    "gradient": lambda x, n: (
+        x.reshape((-1, x.shape[-1])).T @ pattern(len(x) * x.shape[1], n, like=x)
+    ),
+    "flattened": lambda x, n: x.reshape((len(x), -1)) @ pattern(x.size // len(x), n, like=x),
+    "transposed result": lambda x, n: (x @ pattern(x.shape[-1], n, like=x) + 1).mT,
+    "square": lambda x, n: x @ x.mT,
+}
+
+
+@pytest.mark.parametrize("seed", range(72))
+def test_products_of_rows_that_a_loop_gathers(seed):
+    random = np.random.default_rng(seed)
+    use = list(USES_OF_ROWS.values())[seed % len(USES_OF_ROWS)]
+    groups, rows, length, width = (
+        int(random.choice(sizes))
+        for sizes in ([1, 1, 3], [1, 7, 64, 131], [64, 77, 512, 700], [1, 1, 5, 48, 130])
+    )
+    dtype, step = random.choice([np.float32, np.float64, np.int32]), int(random.choice([1, 1, -2]))
+    table = rv.asarray(random.integers(-3, 4, (50, length * abs(step))).astype(dtype))
+    picks = rv.asarray(random.integers(50, size=(2, groups, rows)))
+
+    def products(table, picks):
+        table = table[:, ::step]
+        return rv.scan(lambda _, chosen: (0, use(table[chosen], width)), 0, picks)[1]
+
+    expected = rv.jit(products, backend="numpy")(table, picks)
+    graph, constants = tracing.trace(lambda *xs: [products(*xs)], [table.spec, picks.spec])
+    target = shaped_like(SHAPES[seed // len(USES_OF_ROWS) % 3], 1 + seed % 4)
+    np.testing.assert_array_equal(run(graph, [*constants, table, picks], target)[0], expected)

@@ -194,3 +194,23 @@ def image_gradient(image, kernel):
 )
 def test_large_gradients_need_little_memory_beyond_their_operands(fn, shapes):
     assert schedule(graph_of(fn, *shapes), 2).arena_size < 100 << 20
+
+
+@pytest.mark.parametrize(("width", "is_copied"), [(32, False), (512, True)])
+def test_a_narrow_layer_reads_its_batch_where_the_rows_lie(width, is_copied):
+    def train(w, rows, batches):
+        def step(w, chosen):
+            return w - rv.grad(lambda w: rv.sum(rv.tanh(rows[chosen] @ w)))(w), None
+
+        return rv.scan(step, w, batches)[0]
+
+    specs = [rv.Spec(shape, rv.float32) for shape in ((100, width), (500, 100))]
+    program = schedule(rv.make_graph(train)(*specs, rv.Spec((9, 20), rv.int64)), 1)
+    assert ("float32[20, 100] gather" in kernels(program.body)) == is_copied
+
+
+@pytest.mark.parametrize(("rows", "first"), [(128, "[128, 128] dot[196]"), (256, "128] dot[784]")])
+def test_threads_share_out_the_weights_of_a_layer_with_few_rows(rows, first):
+    program = schedule(graph_of(rv.matmul, (rows, 784), (784, 128)), 2)
+    assert program.body[0].chunks > 1
+    assert str(program.body[0].stages[0]).endswith(first)

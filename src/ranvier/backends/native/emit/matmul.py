@@ -93,8 +93,8 @@ class Product:
         plan = self.plan
         with block.terms() as (term, place), self.function.loop(stack.length) as tile:
             corner, _ = plan.corner(index, stack.first + tile)
-            source = self.code.address(plan.scalars, plan.dtype, corner + term)
-            source.at(_TERMS_AHEAD * plan.scalars.strides[-1], plan.dtype).prefetch()
+            source = self.code.element(plan.scalars, plan.dtype, corner + term)
+            source.at(_TERMS_AHEAD * plan.scalars.view.strides[-1], plan.dtype).prefetch()
             for rows in self._heights(corner):
                 self._packed_scalars(tile, place).store(source.load(plan.dtype, rows))
 
@@ -131,6 +131,25 @@ class Product:
                 for offset in range(0, columns * view.strides[-1] * dtype.itemsize, LINE_BYTES):
                     start.at(offset).prefetch(to_write=to_write)
 
+    def _scalars(self, index: list[Index], rows: int) -> list[Pointer]:
+        """Where one term's scalar is, for each of a tile's rows."""
+        plan = self.plan
+        if plan.tile.axis is None:
+            return [self.code.element(plan.scalars, plan.dtype, index)]
+        return self.code.elements(plan.scalars, plan.dtype, index, plan.tile.axis, rows)
+
+    def _prefetch_scalars(self, index: list[Index], rows: int, place: Index) -> None:
+        """Fetch, during term `place`, scalars that the hardware would not foresee."""
+        plan, axis = self.plan, self.plan.tile.axis
+        if plan.rows_jump and axis is not None:
+            # Each term takes its turn at one of the next tile's rows.
+            row = index[axis] + rows + (self.function.index(place) & (plan.pitch - 1))
+            later = [*index[:axis], at_most(row, plan.shape[axis] - 1), *index[axis + 1 :]]
+            self.code.element(plan.scalars, plan.dtype, later).prefetch()
+        elif plan.is_far(plan.scalars) and not plan.scalars.jumps_along(-1):
+            ahead = _TERMS_AHEAD * plan.scalars.view.strides[-1]
+            self._scalars(index, rows)[-1].at(ahead, plan.dtype).prefetch()
+
     def _tile(
         self,
         corner: list[Index],
@@ -145,25 +164,26 @@ class Product:
         processor.free_vector_registers(self.function, self.target)
         zero = self.function.constant(0, dtype).spread(width)
         totals = {(row, start): Variable(zero) for row in range(rows) for start in starts}
+        if plan.rows_jump:  # Their offsets are loaded here, and not for each term.
+            self._scalars(corner + block.start, rows)
         with block.terms(list(totals.values())) as (term, place):
             if plan.packs_scalars:
-                scalars = self._packed_scalars(number, place)
+                first = self._packed_scalars(number, place)
+                scalars = [first.at(row, dtype) for row in range(rows)]
             else:
-                scalars = self.code.address(plan.scalars, dtype, corner + term)
-                if plan.is_far(plan.scalars):
-                    ahead = _TERMS_AHEAD * plan.scalars.strides[-1] + (rows - 1) * plan.row_stride
-                    scalars.at(ahead, dtype).prefetch()
+                scalars = self._scalars(corner + term, rows)
+                self._prefetch_scalars(corner + term, rows, place)
             if plan.packs_panel:
                 source = self.code.workspace.at(plan.panel_offset).at(place * plan.strip, dtype)
             else:
-                source = self.code.address(plan.panel, dtype, corner + term)
+                source = self.code.element(plan.panel, dtype, corner + term)
             counts = [width if plan.packs_panel else min(width, columns - s) for s in starts]
             panel = [
                 source.at(start, dtype).load(dtype, count, 1, width)
                 for start, count in zip(starts, counts, strict=True)
             ]
             for row in range(rows):
-                scalar = scalars.at(row * plan.row_stride, dtype).load(dtype)
+                scalar = scalars[row].load(dtype)
                 for start, vector in zip(starts, panel, strict=True):
                     totals[row, start].value = ir.fma(scalar, vector, totals[row, start].value)
         for (row, start), total in totals.items():

@@ -11,19 +11,29 @@ def pack_panel(
     code: KernelFunction, plan: Tiling, index: list[Index], columns: int, block: TermBlock
 ) -> None:
     """Copy one strip's block so that each term's columns lie together, padded with 0."""
-    dtype, width, stride = plan.dtype, plan.width, plan.panel.strides[plan.column]
-    if stride != 1 and plan.panel.strides[plan.column + 1 :] == (1,) and _is_deep(plan, block):
+    dtype, width, stride = plan.dtype, plan.width, plan.panel.view.strides[plan.column]
+    if stride != 1 and plan.panel.view.strides[plan.column + 1 :] == (1,) and _is_deep(plan, block):
         for start, lanes in vectors(code.function, plan.column, columns, width):
             corner = [*index[:-1], index[-1] + start]
             _pack_transposed(code, plan, corner, start, lanes.count, block)
         return
     with block.terms() as (term, place):
-        source = code.address(plan.panel, dtype, index + term)
         target = code.workspace.at(plan.panel_offset).at(place * plan.strip, dtype)
         for start in range(0, columns, width):
             count = min(width, columns - start)
-            vector = source.at(start * stride, dtype).load(dtype, count, stride, width)
-            target.at(start, dtype).store(vector)
+            corner = [*index[:-1], index[-1] + start, *term]
+            target.at(start, dtype).store(_load_columns(code, plan, corner, count))
+
+
+def _load_columns(code: KernelFunction, plan: Tiling, index: list[Index], count: int) -> Value:
+    panel, dtype = plan.panel, plan.dtype
+    if not panel.jumps_along(plan.column):
+        stride = panel.view.strides[plan.column]
+        return code.element(panel, dtype, index).load(dtype, count, stride, plan.width)
+    vector = code.function.constant(0, dtype).spread(plan.width)
+    for lane, source in enumerate(code.elements(panel, dtype, index, plan.column, count)):
+        vector = vector.with_lane(lane, source.load(dtype))
+    return vector
 
 
 def _is_deep(plan: Tiling, block: TermBlock) -> bool:
@@ -45,9 +55,9 @@ def _pack_transposed(
     with function.loop(depth, step=width) as wanted:
         # The last square moves back to end with the block.
         first = ir.minimum(function.index(wanted), depth - count)
-        source = code.address(plan.panel, dtype, [*index, first + block.start[0]])
-        stride = plan.panel.strides[plan.column]
-        square = [source.at(i * stride, dtype).load(dtype, count, 1, width) for i in range(columns)]
+        corner = [*index, first + block.start[0]]
+        sources = code.elements(plan.panel, dtype, corner, plan.column, columns)
+        square = [source.load(dtype, count, 1, width) for source in sources]
         square += [function.constant(0, dtype).spread(width)] * (width - columns)
         target = code.workspace.at(plan.panel_offset).at(first * plan.strip + start, dtype)
         for term, vector in enumerate(_transposed(square)[:count]):

@@ -7,9 +7,9 @@ from ranvier.backends.native import ir
 from ranvier.backends.native.emit import arithmetic
 from ranvier.backends.native.ir import Function, Index, Pointer, Value
 from ranvier.backends.native.schedule.formula import Step, Steps
-from ranvier.backends.native.schedule.kernel import Kernel
+from ranvier.backends.native.schedule.kernel import Factor, Kernel
 from ranvier.backends.native.schedule.views import View
-from ranvier.core.dtypes import DType
+from ranvier.core.dtypes import DType, int64
 
 # Each thread's room for a kernel's own use. A thread's stack may be smaller than this.
 WORKSPACE_BYTES = 512 << 10
@@ -64,6 +64,23 @@ class KernelFunction:
         for term in moving:
             pointer = pointer.at(term, dtype)
         return pointer.at(fixed, dtype)
+
+    def element(self, factor: Factor, dtype: DType, index: Sequence[Index]) -> Pointer:
+        """Where the element of a dot's factor at `index` is."""
+        pointer = self.address(factor.view, dtype, index)
+        if factor.offsets is None:
+            return pointer
+        return pointer.at(self.address(factor.offsets, int64, index).load(int64), dtype)
+
+    def elements(
+        self, factor: Factor, dtype: DType, index: Sequence[Index], axis: int, count: int
+    ) -> list[Pointer]:
+        """Where `count` neighbours along `axis` are, from the element at `index` on."""
+        if not factor.jumps_along(axis):
+            first = self.element(factor, dtype, index)
+            return [first.at(i * factor.view.strides[axis], dtype) for i in range(count)]
+        places = ([*index[:axis], index[axis] + i, *index[axis + 1 :]] for i in range(count))
+        return [self.element(factor, dtype, place) for place in places]
 
     def run(
         self, steps: Steps, index: Sequence[Index], lanes: Lanes, total: Value | None = None

@@ -15,8 +15,7 @@ from ranvier.backends.native import ir
 from ranvier.backends.native.emit.blocks import at_most, longest_block, unravel
 from ranvier.backends.native.emit.steps import WORKSPACE_BYTES
 from ranvier.backends.native.ir import Index
-from ranvier.backends.native.schedule.kernel import Kernel
-from ranvier.backends.native.schedule.views import View
+from ranvier.backends.native.schedule.kernel import Factor, Kernel
 from ranvier.backends.native.target import Target
 
 LINE_BYTES = 64
@@ -34,7 +33,7 @@ def is_tiled(kernel: Kernel) -> bool:
     if not (kernel.is_dot and kernel.shape and kernel.reduction):
         return False
     column = len(kernel.shape) - 1
-    return sorted(bool(view.strides[column]) for view in kernel.reduction.factors) == [False, True]
+    return sum(factor.changes_along(column) for factor in kernel.reduction.factors) == 1
 
 
 class Tile(NamedTuple):
@@ -54,13 +53,15 @@ class Tiling:
         self.dtype = self.reduction.steps[-1].dtype
         self.column = column = len(kernel.shape) - 1
         self.scalars, self.panel = sorted(
-            self.reduction.factors, key=lambda view: bool(view.strides[column])
+            self.reduction.factors, key=lambda factor: factor.changes_along(column)
         )
         widest = target.vector_bytes // max(4, self.dtype.itemsize)
         self.width = min(widest, ir.lanes_for(kernel.shape[column]))
-        self.row_axes = [axis for axis in range(column) if not self.panel.strides[axis]]
+        self.row_axes = [axis for axis in range(column) if not self.panel.changes_along(axis)]
         self.tile = tile = self._choose_tile(target.registers)
-        self.row_stride = 0 if tile.axis is None else self.scalars.strides[tile.axis]
+        self.row_stride = 0 if tile.axis is None else self.scalars.view.strides[tile.axis]
+        #: Whether each of a tile's rows is a gathered row of its own.
+        self.rows_jump = tile.axis is not None and self.scalars.jumps_along(tile.axis)
         self._tile_counts = tuple(
             math.ceil(kernel.shape[axis] / (tile.rows if axis == tile.axis else 1))
             for axis in self.row_axes
@@ -68,7 +69,7 @@ class Tiling:
         self.tiles = math.prod(self._tile_counts)
         self.strip = tile.vectors * self.width
         self.strips = math.ceil(kernel.shape[column] / self.strip)
-        self.packs_panel = self.panel.strides[column] != 1 or (
+        self.packs_panel = self.panel.view.strides[column] != 1 or (
             self._is_sparse_panel() and self.tiles * tile.rows >= _ROWS_TO_PACK
         )
         self.packs_scalars = (
@@ -98,11 +99,15 @@ class Tiling:
         used = self.scalars_offset + self.packs_scalars * self.stack * self.scalars_bytes
         assert used <= WORKSPACE_BYTES
 
-    def _step_bytes(self, factor: View) -> int:
-        """The distance between neighbouring terms."""
-        return abs(factor.strides[-1]) * self.dtype.itemsize if self.reduction.shape else 0
+    def _step_bytes(self, factor: Factor) -> int:
+        """The distance between neighbouring terms. Gathered rows count as a row apart."""
+        if not self.reduction.shape:
+            return 0
+        first, last = factor.view.reach(self.shape + self.reduction.shape)
+        step = last - first + 1 if factor.jumps_along(-1) else abs(factor.view.strides[-1])
+        return step * self.dtype.itemsize
 
-    def is_far(self, factor: View) -> bool:
+    def is_far(self, factor: Factor) -> bool:
         """Whether neighbouring terms lie too far apart for the hardware to prefetch."""
         return self._step_bytes(factor) >= _FAR_BYTES
 

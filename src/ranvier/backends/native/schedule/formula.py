@@ -113,6 +113,12 @@ class Formula(NamedTuple):
         return self.steps[0].view if len(self.steps) == 1 and self.steps[0].op == "load" else None
 
     @property
+    def gathered_from(self) -> View | None:
+        """The view from which each element is loaded, if that is at an offset held in memory."""
+        is_gathered = [step.op for step in self.steps] == ["load", "load"]
+        return self.steps[1].view if is_gathered else None
+
+    @property
     def is_free(self) -> bool:
         """Whether computing an element again costs no more than loading it would."""
         return len(self.steps) == 1 or (

@@ -20,6 +20,21 @@ LANES = 16
 _ELEMENTS_PER_CYCLE = 16
 
 
+class Factor(NamedTuple):
+    """One side of a dot. If it is gathered, each element lies `offsets` further than in `view`."""
+
+    view: View
+    offsets: View | None
+
+    def changes_along(self, axis: int) -> bool:
+        """Whether a step along `axis` leads to another element."""
+        return bool(self.view.strides[axis]) or self.jumps_along(axis)
+
+    def jumps_along(self, axis: int) -> bool:
+        """Whether a step along `axis` leads to another gathered row."""
+        return self.offsets is not None and bool(self.offsets.strides[axis])
+
+
 class Reduction(NamedTuple):
     """The last of `steps`, combined by `op` over `shape` in row-major order.
 
@@ -37,10 +52,13 @@ class Reduction(NamedTuple):
     block: tuple[int, int] | None = None
 
     @property
-    def factors(self) -> tuple[View, View]:
-        """The two views that a dot multiplies."""
-        first, second = views_of(self.steps[place] for place in self.steps[-1].operands)
-        return first, second
+    def factors(self) -> list[Factor]:
+        """The two sides of a dot."""
+        factors = []
+        for load in (self.steps[place] for place in self.steps[-1].operands):
+            view, *offsets = views_of([load, *[self.steps[place] for place in load.operands]])
+            factors.append(Factor(view, offsets[0] if offsets else None))
+        return factors
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from ranvier.backends.native.host import host_key
 from ranvier.backends.native.schedule import lower_layout, lower_sums
 from ranvier.backends.native.schedule.builder import BlockBuilder, buffer_of, view_of
 from ranvier.backends.native.schedule.formula import Formula, apply, constant, in_buffer, loaded
+from ranvier.backends.native.schedule.lower_sums import reads_in_place
 from ranvier.backends.native.schedule.program import Branch, Carry, Fence, HostCall, Loop, Program
 from ranvier.backends.native.schedule.simplify import runs_on_host
 from ranvier.backends.native.schedule.views import Buffer, Row, View
@@ -24,6 +25,9 @@ _PRODUCTS = ("dot", "conv", "conv_kernel_grad")
 
 # Each operation copies its operands' steps, so a limit keeps lowering linear in the graph.
 _LONGEST_FORMULA = 48
+
+# A dot with more columns reads its left factor so often that a compact copy pays.
+_NARROW_DOT = 256
 
 
 def lower(graph: Graph, *, fused: bool) -> Program:
@@ -51,6 +55,21 @@ def _count_uses(graph: Graph) -> collections.Counter[Var]:
     return uses
 
 
+def _narrow_dots_factors(graph: Graph) -> set[Var]:
+    """The values that serve only as the left factors of narrow dots, through any views."""
+    factors: set[Var] = set()
+    others = set(graph.outputs)
+    for primitive, inputs, outputs, _, _ in reversed(graph.equations):
+        if primitive.name == "dot" and outputs[0].spec.shape[-1] <= _NARROW_DOT:
+            factors.add(inputs[0])
+            others.add(inputs[1])
+        elif primitive.name in ("reshape", "permute") and outputs[0] not in others:
+            factors.update(inputs)
+        else:
+            others.update(inputs)
+    return factors - others
+
+
 class _Lowering:
     """Lowers one graph into one block."""
 
@@ -59,6 +78,7 @@ class _Lowering:
         self.graph = graph
         self.fused = fused
         self.uses = _count_uses(graph)
+        self.factors = _narrow_dots_factors(graph)
 
     def run(self, inputs: Sequence[Formula], targets: Sequence[Buffer]) -> None:
         builder, graph = self.builder, self.graph
@@ -81,6 +101,8 @@ class _Lowering:
     def _needs_memory(self, var: Var, value: Formula, is_output: bool) -> bool:
         if not self.fused:
             return True
+        if var in self.factors and reads_in_place(self.builder, value):
+            return False
         is_shared = self.uses[var] > 1 or is_output
         return not value.is_free and (is_shared or len(value.steps) > _LONGEST_FORMULA)
 

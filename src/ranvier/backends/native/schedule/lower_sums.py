@@ -14,7 +14,7 @@ from collections.abc import Callable
 from ranvier.backends.native.schedule.builder import BlockBuilder, buffer_of, view_of
 from ranvier.backends.native.schedule.formula import Formula, apply, constant, in_buffer, views_of
 from ranvier.backends.native.schedule.kernel import LANES, Reduction
-from ranvier.backends.native.schedule.views import Buffer, along, collapse
+from ranvier.backends.native.schedule.views import Buffer, View, along, collapse
 from ranvier.core.primitives import Geometry
 from ranvier.core.primitives.layout import Axes
 from ranvier.core.primitives.reductions import identity
@@ -26,6 +26,7 @@ _FEW_RESULTS = 1 << 16
 
 # From this many rows on, a transposed right-hand side is worth copying once for all chunks.
 _MANY_ROWS = 512
+_LONG_ROW_BYTES = 256
 
 
 def _reduce(
@@ -97,8 +98,7 @@ def _contract(builder: BlockBuilder, a: Formula, b: Formula, target: Formula) ->
         builder.store(constant(0, target.spec), target)
     elif math.prod(reduced) <= _DOT_CHAIN:
         builder.store_total(_reduction("dot", terms, rank), target)
-    elif math.prod(reduced) >= 4 * _DOT_CHAIN and target.size <= _FEW_RESULTS:
-        # A long sum with few results: threads share the blocks, and the order stays the same.
+    elif _shares_blocks(b, target):
         partial = _partial_results(builder, terms, rank, *_dot_block(reduced), "dot", False)
         builder.store_total(_reduction("add", partial, rank), target)
     else:
@@ -106,6 +106,25 @@ def _contract(builder: BlockBuilder, a: Formula, b: Formula, target: Formula) ->
         terms = _merge_axes(terms, rank + axis + 1)
         reduction = Reduction("dot", terms.shape[rank:], terms.steps, block=(axis, size))
         builder.store_total(reduction, target)
+
+
+def _shares_blocks(b: Formula, target: Formula) -> bool:
+    """Whether threads should share out a product's blocks of terms, and not its results.
+
+    The order of each sum is the same either way. Sharing the blocks pays for a long sum with few
+    results, and where the blocks' sums are fewer than the elements of `b`: a thread then reads
+    only its own rows of a layer's weights, the same ones that it goes on to update.
+    """
+    reduced = b.shape[len(target.shape) :]
+    axis, size = _dot_block(reduced)
+    blocks = math.prod(reduced[:axis]) * math.ceil(reduced[axis] / size)
+    is_lighter = target.size * blocks < _distinct(view_of(b), b.shape)
+    return target.size <= _FEW_RESULTS and (math.prod(reduced) >= 4 * _DOT_CHAIN or is_lighter)
+
+
+def _distinct(view: View, shape: Shape) -> int:
+    """How many elements `view` walks, without the repeats of a broadcast."""
+    return math.prod(size for size, stride in zip(shape, view.strides, strict=True) if stride)
 
 
 def _dot_block(reduced: Shape) -> tuple[int, int]:
@@ -116,8 +135,21 @@ def _dot_block(reduced: Shape) -> tuple[int, int]:
     return axis, next(divisors, math.ceil(extent / math.ceil(extent / most)))
 
 
+def reads_in_place(builder: BlockBuilder, a: Formula) -> bool:
+    """Whether a dot takes the left factor `a` from the rows that it gathers, with no copy.
+
+    That spares a loop the copy of each batch, which another core would have to fetch. The source
+    must not change in the loop, or a late read could keep it from being updated in place.
+    """
+    source = a.gathered_from
+    if source is None or source.buffer not in builder.invariant:
+        return False
+    return _distinct(source, a.shape) * a.dtype.itemsize >= _LONG_ROW_BYTES
+
+
 def _dot(builder: BlockBuilder, out: Spec, a: Formula, b: Formula) -> Formula:
-    a, b, result = builder.in_memory(a), builder.in_memory(b), builder.result(out)
+    a = a if reads_in_place(builder, a) else builder.in_memory(a)
+    b, result = builder.in_memory(b), builder.result(out)
     strides = view_of(b).strides
     is_shared = not any(b.shape[axis] > 1 for axis in range(out.ndim - 2))
     if strides[-1] > 1 and out.shape[-2] > 1:

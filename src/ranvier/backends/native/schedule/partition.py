@@ -91,7 +91,7 @@ def _shared_factors(kernel: Kernel) -> list[View]:
     """The factors of a product that every chunk of it reads whole."""
     if not (kernel.is_dot and kernel.shape and kernel.reduction):
         return []
-    return [view for view in kernel.reduction.factors if not view.strides[0]]
+    return [factor.view for factor in kernel.reduction.factors if not factor.changes_along(0)]
 
 
 def _with_best_axis_first(kernel: Kernel, threads: int) -> Kernel:
