@@ -212,8 +212,10 @@ class _Group:
         if size > 8 * _VECTOR:
             return min(self.units, math.ceil(size / _VECTOR) * _VECTOR)
         # A short last chunk needs kernels of its own, which doubles the time to compile.
-        even = (n for n in range(size, size * 2 // 3, -1) if self.units % (n * threads) == 0)
-        return next(even, size)
+        divisors = [n for n in range(size, (size - 1) // 2, -1) if self.units % n == 0]
+        even = (n for n in divisors if 3 * n > 2 * size and self.units // n % threads == 0)
+        many = (n for n in divisors if self.units // n >= 8 * threads)
+        return next(even, next(many, size))
 
     def _chunk(self, kernel: Kernel, size: int, units: int) -> Kernel:
         """`kernel` for `units` of them, where chunks start `size` units apart."""
