@@ -146,8 +146,18 @@ def chain(depth):
 def test_depth_costs_neither_memory_nor_kernel_code():
     shallow, deep = chain(3), chain(60)
     assert deep.arena_size == shallow.arena_size
-    assert str(ProgramCode(deep, make_target(None, 1)).module).count("void @kernel0(") == 61
-    assert "@kernel1" not in str(ProgramCode(deep, make_target(None, 1)).module)
+    code = str(ProgramCode(deep, make_target(None, 1)).module)
+    assert code.count("define internal void @kernel") == 1
+    assert code.count("call void @kernel") == 60
+
+
+def test_products_that_differ_only_in_rows_or_epilogue_share_their_tiles():
+    def layers(x, w):
+        return rv.tanh(x @ w), x[:96] @ w + 1
+
+    code = ProgramCode(schedule(graph_of(layers, (192, 20), (20, 16)), 1), make_target(None, 1))
+    assert str(code.module).count("define internal void @kernel") == 2
+    assert str(code.module).count("define internal void @tile") == 1
 
 
 def test_profile_names_each_kernel_and_its_layer():

@@ -15,16 +15,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ranvier.backends.native import ir
-from ranvier.backends.native.emit import processor
 from ranvier.backends.native.emit.blocks import TermBlock, at_most, blocks
+from ranvier.backends.native.emit.factors import Elements
 from ranvier.backends.native.emit.packing import pack_panel
 from ranvier.backends.native.emit.steps import KernelFunction, Lanes, vectors
+from ranvier.backends.native.emit.tile import TERMS_AHEAD, multiply
 from ranvier.backends.native.emit.tiling import LINE_BYTES, Tiling
-from ranvier.backends.native.ir import Index, Pointer, Value, Variable
+from ranvier.backends.native.ir import Index, Pointer
 from ranvier.backends.native.schedule.kernel import Kernel
 from ranvier.backends.native.target import Target
 
-_TERMS_AHEAD = 8
 _UNCACHED_BYTES = 64 << 10
 _UNROLLED_COST = 8  # An epilogue of more instructions is a loop, which compiles sooner.
 
@@ -93,8 +93,8 @@ class Product:
         plan = self.plan
         with block.terms() as (term, place), self.function.loop(stack.length) as tile:
             corner, _ = plan.corner(index, stack.first + tile)
-            source = self.code.element(plan.scalars, plan.dtype, corner + term)
-            source.at(_TERMS_AHEAD * plan.scalars.view.strides[-1], plan.dtype).prefetch()
+            source = self.code.elements(plan.scalars, plan.dtype, corner + term).at()
+            source.at(TERMS_AHEAD * plan.scalars.view.strides[-1], plan.dtype).prefetch()
             for rows in self._heights(corner):
                 self._packed_scalars(tile, place).store(source.load(plan.dtype, rows))
 
@@ -111,8 +111,12 @@ class Product:
             sums = self.code.workspace.at(slot * (plan.tile.rows * plan.strip), plan.dtype)
             with block.when_last(), function.loop(height) as row:
                 self._prefetch_epilogue(self._row_of(corner, row), columns)
+            scalars, panel = self._factors(corner, place, block)
+            left = (
+                1 if plan.tile.axis is None else plan.shape[plan.tile.axis] - corner[plan.tile.axis]
+            )
             for rows in self._heights(corner):
-                self._tile(corner, place, rows, columns, block, sums)
+                multiply(plan, block, scalars, panel, sums, (rows, columns), left)
             with block.when_last(), function.loop(height) as row:
                 row_sums = sums.at(row * plan.strip, plan.dtype)
                 self._epilogue(self._row_of(corner, row), columns, row_sums)
@@ -131,67 +135,19 @@ class Product:
                 for offset in range(0, columns * view.strides[-1] * dtype.itemsize, LINE_BYTES):
                     start.at(offset).prefetch(to_write=to_write)
 
-    def _scalars(self, index: list[Index], rows: int) -> list[Pointer]:
-        """Where one term's scalar is, for each of a tile's rows."""
-        plan = self.plan
-        if plan.tile.axis is None:
-            return [self.code.element(plan.scalars, plan.dtype, index)]
-        return self.code.elements(plan.scalars, plan.dtype, index, plan.tile.axis, rows)
-
-    def _prefetch_scalars(self, index: list[Index], rows: int, place: Index) -> None:
-        """Fetch, during term `place`, scalars that the hardware would not foresee."""
-        plan, axis = self.plan, self.plan.tile.axis
-        if plan.rows_jump and axis is not None:
-            # Each term takes its turn at one of the next tile's rows.
-            row = index[axis] + rows + (self.function.index(place) & (plan.pitch - 1))
-            later = [*index[:axis], at_most(row, plan.shape[axis] - 1), *index[axis + 1 :]]
-            self.code.element(plan.scalars, plan.dtype, later).prefetch()
-        elif plan.is_far(plan.scalars) and not plan.scalars.jumps_along(-1):
-            ahead = _TERMS_AHEAD * plan.scalars.view.strides[-1]
-            self._scalars(index, rows)[-1].at(ahead, plan.dtype).prefetch()
-
-    def _tile(
-        self,
-        corner: list[Index],
-        number: Index,
-        rows: int,
-        columns: int,
-        block: TermBlock,
-        sums: Pointer,
-    ) -> None:
-        plan, dtype, width = self.plan, self.plan.dtype, self.plan.width
-        starts = range(0, columns, width)
-        processor.free_vector_registers(self.function, self.target)
-        zero = self.function.constant(0, dtype).spread(width)
-        totals = {(row, start): Variable(zero) for row in range(rows) for start in starts}
-        if plan.rows_jump:  # Their offsets are loaded here, and not for each term.
-            self._scalars(corner + block.start, rows)
-        with block.terms(list(totals.values())) as (term, place):
-            if plan.packs_scalars:
-                first = self._packed_scalars(number, place)
-                scalars = [first.at(row, dtype) for row in range(rows)]
-            else:
-                scalars = self._scalars(corner + term, rows)
-                self._prefetch_scalars(corner + term, rows, place)
-            if plan.packs_panel:
-                source = self.code.workspace.at(plan.panel_offset).at(place * plan.strip, dtype)
-            else:
-                source = self.code.element(plan.panel, dtype, corner + term)
-            counts = [width if plan.packs_panel else min(width, columns - s) for s in starts]
-            panel = [
-                source.at(start, dtype).load(dtype, count, 1, width)
-                for start, count in zip(starts, counts, strict=True)
-            ]
-            for row in range(rows):
-                scalar = scalars[row].load(dtype)
-                for start, vector in zip(starts, panel, strict=True):
-                    totals[row, start].value = ir.fma(scalar, vector, totals[row, start].value)
-        for (row, start), total in totals.items():
-            place_of_sum = sums.at(row * plan.strip + start, dtype)
-            if isinstance(block.number, Value):
-                so_far = ir.select(block.number > 0, place_of_sum.load(dtype, width), 0)
-                total.value = so_far + total.value
-            place_of_sum.store(total.value)
+    def _factors(self, corner: list[Index], tile: Index, block: TermBlock) -> list[Elements]:
+        """The scalars and the panel for one block of tile number `tile` in its stack."""
+        plan, index = self.plan, corner + block.start
+        scalars, panel = (
+            self.code.elements(f, plan.dtype, index) for f in (plan.scalars, plan.panel)
+        )
+        if plan.packs_scalars:
+            scalars = Elements(plan.packed_scalars, plan.dtype, self._packed_scalars(tile, 0))
+        if plan.packs_panel:
+            panel = Elements(
+                plan.packed_panel, plan.dtype, self.code.workspace.at(plan.panel_offset)
+            )
+        return [scalars, panel]
 
     def _epilogue(self, index: list[Index], columns: int, sums: Pointer) -> None:
         steps, plan, width = self.kernel.steps, self.plan, self.plan.width

@@ -26,12 +26,11 @@ def pack_panel(
 
 
 def _load_columns(code: KernelFunction, plan: Tiling, index: list[Index], count: int) -> Value:
-    panel, dtype = plan.panel, plan.dtype
-    if not panel.jumps_along(plan.column):
-        stride = panel.view.strides[plan.column]
-        return code.element(panel, dtype, index).load(dtype, count, stride, plan.width)
+    panel, dtype = code.elements(plan.panel, plan.dtype, index), plan.dtype
+    if not plan.panel.jumps_along(plan.column):
+        return panel.at().load(dtype, count, plan.panel.view.strides[plan.column], plan.width)
     vector = code.function.constant(0, dtype).spread(plan.width)
-    for lane, source in enumerate(code.elements(panel, dtype, index, plan.column, count)):
+    for lane, source in enumerate(panel.along(plan.column, count)):
         vector = vector.with_lane(lane, source.load(dtype))
     return vector
 
@@ -56,7 +55,7 @@ def _pack_transposed(
         # The last square moves back to end with the block.
         first = ir.minimum(function.index(wanted), depth - count)
         corner = [*index, first + block.start[0]]
-        sources = code.elements(plan.panel, dtype, corner, plan.column, columns)
+        sources = code.elements(plan.panel, dtype, corner).along(plan.column, columns)
         square = [source.load(dtype, count, 1, width) for source in sources]
         square += [function.constant(0, dtype).spread(width)] * (width - columns)
         target = code.workspace.at(plan.panel_offset).at(first * plan.strip + start, dtype)

@@ -33,17 +33,6 @@ def set_mode(function: Function, target: Target, mode: Value) -> None:
         function.call("@llvm.aarch64.set.fpcr", mode)
 
 
-def free_vector_registers(function: Function, target: Target) -> None:
-    """Tell LLVM that no vector register keeps its value past this point. It emits nothing.
-
-    LLVM moves constants out of loops and then holds them in registers throughout, even if that
-    sends the sums of an inner loop to the stack.
-    """
-    name = "xmm" if target.is_x86 else "v"
-    clobbers = ",".join(f"~{{{name}{number}}}" for number in range(target.registers))
-    function.effect(f'call void asm sideeffect "", "{clobbers}"()')
-
-
 def pause(function: Function, target: Target) -> None:
     """Idle for a few dozen cycles, as a spinning thread should."""
     if target.is_x86:

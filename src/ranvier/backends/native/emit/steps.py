@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ranvier.backends.native import ir
 from ranvier.backends.native.emit import arithmetic
+from ranvier.backends.native.emit.factors import Elements, moved
 from ranvier.backends.native.ir import Function, Index, Pointer, Value
 from ranvier.backends.native.schedule.formula import Step, Steps
 from ranvier.backends.native.schedule.kernel import Factor, Kernel
@@ -59,28 +60,13 @@ class KernelFunction:
     def address(self, view: View, dtype: DType, index: Sequence[Index]) -> Pointer:
         """Where the element at `index` is. Axes beyond those given are at 0."""
         assert view.buffer is not None
-        pointer = self._pointers[view.buffer.storage]
-        moving, fixed = self._terms(view, index)
-        for term in moving:
-            pointer = pointer.at(term, dtype)
-        return pointer.at(fixed, dtype)
+        start, strides = self._pointers[view.buffer.storage], (view.drift, 1, *view.strides)
+        return moved(start, dtype, (self._chunk, view.offset, *index), strides)
 
-    def element(self, factor: Factor, dtype: DType, index: Sequence[Index]) -> Pointer:
-        """Where the element of a dot's factor at `index` is."""
-        pointer = self.address(factor.view, dtype, index)
-        if factor.offsets is None:
-            return pointer
-        return pointer.at(self.address(factor.offsets, int64, index).load(int64), dtype)
-
-    def elements(
-        self, factor: Factor, dtype: DType, index: Sequence[Index], axis: int, count: int
-    ) -> list[Pointer]:
-        """Where `count` neighbours along `axis` are, from the element at `index` on."""
-        if not factor.jumps_along(axis):
-            first = self.element(factor, dtype, index)
-            return [first.at(i * factor.view.strides[axis], dtype) for i in range(count)]
-        places = ([*index[:axis], index[axis] + i, *index[axis + 1 :]] for i in range(count))
-        return [self.element(factor, dtype, place) for place in places]
+    def elements(self, factor: Factor, dtype: DType, index: Sequence[Index]) -> Elements:
+        """A dot's factor, as seen from `index`."""
+        offsets = factor.offsets and self.address(factor.offsets, int64, index)
+        return Elements(factor, dtype, self.address(factor.view, dtype, index), offsets)
 
     def run(
         self, steps: Steps, index: Sequence[Index], lanes: Lanes, total: Value | None = None
@@ -115,8 +101,9 @@ class KernelFunction:
     ) -> Value:
         dtype, stride = arithmetic.register_dtype(step.dtype), lanes.stride(view)
         if step.op == "index":
-            moving, fixed = self._terms(view, index)
-            first = ir.cast(self.function.index(sum(moving, fixed)), dtype)
+            pairs = [(self._chunk, view.drift), *zip(index, view.strides, strict=False)]
+            number = sum([i * stride for i, stride in pairs if stride], view.offset)
+            first = ir.cast(self.function.index(number), dtype)
             ramp = [lane * stride for lane in range(lanes.width)]
             return first + self.function.vector(ramp, dtype) if stride else first
         pointer = self.address(view, dtype, index)
@@ -127,9 +114,3 @@ class KernelFunction:
         return (
             pointer.load(dtype, lanes.count, stride, lanes.width) if stride else pointer.load(dtype)
         )
-
-    def _terms(self, view: View, index: Sequence[Index]) -> tuple[list[Index], int]:
-        """The parts of an element's offset that are known only at run time, and the rest."""
-        pairs = [(self._chunk, view.drift), *zip(index, view.strides, strict=False)]
-        moving: list[Index] = [i * stride for i, stride in pairs if stride and isinstance(i, Value)]
-        return moving, view.offset + sum(i * stride for i, stride in pairs if isinstance(i, int))

@@ -16,6 +16,7 @@ from ranvier.backends.native.emit.blocks import at_most, longest_block, unravel
 from ranvier.backends.native.emit.steps import WORKSPACE_BYTES
 from ranvier.backends.native.ir import Index
 from ranvier.backends.native.schedule.kernel import Factor, Kernel
+from ranvier.backends.native.schedule.views import View, dense
 from ranvier.backends.native.target import Target
 
 LINE_BYTES = 64
@@ -98,6 +99,22 @@ class Tiling:
         self.scalars_offset = self.panel_offset + _in_lines(terms * self.strip * size)
         used = self.scalars_offset + self.packs_scalars * self.stack * self.scalars_bytes
         assert used <= WORKSPACE_BYTES
+
+    @property
+    def packed_scalars(self) -> Factor:
+        """The strides of one tile's block of scalars, once it is packed."""
+        return self._packed(self.tile.axis, self.pitch)
+
+    @property
+    def packed_panel(self) -> Factor:
+        """The strides of one strip's block of the panel, once it is packed."""
+        return self._packed(self.column, self.strip)
+
+    def _packed(self, axis: int | None, pitch: int) -> Factor:
+        terms = [stride * pitch for stride in dense(None, self.reduction.shape).strides]
+        return Factor(
+            View(None, 0, (*[int(a == axis) for a in range(len(self.shape))], *terms)), None
+        )
 
     def _step_bytes(self, factor: Factor) -> int:
         """The distance between neighbouring terms. Gathered rows count as a row apart."""
