@@ -6,14 +6,14 @@ import sys
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import App, Parameter, validators
 
 import benchmarks
 import ranvier as rv
 from benchmarks.results import Row, format_rows, with_ratios
-from benchmarks.tasks import OPTIONAL_CONTENDERS, Task, TaskError, all_tasks, run_task
+from benchmarks.tasks import Task, TaskError, all_tasks, run_task
 from benchmarks.worker import Figures
 from ranvier.bench.system import describe_system
 from ranvier.core.errors import unknown_name
@@ -26,6 +26,7 @@ def main(
     *names: str,
     sizes: str = "",
     contenders: str = "",
+    device: Literal["cpu", "gpu"] = "cpu",
     torch_compile: bool = False,
     budget: Annotated[float, Parameter(validator=validators.Number(gte=0))] = 1.0,
     rounds: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 1,
@@ -45,7 +46,11 @@ def main(
         Any of standard, awkward and large, separated by commas. The default is all.
     contenders
         Libraries (ranvier, jax, torch, keras, numpy) or single contenders (jax-scan), separated by
-        commas. The default is all.
+        commas. The default is all. On the CPU, ranvier-xla trains the standard small-mlp alone
+        unless it is named.
+    device
+        Where to compute. An NVIDIA gpu runs the five training jobs, on the xla backend and with
+        every library at full float32 precision.
     torch_compile
         Include torch.compile, which needs a C++ compiler and most of a minute for each job.
     budget
@@ -57,8 +62,9 @@ def main(
     chart
         Draw training speed to this SVG or PNG file.
     """
+    also = ("torch-compile",) if torch_compile else ()
     try:
-        tasks = select(names, _listed(sizes), _listed(contenders), torch_compile)
+        tasks = select(names, _listed(sizes), _listed(contenders), also, device)
     except ValueError as error:
         sys.exit(str(error))
     # Installing a peer compiled its bytecode. An editable Ranvier must start on equal terms.
@@ -83,10 +89,17 @@ def main(
 
 
 def select(
-    names: tuple[str, ...], sizes: tuple[str, ...], contenders: tuple[str, ...], optional: bool
+    names: tuple[str, ...],
+    sizes: tuple[str, ...],
+    contenders: tuple[str, ...],
+    also: tuple[str, ...] = (),
+    device: str = "cpu",
 ) -> list[Task]:
-    """The tasks that match each of the choices that is not empty."""
-    everything = tasks = list(all_tasks())
+    """The tasks that match each of the choices that is not empty.
+
+    An optional task must have its contender named in full, in `contenders` or in `also`.
+    """
+    everything = tasks = list(all_tasks(device))
     for kind, chosen, labels in (
         ("benchmark", names, lambda task: {task.benchmark}),
         ("size", sizes, lambda task: {task.size}),
@@ -97,8 +110,7 @@ def select(
             if name not in known:
                 raise unknown_name(kind, name, known)
         tasks = [task for task in tasks if not chosen or labels(task).intersection(chosen)]
-    left_out = set() if optional else OPTIONAL_CONTENDERS.difference(contenders)
-    tasks = [task for task in tasks if task.contender not in left_out]
+    tasks = [task for task in tasks if not task.optional or task.contender in contenders + also]
     if not tasks:
         raise ValueError("No benchmark has that combination of name, size and contender.")
     return tasks

@@ -13,8 +13,7 @@ from pathlib import Path
 from benchmarks.jobs import JOBS, SIZES
 from benchmarks.worker import Figures
 
-# Left out unless named, because each compiles for most of a minute.
-OPTIONAL_CONTENDERS = {"torch-compile"}
+_JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu"}
 
 
 @dataclass(frozen=True)
@@ -28,17 +27,24 @@ class Task:
     arguments: dict[str, str] = field(default_factory=dict)
     rival: str | None = None  # The one peer to compare with, in place of the best.
     restart: bool = False  # Whether to start a second time, with the first start's cache.
+    optional: bool = False  # Whether it is left out unless its contender is named in full.
+    device: str = "cpu"
 
 
 class TaskError(Exception):
     """A contender's process failed."""
 
 
-def all_tasks() -> Iterator[Task]:
-    """Every task, with those that are compared with each other side by side."""
+def all_tasks(device: str) -> Iterator[Task]:
+    """Every task for the "cpu" or "gpu", with those that are compared side by side."""
     for size in SIZES:
         for job in JOBS:
-            yield from _training_tasks(job, size)
+            yield from _training_tasks(job, size, device)
+    if device == "cpu":
+        yield from _other_tasks()
+
+
+def _other_tasks() -> Iterator[Task]:
     for name, peers in (("stack", ("jax", "numpy")), ("predict", ("jax",))):
         for contender in ("ranvier-native", "ranvier-xla", *peers):
             arguments = {"contender": contender}
@@ -51,25 +57,33 @@ def all_tasks() -> Iterator[Task]:
     for name in ("rerun", "scaling", "dead-relu"):
         yield Task(name, "standard", "ranvier-native", f"steadiness:{name.replace('-', '_')}")
     for contender in ("ranvier-native", "ranvier-xla", "torch-eager", "torch-compile"):
-        yield Task("resnet", "standard", contender, "resnet:measure", {"contender": contender})
+        arguments, optional = {"contender": contender}, contender == "torch-compile"
+        yield Task("resnet", "standard", contender, "resnet:measure", arguments, optional=optional)
 
 
-def _training_tasks(job: str, size: str) -> Iterator[Task]:
-    def task(contender: str, rival: str | None = None, cached: bool = False) -> Task:
-        arguments = {"job": job, "size": size, "contender": contender}
-        restart = cached and size == "standard"
-        return Task(job, size, contender, "training:measure", arguments, rival, restart)
+def _training_tasks(job: str, size: str, device: str) -> Iterator[Task]:
+    def task(
+        contender: str, rival: str | None = None, cached: bool = False, optional: bool = False
+    ) -> Task:
+        arguments = {"job": job, "size": size, "contender": contender, "device": device}
+        restart = cached and (size, device) == ("standard", "cpu")
+        function = "training:measure"
+        return Task(job, size, contender, function, arguments, rival, restart, optional, device)
 
-    yield task("ranvier-native", cached=True)
-    if (job, size) == ("small-mlp", "standard"):
-        yield task("ranvier-list", rival="jax-step")
-        yield task("ranvier-handler", rival="jax-step")
-        yield task("ranvier-xla", rival="jax-scan", cached=True)
+    is_first = (job, size) == ("small-mlp", "standard")
+    if device == "gpu":
+        yield task("ranvier-xla")
+    else:
+        yield task("ranvier-native", cached=True)
+        if is_first:
+            yield task("ranvier-list", rival="jax-step")
+            yield task("ranvier-handler", rival="jax-step")
+        yield task("ranvier-xla", rival="jax-scan", cached=True, optional=not is_first)
     yield task("jax-step", cached=True)
     yield task("jax-scan", cached=True)
     yield task("torch-eager")
-    yield task("torch-compile", cached=True)
-    if JOBS[job].kind == "mlp" and size == "standard":
+    yield task("torch-compile", cached=True, optional=True)
+    if JOBS[job].kind == "mlp" and (size, device) == ("standard", "cpu"):
         yield task("keras-fit")
 
 
@@ -77,22 +91,23 @@ def run_task(task: Task, budget: float) -> Figures:
     """The task's figures, from a process that starts with empty compile caches."""
     arguments = task.arguments | {"budget": budget}
     with tempfile.TemporaryDirectory() as cache:
-        figures = _launch(task.function, arguments, cache)
+        figures = _launch(task, arguments, cache)
         if task.restart:
-            figures |= _launch(task.function, arguments | {"warm": True}, cache)
+            figures |= _launch(task, arguments | {"warm": True}, cache)
     return figures
 
 
-def _launch(function: str, arguments: dict[str, object], cache: str) -> Figures:
+def _launch(task: Task, arguments: dict[str, object], cache: str) -> Figures:
     environment = os.environ | {
         "RANVIER_BACKEND": "native",
         "RANVIER_CACHE_DIR": f"{cache}/ranvier",
         "JAX_COMPILATION_CACHE_DIR": f"{cache}/jax",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_PLATFORMS": _JAX_PLATFORMS[task.device],
         "TORCHINDUCTOR_CACHE_DIR": f"{cache}/torch",
         "KERAS_BACKEND": "jax",
     }
-    command = [sys.executable, "-m", "benchmarks.worker", function, json.dumps(arguments)]
+    command = [sys.executable, "-m", "benchmarks.worker", task.function, json.dumps(arguments)]
     finished = subprocess.run(
         [*command, repr(time.time())],
         cwd=Path(__file__).parent.parent,

@@ -3,12 +3,18 @@
 import importlib
 import math
 import time
+from dataclasses import replace
 
 from benchmarks.jobs import SIZES
 from benchmarks.worker import Figures, best_seconds, peak_memory, since_launch
 
+# A GPU ends an epoch within milliseconds, so that a shorter run would mostly time its own start.
+_FEWEST_EPOCHS_ON_GPU = 20
 
-def measure(job: str, size: str, contender: str, budget: float, warm: bool = False) -> Figures:
+
+def measure(
+    job: str, size: str, contender: str, device: str, budget: float, warm: bool = False
+) -> Figures:
     """Train once from a fresh process and then, unless the cache is `warm`, again for `budget`.
 
     `compile_s` is what the first run took beyond the best later one. For every contender it
@@ -17,8 +23,10 @@ def measure(job: str, size: str, contender: str, budget: float, warm: bool = Fal
     library, variant = contender.split("-")
     prepare = importlib.import_module(f"benchmarks.contenders.with_{library}").prepare
     description = SIZES[size][job]
+    if device == "gpu":
+        description = replace(description, epochs=max(description.epochs, _FEWEST_EPOCHS_ON_GPU))
     start = time.perf_counter()
-    run = prepare(description, variant)
+    run = prepare(description, variant, device)
     loss = run()
     first, trained, memory = time.perf_counter() - start, since_launch(), peak_memory()
     if not math.isfinite(loss):

@@ -13,13 +13,16 @@ from benchmarks.jobs import LEARNING_RATE, Job
 _ACTIVATIONS = {"relu": jax.nn.relu, "sigmoid": jax.nn.sigmoid}
 
 
-def prepare(job: Job, variant: str) -> Callable[[], float]:
+def prepare(job: Job, variant: str, device: str) -> Callable[[], float]:
     """Variants: one jitted call per `step`, or a `scan` over each epoch. Both donate the state."""
     optimizer = {"adam": optax.adam, "rmsprop": optax.rmsprop}[job.optimizer](LEARNING_RATE)
-    initial = initial_parameters(job)
+    place = partial(jax.device_put, device=jax.devices(device)[0])
+    initial = place(initial_parameters(job))
 
     def loss_of(params, x, y):
-        return optax.softmax_cross_entropy(logits(job, params, x), y).mean()
+        # As Ranvier does. By default a GPU would round the factors of a product to 11 bits.
+        with jax.default_matmul_precision("highest"):
+            return optax.softmax_cross_entropy(logits(job, params, x), y).mean()
 
     def step(state, batch):
         params, moments, total = state
@@ -28,13 +31,13 @@ def prepare(job: Job, variant: str) -> Callable[[], float]:
         return optax.apply_updates(params, updates), moments, total + loss
 
     if variant == "scan":
-        feed = [jax.device_put(job.stacked_batches())]
+        feed = [place(job.stacked_batches())]
 
         @partial(jax.jit, donate_argnums=0)
         def advance(state, batches):
             return jax.lax.scan(lambda state, batch: (step(state, batch), None), state, batches)[0]
     else:
-        feed = jax.device_put(list(zip(*job.stacked_batches(), strict=True)))
+        feed = place(list(zip(*job.stacked_batches(), strict=True)))
         advance = jax.jit(step, donate_argnums=0)
 
     start = jax.jit(lambda params: (params, optimizer.init(params), jnp.zeros((), jnp.float32)))

@@ -7,8 +7,8 @@ import keras
 from benchmarks.jobs import LEARNING_RATE, Job
 
 
-def prepare(job: Job, variant: str) -> Callable[[], float]:
-    """The one variant, `fit`, runs a whole epoch between callbacks."""
+def prepare(job: Job, variant: str, device: str) -> Callable[[], float]:
+    """The one variant, `fit`, runs a whole epoch between callbacks, on JAX's default device."""
     keras.utils.set_random_seed(0)
     model = keras.Sequential(
         [

@@ -8,9 +8,9 @@ from benchmarks.models import build_model, build_trainer
 from ranvier import data
 
 
-def prepare(job: Job, variant: str) -> Callable[[], float]:
+def prepare(job: Job, variant: str, device: str) -> Callable[[], float]:
     """Variants: `native` and `xla`; on `native`, a plain `list`, and a `handler` on every step."""
-    rv.set_backend("xla" if variant == "xla" else "native")
+    rv.set_backend(f"xla:{device}" if variant == "xla" else "native")
     x, y = job.data()
     weights = build_model(job).init(x[: job.batch])
     loop = build_trainer(job)
@@ -18,6 +18,8 @@ def prepare(job: Job, variant: str) -> Callable[[], float]:
         loop = loop.on("iteration_completed", lambda state: None)
     if variant == "list":
         batches = list(zip(*job.stacked_batches(), strict=True))
+    elif device == "gpu":  # The peers' data is on the device already, too.
+        batches = data.batches((rv.asarray(x), rv.asarray(y)), job.batch)
     else:
         batches = data.batches((x, y), job.batch)
 

@@ -11,12 +11,17 @@ from benchmarks.jobs import LEARNING_RATE, Job
 _ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
 
 
-def prepare(job: Job, variant: str) -> Callable[[], float]:
+def prepare(job: Job, variant: str, device: str) -> Callable[[], float]:
     """Variants: `eager`, and `compile`, which needs a C++ compiler."""
     torch.manual_seed(0)
-    model = build_model(job)
+    where = {"cpu": "cpu", "gpu": "cuda"}[device]
+    torch.backends.cudnn.allow_tf32 = False  # Full float32, which matrix products have already.
+    torch.backends.cudnn.benchmark = True
+    model = build_model(job).to(where)
     initial = copy.deepcopy(model.state_dict())
-    batches = list(zip(*map(torch.from_numpy, job.stacked_batches()), strict=True))
+    batches = list(
+        zip(*(torch.from_numpy(a).to(where) for a in job.stacked_batches()), strict=True)
+    )
 
     def loss_of(x, y):
         return nn.functional.cross_entropy(model(x), y)
@@ -30,15 +35,15 @@ def prepare(job: Job, variant: str) -> Callable[[], float]:
             optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
         else:
             optimizer = torch.optim.RMSprop(model.parameters(), LEARNING_RATE, 0.9, foreach=True)
-        total = 0.0
+        total = torch.zeros((), device=where)
         for _ in range(job.epochs):
             for x, y in batches:
                 optimizer.zero_grad()
                 loss = loss_of(x, y)
                 loss.backward()
                 optimizer.step()
-                total += loss.item()
-        return total / (job.epochs * job.steps)
+                total += loss.detach()
+        return total.item() / (job.epochs * job.steps)
 
     return run
 

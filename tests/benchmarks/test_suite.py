@@ -29,7 +29,7 @@ def test_every_library_trains_a_model_of_the_same_size(name):
 
 def test_jaxs_two_variants_do_the_same_work():
     job = replace(JOBS["small-mlp"], steps=3, epochs=2)
-    losses = [with_jax.prepare(job, variant)() for variant in ("step", "scan")]
+    losses = [with_jax.prepare(job, variant, "cpu")() for variant in ("step", "scan")]
     np.testing.assert_allclose(*losses, rtol=1e-5)
 
 
@@ -55,13 +55,16 @@ def test_selection():
     def chosen(*arguments):
         return [task.contender for task in command.select(("cnn",), ("large",), *arguments)]
 
-    assert chosen(("torch", "jax-scan"), False) == ["jax-scan", "torch-eager"]
-    assert chosen(("torch",), True) == ["torch-eager", "torch-compile"]
-    assert chosen(("torch-compile",), False) == ["torch-compile"]
+    assert chosen(("torch", "jax-scan")) == ["jax-scan", "torch-eager"]
+    assert chosen(("torch",), ("torch-compile",)) == ["torch-eager", "torch-compile"]
+    assert chosen(("torch-compile",)) == ["torch-compile"]
+    assert chosen(("ranvier",)) == ["ranvier-native"]
+    assert chosen(("ranvier-xla",)) == ["ranvier-xla"]
+    assert chosen((), (), "gpu") == ["ranvier-xla", "jax-step", "jax-scan", "torch-eager"]
     with pytest.raises(ValueError, match="Did you mean 'jax'"):
-        chosen(("jx",), False)
+        chosen(("jx",))
     with pytest.raises(ValueError, match="No benchmark has"):
-        chosen(("keras",), False)
+        chosen(("keras",))
 
 
 def test_the_command_writes_figures_and_a_chart(tmp_path, capsys):
