@@ -76,3 +76,13 @@ def test_products_of_rows_that_a_loop_gathers(seed):
     graph, constants = tracing.trace(lambda *xs: [products(*xs)], [table.spec, picks.spec])
     target = shaped_like(SHAPES[seed // len(USES_OF_ROWS) % 3], 1 + seed % 4)
     np.testing.assert_array_equal(run(graph, [*constants, table, picks], target)[0], expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
+@pytest.mark.parametrize(("rows", "terms"), [(1, 2999), (2, 8), (9, 77), (23, 701), (64, 128)])
+def test_dots_that_pair_rows_have_the_bits_of_any_other_product(rows, terms, dtype):
+    random = np.random.default_rng(0)
+    a, b = (rv.asarray((9 * random.normal(size=(rows, terms))).astype(dtype)) for _ in range(2))
+    paired = rv.jit(lambda a, b: a[:, None, :] @ b[:, :, None], backend="native")(a, b)
+    every = rv.jit(lambda a, b: a @ rv.concat([b, b]).T, backend="native")(a, b)
+    np.testing.assert_array_equal(np.ravel(paired), np.diagonal(every))

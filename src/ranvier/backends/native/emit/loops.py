@@ -17,15 +17,19 @@ from ranvier.core.primitives.reductions import identity
 _VECTORS_IN_FLIGHT = 4
 _LIGHT_COST = 24  # With more instructions than this, a term hides that latency itself.
 
+# Dots that pair rows transpose squares of this side. Larger ones do not fit in the registers.
+_ROWS_AT_ONCE = 8
+
 
 def emit_loops(code: KernelFunction, kernel: Kernel, target: Target) -> None:
     """Fill in the function of `kernel`."""
     vector_axis, width = _choose_vectors(kernel, target)
+    reduce = _dot_rows if _pairs_rows(kernel) else _reduce
 
     def nest(index: list[Index], lanes: Lanes) -> None:
         axis = len(index)
         if axis == len(kernel.shape):
-            total = _reduce(code, kernel.reduction, index, lanes) if kernel.reduction else None
+            total = reduce(code, kernel.reduction, index, lanes) if kernel.reduction else None
             code.run(kernel.steps, index, lanes, total)
         elif axis == vector_axis:
             for position, part in vectors(code.function, axis, kernel.shape[axis], width):
@@ -35,6 +39,43 @@ def emit_loops(code: KernelFunction, kernel: Kernel, target: Target) -> None:
                 nest([*index, position], lanes)
 
     nest([], Lanes())
+
+
+def _pairs_rows(kernel: Kernel) -> bool:
+    """Whether each result is the dot of two rows of its own, each of which lies in order."""
+    reduction = kernel.reduction
+    if not (reduction and kernel.is_dot and kernel.shape and kernel.shape[-1] > 1):
+        return False
+    is_long = reduction.block is None and math.prod(reduction.shape) >= _ROWS_AT_ONCE
+    return is_long and all(
+        factor.view.strides[len(kernel.shape) :] == (1,) for factor in reduction.factors
+    )
+
+
+def _dot_rows(
+    code: KernelFunction, reduction: Reduction, index: list[Index], lanes: Lanes
+) -> Value:
+    """Each lane takes its terms in order, from squares that are transposed in registers."""
+    function, dtype, (length,) = code.function, reduction.steps[-1].dtype, reduction.shape
+    rows = [
+        code.elements(f, dtype, index).along(lanes.axis, lanes.count) for f in reduction.factors
+    ]
+    chain, rest = Variable(_identity(code, reduction).spread(lanes.width)), length % lanes.width
+
+    def add(first: Index, count: int) -> None:
+        a, b = (
+            ir.load_transposed([row.at(first, dtype) for row in side], dtype, count, lanes.width)
+            for side in rows
+        )
+        for pair in zip(a, b, strict=True):
+            chain.value = ir.fma(*pair, chain.value)
+
+    if length > rest:
+        with function.loop(length - rest, step=lanes.width, changing=[chain]) as first:
+            add(first, lanes.width)
+    if rest:
+        add(length - rest, rest)
+    return chain.value
 
 
 def _reduce(code: KernelFunction, reduction: Reduction, index: list[Index], lanes: Lanes) -> Value:
@@ -88,6 +129,8 @@ def _choose_vectors(kernel: Kernel, target: Target) -> tuple[int | None, int]:
     reduction = kernel.reduction
     if reduction is not None and reduction.in_lanes:
         return None, 1
+    if _pairs_rows(kernel):
+        return len(kernel.shape) - 1, _ROWS_AT_ONCE
     parts = [(kernel.steps, 1)]
     if reduction is not None:
         parts.append((reduction.steps, math.prod(reduction.shape)))

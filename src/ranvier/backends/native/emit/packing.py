@@ -56,21 +56,7 @@ def _pack_transposed(
         first = ir.minimum(function.index(wanted), depth - count)
         corner = [*index, first + block.start[0]]
         sources = code.elements(plan.panel, dtype, corner).along(plan.column, columns)
-        square = [source.load(dtype, count, 1, width) for source in sources]
-        square += [function.constant(0, dtype).spread(width)] * (width - columns)
+        square = ir.load_transposed(sources, dtype, count, width)
         target = code.workspace.at(plan.panel_offset).at(first * plan.strip + start, dtype)
-        for term, vector in enumerate(_transposed(square)[:count]):
+        for term, vector in enumerate(square):
             target.at(term * plan.strip, dtype).store(vector)
-
-
-def _transposed(square: list[Value]) -> list[Value]:
-    """Transpose n vectors of n lanes, by swapping blocks of 1, 2, 4, ... across the diagonal."""
-    size, rows, block = len(square), list(square), 1
-    while block < size:
-        upper = [size + lane - block if lane & block else lane for lane in range(size)]
-        lower = [size + lane if lane & block else lane + block for lane in range(size)]
-        for row in (row for row in range(size) if not row & block):
-            pair = rows[row], rows[row + block]
-            rows[row], rows[row + block] = ir.shuffle(*pair, upper), ir.shuffle(*pair, lower)
-        block *= 2
-    return rows

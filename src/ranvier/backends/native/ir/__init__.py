@@ -1,7 +1,13 @@
 """A small typed builder of LLVM IR: values with operators, pointers, loops and branches."""
 
 from ranvier.backends.native.ir.function import Function, Module, Variable
-from ranvier.backends.native.ir.memory import SHUFFLED_STRIDE, Pointer, lanes_for, lookup
+from ranvier.backends.native.ir.memory import (
+    SHUFFLED_STRIDE,
+    Pointer,
+    lanes_for,
+    load_transposed,
+    lookup,
+)
 from ranvier.backends.native.ir.values import (
     Index,
     Operand,
@@ -36,6 +42,7 @@ __all__ = [
     "floor",
     "fma",
     "lanes_for",
+    "load_transposed",
     "lookup",
     "maximum",
     "minimum",

@@ -147,6 +147,24 @@ class Pointer:
         return self.function.vector([lane in wanted for lane in range(width)], dtypes.bool_)
 
 
+def load_transposed(rows: Sequence[Pointer], dtype: DType, count: int, lanes: int) -> list[Value]:
+    """For each of the `count` elements from `rows` on, a vector with one lane for each row.
+
+    It swaps blocks of 1, 2, 4, ... across the diagonal of a square. Lanes with no row hold zero.
+    """
+    square = [row.load(dtype, count, 1, lanes) for row in rows]
+    square += [rows[0].function.constant(0, dtype).spread(lanes)] * (lanes - len(rows))
+    block = 1
+    while block < lanes:
+        upper = [lanes + lane - block if lane & block else lane for lane in range(lanes)]
+        lower = [lanes + lane if lane & block else lane + block for lane in range(lanes)]
+        for row in (row for row in range(lanes) if not row & block):
+            pair = square[row], square[row + block]
+            square[row], square[row + block] = shuffle(*pair, upper), shuffle(*pair, lower)
+        block *= 2
+    return square[:count]
+
+
 def lookup(table: Sequence[float], dtype: DType, index: Value) -> Value:
     """`table[index]` for each lane. Every lane's index must be in range, whatever the input."""
     function, element = index.function, type_name(dtype)
