@@ -25,9 +25,10 @@ _KEPT_ARENA_BYTES = 2 << 30
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
-# glibc hands freed memory back to the system once it has twice the largest block that was ever
-# freed. Left alone, every call would fault its results in afresh, at a microsecond or two a page.
-np.empty(8 << 20, _BYTE)
+# glibc keeps freed memory up to twice the largest block that the process has ever freed. Freeing
+# one such block lets calls with up to 16 MiB of results reuse their pages, not fault in new ones.
+_PRIMING_BYTES = 8 << 20
+np.empty(_PRIMING_BYTES, _BYTE)
 
 
 def allocate(size: int) -> tuple[Array, int, int]:
