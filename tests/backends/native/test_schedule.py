@@ -217,6 +217,9 @@ def test_a_narrow_layer_reads_its_batch_where_the_rows_lie(width, is_copied):
     specs = [rv.Spec(shape, rv.float32) for shape in ((100, width), (500, 100))]
     program = schedule(rv.make_graph(train)(*specs, rv.Spec((9, 20), rv.int64)), 1)
     assert ("float32[20, 100] gather" in kernels(program.body)) == is_copied
+    forward = next(k for k in walk(program.body) if isinstance(k, Kernel) and k.is_dot)
+    assert ("gather dot[100]" in str(forward)) != is_copied
+    assert forward.bytes < 4 * 2 * (20 * 100 + 100 * width + 20 * width)
 
 
 @pytest.mark.parametrize(("rows", "first"), [(128, "[128, 128] dot[196]"), (256, "128] dot[784]")])
@@ -224,3 +227,20 @@ def test_threads_share_out_the_weights_of_a_layer_with_few_rows(rows, first):
     program = schedule(graph_of(rv.matmul, (rows, 784), (784, 128)), 2)
     assert program.body[0].chunks > 1
     assert str(program.body[0].stages[0]).endswith(first)
+
+
+def test_a_wide_recurrent_layer_takes_each_chunk_through_the_whole_scan():
+    def recur(w, h, xs):
+        return rv.scan(lambda h, x: (rv.tanh(h @ w + x), None), h, xs)[0]
+
+    program = schedule(graph_of(recur, (512, 512), (64, 512), (50, 64, 512)), 2)
+    (loop,) = [each for each in program.body if isinstance(each, Loop)]
+    assert loop.lone_region
+
+
+def test_attention_to_many_keys_keeps_its_probabilities_out_of_memory():
+    def attend(q, k, v):
+        return rv.nn.activations.softmax(q @ k.mT) @ v
+
+    program = schedule(graph_of(attend, (512, 1, 64), (512, 1024, 64), (512, 1024, 64)), 2)
+    assert program.arena_size < 512 * 1024

@@ -59,7 +59,8 @@ class _Tile:
         counts = [width if plan.packs_panel else min(width, self.columns - s) for s in starts]
         zero = block.function.constant(0, dtype).spread(width)
         totals = {(row, start): Variable(zero) for row in range(self.rows) for start in starts}
-        if plan.rows_jump:  # Their offsets are loaded here, and not for each term.
+        if plan.rows_jump:
+            # This loads the rows' offsets, and the loop then reuses those read-only loads.
             self.scalars.along(self.axis, self.rows)
         with block.terms(list(totals.values())) as (term, place):
             self._prefetch(corner + term, place, rows_left)

@@ -60,7 +60,7 @@ class Tiling:
         self.width = min(widest, ir.lanes_for(kernel.shape[column]))
         self.row_axes = [axis for axis in range(column) if not self.panel.changes_along(axis)]
         self.tile = tile = self._choose_tile(target.registers)
-        self.row_stride = 0 if tile.axis is None else self.scalars.view.strides[tile.axis]
+        row_stride = 0 if tile.axis is None else self.scalars.view.strides[tile.axis]
         #: Whether each of a tile's rows is a gathered row of its own.
         self.rows_jump = tile.axis is not None and self.scalars.jumps_along(tile.axis)
         self._tile_counts = tuple(
@@ -74,7 +74,7 @@ class Tiling:
             self._is_sparse_panel() and self.tiles * tile.rows >= _ROWS_TO_PACK
         )
         self.packs_scalars = (
-            self.row_stride == 1
+            row_stride == 1
             and self._step_bytes(self.scalars) > 0
             and self._step_bytes(self.scalars) % _CROWDED_BYTES == 0
             and kernel.shape[column] >= _COLUMNS_TO_PACK

@@ -133,12 +133,18 @@ class Kernel:
     @property
     def bytes(self) -> int:
         """The distinct bytes that it reads, and those that it writes."""
+        factors = (
+            {f.view: f for f in self.reduction.factors} if self.reduction and self.is_dot else {}
+        )
         total = 0
         for step, _, view, shape in self.accesses():
             first, last = view.reach(shape)
-            walked = math.prod(n for n, stride in zip(shape, view.strides, strict=True) if stride)
-            count = math.prod(shape) if step.is_indirect else min(walked, last - first + 1)
-            total += count * step.dtype.itemsize
+            factor = factors.get(view) if step.is_indirect else Factor(view, None)
+            axes = [axis for axis in range(len(shape)) if not factor or factor.changes_along(axis)]
+            walked = math.prod(shape[axis] for axis in axes)
+            total += (
+                walked if step.is_indirect else min(walked, last - first + 1)
+            ) * step.dtype.itemsize
         return total
 
     def map_views(self, change: Callable[[View], View]) -> Kernel:
@@ -174,17 +180,12 @@ class Kernel:
         return self.reindex(shape, along(*axes))
 
     def __str__(self) -> str:
-        quiet = ("constant", "index", "load", "store", "total")
         words = []
         if reduction := self.reduction:
-            before = () if self.is_dot else reduction.steps
-            words += [step.op for step in before if step.op not in quiet]
+            before = reduction.steps[:-1] if self.is_dot else reduction.steps
+            words += _words(before)
             words.append(f"{'' if self.is_dot else 'reduce_'}{reduction.op}{list(reduction.shape)}")
-        for step in self.steps:
-            if step.is_indirect:
-                words.append("gather" if step.op == "load" else "scatter")
-            elif step.op not in quiet:
-                words.append(step.op)
+        words += _words(self.steps)
         dtype = NAMES[self.stores[0].dtype]
         return f"{dtype}{list(self.shape)} {' '.join(words) or 'copy'}"
 
@@ -192,3 +193,14 @@ class Kernel:
         if self.reduction is not None:
             yield self.reduction.steps, self.shape + self.reduction.shape
         yield self.steps, self.shape
+
+
+def _words(steps: Steps) -> list[str]:
+    """The names of those steps that tell a reader something."""
+    quiet = ("constant", "index", "load", "store", "total")
+    indirect = {"load": "gather", "store": "scatter"}
+    return [
+        indirect[step.op] if step.is_indirect else step.op
+        for step in steps
+        if step.is_indirect or step.op not in quiet
+    ]

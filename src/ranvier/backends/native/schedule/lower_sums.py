@@ -26,6 +26,8 @@ _FEW_RESULTS = 1 << 16
 
 # From this many rows on, a transposed right-hand side is worth copying once for all chunks.
 _MANY_ROWS = 512
+
+# Shorter gathered rows share cache lines with others, and are better copied together.
 _LONG_ROW_BYTES = 256
 
 
@@ -90,7 +92,9 @@ def _cumulative(builder: BlockBuilder, out: Spec, x: Formula, *, op: str, axis: 
     return result
 
 
-def _contract(builder: BlockBuilder, a: Formula, b: Formula, target: Formula) -> None:
+def _contract(
+    builder: BlockBuilder, a: Formula, b: Formula, target: Formula, *, b_is_weight: bool = False
+) -> None:
     """Store the sum of `a * b` over the axes that they have beyond those of `target`."""
     rank, terms = len(target.shape), apply("mul", a.dtype, a, b)
     reduced = terms.shape[rank:]
@@ -98,7 +102,7 @@ def _contract(builder: BlockBuilder, a: Formula, b: Formula, target: Formula) ->
         builder.store(constant(0, target.spec), target)
     elif math.prod(reduced) <= _DOT_CHAIN:
         builder.store_total(_reduction("dot", terms, rank), target)
-    elif _shares_blocks(b, target):
+    elif _shares_blocks(b, target, b_is_weight):
         partial = _partial_results(builder, terms, rank, *_dot_block(reduced), "dot", False)
         builder.store_total(_reduction("add", partial, rank), target)
     else:
@@ -108,17 +112,17 @@ def _contract(builder: BlockBuilder, a: Formula, b: Formula, target: Formula) ->
         builder.store_total(reduction, target)
 
 
-def _shares_blocks(b: Formula, target: Formula) -> bool:
+def _shares_blocks(b: Formula, target: Formula, b_is_weight: bool) -> bool:
     """Whether threads should share out a product's blocks of terms, and not its results.
 
     The order of each sum is the same either way. Sharing the blocks pays for a long sum with few
-    results, and where the blocks' sums are fewer than the elements of `b`: a thread then reads
-    only its own rows of a layer's weights, the same ones that it goes on to update.
+    results, and where the blocks' sums are fewer than a weight's elements: a thread then reads
+    only its own rows of the weight, the same ones that it goes on to update.
     """
     reduced = b.shape[len(target.shape) :]
     axis, size = _dot_block(reduced)
     blocks = math.prod(reduced[:axis]) * math.ceil(reduced[axis] / size)
-    is_lighter = target.size * blocks < _distinct(view_of(b), b.shape)
+    is_lighter = b_is_weight and target.size * blocks < _distinct(view_of(b), b.shape)
     return target.size <= _FEW_RESULTS and (math.prod(reduced) >= 4 * _DOT_CHAIN or is_lighter)
 
 
@@ -152,6 +156,8 @@ def _dot(builder: BlockBuilder, out: Spec, a: Formula, b: Formula) -> Formula:
     b, result = builder.in_memory(b), builder.result(out)
     strides = view_of(b).strides
     is_shared = not any(b.shape[axis] > 1 for axis in range(out.ndim - 2))
+    # What a recurrent loop leaves unchanged stays in every core's cache, so it does not count.
+    is_weight = is_shared and buffer_of(b) not in builder.invariant
     if strides[-1] > 1 and out.shape[-2] > 1:
         if builder.outer is not None and buffer_of(b) in builder.invariant:
             b = builder.outer.copy(b)
@@ -160,7 +166,8 @@ def _dot(builder: BlockBuilder, out: Spec, a: Formula, b: Formula) -> Formula:
     batch, row, column = range(out.ndim - 2), out.ndim - 2, out.ndim - 1
     shape = (*out.shape, a.shape[-1])
     a = a.reindex(shape, along(*batch, row, None, column))
-    _contract(builder, a, b.reindex(shape, along(*batch, None, column, row)), result)
+    b = b.reindex(shape, along(*batch, None, column, row))
+    _contract(builder, a, b, result, b_is_weight=is_weight)
     return result
 
 
