@@ -2,23 +2,31 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.core import dtypes, tracing
+from ranvier.core import compilation, dtypes, tracing
 from ranvier.core import primitives as p
-from ranvier.core.compilation import executable_for
+from ranvier.core.cache import BoundedCache
 from ranvier.core.conversion import to_tensor
 
 RANDOM = np.random.default_rng(0)
+
+
+@pytest.fixture
+def rules_for_gpus(monkeypatch):
+    """Where a rule has a form of its own for CUDA, use that on any device."""
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cuda, default: cuda(*x))
+    monkeypatch.setattr(compilation, "_executables", BoundedCache(8))
 
 
 def results_on(device, function, arrays):
     graph, _ = tracing.trace(function, [rv.Spec(x.shape, x.dtype) for x in arrays])
     with rv.use_backend(device):
         tensors = [to_tensor(x) for x in arrays]
-        outputs = executable_for(graph, tensors[0].device)(tensors, None)
+        outputs = compilation.executable_for(graph, tensors[0].device)(tensors, None)
     return [np.asarray(x) for x in outputs]
 
 
@@ -137,6 +145,14 @@ def test_gather_and_scatter_clamp_and_the_last_write_wins(shape):
     assert_agree(function, normal(4, 3, 2, dtype=np.int32), updates, rows, columns)
 
 
+@pytest.mark.parametrize("row", [(), (3, 2)])
+@pytest.mark.parametrize(("count", "size"), [(1, 3), (8, 1), (9, 1), (100, 7), (5, 100)])
+def test_the_scatter_for_gpus_adds_every_row_once(count, size, row, rules_for_gpus):
+    x, rows = (normal(n, *row).round() + 0.5 for n in (size, count))
+    places = RANDOM.integers(-1, size + 1, count)
+    assert_agree(lambda *operands: [p.scatter(*operands, op="add")], x, rows, places)
+
+
 @pytest.mark.parametrize(
     ("shape", "window", "strides", "dilation"),
     [
@@ -179,6 +195,18 @@ def test_convolution_and_its_transposes(batch, ins, outs, geometry, dtype):
     kernel = normal(*geometry.window, ins, outs, dtype=dtype)
     output = normal(batch, *geometry.positions, outs, dtype=dtype)
     assert_agree(function, image, kernel, output, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("geometry", "dtype"),
+    [
+        (p.Geometry((7, 12), (3, 2), (3, 1), ((0, 1), (5, 0)), (1, 3), 3), np.int64),
+        (p.Geometry((9,), (3,), (2,), ((1, 4),), (2,), 1), np.int8),
+        (p.Geometry((3, 4, 2, 3), (2,) * 4, (1, 2, 1, 1), ((0, 1),) * 4, (1,) * 4, 2), np.float32),
+    ],
+)
+def test_convolutions_that_cudnn_lacks(geometry, dtype, rules_for_gpus):
+    test_convolution_and_its_transposes(2, 2, 6, geometry, dtype)
 
 
 def test_products_over_nothing_are_zero():

@@ -1,10 +1,10 @@
-"""Primitives that make constants or move elements, by fixed or run-time indices."""
+"""Primitives that make constants or move elements."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ranvier.backends.xla.rule import Array, Rule, widened
+from ranvier.backends.xla.rule import Array, Rule
 from ranvier.core import dtypes
 from ranvier.core.dtypes import Scalar
 from ranvier.core.primitives.layout import Axes
@@ -31,31 +31,6 @@ def pad(x: Array, *, widths: tuple[Axes, ...], value: Scalar) -> Array:
     return lax.pad(x, np.asarray(value, x.dtype), [(low, high, gap) for low, high, gap in widths])
 
 
-def gather(x: Array, *indices: Array) -> Array:
-    if not x.size:
-        return jnp.zeros(indices[0].shape + x.shape[len(indices) :], x.dtype)
-    return x.at[indices].get(mode="clip", wrap_negative_indices=False)
-
-
-def scatter(x: Array, updates: Array, *indices: Array, op: str) -> Array:
-    if not updates.size:
-        return x
-    if op == "add":
-        return _scatter_add(x, updates, *indices)  # type: ignore[no-any-return]
-    if indices[0].size > 1:
-        # XLA lets any of the updates to one place win, so give them all the value of the last.
-        order = jnp.arange(indices[0].size).reshape(indices[0].shape)
-        places = jnp.zeros(x.shape[: len(indices)], order.dtype).at[indices]
-        last = gather(places.max(order, mode="clip", wrap_negative_indices=False), *indices)
-        updates = gather(updates.reshape(order.size, *x.shape[len(indices) :]), last)
-    return x.at[indices].set(updates, mode="clip", wrap_negative_indices=False)
-
-
-@widened
-def _scatter_add(x: Array, updates: Array, *indices: Array) -> Array:
-    return x.at[indices].add(updates, mode="clip", wrap_negative_indices=False)
-
-
 RULES: dict[str, Rule] = {
     "full": full,
     "iota": lambda spec, axis: lax.broadcasted_iota(spec.dtype, spec.shape, axis),
@@ -66,7 +41,5 @@ RULES: dict[str, Rule] = {
     "pad": pad,
     "concatenate": lambda *parts, axis: lax.concatenate(parts, axis),
     "split": lax.split,
-    "gather": gather,
-    "scatter": scatter,
     "argsort": lambda x: jnp.argsort(x, stable=True).astype(dtypes.int64),
 }

@@ -5,7 +5,7 @@ from functools import partial
 
 import jax.numpy as jnp
 
-from ranvier.backends.xla import elementwise, layout, linalg, reductions, sliding
+from ranvier.backends.xla import elementwise, indexing, layout, linalg, reductions, sliding
 from ranvier.backends.xla.callbacks import callback
 from ranvier.backends.xla.control import ControlFlow
 from ranvier.backends.xla.faults import Faults
@@ -15,6 +15,7 @@ from ranvier.core.graph import Equation, Graph, has_effects, nested_graphs
 
 RULES: dict[str, Rule] = {
     **elementwise.RULES,
+    **indexing.RULES,
     **layout.RULES,
     **linalg.RULES,
     **reductions.RULES,

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 from ranvier.backends.xla.rule import Array, Rule, widened
+from ranvier.backends.xla.sliding import windows
 from ranvier.core import dtypes
 from ranvier.core.primitives.layout import Axes
 from ranvier.core.primitives.products import Geometry
@@ -139,17 +140,41 @@ def _convolve(
     rank = image.ndim - 2
     pixels = (0, rank + 1, *range(1, rank + 1))
     layout = lax.ConvDimensionNumbers(pixels, (rank + 1, rank, *range(rank)), pixels)
-    return lax.conv_general_dilated(
-        image,
-        kernel,
-        strides or (1,) * rank,
-        padding,
-        spread,
-        dilation,
-        layout,
-        groups,
-        precision=_PRECISION,
+    settings = (strides or (1,) * rank, padding, spread or (1,) * rank, dilation)
+
+    def directly() -> Array:
+        return lax.conv_general_dilated(
+            image, kernel, *settings, layout, groups, precision=_PRECISION
+        )
+
+    if dtypes.is_inexact(image.dtype) and rank <= 3:
+        return directly()
+    result: Array = lax.platform_dependent(
+        cuda=lambda: _convolve_windows(image, kernel, *settings, groups), default=directly
     )
+    return result
+
+
+def _convolve_windows(
+    image: Array,
+    kernel: Array,
+    strides: Axes,
+    padding: Sequence[tuple[int, int]],
+    spread: Axes,
+    dilation: Axes,
+    groups: int,
+) -> Array:
+    """A convolution as a matrix product. cuDNN has none for integers, or for over three axes."""
+    widths = [(low, high, step - 1) for (low, high), step in zip(padding, spread, strict=True)]
+    padded = lax.pad(image, np.zeros((), image.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
+    *window, ins, outs = kernel.shape
+    cut = windows(
+        padded, window=(1, *window, 1), strides=(1, *strides, 1), dilation=(1, *dilation, 1)
+    )
+    weights = kernel.reshape(-1, ins, groups, outs // groups)
+    patches = cut.reshape(len(weights), -1, groups, ins)
+    result = jnp.einsum("wpgi,wigo->pgo", patches, weights, precision=_PRECISION)
+    return result.reshape(*cut.shape[image.ndim : -1], outs)
 
 
 RULES: dict[str, Rule] = {

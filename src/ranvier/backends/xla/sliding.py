@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ranvier.backends.xla.indexing import scatter
 from ranvier.backends.xla.rule import Array, Rule, widened
 from ranvier.core.primitives.layout import Axes
 from ranvier.core.primitives.sliding import window_counts
@@ -58,8 +59,10 @@ def _fold(x: Array, axis: int, size: int, stride: int, gap: int) -> Array:
     if (stride, gap) == (width, 1):
         return spread(x.swapaxes(axis, axis + 1).reshape(*before, count * width, *after), 0, 1)
     if width > _MOST_SLICES:
-        places = (*[slice(None)] * axis, _sources(width, count, stride, gap))
-        return jnp.zeros((*before, size, *after), x.dtype).at[places].add(x)
+        zeros = jnp.zeros((size, *before, *after), x.dtype)
+        updates = jnp.moveaxis(x, (axis, axis + 1), (0, 1))
+        added = scatter(zeros, updates, _sources(width, count, stride, gap), op="add")
+        return jnp.moveaxis(added, 0, axis)
     parts = [spread(part, at * gap, stride) for at, part in enumerate(jnp.unstack(x, axis=axis))]
     return functools.reduce(lax.add, parts)
 

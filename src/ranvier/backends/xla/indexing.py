@@ -1,0 +1,71 @@
+"""Reading and writing at run-time indices, which are clamped to their axes.
+
+A GPU applies the updates to one place in whatever order its threads arrive. Asked for a fixed
+order, XLA applies all updates one at a time. So each place is given a single update here.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import lax
+
+from ranvier.backends.xla.rule import Array, Rule, widened
+from ranvier.core import dtypes
+
+
+def gather(x: Array, *indices: Array) -> Array:
+    if not x.size:
+        return jnp.zeros(indices[0].shape + x.shape[len(indices) :], x.dtype)
+    return x.at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
+def scatter(x: Array, updates: Array, *indices: Array, op: str) -> Array:
+    if not updates.size:
+        return x
+    indexed, row = x.shape[: len(indices)], x.shape[len(indices) :]
+    places = jnp.zeros(indices[0].size, dtypes.int64)
+    for index, size in zip(indices, indexed, strict=True):
+        places = places * size + jnp.clip(index.ravel(), 0, size - 1)
+    write: Rule = widened(_add_rows) if op == "add" else _set_rows
+    rows: Array = write(x.reshape(math.prod(indexed), *row), updates.reshape(-1, *row), places)
+    return rows.reshape(x.shape)
+
+
+def _set_rows(x: Array, rows: Array, places: Array) -> Array:
+    if len(places) > 1:
+        order = jnp.arange(len(places))
+        latest = jnp.zeros(len(x), order.dtype).at[places].max(order, mode="clip")
+        places = _only(gather(latest, places) == order, places, len(x))
+    return x.at[places].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+
+def _add_rows(x: Array, rows: Array, places: Array) -> Array:
+    def directly(x: Array, rows: Array, places: Array) -> Array:
+        return x.at[places].add(rows, mode="clip", wrap_negative_indices=False)
+
+    if not dtypes.is_inexact(x.dtype):
+        return directly(x, rows, places)
+    result: Array = lax.platform_dependent(x, rows, places, cuda=_add_sorted, default=directly)
+    return result
+
+
+def _add_sorted(x: Array, rows: Array, places: Array) -> Array:
+    """`x` with `rows` added at `places`. Those for one place are first summed, as a tree."""
+    order = jnp.arange(len(places))
+    places, sources = lax.sort((places, order), num_keys=1, is_stable=True)
+    sums = gather(rows, sources)
+    # After each round a row holds the sum of twice as many of its run of equal places.
+    for reach in (1 << level for level in range((len(places) - 1).bit_length())):
+        joins = (order >= reach) & (places == jnp.roll(places, reach))
+        joins = lax.expand_dims(joins, range(1, sums.ndim))
+        sums = jnp.where(joins, sums + jnp.roll(sums, reach, axis=0), sums)
+    ends = _only(places != jnp.append(places[1:], -1), places, len(x))
+    return x.at[ends].add(sums, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+
+def _only(kept: Array, places: Array, size: int) -> Array:
+    """`places`, with each that is not `kept` moved to one of its own beyond `size`."""
+    return jnp.where(kept, places, size + jnp.arange(len(places)))
+
+
+RULES: dict[str, Rule] = {"gather": gather, "scatter": scatter}
