@@ -8,6 +8,8 @@ _ALWAYS: dict[str, str | bool] = {
     "xla_allow_excess_precision": False,
     # Otherwise a training loop copies its weights at every step, before it updates them.
     "xla_cpu_copy_insertion_use_region_analysis": True,
+    # Otherwise a GPU's kernels are chosen by timing them, and some add in no fixed order.
+    "xla_gpu_deterministic_ops": True,
 }
 
 # An operation on this many elements takes less time than handing it to a thread or a library.
