@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ranvier.backends.native import ir
 from ranvier.backends.native.emit.blocks import TermBlock, at_most, blocks
-from ranvier.backends.native.emit.factors import Elements
+from ranvier.backends.native.emit.factors import Elements, stepped
 from ranvier.backends.native.emit.packing import pack_panel
 from ranvier.backends.native.emit.steps import KernelFunction, Lanes, vectors
 from ranvier.backends.native.emit.tile import TERMS_AHEAD, multiply
@@ -110,19 +110,14 @@ class Product:
             slot = number * plan.stack + place if plan.reduction.block else 0
             sums = self.code.workspace.at(slot * (plan.tile.rows * plan.strip), plan.dtype)
             with block.when_last(), function.loop(height) as row:
-                self._prefetch_epilogue(self._row_of(corner, row), columns)
+                self._prefetch_epilogue(stepped(corner, plan.row_axis, row), columns)
             scalars, panel = self._factors(corner, place, block)
-            left = (
-                1 if plan.tile.axis is None else plan.shape[plan.tile.axis] - corner[plan.tile.axis]
-            )
+            left = plan.shape[plan.row_axis] - corner[plan.row_axis]
             for rows in self._heights(corner):
                 multiply(plan, block, scalars, panel, sums, (rows, columns), left)
             with block.when_last(), function.loop(height) as row:
                 row_sums = sums.at(row * plan.strip, plan.dtype)
-                self._epilogue(self._row_of(corner, row), columns, row_sums)
-
-    def _row_of(self, corner: list[Index], row: Index) -> list[Index]:
-        return [i + row if axis == self.plan.tile.axis else i for axis, i in enumerate(corner)]
+                self._epilogue(stepped(corner, plan.row_axis, row), columns, row_sums)
 
     def _prefetch_epilogue(self, index: list[Index], columns: int) -> None:
         """Fetch what the epilogue will touch, so that the wait overlaps with the tile's work."""
@@ -160,4 +155,4 @@ class Product:
             parts = ((s, Lanes(plan.column, n, ir.lanes_for(n))) for s, n in counts.items())
         for start, lanes in parts:
             total = sums.at(start, plan.dtype).load(plan.dtype, lanes.width)
-            self.code.run(steps, [*index[:-1], index[-1] + start], lanes, total)
+            self.code.run(steps, stepped(index, plan.column, start), lanes, total)

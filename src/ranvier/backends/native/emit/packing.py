@@ -2,6 +2,7 @@
 
 from ranvier.backends.native import ir
 from ranvier.backends.native.emit.blocks import TermBlock, longest_block
+from ranvier.backends.native.emit.factors import stepped
 from ranvier.backends.native.emit.steps import KernelFunction, vectors
 from ranvier.backends.native.emit.tiling import Tiling
 from ranvier.backends.native.ir import Index, Value
@@ -14,14 +15,14 @@ def pack_panel(
     dtype, width, stride = plan.dtype, plan.width, plan.panel.view.strides[plan.column]
     if stride != 1 and plan.panel.view.strides[plan.column + 1 :] == (1,) and _is_deep(plan, block):
         for start, lanes in vectors(code.function, plan.column, columns, width):
-            corner = [*index[:-1], index[-1] + start]
+            corner = stepped(index, plan.column, start)
             _pack_transposed(code, plan, corner, start, lanes.count, block)
         return
     with block.terms() as (term, place):
         target = code.workspace.at(plan.panel_offset).at(place * plan.strip, dtype)
         for start in range(0, columns, width):
             count = min(width, columns - start)
-            corner = [*index[:-1], index[-1] + start, *term]
+            corner = stepped(index, plan.column, start) + term
             target.at(start, dtype).store(_load_columns(code, plan, corner, count))
 
 

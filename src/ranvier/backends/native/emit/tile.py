@@ -50,7 +50,7 @@ class _Tile:
     ) -> None:
         self.plan, self.block, self.scalars = plan, block, scalars
         self.rows, self.columns = rows, columns
-        self.axis = plan.column if plan.tile.axis is None else plan.tile.axis
+        self.axis = plan.row_axis
 
     def emit(self, panel: Elements, sums: Pointer, rows_left: Index) -> None:
         plan, block, dtype, width = self.plan, self.block, self.plan.dtype, self.plan.width

@@ -60,9 +60,10 @@ class Tiling:
         self.width = min(widest, ir.lanes_for(kernel.shape[column]))
         self.row_axes = [axis for axis in range(column) if not self.panel.changes_along(axis)]
         self.tile = tile = self._choose_tile(target.registers)
-        row_stride = 0 if tile.axis is None else self.scalars.view.strides[tile.axis]
+        #: The axis of a tile's rows. A tile with one row never steps along it, so any will do.
+        self.row_axis = column if tile.axis is None else tile.axis
         #: Whether each of a tile's rows is a gathered row of its own.
-        self.rows_jump = tile.axis is not None and self.scalars.jumps_along(tile.axis)
+        self.rows_jump = self.scalars.jumps_along(self.row_axis)
         self._tile_counts = tuple(
             math.ceil(kernel.shape[axis] / (tile.rows if axis == tile.axis else 1))
             for axis in self.row_axes
@@ -74,7 +75,7 @@ class Tiling:
             self._is_sparse_panel() and self.tiles * tile.rows >= _ROWS_TO_PACK
         )
         self.packs_scalars = (
-            row_stride == 1
+            self.scalars.view.strides[self.row_axis] == 1
             and self._step_bytes(self.scalars) > 0
             and self._step_bytes(self.scalars) % _CROWDED_BYTES == 0
             and kernel.shape[column] >= _COLUMNS_TO_PACK
@@ -103,14 +104,14 @@ class Tiling:
     @property
     def packed_scalars(self) -> Factor:
         """The strides of one tile's block of scalars, once it is packed."""
-        return self._packed(self.tile.axis, self.pitch)
+        return self._packed(self.row_axis, self.pitch)
 
     @property
     def packed_panel(self) -> Factor:
         """The strides of one strip's block of the panel, once it is packed."""
         return self._packed(self.column, self.strip)
 
-    def _packed(self, axis: int | None, pitch: int) -> Factor:
+    def _packed(self, axis: int, pitch: int) -> Factor:
         terms = [stride * pitch for stride in dense(None, self.reduction.shape).strides]
         return Factor(
             View(None, 0, (*[int(a == axis) for a in range(len(self.shape))], *terms)), None

@@ -133,18 +133,17 @@ class Kernel:
     @property
     def bytes(self) -> int:
         """The distinct bytes that it reads, and those that it writes."""
-        factors = (
-            {f.view: f for f in self.reduction.factors} if self.reduction and self.is_dot else {}
-        )
+        offsets = dict(self.reduction.factors if self.reduction and self.is_dot else [])
         total = 0
         for step, _, view, shape in self.accesses():
-            first, last = view.reach(shape)
-            factor = factors.get(view) if step.is_indirect else Factor(view, None)
-            axes = [axis for axis in range(len(shape)) if not factor or factor.changes_along(axis)]
-            walked = math.prod(shape[axis] for axis in axes)
-            total += (
-                walked if step.is_indirect else min(walked, last - first + 1)
-            ) * step.dtype.itemsize
+            if not step.is_indirect:
+                first, last = view.reach(shape)
+                count = min(view.walked(shape), last - first + 1)
+            elif rows := offsets.get(view):
+                count = rows.walked(shape) * view.walked(shape)
+            else:
+                count = math.prod(shape)
+            total += count * step.dtype.itemsize
         return total
 
     def map_views(self, change: Callable[[View], View]) -> Kernel:

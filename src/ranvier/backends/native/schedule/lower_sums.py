@@ -14,7 +14,7 @@ from collections.abc import Callable
 from ranvier.backends.native.schedule.builder import BlockBuilder, buffer_of, view_of
 from ranvier.backends.native.schedule.formula import Formula, apply, constant, in_buffer, views_of
 from ranvier.backends.native.schedule.kernel import LANES, Reduction
-from ranvier.backends.native.schedule.views import Buffer, View, along, collapse
+from ranvier.backends.native.schedule.views import Buffer, along, collapse
 from ranvier.core.primitives import Geometry
 from ranvier.core.primitives.layout import Axes
 from ranvier.core.primitives.reductions import identity
@@ -122,13 +122,8 @@ def _shares_blocks(b: Formula, target: Formula, b_is_weight: bool) -> bool:
     reduced = b.shape[len(target.shape) :]
     axis, size = _dot_block(reduced)
     blocks = math.prod(reduced[:axis]) * math.ceil(reduced[axis] / size)
-    is_lighter = b_is_weight and target.size * blocks < _distinct(view_of(b), b.shape)
+    is_lighter = b_is_weight and target.size * blocks < view_of(b).walked(b.shape)
     return target.size <= _FEW_RESULTS and (math.prod(reduced) >= 4 * _DOT_CHAIN or is_lighter)
-
-
-def _distinct(view: View, shape: Shape) -> int:
-    """How many elements `view` walks, without the repeats of a broadcast."""
-    return math.prod(size for size, stride in zip(shape, view.strides, strict=True) if stride)
 
 
 def _dot_block(reduced: Shape) -> tuple[int, int]:
@@ -148,7 +143,7 @@ def reads_in_place(builder: BlockBuilder, a: Formula) -> bool:
     source = a.gathered_from
     if source is None or source.buffer not in builder.invariant:
         return False
-    return _distinct(source, a.shape) * a.dtype.itemsize >= _LONG_ROW_BYTES
+    return source.walked(a.shape) * a.dtype.itemsize >= _LONG_ROW_BYTES
 
 
 def _dot(builder: BlockBuilder, out: Spec, a: Formula, b: Formula) -> Formula:

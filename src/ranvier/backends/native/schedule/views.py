@@ -82,6 +82,10 @@ class View(NamedTuple):
             left, stride = left // size, stride * size
         return self._replace(strides=tuple(strides[::-1]))
 
+    def walked(self, shape: Shape) -> int:
+        """How many elements it visits, without the repeats of a broadcast."""
+        return math.prod(size for size, stride in zip(shape, self.strides, strict=True) if stride)
+
     def reach(self, shape: Shape) -> tuple[int, int]:
         """The first and last element that it touches."""
         spans = [stride * (size - 1) for stride, size in zip(self.strides, shape, strict=True)]
