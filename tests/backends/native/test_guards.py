@@ -48,7 +48,8 @@ def test_bad_settings_are_errors(name, value, message):
 
 
 def test_a_cpu_that_the_host_cannot_stand_in_for_is_refused(monkeypatch):
-    monkeypatch.setattr(target, "_host_features", dict)
+    bare = target.host_cpu()._replace(features={})
+    monkeypatch.setattr(target, "host_cpu", lambda: bare)
     with pytest.raises(rv.Error, match=r"needs .*, which this .* lacks"):
         target.make_target("icelake-client" if HOST.is_x86 else "cortex-a76", 1)
 
@@ -106,6 +107,17 @@ f(np.eye(2), 5)
         _, output, errors = run_python(code, RANVIER_CACHE_DIR=str(tmp_path))
         assert output == f"[0.0, 2.0] {compiles}"
         assert "index 5 is out of range" in errors
+
+
+def test_a_run_whose_code_is_on_disk_does_not_load_llvm(tmp_path):
+    code = """
+import sys, threading
+total = rv.jit(lambda x: rv.sum(x @ x % 7))(np.ones((300, 300), np.float32)).item()
+print(total, threading.active_count(), "llvmlite.binding" in sys.modules)
+"""
+    for loads in (True, False):
+        _, output, _ = run_python(code, RANVIER_CACHE_DIR=str(tmp_path), RANVIER_THREADS="2")
+        assert output == f"540000.0 2 {loads}"
 
 
 @pytest.mark.parametrize("dtype", [rv.int8, rv.int32, rv.int64])
@@ -246,21 +258,3 @@ product(a, b)
 threading.Thread(target=lambda: print(product(a, b)[0, 0].item())).start()
 """
     assert run_python(code, RANVIER_THREADS="2")[:2] == (0, "1279.0")
-
-
-def test_code_links_when_the_address_space_has_scattered_holes():
-    code = """
-import mmap
-from ranvier.backends.native import compiler, machine, target
-chosen = target.current_target()
-code = compiler.compile_graph(rv.make_graph(rv.exp)(np.ones(99)), chosen).code
-# Fill the holes that there are, and then leave only single pages, gigabytes apart.
-walls, holes = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(20_000)], []
-for _ in range(100):
-    holes.append(mmap.mmap(-1, mmap.PAGESIZE))
-    walls.append(mmap.mmap(-1, (3 << 30) + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE, prot=0))
-holes.clear()
-libraries = [machine.Library(code, ["main"], chosen) for _ in range(100)]
-print(len(libraries))
-"""
-    assert run_python(code)[:2] == (0, "100")

@@ -11,21 +11,18 @@ from ranvier.core.graph import Graph
 class NativeBackend(NumpyBackend):
     """Compiles graphs to machine code. Un-jitted operations run on NumPy, in the same memory.
 
-    LLVM is loaded by the first compile, so a program that jits nothing never pays for it.
+    LLVM is loaded by the first compile that the disk cache cannot serve.
     """
 
     def compile(self, graph: Graph, device: str) -> Executable:
-        if os.name != "posix":
-            raise BackendError(
-                "The native backend compiles only on Linux and other POSIX systems. "
-                "Set RANVIER_BACKEND to numpy or xla."
-            )
+        _require_posix()
         from ranvier.backends.native.executable import load_or_compile
         from ranvier.backends.native.target import current_target
 
         return load_or_compile(graph, current_target())
 
     def describe(self) -> dict[str, str]:
+        _require_posix()
         from ranvier.backends.native.target import current_target
 
         target = current_target()
@@ -33,3 +30,11 @@ class NativeBackend(NumpyBackend):
             "CPU target": f"{target.cpu}, {8 * target.vector_bytes}-bit vectors",
             "threads": str(target.threads),
         }
+
+
+def _require_posix() -> None:
+    if os.name != "posix":
+        raise BackendError(
+            "The native backend compiles only on Linux and other POSIX systems. "
+            "Set RANVIER_BACKEND to numpy or xla."
+        )

@@ -12,7 +12,7 @@ from ranvier.core.graph import Graph
 def compile_graph(
     graph: Graph, target: Target, *, fused: bool = True, timed: bool = False
 ) -> Entry:
-    """Object code for `graph`. With `timed`, it fills the counters that a profile reads."""
+    """Machine code for `graph`. With `timed`, it fills the counters that a profile reads."""
     program = schedule(graph, target.threads, fused=fused)
     code = ProgramCode(program, target, timed=timed)
     rows: dict[object, int] = {}
@@ -27,7 +27,8 @@ def compile_graph(
         "rows": [(str(row), row.scope if isinstance(row, Kernel) else "") for row in rows],
         "counters": counters,
     }
-    return Entry(assemble(str(code.module), target), facts)
+    entry = assemble(str(code.module), target)
+    return Entry(entry.code, entry.facts | facts)
 
 
 def explain(graph: Graph, target: Target) -> str:

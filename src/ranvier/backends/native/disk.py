@@ -1,8 +1,8 @@
-"""The cache of object code on disk.
+"""The cache of machine code on disk.
 
-A file is a SHA-256 of the key and the rest, one line of JSON, and the code. LLVM crashes on a
-damaged object, so one whose checksum fails is compiled again. The cache only saves time: if it
-cannot be read or written, everything still works.
+A file is a SHA-256 of the key and the rest, one line of JSON, and the code. Damaged code would
+crash, so a file whose checksum fails is compiled again. The cache only saves time: if it cannot
+be read or written, everything still works.
 """
 
 import contextlib
@@ -15,25 +15,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import llvmlite.binding
+import llvmlite
 
 from ranvier import core
-from ranvier.backends.native.target import Target
 from ranvier.core.cache import cache_folder, trim
 
 _DIGEST_BYTES = 32
 
 
 class Entry(NamedTuple):
-    """Object code, and the facts needed to call it."""
+    """Machine code, and the facts needed to load and call it."""
 
     code: bytes
     facts: dict[str, Any]
 
 
-def cached(name: str, target: Target, build: Callable[[], Entry]) -> tuple[Entry, bool]:
-    """The entry for `name`, built if need be, and whether it came from disk."""
-    key = hashlib.sha256(repr((name, target, _compiler_digest())).encode()).digest()
+def cached(name: object, build: Callable[[], Entry]) -> tuple[Entry, bool]:
+    """The entry named by the `repr` of `name`, built if need be, and whether it came from disk."""
+    key = hashlib.sha256(repr((name, _compiler_digest())).encode()).digest()
     path = cache_folder() / "native" / f"{key.hex()[:40]}.bin"
     with contextlib.suppress(OSError):
         content = path.read_bytes()
@@ -65,9 +64,7 @@ def _write(path: Path, content: bytes) -> None:
 @functools.cache
 def _compiler_digest() -> str:
     """A hash of all that decides the code for a graph: this package, the core, and LLVM."""
-    digest = hashlib.sha256(
-        repr((llvmlite.__version__, llvmlite.binding.llvm_version_info)).encode()
-    )
+    digest = hashlib.sha256(llvmlite.__version__.encode())  # It fixes the version of LLVM.
     for package in (Path(__file__).parent, Path(core.__file__).parent):
         for path in sorted(package.rglob("*.py")):
             digest.update(path.read_bytes())

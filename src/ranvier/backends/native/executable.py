@@ -11,7 +11,7 @@ import numpy as np
 from ranvier.backends.native import disk, layout, memory
 from ranvier.backends.native.bundle import Bundle, BundleLayout
 from ranvier.backends.native.host import HostCalls
-from ranvier.backends.native.machine import Library
+from ranvier.backends.native.library import Library
 from ranvier.backends.native.pool import pool_for
 from ranvier.backends.native.target import Target
 from ranvier.backends.numpy.kernel import Array
@@ -34,7 +34,7 @@ def load_or_compile(graph: Graph, target: Target) -> "NativeExecutable":
 
         return compile_graph(graph, target)
 
-    entry, from_disk = disk.cached(graph.fingerprint, target, build)
+    entry, from_disk = disk.cached((graph.fingerprint, target), build)
     executable = NativeExecutable(graph, target, entry)
     executable.from_disk = from_disk
     return executable
@@ -45,7 +45,7 @@ class NativeExecutable(Executable):
 
     def __init__(self, graph: Graph, target: Target, entry: disk.Entry) -> None:
         self._graph, self._target, self._facts = graph, target, entry.facts
-        self._library = Library(entry.code, ["main"], target)
+        self._library = Library(entry)
         self._main = _MAIN(self._library.addresses["main"])
         self._input_specs = graph.input_specs
         self._results = memory.ResultLayout(graph.output_specs)

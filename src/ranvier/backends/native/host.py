@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ranvier.backends.native.library import function_address
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.backends.numpy.kernel import Array
 from ranvier.core.errors import BackendError
@@ -32,7 +33,7 @@ class HostCalls:
     def __init__(self, graph: Graph, keys: Sequence[str]) -> None:
         self._calls = _Calls(graph, keys)
         self._callback = _CALLBACK(self._calls.run)
-        self.address = ctypes.cast(self._callback, ctypes.c_void_p).value
+        self.address = function_address(self._callback)
 
     def error(self, status_address: int) -> BaseException:
         """Why the run with this status word stopped."""

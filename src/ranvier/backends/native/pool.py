@@ -5,7 +5,7 @@ import os
 import threading
 
 from ranvier.backends.native import disk, layout
-from ranvier.backends.native.machine import Library, assemble
+from ranvier.backends.native.library import Library, function_address
 from ranvier.backends.native.target import Target
 
 
@@ -13,7 +13,7 @@ class Pool:
     """`target.threads - 1` workers. They sleep on Python's own locks, which need no GIL."""
 
     def __init__(self, target: Target) -> None:
-        self._library = Library(_pool_code(target), ["share", "serve"], target)
+        self._library = Library(_pool_code(target))
         count = layout.THREADS + target.threads * layout.THREAD_WORDS
         self._memory = (ctypes.c_uint64 * (count + layout.LINE))()
         self.address = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % 128
@@ -21,9 +21,11 @@ class Pool:
 
         python = ctypes.pythonapi
         self.words = words = (ctypes.c_uint64 * count).from_address(self.address)
-        words[layout.ACQUIRE] = _address(python.PyThread_acquire_lock)
-        words[layout.RELEASE] = _address(python.PyThread_release_lock)
-        new_lock = ctypes.PYFUNCTYPE(ctypes.c_uint64)(_address(python.PyThread_allocate_lock))
+        words[layout.ACQUIRE] = function_address(python.PyThread_acquire_lock)
+        words[layout.RELEASE] = function_address(python.PyThread_release_lock)
+        new_lock = ctypes.PYFUNCTYPE(ctypes.c_uint64)(
+            function_address(python.PyThread_allocate_lock)
+        )
         two_words = ctypes.CFUNCTYPE(None, ctypes.c_uint64, ctypes.c_int64)
         serve = two_words(self._library.addresses["serve"])
         # Workers never return, so their memory must outlive the interpreter's shutdown.
@@ -54,17 +56,14 @@ def pool_for(target: Target) -> Pool:
         return _pools[target.threads]
 
 
-def _pool_code(target: Target) -> bytes:
+def _pool_code(target: Target) -> disk.Entry:
     def build() -> disk.Entry:
         from ranvier.backends.native.emit.threads import pool_module
+        from ranvier.backends.native.machine import assemble
 
-        return disk.Entry(assemble(str(pool_module(target)), target), {})
+        return assemble(str(pool_module(target)), target)
 
-    return disk.cached("thread pool", target, build)[0].code
-
-
-def _address(function: object) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+    return disk.cached(("thread pool", target), build)[0]
 
 
 def _forget_pools() -> None:

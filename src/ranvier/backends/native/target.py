@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
+from ranvier.backends.native.cpu import host_cpu
 from ranvier.core.errors import ArgumentError, BackendError, unknown_name
 
 MAX_THREADS = 256
@@ -38,7 +37,7 @@ _CPUS = {
 class Target(NamedTuple):
     """What the generated code depends on, besides the graph. None of it changes a result."""
 
-    triple: str
+    architecture: str
     cpu: str
     features: str
     vector_bytes: int
@@ -48,7 +47,7 @@ class Target(NamedTuple):
     @property
     def is_x86(self) -> bool:
         """Whether this is x86-64, and not AArch64."""
-        return self.triple.startswith("x86_64")
+        return self.architecture == "x86_64"
 
 
 @functools.cache
@@ -59,39 +58,27 @@ def current_target() -> Target:
 
 def make_target(cpu: str | None, threads: int) -> Target:
     """The target for an LLVM CPU name, or for the host if it is None."""
-    triple = llvm.get_process_triple()
-    architecture = triple.partition("-")[0].replace("arm64", "aarch64")
-    if architecture not in _CPUS:
-        raise BackendError(
-            f"The native backend compiles for x86-64 and AArch64, and this is {architecture}. "
-            "Set RANVIER_BACKEND to numpy or xla."
-        )
-    host, host_cpu = _host_features(), llvm.get_host_cpu_name()
-    if cpu is None or cpu == host_cpu:
-        cpu, usable = host_cpu, {name for name, present in host.items() if present}
+    architecture, host, features = host_cpu()
+    if cpu is None or cpu == host:
+        cpu, usable = host, {name for name, present in features.items() if present}
     else:
         needs = {n: wanted for names, wanted in _CPUS[architecture].items() for n in names.split()}
         if cpu not in needs:
-            raise unknown_name("RANVIER_CPU", cpu, {*needs, host_cpu})
+            raise unknown_name("RANVIER_CPU", cpu, {*needs, host})
         usable = set(needs[cpu].split())
-        if missing := sorted(name for name in usable if not host.get(name)):
+        if missing := sorted(name for name in usable if not features.get(name)):
             raise BackendError(
-                f"RANVIER_CPU={cpu} needs {', '.join(missing)}, which this {host_cpu} lacks. "
+                f"RANVIER_CPU={cpu} needs {', '.join(missing)}, which this {host} lacks. "
                 "Name an older CPU, or unset the variable."
             )
     # Whatever the name implies, LLVM is told not to use a feature that the host lacks.
     flags = [f"+{name}" for name in sorted(usable)]
-    flags += [f"-{name}" for name, present in sorted(host.items()) if not present]
+    flags += [f"-{name}" for name, present in sorted(features.items()) if not present]
+    if architecture == "aarch64":
+        flags.append("+reserve-x18")  # macOS may overwrite this register at any time.
     vector_bytes = 64 if "avx512vl" in usable else 32 if "avx" in usable else 16
     registers = 32 if vector_bytes == 64 or architecture == "aarch64" else 16
-    return Target(triple, cpu, ",".join(flags), vector_bytes, registers, threads)
-
-
-def _host_features() -> dict[str, bool]:
-    try:
-        return dict(llvm.get_host_cpu_features())
-    except RuntimeError:  # Some systems do not tell, and then the CPU's name has to do.
-        return {}
+    return Target(architecture, cpu, ",".join(flags), vector_bytes, registers, threads)
 
 
 def _thread_count() -> int:

@@ -9,6 +9,7 @@ import pytest
 
 from ranvier.backends.native import ir, machine
 from ranvier.backends.native.elementary import FUNCTIONS
+from ranvier.backends.native.library import Library
 from ranvier.backends.native.target import make_target
 from tests.backends.native.elementary.accuracy import arguments
 
@@ -30,7 +31,7 @@ def module_for(name, dtype, arity, lanes):
 def run(name, operands, cpu, lanes):
     result, target = np.empty_like(operands[0]), make_target(cpu, threads=1)
     source = module_for(name, result.dtype, len(operands), lanes)
-    library = machine.Library(machine.assemble(source, target), ["main"], target)
+    library = Library(machine.assemble(source, target))
     pointers = [x.ctypes.data for x in (*operands, result)]
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(pointers), ctypes.c_int64)
     signature(library.addresses["main"])(*pointers, result.size)

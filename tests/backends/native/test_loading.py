@@ -1,0 +1,214 @@
+"""Linking LLVM's objects, and loading them and naming the CPU without LLVM."""
+
+import ctypes
+import errno
+import functools
+import gc
+import io
+import os
+import struct
+import sys
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+import ranvier as rv
+from ranvier.backends.native import cpu, library, machine
+from ranvier.backends.native.disk import Entry
+from ranvier.backends.native.library import Library
+from ranvier.backends.native.link import link
+from ranvier.backends.native.target import make_target
+
+HOST = make_target(None, 1)
+
+# Each load needs another kind of relocation on AArch64. The gaps put them on different pages.
+WIDTHS = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "<16 x i8>": 16}
+CONTENT = [bytes(range(10 * width, 11 * width)) for width in WIDTHS.values()]
+
+
+def constant(name, content):
+    escaped = "".join(f"\\{byte:02x}" for byte in content)
+    return f'@{name} = private constant [{len(content)} x i8] c"{escaped}", align 16\n'
+
+
+def copying_constants(gap):
+    source, body = "", ""
+    for i, (kind, content) in enumerate(zip(WIDTHS, CONTENT, strict=True)):
+        source += constant(f"gap{i}", b"\xff" * gap) + constant(f"c{i}", content)
+        body += f"%v{i} = load volatile {kind}, ptr @c{i}\n"
+        body += f"%p{i} = getelementptr i8, ptr %out, i64 {16 * i}\n"
+        body += f"store volatile {kind} %v{i}, ptr %p{i}\n"
+    return f"{source}define void @main(ptr %out) nounwind {{\n{body}ret void\n}}"
+
+
+def object_for(source, architecture):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple = f"{architecture}-unknown-linux-gnu"
+    generator = llvm.Target.from_triple(triple).create_target_machine(
+        reloc="pic", codemodel="small"
+    )
+    return generator.emit_object(llvm.parse_assembly(source))
+
+
+def call(entry, *arguments):
+    loaded = Library(entry)
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arguments))(loaded.addresses["main"])(
+        *arguments
+    )
+
+
+@pytest.mark.parametrize("gap", [1, 4000, 70_000])
+def test_code_finds_its_constants(gap):
+    out = np.zeros(16 * len(WIDTHS), np.uint8)
+    call(machine.assemble(copying_constants(gap), HOST), out.ctypes.data)
+    assert out.tobytes() == b"".join(content.ljust(16, b"\0") for content in CONTENT)
+
+
+@pytest.mark.parametrize("gap", [1, 4000, 70_000])
+def test_aarch64_loads_point_at_their_constants_on_any_host(gap):
+    code = link(object_for(copying_constants(gap), "aarch64")).code
+    pages, loaded = {}, []
+    for place in range(0, code.index(bytes.fromhex("c0035fd6")), 4):  # Up to `ret`.
+        (word,) = struct.unpack_from("<I", code, place)
+        if word & 0x9F000000 == 0x90000000:  # adrp
+            pages[word & 31] = (place >> 12) + (word >> 29 & 3) + (word >> 5 & 0x7FFFF) * 4
+        elif word & 0x3B400000 == 0x39400000:  # ldr, with an unsigned offset
+            width = 16 if word >> 23 & 1 else 1 << (word >> 30)
+            start = pages[word >> 5 & 31] * 4096 + (word >> 10 & 0xFFF) * width
+            loaded.append(code[start : start + width])
+    assert loaded == CONTENT
+
+
+CALLS = """
+declare double @{name}(double, double)
+define internal void @first(ptr %x) noinline nounwind section ".text.other" {{
+  %y = call double @{name}(double 7.5, double 2.0)
+  store double %y, ptr %x
+  ret void
+}}
+define void @main(ptr %x) nounwind {{
+  tail call void @first(ptr %x)
+  ret void
+}}
+"""
+
+
+def test_code_calls_across_sections_and_into_the_c_library():
+    out = np.zeros(1)
+    call(machine.assemble(CALLS.format(name="fmod"), HOST), out.ctypes.data)
+    assert out.tolist() == [1.5]
+
+
+def test_a_missing_c_function_is_an_error():
+    with pytest.raises(rv.Error, match="needs the C function no_such_function"):
+        Library(machine.assemble(CALLS.format(name="no_such_function"), HOST))
+
+
+@pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("@x = global i32 1", "with variables"),
+        ("@x = global i32 0", "with variables"),
+        ("declare void @f()\ndefine ptr @main() nounwind { ret ptr @f }", "a relocation of kind"),
+    ],
+)
+def test_what_cannot_be_linked_is_an_error(architecture, source, message):
+    with pytest.raises(rv.Error, match=message):
+        link(object_for(source, architecture))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_code_cannot_be_written_and_goes_with_its_library():
+    def permissions():
+        with open("/proc/self/maps") as lines:
+            spans = [(*line.split()[0].split("-"), line.split()[1]) for line in lines]
+        return [mode for low, high, mode in spans if int(low, 16) <= address < int(high, 16)]
+
+    loaded = Library(machine.assemble(copying_constants(1), HOST))
+    address = loaded.addresses["main"]
+    assert permissions() == ["r-xp"]
+    del loaded
+    gc.collect()
+    assert "r-xp" not in permissions()
+
+
+@pytest.mark.parametrize(
+    ("function", "number", "message"),
+    [("mprotect", errno.EACCES, "SELinux or systemd"), ("mmap", errno.ENOMEM, "no memory left")],
+)
+def test_a_system_that_refuses_code_gives_an_error(monkeypatch, function, number, message):
+    def refuse(*arguments):
+        ctypes.set_errno(number)
+        return -1
+
+    monkeypatch.setattr(library._process, function, refuse)
+    with pytest.raises(rv.Error, match=message):
+        Library(Entry(bytes(4), {"exports": {}, "imports": {}}))
+
+
+@pytest.fixture
+def new_process(tmp_path, monkeypatch):
+    """`host_cpu` as a process sees it at its start, with a cache of its own."""
+    monkeypatch.setenv("RANVIER_CACHE_DIR", str(tmp_path))
+    return cpu.host_cpu.__wrapped__
+
+
+def pretend(monkeypatch, machine_name, llvm_name, cpuinfo):
+    def open_cpuinfo(path, **options):
+        if cpuinfo is None:
+            raise FileNotFoundError(path)
+        return io.StringIO(cpuinfo)
+
+    uname = os.uname_result(("", "", "", "", machine_name))
+    monkeypatch.setattr(os, "uname", lambda: uname)
+    monkeypatch.setattr(cpu, "open", open_cpuinfo, raising=False)
+    monkeypatch.setattr(machine, "host_name", functools.partial(str, llvm_name))
+
+
+def test_the_remembered_cpu_is_llvms(new_process):
+    first, second = new_process(), new_process()
+    assert first == second
+    assert (second.name, second.features) == (llvm.get_host_cpu_name(), machine.host_features())
+
+
+def test_machines_that_share_a_cache_keep_their_own_cpus(new_process, monkeypatch):
+    def name(llvm_name, features, speed):
+        cpuinfo = f"BogoMIPS\t: {speed}\nFeatures\t: {features}\nCPU part\t: 0xd0c\n"
+        pretend(monkeypatch, "aarch64", llvm_name, cpuinfo)
+        return new_process().name
+
+    assert name("newer", "fp atomics", 50) == "newer"
+    assert name("older", "fp", 50) == "older"
+    assert name("not asked", "fp atomics", 51) == "newer"
+
+
+def test_a_cpu_that_cannot_be_recognised_is_not_remembered(new_process, monkeypatch):
+    for name in ("apple-m2", "apple-m1"):
+        pretend(monkeypatch, "arm64", name, None)
+        assert new_process()[:2] == ("aarch64", name)
+
+
+def test_another_architecture_is_an_error(new_process, monkeypatch):
+    pretend(monkeypatch, "riscv64", "", "")
+    with pytest.raises(rv.Error, match="x86-64 and AArch64, and this is riscv64"):
+        new_process()
+
+
+@pytest.mark.skipif(not HOST.is_x86 or sys.platform != "linux", reason="It is about x86 on Linux.")
+def test_an_x86_is_recognised_by_its_maker_and_model_from_every_core():
+    cores, signatures = os.sched_getaffinity(0), []
+    try:
+        for core in cores:
+            os.sched_setaffinity(0, {core})
+            signatures.append(cpu._x86_signature())
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert signatures == signatures[:1] * len(cores)
+    maker, model = map(bytes.fromhex, signatures[0][:2])
+    with open("/proc/cpuinfo") as file:
+        described = file.read()
+    assert f"vendor_id\t: {(maker[4:8] + maker[12:] + maker[8:12]).decode()}\n" in described
+    assert f"stepping\t: {model[0] & 15}\n" in described
