@@ -1,6 +1,7 @@
 """The folder of compiled code."""
 
 import os
+import types
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,9 @@ from ranvier.core import cache
     ("backend", "name"), [("native", "{:040x}.bin"), ("xla", "f-{:064x}-cache")]
 )
 def test_trimming_drops_what_was_used_longest_ago(tmp_path, monkeypatch, backend, name):
-    monkeypatch.setenv("RANVIER_CACHE_DIR", str(tmp_path))
-    folder = tmp_path / backend
-    folder.mkdir()
+    monkeypatch.setenv("RANVIER_CACHE_DIR", str(tmp_path / "[no pattern]"))
+    folder = tmp_path / "[no pattern]" / backend
+    folder.mkdir(parents=True)
     read_and_written = {name.format(0): (9, 1), name.format(1): (2, 2), name.format(2): (0, 3)}
     for file, times in {**read_and_written, "firmware.bin": (0, 0), "my-cache": (0, 0)}.items():
         (folder / file).write_bytes(bytes(10))
@@ -25,4 +26,20 @@ def test_trimming_drops_what_was_used_longest_ago(tmp_path, monkeypatch, backend
 
 def test_the_folder_may_be_named_from_home(monkeypatch):
     monkeypatch.setenv("RANVIER_CACHE_DIR", "~/code")
-    assert cache.cache_folder() == Path.home() / "code"
+    assert Path(cache.cache_folder()) == Path.home() / "code"
+
+
+@pytest.mark.parametrize(
+    ("system", "settings", "expected"),
+    [
+        ("linux", {}, "/home/a/.cache"),
+        ("linux", {"XDG_CACHE_HOME": "/fast"}, "/fast"),
+        ("linux", {"XDG_CACHE_HOME": "relative"}, "/home/a/.cache"),
+        ("darwin", {}, "/home/a/Library/Caches"),
+        ("win32", {"LOCALAPPDATA": "/local"}, "/local"),
+    ],
+)
+def test_by_default_the_folder_is_among_the_users_caches(monkeypatch, system, settings, expected):
+    monkeypatch.setattr(os, "environ", {"HOME": "/home/a", **settings})
+    monkeypatch.setattr(cache, "sys", types.SimpleNamespace(platform=system))
+    assert cache.cache_folder("xla") == f"{expected}/ranvier/xla"

@@ -86,6 +86,13 @@ def test_a_graph_is_plain_data():
     assert tracing.evaluate(clone, [rv.ones(2)])[0].tolist() == [3, 3]
 
 
+def test_a_graph_unpickles_in_a_process_that_has_not_used_its_primitives():
+    graph = graph_of(lambda x: rv.fft.fft(rv.linalg.solve(rv.linalg.cholesky(rv.eye(2)), x)))
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).fingerprint)"
+    printed = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(graph))
+    assert printed.decode().strip() == graph.fingerprint
+
+
 @pytest.mark.parametrize(
     ("fn", "name", "count"),
     [

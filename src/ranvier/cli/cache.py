@@ -1,9 +1,10 @@
 """`ranvier cache`: the compiled code on disk."""
 
 import contextlib
+import os
 
 from ranvier.bench.units import format_bytes
-from ranvier.core.cache import FILE_PATTERNS, cache_folder, cached_files
+from ranvier.core.cache import FILE_PATTERNS, cache_folder, cached_files, remove
 from ranvier.core.errors import BackendError
 
 
@@ -13,11 +14,11 @@ def clear() -> None:
     for backend in FILE_PATTERNS:
         try:
             for path in cached_files(backend):
-                path.unlink(missing_ok=True)
+                remove(path)
         except OSError as error:
-            raise BackendError(f"Cannot clear {cache_folder() / backend}: {error}") from error
+            raise BackendError(f"Cannot clear {cache_folder(backend)}: {error}") from error
         with contextlib.suppress(OSError):  # It stays if anything else is in it.
-            (cache_folder() / backend).rmdir()
+            os.rmdir(cache_folder(backend))
     print(f"Removed {held} from {cache_folder()}")
 
 

@@ -3,8 +3,8 @@
 import collections
 import contextlib
 import os
+import sys
 from collections.abc import Hashable
-from pathlib import Path
 from typing import Generic, TypeVar
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -12,6 +12,12 @@ _Value = TypeVar("_Value")
 
 #: The names of each backend's files. RANVIER_CACHE_DIR may hold others, which must be left alone.
 FILE_PATTERNS = {"native": "[0-9a-f]" * 40 + "*.bin", "xla": "*-" + "[0-9a-f]" * 64 + "-cache"}
+
+# The variable that names the folder for a user's caches, and its default, where they are not XDG's.
+_USER_CACHES = {
+    "darwin": ("XDG_CACHE_HOME", "~/Library/Caches"),
+    "win32": ("LOCALAPPDATA", "~/AppData/Local"),
+}
 
 
 class BoundedCache(Generic[_Key, _Value]):
@@ -45,22 +51,34 @@ class BoundedCache(Generic[_Key, _Value]):
         return len(self._entries)
 
 
-def cache_folder() -> Path:
-    """Where compiled code is kept. Each backend uses the subfolder with its own name."""
+def cache_folder(*names: str) -> str:
+    """Where compiled code is kept, or a path in there. Each backend has a folder of its own name.
+
+    Every start comes here, and pathlib and platformdirs would add 5% to that of a small model.
+    """
     if chosen := os.environ.get("RANVIER_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
-    import platformdirs
+        return os.path.join(os.path.expanduser(chosen), *names)
+    variable, default = _USER_CACHES.get(sys.platform, ("XDG_CACHE_HOME", "~/.cache"))
+    if not os.path.isabs(caches := os.environ.get(variable, "")):
+        caches = os.path.expanduser(default)
+    return os.path.join(caches, "ranvier", *names)
 
-    return platformdirs.user_cache_path("ranvier")
 
-
-def cached_files(backend: str) -> dict[Path, os.stat_result]:
+def cached_files(backend: str) -> dict[str, os.stat_result]:
     """The files of compiled code that `backend` keeps."""
-    files = {}
-    for path in (cache_folder() / backend).glob(FILE_PATTERNS[backend]):
+    import glob
+
+    files, folder = {}, cache_folder(backend)
+    for path in glob.iglob(os.path.join(glob.escape(folder), FILE_PATTERNS[backend])):
         with contextlib.suppress(FileNotFoundError):  # Another process has renamed or evicted it.
-            files[path] = path.stat()
+            files[path] = os.stat(path)
     return files
+
+
+def remove(path: str) -> None:
+    """Delete a file of the cache, unless another process just has."""
+    with contextlib.suppress(FileNotFoundError):
+        os.remove(path)
 
 
 def trim(backend: str, most_bytes: int = 1 << 30) -> None:
@@ -69,4 +87,4 @@ def trim(backend: str, most_bytes: int = 1 << 30) -> None:
     for path in sorted(files, key=lambda path: -max(files[path].st_atime, files[path].st_mtime)):
         most_bytes -= files[path].st_size
         if most_bytes < 0:
-            path.unlink(missing_ok=True)
+            remove(path)

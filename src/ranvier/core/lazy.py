@@ -1,28 +1,29 @@
 """Importing a package's parts on first use, so that a program starts sooner."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 
 def on_first_use(
     namespace: dict[str, Any],
-    sources: Mapping[str, str],
+    modules: Mapping[str, Iterable[str]],
     advice: Callable[[str], str] | None = None,
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """The `__getattr__` and `__dir__` of the package whose globals are `namespace`.
 
-    `sources` has the submodule that holds each deferred name, or that is it. `advice` gives words
-    to add to the error for an unknown name.
+    `modules` has the deferred names that each submodule holds. Its own name stands for the
+    submodule itself. `advice` gives words to add to the error for an unknown name.
     """
     package = namespace["__name__"]
+    sources = {name: module for module, names in modules.items() for name in names}
 
     def find(name: str) -> Any:
         if name not in sources:
             hint = advice(name) if advice else ""
             raise AttributeError(f"module {package!r} has no attribute {name!r}{hint}")
         module = importlib.import_module(f"{package}.{sources[name]}")
-        is_module = sources[name].rpartition(".")[2] == name
+        is_module = sources[name] == name
         return namespace.setdefault(name, module if is_module else getattr(module, name))
 
     def names() -> list[str]:

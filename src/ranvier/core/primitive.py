@@ -150,4 +150,7 @@ def add_tangents(first: Tensor | None, second: Tensor | None) -> Tensor | None:
 
 
 def _named(name: str) -> Primitive:
+    # A process that unpickles a graph may not have used these yet.
+    from ranvier.core.primitives import control, decompositions, fourier, linalg  # noqa: F401
+
     return PRIMITIVES[name]

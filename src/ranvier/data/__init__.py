@@ -21,7 +21,7 @@ __all__ = [
     "prefetch",
 ]
 
-_LAZY = {"ImageFolder": "images", "image_folder": "images"}
+_LAZY = {"images": ("ImageFolder", "image_folder")}
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
     __getattr__, __dir__ = on_first_use(globals(), _LAZY)

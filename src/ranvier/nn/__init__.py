@@ -39,13 +39,13 @@ __all__ = [
 __all__ += layers.__all__
 
 _LAZY = {
-    **{name: name for name in ("functional", "losses", "metrics")},
-    "Metric": "metrics",
-    "from_pytorch": "porting",
-    "load": "saving",
-    "rename_paths": "porting",
-    "save": "saving",
-} | dict.fromkeys(layers.__all__, "layers")
+    "functional": ("functional",),
+    "layers": tuple(layers.__all__),
+    "losses": ("losses",),
+    "metrics": ("Metric", "metrics"),
+    "porting": ("from_pytorch", "rename_paths"),
+    "saving": ("load", "save"),
+}
 
 
 def _advice(name: str) -> str:

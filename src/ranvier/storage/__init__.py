@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 # Many programs need only this package's errors.
-_LAZY = dict.fromkeys(("examine", "load", "read", "save", "write"), "files")
+_LAZY = {"files": ("examine", "load", "read", "save", "write")}
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
     __getattr__, __dir__ = on_first_use(globals(), _LAZY)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ranvier.train.files import load_state, save_state
     from ranvier.train.plotting import plot
 
-_LAZY = {"load_state": "files", "plot": "plotting", "save_state": "files"}
+_LAZY = {"files": ("load_state", "save_state"), "plotting": ("plot",)}
 
 __all__ = [
     "Loop",

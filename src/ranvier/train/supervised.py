@@ -5,12 +5,12 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
-from ranvier import optim, transforms
+from ranvier import nn, optim, transforms
 from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.nn import Model, Weights, metrics
+from ranvier.nn import Model, Weights
 from ranvier.nn.description import describe
 from ranvier.nn.execution import forward
 from ranvier.train import carry as carries
@@ -77,7 +77,7 @@ class Evaluation(Task):
             raise unknown_name("output", output, declared)
         watches = []
         for each in [output] if output is not None else loss_of or declared or [None]:
-            found = metrics.get(metric, loss_of.get(each))
+            found = nn.metrics.get(metric, loss_of.get(each))
             label = name if name and output else figure_name(name or found.name, each)
             watches.append(Watch(label, found, each, loss_of.get(each)))
         return watches

@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from ranvier import ops
 from ranvier.core import dtypes, tracing, tree
@@ -14,8 +14,11 @@ from ranvier.core.conversion import to_tensor
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.nn import Metric, losses
+from ranvier.nn import losses
 from ranvier.train import carry as carries
+
+if TYPE_CHECKING:
+    from ranvier.nn import Metric
 
 #: The name of each figure, and the types of the tensors that it is added up in.
 TallyLayout: TypeAlias = tuple[tuple[str, tuple[Spec, ...]], ...]

@@ -6,13 +6,12 @@ import abc
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
-from ranvier import ops, transforms
+from ranvier import nn, ops, transforms
 from ranvier.core import tree
 from ranvier.core.arguments import require_function, whole_number
 from ranvier.core.errors import DTypeError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.nn import metrics
 from ranvier.train import carry as carries
 from ranvier.train.tally import Watch
 
@@ -61,7 +60,7 @@ class Task(abc.ABC):
 
     def watches(self, metric: Any, name: str | None, output: str | None) -> list[Watch]:
         """What `Loop.metric` attaches."""
-        found = metrics.get(metric)
+        found = nn.metrics.get(metric)
         return [Watch(name or figure_name(found.name, output), found, output, None)]
 
     def modes(self) -> dict[str, str | None]:

@@ -69,7 +69,7 @@ def test_threads_follow_affinity_and_container_quotas(tmp_path, monkeypatch, fil
     for name, text in {"sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert target.usable_cores(tmp_path) == expected
+    assert target.usable_cores(str(tmp_path)) == expected
 
 
 @pytest.mark.parametrize(

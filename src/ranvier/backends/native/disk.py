@@ -12,13 +12,12 @@ import json
 import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite
 
 from ranvier import core
-from ranvier.core.cache import cache_folder, trim
+from ranvier.core.cache import cache_folder, remove, trim
 
 _DIGEST_BYTES = 32
 
@@ -33,9 +32,9 @@ class Entry(NamedTuple):
 def cached(name: object, build: Callable[[], Entry]) -> tuple[Entry, bool]:
     """The entry named by the `repr` of `name`, built if need be, and whether it came from disk."""
     key = hashlib.sha256(repr((name, _compiler_digest())).encode()).digest()
-    path = cache_folder() / "native" / f"{key.hex()[:40]}.bin"
+    path = cache_folder("native", f"{key.hex()[:40]}.bin")
     with contextlib.suppress(OSError):
-        content = path.read_bytes()
+        content = _read(path)
         payload = content[_DIGEST_BYTES:]
         if content[:_DIGEST_BYTES] == hashlib.sha256(key + payload).digest():
             facts, _, code = payload.partition(b"\n")
@@ -51,21 +50,30 @@ def cached(name: object, build: Callable[[], Entry]) -> tuple[Entry, bool]:
     return entry, False
 
 
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}.bin")
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def _write(path: str, content: bytes) -> None:
+    os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+    partial = f"{path}.{os.getpid()}-{threading.get_ident()}.bin"
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
+        with open(partial, "wb") as file:
+            file.write(content)
+        os.replace(partial, path)
     finally:
-        partial.unlink(missing_ok=True)
+        remove(partial)
 
 
 @functools.cache
 def _compiler_digest() -> str:
     """A hash of all that decides the code for a graph: this package, the core, and LLVM."""
     digest = hashlib.sha256(llvmlite.__version__.encode())  # It fixes the version of LLVM.
-    for package in (Path(__file__).parent, Path(core.__file__).parent):
-        for path in sorted(package.rglob("*.py")):
-            digest.update(path.read_bytes())
+    for package in (__file__, core.__file__):
+        for folder, inner, names in os.walk(os.path.dirname(package)):
+            inner[:] = sorted(set(inner) - {"__pycache__"})
+            for name in sorted(names):
+                if name.endswith(".py"):
+                    digest.update(_read(os.path.join(folder, name)))
     return digest.hexdigest()

@@ -1,9 +1,9 @@
 """The CPU that code is compiled for, and the number of threads it may use."""
 
 import functools
+import itertools
 import math
 import os
-from pathlib import Path
 from typing import NamedTuple
 
 from ranvier.backends.native.cpu import host_cpu
@@ -93,23 +93,24 @@ def _thread_count() -> int:
     return int(setting)
 
 
-def usable_cores(root: Path = Path("/")) -> int:
+def usable_cores(root: str = "") -> int:
     """The cores that this process may use, by its affinity and its container's CPU quota."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    groups = root / "sys/fs/cgroup"
-    memberships = [line.split(":", 2) for line in _words(root / "proc/self/cgroup")]
-    own = {Path(fields[-1].lstrip("/")) for fields in memberships} | {Path()}
-    for path in {folder for leaf in own for folder in (leaf, *leaf.parents)}:
-        version_1 = [groups / "cpu" / path / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
-        limit = _words(groups / path / "cpu.max") or [w for f in version_1 for w in _words(f)]
+    groups, own = f"{root}/sys/fs/cgroup", {""}
+    for membership in _words(f"{root}/proc/self/cgroup"):
+        own.update(itertools.accumulate(f"{n}/" for n in membership.split(":", 2)[-1].split("/")))
+    for path in own:
+        version_1 = [f"{groups}/cpu/{path}cpu.cfs_{name}_us" for name in ("quota", "period")]
+        limit = _words(f"{groups}/{path}cpu.max") or [w for f in version_1 for w in _words(f)]
         if len(limit) == 2 and all(word.isdecimal() and int(word) for word in limit):
             cores = min(cores, math.ceil(int(limit[0]) / int(limit[1])))
     return cores
 
 
-def _words(path: Path) -> list[str]:
+def _words(path: str) -> list[str]:
     try:
-        return path.read_text().split()
+        with open(path, errors="replace") as file:
+            return file.read().split()
     except OSError:
         return []

@@ -24,7 +24,7 @@ _lock = threading.RLock()
 
 def folder() -> str:
     """Where compiled code is kept: in the user's own JAX cache if they have set one up."""
-    return jax.config.values[_FOLDER_SETTING] or str(cache_folder() / "xla")
+    return jax.config.values[_FOLDER_SETTING] or cache_folder("xla")
 
 
 def name_for(graph: Graph) -> str:

@@ -86,7 +86,7 @@ __all__ = [
     "Transpose",
 ]
 
-_FAMILIES = {
+_LAZY = {
     "attention": ("MultiHeadAttention",),
     "convolution": ("Conv", "ConvTranspose", "DepthwiseConv", "SeparableConv"),
     "dropout": ("AlphaDropout", "Dropout", "FeatureAlphaDropout", "SpatialDropout"),
@@ -117,8 +117,6 @@ _FAMILIES = {
     "recurrent": ("GRU", "LSTM", "Bidirectional", "ConvLSTM"),
     "shaping": ("Flatten", "Pad", "Reshape", "Resize", "Split", "Transpose"),
 }
-
-_LAZY = {name: family for family, names in _FAMILIES.items() for name in names}
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
     __getattr__, __dir__ = on_first_use(globals(), _LAZY)
