@@ -20,7 +20,9 @@ class CompileStats(NamedTuple):
 
 _counts = dict.fromkeys(CompileStats._fields, 0)
 _executables: BoundedCache[tuple[str, str, range | None], Executable] = BoundedCache(128)
-_lock = threading.RLock()
+
+#: Held by whoever compiles or loads code.
+lock = threading.RLock()
 
 
 def compile_stats() -> CompileStats:
@@ -38,7 +40,7 @@ def compile_stats() -> CompileStats:
 
 def count(event: Literal["traces", "compiles", "disk_hits"]) -> None:
     """Add one to a count."""
-    with _lock:
+    with lock:
         _counts[event] += 1
 
 
@@ -48,7 +50,7 @@ def executable_for(graph: Graph, device: str, carried: range | None = None) -> E
     A training step names the inputs that it carries from call to call.
     """
     key = (graph.fingerprint, device, carried)
-    with _lock:
+    with lock:
         executable = _executables.get(key)
         if executable is None:
             backend = devices.backend_of(device)
@@ -64,5 +66,5 @@ def executable_for(graph: Graph, device: str, carried: range | None = None) -> E
 # A child must not inherit a compiler that another thread is halfway through.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )

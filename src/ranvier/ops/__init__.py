@@ -1,7 +1,6 @@
 """The tensor functions, which `ranvier` exports: the array API standard's, and some more."""
 
 from math import e, inf, nan, pi
-from typing import TYPE_CHECKING
 
 from ranvier.core.dtypes import (
     bfloat16,
@@ -20,7 +19,6 @@ from ranvier.core.dtypes import (
     uint64,
 )
 from ranvier.core.dtypes import bool_ as bool
-from ranvier.core.lazy import on_first_use
 from ranvier.core.operators import (
     abs,
     add,
@@ -48,6 +46,7 @@ from ranvier.core.operators import (
     where,
 )
 from ranvier.ops import random as random
+from ranvier.ops.convolution import conv, conv_transpose
 from ranvier.ops.creation import (
     arange,
     asarray,
@@ -103,6 +102,14 @@ from ranvier.ops.elementwise import (
     square,
     trunc,
 )
+from ranvier.ops.gathering import (
+    dynamic_slice,
+    dynamic_update_slice,
+    gather,
+    scatter,
+    take,
+    take_along_axis,
+)
 from ranvier.ops.manipulation import (
     broadcast_arrays,
     broadcast_to,
@@ -121,6 +128,7 @@ from ranvier.ops.manipulation import (
     unstack,
 )
 from ranvier.ops.padding import pad
+from ranvier.ops.products import einsum, matrix_transpose, tensordot, vecdot
 from ranvier.ops.reductions import (
     all,
     allclose,
@@ -139,6 +147,7 @@ from ranvier.ops.reductions import (
     prod,
     sum,
 )
+from ranvier.ops.sets import nonzero, unique_all, unique_counts, unique_inverse, unique_values
 from ranvier.ops.sorting import argsort, searchsorted, sort, top_k
 from ranvier.ops.statistics import cov, mean, median, std, var
 from ranvier.ops.transcendental import (
@@ -172,19 +181,6 @@ from ranvier.ops.transcendental import (
     tanh,
 )
 from ranvier.ops.windows import window_max, window_mean, window_min, window_sum
-
-if TYPE_CHECKING:
-    from ranvier.ops.convolution import conv, conv_transpose
-    from ranvier.ops.gathering import (
-        dynamic_slice,
-        dynamic_update_slice,
-        gather,
-        scatter,
-        take,
-        take_along_axis,
-    )
-    from ranvier.ops.products import einsum, matrix_transpose, tensordot, vecdot
-    from ranvier.ops.sets import nonzero, unique_all, unique_counts, unique_inverse, unique_values
 
 newaxis = None
 
@@ -373,20 +369,3 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
-
-_LAZY = {
-    "convolution": ("conv", "conv_transpose"),
-    "gathering": (
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "gather",
-        "scatter",
-        "take",
-        "take_along_axis",
-    ),
-    "products": ("einsum", "matrix_transpose", "tensordot", "vecdot"),
-    "sets": ("nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
-}
-
-if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
-    __getattr__, __dir__ = on_first_use(globals(), _LAZY)

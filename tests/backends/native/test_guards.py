@@ -215,6 +215,56 @@ print(os.wait()[1], f(x).item() == 300**3)
     assert run_python(code, RANVIER_THREADS="3")[:2] == (0, "0 True")
 
 
+def test_code_outlasts_the_del_method_that_calls_it():
+    code = """
+import gc
+from ranvier.backends.native import NativeBackend
+x = rv.full(1, 9.0)
+class Logger:
+    def __init__(self):
+        self.root = NativeBackend().compile(rv.make_graph(rv.sqrt)(x), "native")
+        self.cycle = self
+    def __del__(self):
+        print(self.root([x], None)[0].item())
+Logger()
+gc.collect()
+"""
+    assert run_python(code)[:2] == (0, "3.0")
+
+
+def test_a_process_can_end_while_a_daemon_thread_is_in_compiled_code():
+    code = """
+import threading, time
+spin = rv.jit(lambda x, stop: rv.while_loop(lambda x: x[0] < stop, rv.cos, x))
+spin(rv.ones(9), 0.0)
+threading.Thread(target=spin, args=(rv.ones(9), 2.0), daemon=True).start()
+del spin
+time.sleep(0.1)
+"""
+    assert run_python(code) == (0, "", "")
+
+
+def test_a_fork_waits_for_another_threads_first_compile(tmp_path):
+    code = """
+import os, threading, time, warnings
+from ranvier.backends.native import NativeBackend
+warnings.simplefilter("ignore")
+compiling, original = threading.Event(), NativeBackend.compile
+def slowly(*arguments):
+    compiling.set()
+    time.sleep(0.2)
+    return original(*arguments)
+NativeBackend.compile = slowly
+f, x = rv.jit(lambda x: rv.sum(x @ x)), np.ones((300, 300), np.float32)
+threading.Thread(target=f, args=(x,)).start()
+compiling.wait()
+if os.fork() == 0:
+    os._exit(f(x).item() != 300**3)
+print(os.wait()[1])
+"""
+    assert run_python(code, RANVIER_CACHE_DIR=str(tmp_path), RANVIER_THREADS="2") == (0, "0", "")
+
+
 def test_windows_gets_an_error_that_names_the_other_backends(monkeypatch):
     monkeypatch.setattr(native, "os", types.SimpleNamespace(name="nt"))
     with pytest.raises(rv.Error, match="Set RANVIER_BACKEND to numpy or xla"):

@@ -136,15 +136,14 @@ def test_code_cannot_be_written_and_goes_with_its_library():
 
 
 @pytest.mark.parametrize(
-    ("function", "number", "message"),
-    [("mprotect", errno.EACCES, "SELinux or systemd"), ("mmap", errno.ENOMEM, "no memory left")],
+    ("number", "message"), [(errno.EACCES, "SELinux or systemd"), (errno.ENOMEM, "no memory left")]
 )
-def test_a_system_that_refuses_code_gives_an_error(monkeypatch, function, number, message):
+def test_a_system_that_refuses_code_gives_an_error(monkeypatch, number, message):
     def refuse(*arguments):
         ctypes.set_errno(number)
         return -1
 
-    monkeypatch.setattr(library._process, function, refuse)
+    monkeypatch.setattr(library._process, "mprotect", refuse)
     with pytest.raises(rv.Error, match=message):
         Library(Entry(bytes(4), {"exports": {}, "imports": {}}))
 

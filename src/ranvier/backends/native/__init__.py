@@ -11,7 +11,7 @@ from ranvier.core.graph import Graph
 class NativeBackend(NumpyBackend):
     """Compiles graphs to machine code. Un-jitted operations run on NumPy, in the same memory.
 
-    LLVM is loaded by the first compile that the disk cache cannot serve.
+    LLVM is loaded only when the disk cache cannot stand in for it.
     """
 
     def compile(self, graph: Graph, device: str) -> Executable:

@@ -4,40 +4,36 @@ import ctypes
 import errno
 import mmap
 import os
+import struct
 import sys
-import weakref
 
 from ranvier.backends.native.disk import Entry
 from ranvier.core.errors import AllocationError, BackendError, Error
 
-_SPAN = ctypes.c_void_p, ctypes.c_size_t
-
 _process = ctypes.CDLL(None, use_errno=True)
-_process.mmap.argtypes = [*_SPAN, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-_process.mmap.restype = ctypes.c_ssize_t
-_process.mprotect.argtypes = [*_SPAN, ctypes.c_int]
-_process.munmap.argtypes = _SPAN
 
 
 class Library:
     """The code of `entry`, in memory that can run but not be written, until this is dropped."""
 
     def __init__(self, entry: Entry) -> None:
-        size, flags = len(entry.code), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        start = _process.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
-        if start == -1:
-            raise _refusal()
-        # At exit, daemon threads may still be running this code.
-        weakref.finalize(self, _process.munmap, start, size).atexit = False
-
-        ctypes.memmove(start, entry.code, size)
+        # A finalizer would free it too soon: the collector runs those before any `__del__` method,
+        # which may still call this code.
+        try:
+            self._memory = mmap.mmap(-1, len(entry.code), mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise _refusal(error.errno or 0) from None
+        self._memory.write(entry.code)
         for name, offset in entry.facts["imports"].items():
-            ctypes.c_void_p.from_address(start + offset).value = _imported(name)
+            struct.pack_into("P", self._memory, offset, _imported(name))
+
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        span = ctypes.c_void_p(start), ctypes.c_size_t(len(entry.code))
         # Linux brings an ARM's instruction cache up to date when a page first becomes executable.
-        if _process.mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC):
-            raise _refusal()
+        if _process.mprotect(*span, mmap.PROT_READ | mmap.PROT_EXEC):
+            raise _refusal(ctypes.get_errno())
         if sys.platform == "darwin":
-            _process.sys_icache_invalidate(ctypes.c_void_p(start), ctypes.c_size_t(size))
+            _process.sys_icache_invalidate(*span)
         self.addresses: dict[str, int] = {
             name: start + offset for name, offset in entry.facts["exports"].items()
         }
@@ -58,8 +54,8 @@ def _imported(name: str) -> int:
         ) from None
 
 
-def _refusal() -> Error:
-    if (number := ctypes.get_errno()) == errno.ENOMEM:
+def _refusal(number: int) -> Error:
+    if number == errno.ENOMEM:
         return AllocationError("There is no memory left for compiled code. Free some and retry.")
     return BackendError(
         f"The system does not let this process run code that it has made ({os.strerror(number)}). "

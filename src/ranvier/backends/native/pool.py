@@ -7,6 +7,7 @@ import threading
 from ranvier.backends.native import disk, layout
 from ranvier.backends.native.library import Library, function_address
 from ranvier.backends.native.target import Target
+from ranvier.core import compilation
 
 
 class Pool:
@@ -43,14 +44,13 @@ class Pool:
 
 
 _pools: dict[int, Pool] = {}
-_lock = threading.Lock()
 
 
 def pool_for(target: Target) -> Pool:
     """This process's pool, which starts when a program first has work to share."""
     if (pool := _pools.get(target.threads)) is not None:
         return pool
-    with _lock:
+    with compilation.lock:
         if target.threads not in _pools:
             _pools[target.threads] = Pool(target)
         return _pools[target.threads]
@@ -66,12 +66,5 @@ def _pool_code(target: Target) -> disk.Entry:
     return disk.cached(("thread pool", target), build)[0]
 
 
-def _forget_pools() -> None:
-    """A forked child has none of the workers, so it starts its own."""
-    _pools.clear()
-    _lock.release()
-
-
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_pools
-)
+# A forked child has none of the workers, so it starts its own.
+os.register_at_fork(after_in_child=_pools.clear)
