@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Generator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ranvier.core import dtypes, tracing
 from ranvier.core.arguments import finite, require_function, whole_number
@@ -15,7 +15,6 @@ from ranvier.core.dtypes import DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, TraceError, unknown_name
 from ranvier.core.profile import Profile
 from ranvier.nn import Model
-from ranvier.storage.errors import StrPath
 from ranvier.train.arguments import as_path, optional_count
 from ranvier.train.events import EVENTS, Callback, Handler, Listener, Rank, UserHandler
 from ranvier.train.feeds import Source
@@ -26,6 +25,9 @@ from ranvier.train.state import State
 from ranvier.train.supervised import Evaluation, Training
 from ranvier.train.task import CustomTask, InitFunction, StepFunction
 from ranvier.train.validation import Validation
+
+if TYPE_CHECKING:
+    from ranvier.storage.errors import StrPath
 
 
 class Loop:
