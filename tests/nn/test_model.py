@@ -98,6 +98,7 @@ MISUSES = [
     (lambda: nn.Input("x", (None, 4)).init(ROWS), r"\(None, 4\), but got \(5, 3\)"),
     (lambda: nn.Input("x", (4,)).init(ROWS), r"\(None, 4\), but got \(5, 3\)"),
     (lambda: mlp().predict(ROWS, ROWS), "Weights first"),
+    (lambda: mlp().predict(ROWS, mlp().init(ROWS)), "Weights first"),
     (lambda: mlp().predict(mlp().init(ROWS), ROWS, batch_size=0), "batch_size"),
     (lambda: (X >> nn.Lambda(rv.sum)).predict(X.init(ROWS), ROWS, 2), "cannot be joined"),
     (lambda: (X >> nn.Dense(1, name="a") >> nn.Bias(name="a")).layers, "Two layers are named 'a'"),

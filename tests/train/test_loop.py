@@ -57,6 +57,16 @@ BAD = {
         small_trainer().metric("accuracy", "loss"), BATCHES
     ),
     "needs 'y_true' and 'y_pred'": lambda: quietly(COUNTER.metric("accuracy"), [1]),
+    "'acc'. Did you mean 'accuracy'": lambda: small_trainer().metric("acc"),
+    "'mse'. Did you mean 'mean_squared_error'": lambda: small_trainer(loss="mse"),
+    "model ends in a Dense with no activation.*activation='softmax'": lambda: train.trainer(
+        nn.Input("x") >> (nn.Dense(4) >> nn.Dense(3)), "categorical_cross_entropy", optim.sgd(1)
+    ),
+    "output 'b' ends in a Dense.*activation='sigmoid'": lambda: train.trainer(
+        nn.outputs({name: nn.Input("x") >> nn.Dense(1) for name in "ab"}),
+        {"a": "huber", "b": "binary_cross_entropy"},
+        optim.sgd(1),
+    ),
     "Did you mean 'mean_squared_error'": lambda: small_trainer(loss="mean_square_error"),
     "needs a loss": lambda: small_trainer(loss=None),
     "Call it": lambda: small_trainer(optim.adam),

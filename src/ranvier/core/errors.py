@@ -74,8 +74,14 @@ def unknown_name(kind: str, name: object, choices: Iterable[str]) -> ArgumentErr
     """The error for a misspelt name, with the nearest right one."""
     import difflib  # Slow to import, and needed only on this path.
 
-    known = sorted(choices)
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
+    known, typed = sorted(choices), str(name).lower()
+    # Short forms, such as "acc" and "mse", are too unlike their names for difflib.
+    short = [
+        choice
+        for choice in known
+        if choice.startswith(typed) or typed == "".join(word[:1] for word in choice.split("_"))
+    ]
+    nearest = short if len(short) == 1 else difflib.get_close_matches(typed, known, 1, 0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return ArgumentError(f"Unknown {kind} {name!r}.{hint} The choices are: {', '.join(known)}.")
 

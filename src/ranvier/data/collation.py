@@ -44,8 +44,8 @@ def check_numeric(array: _Array, where: str) -> None:
         held = "text" if array.dtype.kind in "SUT" else f"values of dtype {array.dtype}"
         raise DTypeError(
             f"Batches need numbers, but {where} holds {held}{example}. Convert it to a numeric "
-            "array: np.unique(labels, return_inverse=True) numbers text labels, and sequences of "
-            "unequal length need padding."
+            "array: .astype('float32') converts numbers, np.unique(labels, return_inverse=True) "
+            "numbers text labels, and sequences of unequal length need padding."
         )
 
 

@@ -83,6 +83,7 @@ class Programs:
 
     def predict(self, weights: Weights, x: Any, batch_size: int | None) -> Any:
         """The output for any form of input: tensors if it holds a tensor, else NumPy arrays."""
+        check_type(weights)  # First, in case the two were swapped.
         inputs = by_name(self._plan, x)
         on_host = not any(isinstance(value, Tensor) for value in inputs.values())
         outputs = []

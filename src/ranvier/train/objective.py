@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ranvier import nn
 from ranvier.core import devices
 from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
@@ -67,6 +68,22 @@ def terms_of(model: Model, loss: Any, loss_weights: Mapping[str, float] | None) 
         Term(name, losses.get(loss[name]), finite("A loss weight", weights.get(name, 1), least=0))
         for name in sorted(loss)
     )
+
+
+def check_heads(model: Model, terms: tuple[Term, ...]) -> None:
+    """Refuse a cross-entropy of probabilities for an output that plainly has none."""
+    steps = model.plan.steps
+    sources = dict(zip(output_names(model), steps[-1].inputs, strict=False))
+    for output, loss, _ in terms:
+        layer = steps[-1 if output is None else sources.get(output, -1)].layer
+        head = losses.missing_head(loss)
+        if head and type(layer) is nn.Dense and layer.activation is None:
+            what, name = f"output {output!r}" if output else "model", losses.name_of(loss)
+            raise ArgumentError(
+                f"The {what} ends in a Dense with no activation, but {name} takes probabilities. "
+                f"Give that layer activation={head!r}, or use "
+                f"functools.partial(nn.losses.{name}, from_logits=True)."
+            )
 
 
 def split_batch(batch: Tree) -> tuple[Tree, Tree, Tree]:

@@ -15,7 +15,14 @@ from ranvier.nn.description import describe
 from ranvier.nn.execution import forward
 from ranvier.train import carry as carries
 from ranvier.train import loss_scaling
-from ranvier.train.objective import check_sample_weights, output_names, score, split_batch, terms_of
+from ranvier.train.objective import (
+    check_heads,
+    check_sample_weights,
+    output_names,
+    score,
+    split_batch,
+    terms_of,
+)
 from ranvier.train.tally import Watch
 from ranvier.train.task import Outputs, Task, figure_name
 
@@ -32,6 +39,7 @@ class Evaluation(Task):
             )
         self._model = model
         self._terms = terms_of(model, loss, loss_weights)
+        check_heads(model, self._terms)
 
     def start(self, batch: Tree, weights: Any) -> Tree:
         if weights is None:

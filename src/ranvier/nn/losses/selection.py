@@ -105,6 +105,12 @@ def logits_form(loss: str | Loss, head: Callable[..., Any] | None) -> Loss | Non
     return functools.partial(get(loss), from_logits=True)
 
 
+def missing_head(loss: str | Loss) -> str | None:
+    """The activation that raw scores need before `loss` can take them, if they need one."""
+    name = built_in_name(loss)
+    return name_of(_HEADS[name]) if name in _HEADS and not takes_logits(loss) else None
+
+
 def to_probabilities(loss: str | Loss | None, y_pred: Any) -> Any:
     """`y_pred` after sigmoid or softmax if `loss` takes logits, and otherwise as it is."""
     if loss is None or not takes_logits(loss):
