@@ -66,7 +66,7 @@ def cache_folder(*names: str) -> str:
 
 def cached_files(backend: str) -> dict[str, os.stat_result]:
     """The files of compiled code that `backend` keeps."""
-    import glob
+    import glob  # Most starts never list the cache.
 
     files, folder = {}, cache_folder(backend)
     for path in glob.iglob(os.path.join(glob.escape(folder), FILE_PATTERNS[backend])):

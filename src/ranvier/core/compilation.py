@@ -21,7 +21,7 @@ class CompileStats(NamedTuple):
 _counts = dict.fromkeys(CompileStats._fields, 0)
 _executables: BoundedCache[tuple[str, str, range | None], Executable] = BoundedCache(128)
 
-#: Held by whoever compiles or loads code.
+#: Held while an executable or a pool of workers is made, so that a fork waits for it.
 lock = threading.RLock()
 
 

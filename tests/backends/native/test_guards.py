@@ -308,3 +308,21 @@ product(a, b)
 threading.Thread(target=lambda: print(product(a, b)[0, 0].item())).start()
 """
     assert run_python(code, RANVIER_THREADS="2")[:2] == (0, "1279.0")
+
+
+def test_code_links_when_the_address_space_has_scattered_holes():
+    code = """
+import mmap
+from ranvier.backends.native import compiler, library, target
+chosen = target.current_target()
+code = compiler.compile_graph(rv.make_graph(rv.exp)(np.ones(99)), chosen)
+# Fill the holes that there are, and then leave only single pages, gigabytes apart.
+walls, holes = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(20_000)], []
+for _ in range(100):
+    holes.append(mmap.mmap(-1, mmap.PAGESIZE))
+    walls.append(mmap.mmap(-1, (3 << 30) + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE, prot=0))
+holes.clear()
+libraries = [library.Library(code) for _ in range(100)]
+print(len(libraries))
+"""
+    assert run_python(code)[:2] == (0, "100")

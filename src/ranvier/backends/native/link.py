@@ -1,9 +1,9 @@
 """Linking: from LLVM's ELF object to one block of code that runs at any page boundary.
 
 LLVM has linkers of its own, but they work in memory, so that every process would have to load
-LLVM. That takes longer than the whole training of a small model. Generated code has no variables
-and refers to its constants by their distance, which leaves little to do here. The formats are those
-of the System V ABI and of its supplements for x86-64 and AArch64.
+LLVM. That takes about as long as training a small model. Generated code has no variables and
+refers to its constants by their distance, which leaves little to do here. The formats are those of
+the System V ABI and of its supplements for x86-64 and AArch64.
 """
 
 import struct

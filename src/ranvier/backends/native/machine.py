@@ -1,4 +1,4 @@
-"""LLVM itself: from IR to machine code. A run whose code is all on disk never imports this."""
+"""LLVM itself: from IR to machine code. It is imported only for what the disk cache lacks."""
 
 import functools
 from typing import Any
