@@ -31,7 +31,7 @@ if [ ! -e "$folder/ready" ]; then
         --python-version "${version#python}" --constraint "$project/constraints.txt" \
         --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 \
         --platform manylinux2014_aarch64 \
-        numpy ml_dtypes llvmlite optree
+        numpy ml_dtypes llvmlite
     touch "$folder/ready"
 fi
 

@@ -168,7 +168,7 @@ def test_any_public_name_can_be_the_first_that_a_program_uses():
     """A deferred import must not depend on another one having come before it."""
     program = """
 import functools, os, sys
-import numpy, ml_dtypes, optree
+import numpy
 for name in sys.argv[1:]:
     if not os.fork():
         import ranvier

@@ -1,5 +1,8 @@
 import collections
+import copy
 import dataclasses
+import pickle
+import random
 
 import jax
 import pytest
@@ -31,6 +34,87 @@ def test_leaves_are_in_jaxs_order_and_go_back(tree):
     assert repr(rv.tree.unflatten(structure, leaves)) == repr(tree)
 
 
+def random_tree(chance, depth):
+    if not depth or chance.random() < 0.25:
+        return chance.choice([None, chance.random()])
+    children = [random_tree(chance, depth - 1) for _ in range(chance.randrange(4))]
+    named = dict(zip(chance.sample("abcd", 4), children, strict=False))
+    pair = Pair(*[*children, 0.5, None][:2])
+    ordered, defaulted = collections.OrderedDict(named), collections.defaultdict(list, named)
+    return chance.choice([children, tuple(children), pair, named, named, ordered, defaulted])
+
+
+def key_of(entry):
+    if isinstance(entry, jax.tree_util.GetAttrKey):
+        return Pair._fields.index(entry.name)
+    return entry.key if isinstance(entry, jax.tree_util.DictKey) else entry.idx
+
+
+def test_random_trees_agree_with_jax():
+    chance = random.Random(0)
+    trees = [random_tree(chance, chance.randrange(1, 5)) for _ in range(300)]
+    for tree in trees:
+        paths, leaves, structure = rv.tree.flatten_with_paths(tree)
+        theirs, _ = jax.tree.flatten_with_path(tree)
+        assert list(zip(paths, leaves, strict=True)) == [
+            (tuple(map(key_of, path)), leaf) for path, leaf in theirs
+        ]
+        for same in (structure, copy.deepcopy(structure), pickle.loads(pickle.dumps(structure))):
+            assert repr(rv.tree.unflatten(same, leaves)) == repr(tree)
+            assert same == structure
+            assert hash(same) == hash(structure)
+        deeper = jax.tree.map(lambda leaf: [leaf, leaf], tree)
+        assert rv.tree.map(lambda _, whole: whole, tree, deeper) == deeper
+    ours, jaxs = [rv.tree.flatten(t)[1] for t in trees], list(map(jax.tree.structure, trees))
+    assert list(map(ours.index, ours)) == list(map(jaxs.index, jaxs))
+
+
+def test_the_order_of_a_dict_is_kept_but_is_no_part_of_its_structure():
+    first, second = {"b": 1, "a": 2}, {"a": 3, "b": 4}
+    assert rv.tree.flatten(first)[1] == rv.tree.flatten(second)[1]
+    for other in (second, collections.OrderedDict(second)):
+        assert list(rv.tree.map(max, first, other).items()) == [("b", 4), ("a", 3)]
+
+
+def test_keys_need_no_common_order():
+    assert rv.tree.leaves({"b": 3, 2: 1, "a": 2, 1: 0}) == [0, 1, 2, 3]
+    assert rv.tree.leaves({2j: 0, 1j: 1}) == [0, 1]
+
+
+def test_a_structure_prints_as_its_tree():
+    tree = [(1,), None, {"a": Pair(1, ())}, collections.OrderedDict(b=1), Layer(1.0, "x")]
+    assert str(rv.tree.flatten(tree)[1]) == (
+        "[(*,), None, {'a': Pair(left=*, right=())}, OrderedDict({'b': *}), "
+        "Layer(kernel=*, name='x')]"
+    )
+
+
+@pytest.mark.parametrize(
+    ("one", "another"),
+    [
+        ([1], (1,)),
+        ([1], [1, 2]),
+        ([1], 1),
+        (None, 1),
+        (Pair(1, 2), (1, 2)),
+        ({"a": 1}, {"b": 1}),
+        ({"a": 1}, {"a": 1, "b": 1}),
+        ({"a": 1}, collections.defaultdict(int, b=1)),
+        (Layer(1.0, "a"), Layer(1.0, "b")),
+    ],
+)
+def test_map_says_where_two_trees_differ(one, another):
+    with pytest.raises(rv.Error, match=r"At x/1, one tree has .* must have one structure"):
+        rv.tree.map(max, {"x": [0, one]}, {"x": [0, another]})
+
+
+def test_a_tree_cannot_hold_itself():
+    ring = []
+    ring.append({"again": ring})
+    with pytest.raises(rv.Error, match="list holds itself"):
+        rv.tree.leaves(ring)
+
+
 def test_dataclasses_are_rebuilt_without_their_checks():
     slopes = rv.jit(rv.grad(lambda layer: -layer.kernel * len(layer.name)))
     results = [slopes(Layer(1.0, name)) for name in ("a", "bc")]
@@ -51,6 +135,7 @@ def test_map_takes_the_first_trees_structure():
         (lambda: rv.tree.leaves(Layer(1.0, ["mutable"])), "must be hashable"),
         (lambda: rv.tree.register_dataclass(Pair), "not a dataclass"),
         (lambda: rv.tree.register_dataclass(Layer, static=["nme"]), "no field 'nme'"),
+        (lambda: rv.tree.register_dataclass(Layer), "registered already"),
     ],
 )
 def test_mistakes(mistake, words):

@@ -1,6 +1,7 @@
 """Trees: tuples, lists, dicts and registered dataclasses, nested around leaves.
 
-`None` is a node with no leaves, and dicts are walked in the order of their sorted keys.
+Named tuples, `OrderedDict` and `defaultdict` count too, and `None` is a node with no leaves. A dict
+is walked in the order of its sorted keys, and an `OrderedDict` in its own.
 """
 
 import builtins
@@ -8,18 +9,12 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
-import optree
-
-from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.errors import ArgumentError, DTypeError
+from ranvier.core.structure import IsLeaf, Path, Structure, add_dataclass, take_apart
 
 __all__ = ["flatten", "flatten_with_paths", "leaves", "map", "register_dataclass", "unflatten"]
 
 Tree: TypeAlias = Any
-Structure: TypeAlias = optree.PyTreeSpec
-Path: TypeAlias = tuple[Any, ...]
-IsLeaf: TypeAlias = Callable[[Any], bool] | None
-
-NAMESPACE = "ranvier"
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -31,12 +26,7 @@ def flatten(tree: Tree, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
     >>> values
     [0, 1, 2]
     """
-    return optree.tree_flatten(tree, is_leaf, namespace=NAMESPACE)
-
-
-def path_text(path: Path) -> str:
-    """A leaf's path as messages show it."""
-    return "/".join(builtins.map(str, path)) or "the root"
+    return take_apart(tree, is_leaf)
 
 
 def flatten_with_paths(
@@ -47,7 +37,8 @@ def flatten_with_paths(
     >>> rv.tree.flatten_with_paths({"a": [5, 6]})[0]
     [('a', 0), ('a', 1)]
     """
-    return optree.tree_flatten_with_path(tree, is_leaf, namespace=NAMESPACE)
+    values, structure = take_apart(tree, is_leaf)
+    return structure.paths(), values, structure
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Tree:
@@ -56,10 +47,7 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Tree:
     >>> rv.tree.unflatten(rv.tree.flatten((0, [0]))[1], "ab")
     ('a', ['b'])
     """
-    values = list(leaves)
-    if len(values) != structure.num_leaves:
-        raise ShapeError(f"{structure} has {structure.num_leaves} leaves, but got {len(values)}.")
-    return structure.unflatten(values)
+    return structure.unflatten(leaves)
 
 
 def leaves(tree: Tree, is_leaf: IsLeaf = None) -> list[Any]:
@@ -68,7 +56,7 @@ def leaves(tree: Tree, is_leaf: IsLeaf = None) -> list[Any]:
     >>> rv.tree.leaves([1, None, {"a": 2}])
     [1, 2]
     """
-    return flatten(tree, is_leaf)[0]
+    return take_apart(tree, is_leaf)[0]
 
 
 def map(fn: Callable[..., Any], tree: Tree, *rest: Tree, is_leaf: IsLeaf = None) -> Tree:
@@ -77,11 +65,8 @@ def map(fn: Callable[..., Any], tree: Tree, *rest: Tree, is_leaf: IsLeaf = None)
     >>> rv.tree.map(lambda a, b: a + b, {"x": 1}, {"x": 2})
     {'x': 3}
     """
-    values, structure = flatten(tree, is_leaf)
-    try:
-        others = [structure.flatten_up_to(other) for other in rest]
-    except ValueError as error:
-        raise ShapeError(f"tree.map needs trees of one structure: {error}") from None
+    values, structure = take_apart(tree, is_leaf)
+    others = [structure.flatten_up_to(other) for other in rest]
     return structure.unflatten(builtins.map(fn, values, *others))
 
 
@@ -106,25 +91,5 @@ def register_dataclass(cls: _Class, *, static: Iterable[str] = ()) -> _Class:
     fixed = tuple(static)
     if unknown := set(fixed) - set(names):
         raise ArgumentError(f"{cls.__name__} has no field {min(unknown)!r}; it has {names}.")
-    children = tuple(name for name in names if name not in fixed)
-
-    def take_apart(node: Any) -> tuple[Any, Any, Any]:
-        settings = tuple([getattr(node, name) for name in fixed])
-        try:
-            hash(settings)  # One that can change in place would leave compiled code stale.
-        except TypeError as error:
-            raise DTypeError(
-                f"The static fields {fixed} of {cls.__name__} must be hashable, but: {error}. "
-                "Use tuples in place of lists."
-            ) from None
-        return [getattr(node, name) for name in children], settings, children
-
-    def put_together(settings: Any, values: Any) -> Any:
-        node = object.__new__(cls)
-        for name, value in zip(fixed + children, (*settings, *values), strict=True):
-            object.__setattr__(node, name, value)
-        return node
-
-    node_type: Any = cls  # optree's annotations ask for a collection, which it does not need.
-    optree.register_pytree_node(node_type, take_apart, put_together, namespace=NAMESPACE)
+    add_dataclass(cls, tuple(name for name in names if name not in fixed), fixed)
     return cls

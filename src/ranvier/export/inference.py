@@ -10,6 +10,7 @@ from ranvier.core import tree
 from ranvier.core.errors import Error, ShapeError, UnsupportedError, unknown_name
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
+from ranvier.core.structure import Path
 from ranvier.export import extremes, program
 from ranvier.export.program import FIXED_BATCH_ADVICE, Program, cannot_export
 from ranvier.nn import Model, Weights
@@ -88,11 +89,11 @@ def _batched_inputs(specs: dict[str, Spec], batched: Iterable[str] | None) -> li
     return names
 
 
-def _joined(path: tree.Path) -> str:
+def _joined(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-def _output_name(path: tree.Path) -> str:
+def _output_name(path: Path) -> str:
     return (
         _joined(path)
         if path and isinstance(path[0], str) and path[0]

@@ -13,6 +13,7 @@ from ranvier.core.cache import BoundedCache
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.spec import Spec
+from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
 from ranvier.nn.execution import Survey, check_type, forward, survey
@@ -33,12 +34,12 @@ def programs_for(plan: Plan, cache_key: Hashable | None) -> Programs:
 class _Inference(NamedTuple):
     """A jitted function of the input and the leaves of weights with this structure and dtype."""
 
-    structure: tree.Structure
+    structure: Structure
     dtype: DType
     call: Callable[..., Any]
 
 
-def _inference(plan: Plan, structure: tree.Structure, dtype: DType) -> _Inference:
+def _inference(plan: Plan, structure: Structure, dtype: DType) -> _Inference:
     def predict(x: Any, *leaves: Any) -> Any:
         params, buffers = tree.unflatten(structure, leaves)
         return forward(plan, Weights(params, buffers, (), dtype), x).output

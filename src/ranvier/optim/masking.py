@@ -8,8 +8,9 @@ import numpy as np
 
 from ranvier.core import tree
 from ranvier.core.errors import DTypeError, ShapeError
+from ranvier.core.structure import Path, path_text
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Path, Tree
+from ranvier.core.tree import Tree
 from ranvier.optim.settings import TUNABLE, factory
 from ranvier.optim.transform import Context, Transform, as_transform
 
@@ -50,7 +51,7 @@ def _choices(mask: Tree) -> _Choices:
     for path, flag in zip(paths, flags, strict=True):
         if not isinstance(flag, bool | np.bool_):
             raise DTypeError(
-                f"A mask holds True or False for each parameter, but at {tree.path_text(path)} "
+                f"A mask holds True or False for each parameter, but at {path_text(path)} "
                 f"it has a {type(flag).__name__}. It may depend on names and shapes, not on values."
             )
     return tuple(zip(paths, map(bool, flags), strict=True))
@@ -61,7 +62,7 @@ def _choice_for(path: Path, choices: Mapping[Any, bool]) -> bool:
         if path[:length] in choices:
             return choices[path[:length]]
     raise ShapeError(
-        f"The mask says nothing of the parameter {tree.path_text(path)}. Give True or False for "
+        f"The mask says nothing of the parameter {path_text(path)}. Give True or False for "
         "it, or for a group that holds it."
     )
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.structure import path_text
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim.settings import Number, Settings, number, run_time
@@ -199,7 +200,7 @@ def map_leaves(fn: Callable[..., Any], first: Tree, *rest: Tree) -> Tree:
     for other in rest:
         other_paths, other_leaves, _ = tree.flatten_with_paths(other)
         if other_paths != paths:
-            stray = sorted(map(tree.path_text, set(paths) ^ set(other_paths)))
+            stray = sorted(map(path_text, set(paths) ^ set(other_paths)))
             raise ShapeError(
                 "Gradients, parameters and the optimizer's state must have one structure, but "
                 f"only some of them have: {', '.join(stray)}. Call init with these parameters."
@@ -208,7 +209,7 @@ def map_leaves(fn: Callable[..., Any], first: Tree, *rest: Tree) -> Tree:
             if leaf.shape != match.shape:
                 raise ShapeError(
                     "Gradients, parameters and the optimizer's state must have equal shapes, but "
-                    f"{tree.path_text(path)} has both {leaf.shape} and {match.shape}."
+                    f"{path_text(path)} has both {leaf.shape} and {match.shape}."
                 )
     return tree.unflatten(structure, map(fn, leaves, *map(tree.leaves, rest)))
 
@@ -243,7 +244,7 @@ def _wide(values: Tree) -> Tree:
     for path, tensor in zip(paths, tensors, strict=True):
         if not dtypes.is_floating(tensor.dtype):
             raise DTypeError(
-                f"Optimizers work on real floating tensors, but {tree.path_text(path)} is "
+                f"Optimizers work on real floating tensors, but {path_text(path)} is "
                 f"{tensor.dtype}. Convert it, or leave it out."
             )
     wide = (ops.astype(x, dtypes.promote(x.dtype, dtypes.float32)) for x in tensors)

@@ -5,21 +5,17 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
-import optree
-
-from ranvier.core import tree
+from ranvier.core.structure import DATACLASSES
 
 # Loaded lazily, so their classes may not exist yet. No other name in a file causes an import.
 _OWN_PACKAGES = ("ranvier.nn", "ranvier.optim", "ranvier.train")
-
-_lookup: Any = optree.register_pytree_node.get  # Its stubs lack the form that lists every class.
 
 
 def field_names(cls: type) -> tuple[str, ...] | None:
     """The fields of a named tuple or registered dataclass, and None for any other class."""
     if issubclass(cls, tuple):
         return getattr(cls, "_fields", None)
-    if dataclasses.is_dataclass(cls) and _lookup(cls, namespace=tree.NAMESPACE):
+    if cls in DATACLASSES and dataclasses.is_dataclass(cls):
         return tuple(field.name for field in dataclasses.fields(cls))
     return None
 
@@ -41,7 +37,7 @@ def find(module: str, name: str, fields: Iterable[str], preferred: Iterable[type
     if module in _OWN_PACKAGES:
         importlib.import_module(module)
     wanted = set(fields)
-    for candidates in (preferred, (*_subclasses(tuple), *_registered())):
+    for candidates in (preferred, (*_subclasses(tuple), *DATACLASSES)):
         named = [cls for cls in candidates if cls.__name__ == name]
         fitting = [c for c in named if (own := field_names(c)) is not None and set(own) == wanted]
         if fitting:
@@ -57,10 +53,6 @@ def rebuild(cls: type, fields: dict[str, Any]) -> Any:
     for name, value in fields.items():
         object.__setattr__(instance, name, value)
     return instance
-
-
-def _registered() -> list[type]:
-    return list(_lookup(namespace=tree.NAMESPACE))
 
 
 def _subclasses(cls: type) -> list[type]:

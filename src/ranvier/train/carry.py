@@ -9,8 +9,9 @@ from ranvier.core.backend import Tensors
 from ranvier.core.conversion import scalar_type, to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.spec import Spec
+from ranvier.core.structure import Structure, path_text
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Structure, Tree, path_text
+from ranvier.core.tree import Tree
 from ranvier.nn import Weights
 
 Flat: TypeAlias = tuple[list[Tensor], Structure]

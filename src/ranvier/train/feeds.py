@@ -13,8 +13,9 @@ from ranvier import data
 from ranvier.core import dtypes, tree
 from ranvier.core.conversion import host_array
 from ranvier.core.spec import Spec
+from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Structure, Tree
+from ranvier.core.tree import Tree
 from ranvier.data import frames
 from ranvier.train.placement import Placement
 

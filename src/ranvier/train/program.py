@@ -20,8 +20,8 @@ from ranvier.core.backend import Executable
 from ranvier.core.cache import BoundedCache
 from ranvier.core.conversion import to_tensor
 from ranvier.core.spec import Spec
+from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Structure
 from ranvier.nn.description import describe
 from ranvier.ops.random.keys import KEY
 from ranvier.train import carry as carries

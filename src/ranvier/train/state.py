@@ -13,7 +13,8 @@ from ranvier import optim
 from ranvier.core.arguments import finite
 from ranvier.core.backend import Tensors
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
-from ranvier.core.tree import Structure, Tree
+from ranvier.core.structure import Structure
+from ranvier.core.tree import Tree
 from ranvier.train import carry as carries
 from ranvier.train.events import EPOCH_ENDS, EVENTS
 from ranvier.train.tally import NOTHING_YET, Running

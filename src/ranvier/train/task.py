@@ -10,6 +10,7 @@ from ranvier import nn, ops, transforms
 from ranvier.core import tree
 from ranvier.core.arguments import require_function, whole_number
 from ranvier.core.errors import DTypeError
+from ranvier.core.structure import path_text
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.train import carry as carries
@@ -110,7 +111,7 @@ class CustomTask(Task):
         carry = transforms.eval_shape(self._init, batch, ops.random.key(self.seed))
         paths, specs, _ = tree.flatten_with_paths(carry)
         return {
-            tree.path_text(path): f"{spec.dtype.name} {spec.shape}"
+            path_text(path): f"{spec.dtype.name} {spec.shape}"
             for path, spec in zip(paths, specs, strict=True)
         }
 

@@ -11,8 +11,9 @@ from ranvier.core.graph import Graph
 from ranvier.core.primitive import Tangents
 from ranvier.core.primitives import control
 from ranvier.core.spec import Spec
+from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Structure, Tree
+from ranvier.core.tree import Tree
 from ranvier.transforms import batching, flat, forward, graphs, staging
 from ranvier.transforms.graphs import Mask, Passes
 from ranvier.transforms.reverse import Sweeps
@@ -42,7 +43,7 @@ def as_flag(value: object, name: str) -> Tensor:
     """`value` as a boolean scalar, which is true for any number but zero."""
     leaves, structure = staging.flatten(value, name, staging.to_operand)
     if not structure.is_leaf() or leaves[0].shape:
-        found = leaves[0].spec if structure.is_leaf() else staging.outline(structure)
+        found = leaves[0].spec if structure.is_leaf() else structure
         raise ShapeError(
             f"{name} must be a scalar, not {found}. Reduce it with rv.any or rv.all, or choose "
             "element by element with rv.where."

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from ranvier.core import dtypes, tree
 from ranvier.core.conversion import scalar_type, to_tensor
 from ranvier.core.spec import Spec
+from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Structure, Tree
+from ranvier.core.tree import Tree
 from ranvier.transforms import staging
 from ranvier.transforms.staging import Staged, specs_of
 

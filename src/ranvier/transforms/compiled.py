@@ -16,8 +16,9 @@ from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.core.graph import Graph
 from ranvier.core.profile import Profile
 from ranvier.core.spec import Spec
+from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Structure, Tree
+from ranvier.core.tree import Tree
 from ranvier.transforms import retraces, staging
 from ranvier.transforms.retraces import Signature
 from ranvier.transforms.staging import Function, LeafType, Staged

@@ -142,7 +142,7 @@ class _Call:
                 return [slope for slope, part in pairs for _ in tree.leaves(part)]
         raise ShapeError(
             "The bwd of a custom_vjp must return a tuple with a cotangent for each argument, "
-            f"{staging.outline(self._structure)}, not {staging.outline(prefix)}."
+            f"{self._structure}, not {prefix}."
         )
 
 
@@ -157,7 +157,7 @@ def _trace_rules(
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ShapeError(
                 "The fwd of a custom_vjp must return a pair (result, residuals), not "
-                f"{staging.outline(tree.flatten(pair)[1])}."
+                f"{tree.flatten(pair)[1]}."
             )
         results = staging.flatten_like(pair[0], "fwd's result", body.structure, specs, "result")
 

@@ -9,8 +9,9 @@ from ranvier.core import dtypes, primitives, tracing, tree
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.primitive import Tangents
 from ranvier.core.spec import Spec
+from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Structure, Tree
+from ranvier.core.tree import Tree
 from ranvier.transforms import forward, graphs, reverse, staging
 from ranvier.transforms.peeking import DifferentiatedTrace
 from ranvier.transforms.staging import Function, Staged, specs_of
@@ -180,10 +181,9 @@ def require_inexact(primals: Sequence[Tensor], structure: Structure) -> None:
 def _stage(fn: Function, structure: Structure, primals: list[Tensor], has_aux: bool) -> Staged:
     staged = staging.stage(fn, structure, specs_of(primals), primals, record=DifferentiatedTrace())
     returned = staged.structure
-    if has_aux and (returned.type not in (tuple, list) or returned.num_children != 2):
+    if has_aux and not returned.is_pair():
         raise ShapeError(
-            "With has_aux=True the function must return a pair (result, aux), "
-            f"not {staging.outline(returned)}."
+            f"With has_aux=True the function must return a pair (result, aux), not {returned}."
         )
     return staged
 
@@ -196,7 +196,7 @@ def _main(staged: Staged, has_aux: bool) -> Structure:
 def _require_real_scalar(structure: Structure, specs: Sequence[Spec]) -> None:
     if not structure.is_leaf():
         raise DTypeError(
-            f"grad needs a function that returns one number, not {staging.outline(structure)}. "
+            f"grad needs a function that returns one number, not {structure}. "
             "To return more, give (number, aux) and pass has_aux=True."
         )
     if specs[0].shape or not dtypes.is_floating(specs[0].dtype):

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterator
 from typing import Any, TypeAlias
 
-from ranvier.core.tree import Structure
-from ranvier.transforms.staging import LeafType, argument_name, outline
+from ranvier.core.structure import Structure
+from ranvier.transforms.staging import LeafType, argument_name
 
 # All that a trace depends on: the structure of `(args, kwargs)`, the types of its leaves, each
 # static argument's place and snapshot, and whether operations note the user's line.
@@ -29,7 +29,7 @@ def log(name: str, before: Signature, now: Signature) -> None:
 
 def _differences(before: Signature, now: Signature) -> Iterator[str]:
     if before[0] != now[0]:
-        yield f"(args, kwargs) was {outline(before[0])} and is now {outline(now[0])}"
+        yield f"(args, kwargs) was {before[0]} and is now {now[0]}"
     else:
         for index, (old, new) in enumerate(zip(before[1], now[1], strict=True)):
             if old is not new:

@@ -8,8 +8,9 @@ from ranvier.core import tracing
 from ranvier.core.errors import ShapeError
 from ranvier.core.primitive import Tangents
 from ranvier.core.primitives import control
+from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Structure, Tree, flatten
+from ranvier.core.tree import Tree, flatten
 from ranvier.transforms import batching, carries, flat, forward, graphs, staging
 from ranvier.transforms.flat import Tensors
 from ranvier.transforms.graphs import Mask
@@ -40,7 +41,7 @@ def scan(
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ShapeError(
                 "The body of scan must return a pair (carry, y), not "
-                f"{staging.outline(flatten(result)[1])}. Return None for y if there is none."
+                f"{flatten(result)[1]}. Return None for y if there is none."
             )
         return result[0], result[1]
 

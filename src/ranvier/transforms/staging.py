@@ -10,8 +10,9 @@ from ranvier.core.conversion import scalar_type, to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
+from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Structure, Tree
+from ranvier.core.tree import Tree
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -132,7 +133,7 @@ def require_structure(name: str, found: Structure, model: str, expected: Structu
     """Raise unless the trees called `name` and `model` have one structure."""
     if found != expected:
         raise ShapeError(
-            f"{name} has the structure {outline(found)}, but {model} has {outline(expected)}. "
+            f"{name} has the structure {found}, but {model} has {expected}. "
             "Give them the same tuples, lists and keys."
         )
 
@@ -193,11 +194,6 @@ def argument_name(structure: Structure, index: int) -> str:
     """How to reach a leaf of the tree `(args, kwargs)`."""
     group, *keys = structure.paths()[index]
     return ("args", "kwargs")[group] + "".join([f"[{key!r}]" for key in keys])
-
-
-def outline(structure: Structure) -> str:
-    """A tree's structure with a star for each leaf, such as `(*, {'a': *})`."""
-    return repr(structure).removeprefix("PyTreeSpec(")[:-1].partition(", namespace=")[0]
 
 
 def require_callable(transform: str, fn: object) -> None:

@@ -9,8 +9,9 @@ from ranvier.core import tree
 from ranvier.core.conversion import to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.spec import Shape
+from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
-from ranvier.core.tree import Structure, Tree
+from ranvier.core.tree import Tree
 from ranvier.transforms import batching, flat, staging
 from ranvier.transforms.staging import Function, leaf_name
 
@@ -76,7 +77,7 @@ def _axis_per_leaf(axes: Tree, structure: Structure, name: str, model: str) -> l
         parts = prefix.flatten_up_to(structure.unflatten(range(structure.num_leaves)))
     except ValueError:
         raise ShapeError(
-            f"{name}={axes!r} does not match {model}, {staging.outline(structure)}. "
+            f"{name}={axes!r} does not match {model}, {structure}. "
             "Give one axis for all of it, or an entry for each of its parts."
         ) from None
     try:
