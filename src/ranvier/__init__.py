@@ -11,12 +11,12 @@ from ranvier.core.graph import Graph
 from ranvier.core.lazy import on_first_use
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.ops import *
-from ranvier.transforms import *
 
 if TYPE_CHECKING:
     from ranvier import bench, data, debug, export, fft, linalg, nn, optim, random, train, tree
+    from ranvier.ops import *
     from ranvier.storage import load, save
+    from ranvier.transforms import *
 
 __version__ = "0.1.0"
 __array_api_version__ = "2024.12"
@@ -71,7 +71,9 @@ def _advice(name: str) -> str:
 _LAZY = {
     **{name: [name] for name in ("bench", "data", "export", "nn", "optim", "train")},
     **{name: [name] for name in ("debug", "fft", "linalg", "random", "tree")},
+    "ops": ops.__all__,
     "storage": ["load", "save"],
+    "transforms": transforms.__all__,
 }
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.

@@ -35,7 +35,7 @@ def find_mismatch(primitive: str, got: Sequence[Array], expected: Sequence[Array
 
 
 def _close(primitive: str, actual: Array, wanted: Array) -> Array:
-    roundings = 2 if wanted.dtype in dtypes.HALVES else 64
+    roundings = 2 if dtypes.is_half(wanted.dtype) else 64
     tolerance = roundings * float(ml_dtypes.finfo(wanted.dtype).eps)  # type: ignore[no-untyped-call]
     actual, wanted = actual.astype(np.complex128), wanted.astype(np.complex128)
     typical = np.abs(wanted[np.isfinite(wanted)]).sum() / wanted.size

@@ -45,7 +45,7 @@ def to_tensor(value: object, dtype: DType | None = None) -> Tensor:
                 _checked_tracer(tracing.Tracer(value.trace, value.variable), dtype), dtype
             )
         return primitives.filled(checked_scalar(value, dtype), Spec((), dtype))
-    if isinstance(value, np.generic) and value.dtype in dtypes.KINDS:
+    if isinstance(value, np.generic) and dtypes.is_supported(value.dtype):
         value = primitives.filled(value.item(), Spec((), value.dtype))
     if isinstance(value, Tensor):
         tensor = value
@@ -125,7 +125,7 @@ def host_array(value: object, dtype: DType | None = None) -> NDArray[Any]:
         ) from None
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if array.dtype not in dtypes.KINDS:
+    if not dtypes.is_supported(array.dtype):
         raise DTypeError(
             f"Cannot make a tensor from this {type(value).__name__}, whose elements NumPy reads "
             f"as {array.dtype}. Tensors hold only booleans and numbers of up to 64 bits: convert "

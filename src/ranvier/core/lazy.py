@@ -12,8 +12,9 @@ def on_first_use(
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """The `__getattr__` and `__dir__` of the package whose globals are `namespace`.
 
-    `modules` has the deferred names that each submodule holds. Its own name stands for the
-    submodule itself. `advice` gives words to add to the error for an unknown name.
+    `modules` has the deferred names that each submodule, or module named in full, holds. A
+    submodule's own name stands for itself. `advice` gives words to add to the error for an
+    unknown name.
     """
     package = namespace["__name__"]
     sources = {name: module for module, names in modules.items() for name in names}
@@ -22,9 +23,9 @@ def on_first_use(
         if name not in sources:
             hint = advice(name) if advice else ""
             raise AttributeError(f"module {package!r} has no attribute {name!r}{hint}")
-        module = importlib.import_module(f"{package}.{sources[name]}")
-        is_module = sources[name] == name
-        return namespace.setdefault(name, module if is_module else getattr(module, name))
+        source = sources[name]
+        module = importlib.import_module(source if "." in source else f"{package}.{source}")
+        return namespace.setdefault(name, module if source == name else getattr(module, name))
 
     def names() -> list[str]:
         return sorted({*namespace["__all__"], *[n for n in namespace if n.startswith("__")]})

@@ -34,7 +34,7 @@ def to_inexact(value: object) -> Tensor:
 
 def widened(x: Tensor) -> Tensor:
     """A half type as float32, so that a formula of several steps rounds to it only at the end."""
-    return primitives.cast(x, dtypes.float32) if x.dtype in dtypes.HALVES else x
+    return primitives.cast(x, dtypes.float32) if dtypes.is_half(x.dtype) else x
 
 
 def to_full_precision(value: object) -> Tensor:

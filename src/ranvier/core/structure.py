@@ -254,7 +254,7 @@ def _contents(item: Any, kind: type, settings: Any) -> Any:
     if type(item) is not kind:
         return None
     if kind not in DATACLASSES:
-        return () if item is None else tuple(item)
+        return tuple(item) if isinstance(item, tuple) else ()
     if _static_fields(item) != settings:
         return None
     return {name: getattr(item, name) for name in DATACLASSES[kind][0]}

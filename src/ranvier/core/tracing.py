@@ -95,13 +95,21 @@ class Trace:
         specs: Sequence[Spec],
     ) -> list[Tensor]:
         """Add an equation, and give tracers for its outputs."""
-        origin = state.origin
-        if state.records_lines and not origin.line:
-            origin = origin._replace(line=user_line())
         inputs = tuple([self.var_of(operand) for operand in operands])
         outputs = tuple([Var(spec) for spec in specs])
-        self.equations.append(Equation(primitive, inputs, outputs, params, origin))
+        self.equations.append(Equation(primitive, inputs, outputs, params, _origin()))
         return [Tracer(self, var) for var in outputs]
+
+    def splice(self, graph: Graph, given: Mapping[Var, Tensor]) -> list[Tensor]:
+        """Add a copy of `graph`'s equations, which read `given`, and give its outputs."""
+        outer = _origin()
+        copies: dict[Var, Var] = {}
+        for primitive, inputs, outputs, params, (scope, line) in graph.equations:
+            operands = tuple([copies.get(var) or self.var_of(given[var]) for var in inputs])
+            results = tuple([copies.setdefault(var, Var(var.spec)) for var in outputs])
+            origin = Origin(scope or outer.scope, line or outer.line)
+            self.equations.append(Equation(primitive, operands, results, params, origin))
+        return [given[var] if var in given else Tracer(self, copies[var]) for var in graph.outputs]
 
     def peek(self, var: Var, use: str) -> Tensor:
         """Compute `var` now, which is possible if the trace was given its inputs' values."""
@@ -153,6 +161,8 @@ def trace(
 def evaluate(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
     """Apply `graph`'s primitives one by one: to the current trace if there is one, else at once."""
     values = dict(zip(graph.inputs, (*graph.constants, *arguments), strict=True))
+    if state.trace is not None and all(var.spec is x.spec for var, x in values.items()):
+        return state.trace.splice(graph, values)  # Every type in it has been checked before.
     for equation, dying in zip(graph.equations, passes.last_uses(graph), strict=True):
         with replaying(equation):
             results = equation.primitive.bind([values[v] for v in equation.inputs], equation.params)
@@ -182,6 +192,12 @@ def user_line() -> str:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def _origin() -> Origin:
+    """That of an operation traced now."""
+    origin = state.origin
+    return origin._replace(line=user_line()) if state.records_lines and not origin.line else origin
 
 
 @contextlib.contextmanager

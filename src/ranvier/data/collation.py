@@ -39,7 +39,9 @@ def collate(examples: Sequence[Any], indices: Sequence[int], where: str) -> Any:
 
 def check_numeric(array: _Array, where: str) -> None:
     """Refuse an array that could not become a tensor."""
-    if array.dtype not in dtypes.KINDS and array.dtype.newbyteorder("=") not in dtypes.KINDS:
+    if not dtypes.is_supported(array.dtype) and not dtypes.is_supported(
+        array.dtype.newbyteorder("=")
+    ):
         example = f", such as {str(array.flat[0])[:60]!r}" if array.size else ""
         held = "text" if array.dtype.kind in "SUT" else f"values of dtype {array.dtype}"
         raise DTypeError(

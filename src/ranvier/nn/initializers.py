@@ -9,14 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from ranvier import ops
+from ranvier import ops, transforms
 from ranvier.core import dtypes
 from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.core.frozen import Frozen
 from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
-from ranvier.transforms import scan
 
 __all__ = [
     "Initializer",
@@ -162,7 +161,7 @@ def _orthonormal_columns(key: Tensor, rows: int, columns: int, dtype: Any) -> Te
         column = mirror[:, None]
         return matrix - column * _sum_rows(column * matrix), None
 
-    product: Tensor = scan(reflect, diagonal * -signs, ops.flip(mirrors.T, axis=0))[0]
+    product: Tensor = transforms.scan(reflect, diagonal * -signs, ops.flip(mirrors.T, axis=0))[0]
     return product
 
 

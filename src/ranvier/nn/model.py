@@ -177,7 +177,7 @@ class Model:
         the loss dynamically.
         """
         resolved = None if dtype is None else dtypes.as_dtype(dtype)
-        if resolved is not None and resolved not in dtypes.HALVES:
+        if resolved is not None and not dtypes.is_half(resolved):
             raise ArgumentError(f"Mixed precision computes in bfloat16 or float16, not {resolved}.")
         return from_plan(self.plan._replace(compute_dtype=resolved))
 

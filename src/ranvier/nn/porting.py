@@ -214,7 +214,7 @@ def _to_array(value: Any) -> NDArray[Any]:
         value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
     array = np.asarray(value)
     # An LSTM's two biases are added, which must not round them.
-    return array.astype(np.float32) if array.dtype in dtypes.HALVES else array
+    return array.astype(np.float32) if dtypes.is_half(array.dtype) else array
 
 
 def _starts(path: str, start: str) -> bool:

@@ -1,9 +1,10 @@
 """The tensor functions, which `ranvier` exports: the array API standard's, and some more."""
 
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING
 
+from ranvier.core.dtypes import bool_ as bool
 from ranvier.core.dtypes import (
-    bfloat16,
     complex64,
     complex128,
     float16,
@@ -18,7 +19,7 @@ from ranvier.core.dtypes import (
     uint32,
     uint64,
 )
-from ranvier.core.dtypes import bool_ as bool
+from ranvier.core.lazy import on_first_use
 from ranvier.core.operators import (
     abs,
     add,
@@ -46,7 +47,6 @@ from ranvier.core.operators import (
     where,
 )
 from ranvier.ops import random as random
-from ranvier.ops.convolution import conv, conv_transpose
 from ranvier.ops.creation import (
     arange,
     asarray,
@@ -102,14 +102,6 @@ from ranvier.ops.elementwise import (
     square,
     trunc,
 )
-from ranvier.ops.gathering import (
-    dynamic_slice,
-    dynamic_update_slice,
-    gather,
-    scatter,
-    take,
-    take_along_axis,
-)
 from ranvier.ops.manipulation import (
     broadcast_arrays,
     broadcast_to,
@@ -127,8 +119,6 @@ from ranvier.ops.manipulation import (
     tile,
     unstack,
 )
-from ranvier.ops.padding import pad
-from ranvier.ops.products import einsum, matrix_transpose, tensordot, vecdot
 from ranvier.ops.reductions import (
     all,
     allclose,
@@ -147,9 +137,6 @@ from ranvier.ops.reductions import (
     prod,
     sum,
 )
-from ranvier.ops.sets import nonzero, unique_all, unique_counts, unique_inverse, unique_values
-from ranvier.ops.sorting import argsort, searchsorted, sort, top_k
-from ranvier.ops.statistics import cov, mean, median, std, var
 from ranvier.ops.transcendental import (
     acos,
     acosh,
@@ -180,7 +167,24 @@ from ranvier.ops.transcendental import (
     tan,
     tanh,
 )
-from ranvier.ops.windows import window_max, window_mean, window_min, window_sum
+
+if TYPE_CHECKING:
+    from ranvier.core.bfloat import bfloat16
+    from ranvier.ops.convolution import conv, conv_transpose
+    from ranvier.ops.gathering import (
+        dynamic_slice,
+        dynamic_update_slice,
+        gather,
+        scatter,
+        take,
+        take_along_axis,
+    )
+    from ranvier.ops.padding import pad
+    from ranvier.ops.products import einsum, matrix_transpose, tensordot, vecdot
+    from ranvier.ops.sets import nonzero, unique_all, unique_counts, unique_inverse, unique_values
+    from ranvier.ops.sorting import argsort, searchsorted, sort, top_k
+    from ranvier.ops.statistics import cov, mean, median, std, var
+    from ranvier.ops.windows import window_max, window_mean, window_min, window_sum
 
 newaxis = None
 
@@ -369,3 +373,25 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+_LAZY = {
+    "convolution": ("conv", "conv_transpose"),
+    "gathering": (
+        "dynamic_slice",
+        "dynamic_update_slice",
+        "gather",
+        "scatter",
+        "take",
+        "take_along_axis",
+    ),
+    "padding": ("pad",),
+    "products": ("einsum", "matrix_transpose", "tensordot", "vecdot"),
+    "sets": ("nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
+    "sorting": ("argsort", "searchsorted", "sort", "top_k"),
+    "statistics": ("cov", "mean", "median", "std", "var"),
+    "windows": ("window_max", "window_mean", "window_min", "window_sum"),
+    "ranvier.core.bfloat": ("bfloat16",),
+}
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+    __getattr__, __dir__ = on_first_use(globals(), _LAZY)

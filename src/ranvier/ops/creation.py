@@ -47,7 +47,7 @@ def asarray(
 def _borrowed(obj: Any, dtype: DType | None) -> Tensor:
     with contextlib.suppress(ValueError):
         source = obj if isinstance(obj, Tensor) else np.asarray(obj, copy=False).view()
-        if source.dtype in dtypes.KINDS and (dtype is None or dtype == source.dtype):
+        if dtypes.is_supported(source.dtype) and (dtype is None or dtype == source.dtype):
             return source if isinstance(source, Tensor) else from_array(source)
     raise ArgumentError(
         f"A tensor of this {type(obj).__name__} needs a copy. Leave out copy=False."

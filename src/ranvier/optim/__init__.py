@@ -1,17 +1,9 @@
 """Optimizers, the gradient transforms they are made of, and schedules, under Optax's names."""
 
-from ranvier.optim.accumulation import MultiSteps
-from ranvier.optim.adam import scale_by_adam, scale_by_belief, scale_by_radam, scale_by_yogi
+from typing import TYPE_CHECKING
+
+from ranvier.core.lazy import on_first_use
 from ranvier.optim.chaining import chain
-from ranvier.optim.masking import masked
-from ranvier.optim.momentum import ema, trace
-from ranvier.optim.norms import (
-    centralize,
-    clip,
-    clip_by_global_norm,
-    global_norm,
-    scale_by_trust_ratio,
-)
 from ranvier.optim.optimizers import (
     adabelief,
     adagrad,
@@ -24,8 +16,6 @@ from ranvier.optim.optimizers import (
     sgd,
     yogi,
 )
-from ranvier.optim.regularizers import add_decayed_weights, add_noise
-from ranvier.optim.rms import scale_by_rms, scale_by_rss, scale_by_stddev
 from ranvier.optim.scaling import identity, scale, scale_by_learning_rate, scale_by_schedule
 from ranvier.optim.schedules import (
     Schedule,
@@ -47,13 +37,33 @@ from ranvier.optim.transform import (
     set_learning_rate,
 )
 from ranvier.optim.transform import as_transform as as_transform  # For the training loop.
-from ranvier.optim.warmup import (
-    cosine_onecycle_schedule,
-    linear_onecycle_schedule,
-    warmup_constant_schedule,
-    warmup_cosine_decay_schedule,
-    warmup_exponential_decay_schedule,
-)
+
+if TYPE_CHECKING:
+    from ranvier.optim.accumulation import MultiSteps
+    from ranvier.optim.masking import masked
+    from ranvier.optim.momentum import ema, trace
+    from ranvier.optim.norms import (
+        centralize,
+        clip,
+        clip_by_global_norm,
+        global_norm,
+        scale_by_trust_ratio,
+    )
+    from ranvier.optim.regularizers import add_decayed_weights, add_noise
+    from ranvier.optim.rms import scale_by_rms, scale_by_rss, scale_by_stddev
+    from ranvier.optim.two_moments import (
+        scale_by_adam,
+        scale_by_belief,
+        scale_by_radam,
+        scale_by_yogi,
+    )
+    from ranvier.optim.warmup import (
+        cosine_onecycle_schedule,
+        linear_onecycle_schedule,
+        warmup_constant_schedule,
+        warmup_cosine_decay_schedule,
+        warmup_exponential_decay_schedule,
+    )
 
 __all__ = [
     "GradientTransformation",
@@ -110,3 +120,23 @@ __all__ = [
     "warmup_exponential_decay_schedule",
     "yogi",
 ]
+
+_LAZY = {
+    "accumulation": ("MultiSteps",),
+    "masking": ("masked",),
+    "momentum": ("ema", "trace"),
+    "norms": ("centralize", "clip", "clip_by_global_norm", "global_norm", "scale_by_trust_ratio"),
+    "regularizers": ("add_decayed_weights", "add_noise"),
+    "rms": ("scale_by_rms", "scale_by_rss", "scale_by_stddev"),
+    "two_moments": ("scale_by_adam", "scale_by_belief", "scale_by_radam", "scale_by_yogi"),
+    "warmup": (
+        "cosine_onecycle_schedule",
+        "linear_onecycle_schedule",
+        "warmup_constant_schedule",
+        "warmup_cosine_decay_schedule",
+        "warmup_exponential_decay_schedule",
+    ),
+}
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+    __getattr__, __dir__ = on_first_use(globals(), _LAZY)

@@ -12,9 +12,8 @@ from ranvier.core.structure import Path, path_text
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim.settings import TUNABLE, factory
-from ranvier.optim.transform import Context, Transform, as_transform
+from ranvier.optim.transform import Context, MaskLike, Transform, as_transform
 
-MaskLike: TypeAlias = Tree | Callable[[Tree], Tree]
 _Choices: TypeAlias = tuple[tuple[Path, bool], ...]
 
 

@@ -14,6 +14,8 @@ from ranvier.optim.settings import Number, Settings, number, run_time
 
 State: TypeAlias = dict[str, Any]
 
+MaskLike: TypeAlias = Tree | Callable[[Tree], Tree]
+
 
 class Context(NamedTuple):
     """What one update knows beside its gradients."""

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 from ranvier.core.lazy import on_first_use
-from ranvier.storage.atomic import remove_leftovers, write_atomically
-from ranvier.storage.errors import DamagedFileError, FileError, UnknownClassError, interpreting
 
 if TYPE_CHECKING:
+    from ranvier.storage.atomic import remove_leftovers, write_atomically
+    from ranvier.storage.errors import DamagedFileError, FileError, UnknownClassError, interpreting
     from ranvier.storage.files import examine, load, read, save, write
 
 __all__ = [
@@ -23,8 +23,11 @@ __all__ = [
     "write_atomically",
 ]
 
-# Many programs need only this package's errors.
-_LAZY = {"files": ("examine", "load", "read", "save", "write")}
+_LAZY = {
+    "atomic": ("remove_leftovers", "write_atomically"),
+    "errors": ("DamagedFileError", "FileError", "UnknownClassError", "interpreting"),
+    "files": ("examine", "load", "read", "save", "write"),
+}
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
     __getattr__, __dir__ = on_first_use(globals(), _LAZY)

@@ -1,4 +1,4 @@
-"""The dtypes that files hold, and the form in which their arrays enter and leave memory."""
+"""The form in which the arrays of files enter and leave memory."""
 
 from typing import Any
 
@@ -11,8 +11,6 @@ from ranvier.core.tensor import Tensor
 
 Array = NDArray[Any]
 
-DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
-
 
 def canonical(array: Array) -> Array:
     """`array` in C order and this machine's byte order, with booleans that are 0 or 1.
@@ -21,7 +19,7 @@ def canonical(array: Array) -> Array:
     """
     if array.dtype == np.bool_ and array.view(np.uint8).max(initial=0) > 1:
         array = np.asarray(array.view(np.uint8) != 0)
-    return np.asarray(array, DTYPES[array.dtype.name], order="C")
+    return np.asarray(array, dtypes.as_dtype(array.dtype.name), order="C")
 
 
 def memory_of(array: Array) -> memoryview:

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ranvier.core import bfloat
 from ranvier.core.errors import ArgumentError, DTypeError, printable
 from ranvier.storage import classes, limits
-from ranvier.storage.arrays import DTYPES, Array, canonical
+from ranvier.storage.arrays import Array, canonical
 
 _Path = tuple[object, ...]
 _EXACT_IN_JSON = 2**53  # Other languages read JSON's numbers as doubles.
@@ -46,7 +47,7 @@ class _Encoder:
             return {"complex": [self.encode(value.real, path), self.encode(value.imag, path)]}
         if kind is bytes:
             return {"bytes": value.hex()}
-        if isinstance(value, np.dtype) and value.name in DTYPES:
+        if isinstance(value, np.dtype) and value.name in bfloat.BY_NAME:
             return {"dtype": value.name}
         if isinstance(value, np.generic):
             return {"scalar": self._array(value, path)}
@@ -83,7 +84,7 @@ class _Encoder:
                 "Save its .data and its .mask."
             )
         array = np.asarray(value)
-        if array.dtype.name not in DTYPES:
+        if array.dtype.name not in bfloat.BY_NAME:
             raise DTypeError(
                 f"Cannot save {_describe(path)}: its dtype is {array.dtype}, and tensors hold only "
                 "numbers and booleans. Save text as a list of strings."

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ranvier.core import dtypes
+from ranvier.core.bfloat import bfloat16
 from ranvier.core.errors import FormatError
 from ranvier.storage import limits
 from ranvier.storage.arrays import Array, memory_of
@@ -27,7 +28,7 @@ _DTYPES: dict[str, dtypes.DType] = {
     "F32": np.dtype("<f4"),
     "U32": np.dtype("<u4"),
     "I32": np.dtype("<i4"),
-    "BF16": dtypes.bfloat16,
+    "BF16": bfloat16,
     "F16": np.dtype("<f2"),
     "U16": np.dtype("<u2"),
     "I16": np.dtype("<i2"),

@@ -249,7 +249,7 @@ def _is_list_of_numbers(value: object) -> bool:
 
 def _as_tensor(value: Any) -> Tensor:
     # Always a copy: an iterator may refill its array while a device is still reading it.
-    is_ready = type(value) is np.ndarray and value.dtype in dtypes.KINDS
+    is_ready = type(value) is np.ndarray and dtypes.is_supported(value.dtype)
     if not is_ready and frames.library_of(value):
         value = frames.to_array(value, "a batch")
     array = value.copy() if is_ready else host_array(value)

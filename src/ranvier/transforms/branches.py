@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
+from ranvier.core import tracing
 from ranvier.core.conversion import scalar_type, to_tensor
-from ranvier.core.errors import ShapeError
 from ranvier.core.graph import Graph
 from ranvier.core.primitive import Tangents
 from ranvier.core.primitives import control
@@ -17,7 +16,7 @@ from ranvier.core.tree import Tree
 from ranvier.transforms import batching, flat, forward, graphs, staging
 from ranvier.transforms.graphs import Mask, Passes
 from ranvier.transforms.reverse import Sweeps
-from ranvier.transforms.rules import RULES, Params, Pullback, Rules, dense, present
+from ranvier.transforms.rules import Params, Pullback, Rules, dense, present
 from ranvier.transforms.staging import Function, LeafType
 
 
@@ -29,7 +28,7 @@ def cond(pred: object, if_true: Function, if_false: Function, *operands: Tree) -
     >>> rv.cond(True, lambda x: x + 1, lambda x: x - 1, rv.asarray(5)).item()
     6
     """
-    flag = as_flag(pred, "The predicate of cond")
+    flag = staging.as_flag(pred, "The predicate of cond")
     leaves, types, structure = staging.operands_of(operands, "operands")
     first, second = _Branch(if_true, structure, types), _Branch(if_false, structure, types)
     staging.require_structure("if_true()", first.structure, "if_false()", second.structure)
@@ -37,18 +36,6 @@ def cond(pred: object, if_true: Function, if_false: Function, *operands: Tree) -
     second.adapt_to(first.specs)
     staging.require_specs("if_true()", first.specs, "if_false()", second.specs, first.structure)
     return first.structure.unflatten(flat.bind_cond(flag, first.traced, second.traced, leaves))
-
-
-def as_flag(value: object, name: str) -> Tensor:
-    """`value` as a boolean scalar, which is true for any number but zero."""
-    leaves, structure = staging.flatten(value, name, staging.to_operand)
-    if not structure.is_leaf() or leaves[0].shape:
-        found = leaves[0].spec if structure.is_leaf() else structure
-        raise ShapeError(
-            f"{name} must be a scalar, not {found}. Reduce it with rv.any or rv.all, or choose "
-            "element by element with rv.where."
-        )
-    return to_tensor(leaves[0], dtypes.bool_)
 
 
 class _Branch:
@@ -160,4 +147,4 @@ class _CondRules(Rules):
         return [batching.choose(pred, x, y) for x, y in pairs], [True] * len(if_true.outputs)
 
 
-RULES[control.cond] = _CondRules()
+RULES = _CondRules()

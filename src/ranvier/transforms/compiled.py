@@ -239,7 +239,7 @@ def _flat_structure(count: int) -> Structure:
 def _host_operand(leaf: Any, borrowed: list[Tensor]) -> Tensor:
     """`leaf` as an executable's argument. A plain array is not copied, and joins `borrowed`."""
     kind = type(leaf)
-    if kind is np.ndarray and leaf.dtype in dtypes.KINDS:
+    if kind is np.ndarray and dtypes.is_supported(leaf.dtype):
         borrowed.append(Tensor(Spec(leaf.shape, leaf.dtype), leaf))
         return borrowed[-1]
     if spec := _SCALAR_SPECS.get(kind):

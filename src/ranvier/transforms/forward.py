@@ -7,7 +7,7 @@ from ranvier.core import passes, tracing
 from ranvier.core.graph import Equation, Graph
 from ranvier.core.primitive import Tangents
 from ranvier.core.tensor import Tensor
-from ranvier.transforms.rules import RULES, present
+from ranvier.transforms.rules import present, rules_of
 
 
 def push(
@@ -21,7 +21,7 @@ def push(
         operands, moving = [values[var] for var in inputs], [slopes.get(var) for var in inputs]
         if any(present(moving)):
             with deriving(equation):
-                results, moved = RULES.get(primitive, primitive).jvp(operands, moving, params)
+                results, moved = (rules_of(primitive) or primitive).jvp(operands, moving, params)
             slopes.update(zip(outputs, moved, strict=True))
         else:
             with tracing.replaying(equation):

@@ -16,7 +16,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.transforms import graphs
 from ranvier.transforms.forward import deriving
 from ranvier.transforms.graphs import Mask, among, differentiably
-from ranvier.transforms.rules import RULES, Pullback, present
+from ranvier.transforms.rules import Pullback, present, rules_of
 
 # These cost nothing to repeat, and their results are no smaller than their operands.
 VIEWS = frozenset(
@@ -48,9 +48,9 @@ def sweep(
         with tracing.replaying(equation):
             if live.isdisjoint(outputs):
                 results: Sequence[Tensor] = primitive.bind(operands, params)
-            elif primitive in RULES:
+            elif rules := rules_of(primitive):
                 masks = among(inputs, live), among(outputs, live)
-                results, pull = RULES[primitive].vjp(operands, *masks, params)
+                results, pull = rules.vjp(operands, *masks, params)
                 tape.append((equation, pull))
             else:
                 results = primitive.bind(operands, params)

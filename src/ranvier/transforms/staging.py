@@ -76,6 +76,18 @@ def flatten(
     return converted, structure
 
 
+def as_flag(value: object, name: str) -> Tensor:
+    """`value` as a boolean scalar, which is true for any number but zero."""
+    leaves, structure = flatten(value, name, to_operand)
+    if not structure.is_leaf() or leaves[0].shape:
+        found = leaves[0].spec if structure.is_leaf() else structure
+        raise ShapeError(
+            f"{name} must be a scalar, not {found}. Reduce it with rv.any or rv.all, or choose "
+            "element by element with rv.where."
+        )
+    return to_tensor(leaves[0], dtypes.bool_)
+
+
 def refill(
     structure: Structure, leaves: Sequence[Any], places: Iterable[int], new: Sequence[Any]
 ) -> Tree:

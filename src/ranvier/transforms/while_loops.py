@@ -10,10 +10,9 @@ from ranvier.core.primitives import control
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.transforms import batching, carries, flat, forward, graphs, staging
-from ranvier.transforms.branches import as_flag
 from ranvier.transforms.flat import Tensors
 from ranvier.transforms.graphs import Mask
-from ranvier.transforms.rules import RULES, Params, Pullback, Rules, dense, present
+from ranvier.transforms.rules import Params, Pullback, Rules, dense, present
 from ranvier.transforms.staging import Function
 
 
@@ -32,7 +31,7 @@ def while_loop(test: Function, body: Function, carry: Tree) -> Tree:
     structure = step.structure.child(0)
 
     def goes_on(*leaves: Tensor) -> list[Tensor]:
-        return [as_flag(test(structure.unflatten(leaves)), "The test of while_loop")]
+        return [staging.as_flag(test(structure.unflatten(leaves)), "The test of while_loop")]
 
     traced = tracing.trace(goes_on, staging.specs_of(first))
     last = flat.bind_while(traced, tracing.Traced(step.graph, step.captured), first)
@@ -129,4 +128,4 @@ class _WhileRules(Rules):
         return flat.while_loop(lambda state: [batching.any_lane(state[0])], step, start)[1:], wanted
 
 
-RULES[control.while_] = _WhileRules()
+RULES = _WhileRules()

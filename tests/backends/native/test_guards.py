@@ -15,7 +15,7 @@ import ranvier as rv
 from ranvier.backends import native
 from ranvier.backends.native import target
 from ranvier.backends.native.executable import load_or_compile
-from ranvier.core import dtypes
+from ranvier.core import bfloat, dtypes
 from tests.backends.native.random_graphs import assert_same_bits, other_cpu, random_graph, run
 
 HOST = target.make_target(None, 2)
@@ -128,7 +128,7 @@ def test_integer_division_never_traps(dtype):
     assert (quotient.tolist(), remainder.tolist()) == ([0, least, 0, 0], [0] * 4)
 
 
-@pytest.mark.parametrize("half", dtypes.HALVES)
+@pytest.mark.parametrize("half", [bfloat.bfloat16, dtypes.float16])
 @pytest.mark.parametrize("cpu", [HOST, OLDEST], ids=["host", "oldest"])
 @np.errstate(all="ignore")
 def test_half_types_convert_as_in_numpy(half, cpu):

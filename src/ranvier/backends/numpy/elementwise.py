@@ -13,7 +13,7 @@ from ranvier.core.primitives.random import threefry_rounds
 def convert(x: Array, *, dtype: DType) -> Array:
     if dtypes.is_complex(x.dtype) and dtypes.KINDS[dtype] not in "bc":
         x = x.real
-    if x.dtype in dtypes.HALVES or dtype == dtypes.bfloat16:
+    if dtypes.is_half(x.dtype) or dtypes.is_bfloat16(dtype):
         x = x.astype(np.float32)
     if not (dtypes.is_floating(x.dtype) and dtypes.is_integer(dtype)):
         return x.astype(dtype)

@@ -21,7 +21,7 @@ def in_float32(kernel: Kernel) -> Kernel:
     @functools.wraps(kernel)
     def widened(*operands: Array, **params: Any) -> Any:
         dtype = operands[0].dtype
-        if dtype not in dtypes.HALVES:
+        if not dtypes.is_half(dtype):
             return kernel(*operands, **params)
         result = kernel(*[operand.astype(np.float32) for operand in operands], **params)
         return np.asarray(result).astype(dtype)

@@ -21,7 +21,7 @@ def iota(*, spec: Spec, axis: int) -> Array:
 
 
 def broadcast(x: Array, *, shape: Shape) -> Array:
-    if x.ndim or x.dtype == dtypes.bfloat16:
+    if x.ndim or dtypes.is_bfloat16(x.dtype):
         return np.broadcast_to(x, shape)
     # The same view, several times sooner. Every operation with a Python scalar makes one.
     return np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
@@ -72,7 +72,7 @@ def scatter(x: Array, updates: Array, *indices: Array, op: str) -> Array:
     at = tuple(index.ravel() for index in _clamped(x, indices))
     rows = updates.reshape(at[0].size, *x.shape[len(at) :])
     if op == "add":
-        total = x.astype(np.float32 if x.dtype in dtypes.HALVES else x.dtype)
+        total = x.astype(np.float32 if dtypes.is_half(x.dtype) else x.dtype)
         np.add.at(total, at, rows.astype(total.dtype))
         return total.astype(x.dtype, copy=False)
     result = x.copy()
@@ -95,6 +95,6 @@ KERNELS: dict[str, Kernel] = {
     "gather": gather,
     "scatter": scatter,
     "argsort": lambda x: np.argsort(
-        x.astype(np.float32) if x.dtype in dtypes.HALVES else x, kind="stable"
+        x.astype(np.float32) if dtypes.is_half(x.dtype) else x, kind="stable"
     ),
 }

@@ -50,7 +50,7 @@ def cumulative(x: Array, *, op: str, axis: int) -> Array:
 def dot(a: Array, b: Array) -> Array:
     batch = range(a.ndim - 2)
     axes = (((a.ndim - 1,), (b.ndim - 2,)), (batch, batch))
-    total = dtypes.float32 if a.dtype in dtypes.HALVES else a.dtype
+    total = dtypes.float32 if dtypes.is_half(a.dtype) else a.dtype
     return lax.dot_general(a, b, axes, _PRECISION, total).astype(a.dtype)
 
 

@@ -20,7 +20,7 @@ def widened(rule: Rule) -> Rule:
     @functools.wraps(rule)
     def lower(*operands: Array, **params: Any) -> Any:
         dtype = operands[0].dtype
-        if dtype not in dtypes.HALVES:
+        if not dtypes.is_half(dtype):
             return rule(*operands, **params)
         wide = [x.astype(dtypes.float32) if x.dtype == dtype else x for x in operands]
         return rule(*wide, **params).astype(dtype)

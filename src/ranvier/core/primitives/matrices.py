@@ -25,7 +25,7 @@ def require_matrices(name: str, a: Spec | Tensor, *, square: bool = False) -> No
 
 def require_full_precision(name: str, x: Spec) -> None:
     """Raise unless `x` has one of the four dtypes that LAPACK and FFT libraries work in."""
-    if not dtypes.is_inexact(x.dtype) or x.dtype in dtypes.HALVES:
+    if not dtypes.is_inexact(x.dtype) or dtypes.is_half(x.dtype):
         raise DTypeError(f"{name} takes float32, float64, complex64 or complex128, not {x.dtype}.")
 
 

@@ -111,7 +111,7 @@ def _overlap_add(
 def is_pool(dtype: dtypes.DType, op: str, window: Shape, strides: Shape, dilation: Shape) -> bool:
     """Whether `op` over these windows is one of ONNX's pooling operators."""
     return (
-        dtype in (dtypes.float32, *dtypes.HALVES)
+        (dtype == dtypes.float32 or dtypes.is_half(dtype))
         and op in ("max", "add")
         and 3 <= len(window) <= 5
         and (window[0], window[-1], strides[0], strides[-1]) == (1, 1, 1, 1)

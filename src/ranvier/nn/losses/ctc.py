@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ranvier import ops
+from ranvier import ops, transforms
 from ranvier.core import dtypes
 from ranvier.core.errors import ShapeError, index_out_of_range
 from ranvier.core.primitives import check_index
@@ -12,7 +12,6 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn.activations import log_softmax
 from ranvier.nn.losses.reduction import Reduction, reduce_examples
 from ranvier.nn.targets import checked_labels
-from ranvier.transforms import scan, stop_gradient
 
 # Stands for log(0). It is finite so that no gradient meets inf - inf, and so far below any real
 # log-probability that it adds exactly nothing to one.
@@ -90,7 +89,9 @@ def _forward(labels: Tensor, logs: Tensor, running: Tensor, blank: int) -> Tenso
         return ops.where(is_running[:, None], arrived + emitted, reached), None
 
     start = _shifted(ops.full((batch, places), _NEVER, dtype=logs.dtype), 1, 0)
-    end: Tensor = scan(advance, start, (ops.permute_dims(emissions, (1, 0, 2)), running.T))[0]
+    end: Tensor = transforms.scan(
+        advance, start, (ops.permute_dims(emissions, (1, 0, 2)), running.T)
+    )[0]
     return end
 
 
@@ -109,5 +110,5 @@ def _shifted(x: Tensor, by: int, fill: float) -> Tensor:
 
 
 def _log_sum(logs: Tensor, axis: int) -> Tensor:
-    top = ops.max(stop_gradient(logs), axis=axis)
+    top = ops.max(transforms.stop_gradient(logs), axis=axis)
     return top + ops.log(ops.sum(ops.exp(logs - ops.expand_dims(top, axis=axis)), axis=axis))

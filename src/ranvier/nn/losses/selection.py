@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ranvier import ops
+from ranvier import ops, transforms
 from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.core.promotion import to_full_precision
@@ -14,7 +14,6 @@ from ranvier.nn import activations
 from ranvier.nn.losses import cross_entropy, ctc, margin, regression
 from ranvier.nn.losses.reduction import reduce_examples
 from ranvier.nn.targets import ratio
-from ranvier.transforms import vmap
 
 Loss = Callable[..., Any]
 
@@ -177,4 +176,4 @@ def _checked(loss: str | Loss, result: Any, rows: tuple[int, ...]) -> Tensor:
 def _row_by_row(function: Loss, y_true: Any, y_pred: Any) -> Tensor:
     """The loss of each example, from a function that only gives a batch's mean."""
     batches_of_one = tree.map(lambda x: ops.asarray(x)[:, None], (y_true, y_pred))
-    return to_full_precision(vmap(function)(*batches_of_one))
+    return to_full_precision(transforms.vmap(function)(*batches_of_one))

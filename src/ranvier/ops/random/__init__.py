@@ -4,6 +4,9 @@ A key gives the same bits on any CPU, jitted or not: these functions use only in
 `+ - * /` and square roots.
 """
 
+from typing import TYPE_CHECKING
+
+from ranvier.core.lazy import on_first_use
 from ranvier.ops.random.continuous import (
     exponential,
     gumbel,
@@ -12,8 +15,10 @@ from ranvier.ops.random.continuous import (
     truncated_normal,
     uniform,
 )
-from ranvier.ops.random.discrete import bernoulli, categorical, choice, permutation, randint
 from ranvier.ops.random.keys import bits, fold_in, key, split
+
+if TYPE_CHECKING:
+    from ranvier.ops.random.discrete import bernoulli, categorical, choice, permutation, randint
 
 __all__ = [
     "bernoulli",
@@ -32,3 +37,10 @@ __all__ = [
     "truncated_normal",
     "uniform",
 ]
+
+_LAZY = {
+    "discrete": ("bernoulli", "categorical", "choice", "permutation", "randint"),
+}
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+    __getattr__, __dir__ = on_first_use(globals(), _LAZY)

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from ranvier import transforms
 from ranvier.core import devices, dtypes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.conversion import TensorLike, scalar_type, to_tensor
@@ -17,9 +18,8 @@ from ranvier.ops.data_types import finfo, unsigned_like
 from ranvier.ops.elementwise import clip, maximum, minimum
 from ranvier.ops.random import portable
 from ranvier.ops.random.keys import bits
-from ranvier.transforms import scan
 
-_FRACTION_BITS = {dtypes.bfloat16: 7, dtypes.float16: 10, dtypes.float32: 23, dtypes.float64: 52}
+_FRACTION_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
 
 
 def uniform(
@@ -35,7 +35,7 @@ def uniform(
     Tensor([0.947667 , 0.9785799], dtype=float32, device='native')
     """
     dtype = _floating("uniform", dtype)
-    fraction_bits, integer = _FRACTION_BITS[dtype], unsigned_like(dtype)
+    fraction_bits, integer = _FRACTION_BITS[dtypes.NAMES[dtype]], unsigned_like(dtype)
     drawn = bits(key, shape, dtypes.uint8 if fraction_bits < 8 else integer)
     # Random bits under the exponent of 1 make a number from 1 up to 2.
     fraction = p.cast(drawn >> (8 * drawn.dtype.itemsize - fraction_bits), integer)
@@ -172,7 +172,7 @@ def _correlated(mean: Tensor, cov: Tensor, noise: Tensor, rounding: float) -> Te
         total = total + column * at(noise, j)[..., None]
         return (total, rest - column[..., None] * column[..., None, :]), None
 
-    total: Tensor = scan(step, (mean, cov), rows)[0][0]
+    total: Tensor = transforms.scan(step, (mean, cov), rows)[0][0]
     return total
 
 

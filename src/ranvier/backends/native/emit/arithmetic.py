@@ -15,7 +15,7 @@ from ranvier.core.primitives.random import threefry_rounds
 
 def register_dtype(dtype: DType) -> DType:
     """The type in which an element is loaded and stored."""
-    return dtypes.uint16 if dtype in dtypes.HALVES else dtype
+    return dtypes.uint16 if dtypes.is_half(dtype) else dtype
 
 
 def constant(function: Function, bits: int, dtype: DType) -> Value:
@@ -29,9 +29,9 @@ def convert(x: Value, source: DType, target: DType) -> Value:
     """`x`, an element of `source`, as one of `target`."""
     if source == target:
         return x
-    if source in dtypes.HALVES:
+    if dtypes.is_half(source):
         x = halves.widen(x, source)
-    if target in dtypes.HALVES:
+    if dtypes.is_half(target):
         return halves.narrow(x, target)
     if KINDS[x.dtype] != "f" or not dtypes.is_integer(target):
         return cast(x, target)

@@ -80,7 +80,7 @@ def _rewrite_one(equation: Equation, operands: list[Tensor]) -> list[Tensor]:
         return primitive.bind(operands, {**params, **nested})
     if primitive.name in _MOVES or params.get("op") == "set" or runs_on_host(equation):
         return primitive.bind(operands, params)
-    wide = [p.cast(x, dtypes.float32) if x.dtype in dtypes.HALVES else x for x in operands]
+    wide = [p.cast(x, dtypes.float32) if dtypes.is_half(x.dtype) else x for x in operands]
     return [p.cast(_apply(primitive, wide, params), equation.outputs[0].spec.dtype)]
 
 
