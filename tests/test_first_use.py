@@ -39,6 +39,28 @@ print(state.step, "ml_dtypes" in sys.modules)
     assert fresh(program) == "2 False"
 
 
+@pytest.mark.parametrize("name", ["optim.adam", "nn.Dense", "train.trainer", "data.batches"])
+def test_threads_that_come_during_an_import_wait_for_it(name):
+    program = f"""
+from concurrent.futures import ThreadPoolExecutor, wait
+
+pool, uses = ThreadPoolExecutor(200), []
+
+def on_return(frame, event, _):
+    # Send another thread in as each module of ours ends.
+    if event == "return" and frame.f_code.co_name == "<module>":
+        if frame.f_globals["__name__"].startswith("ranvier"):
+            uses.append(pool.submit(lambda: rv.{name}))
+            wait(uses[-1:], 0.005)
+
+sys.setprofile(on_return)
+first = rv.{name}
+sys.setprofile(None)
+print(len(uses) > 1, all(use.result() is first for use in uses))
+"""
+    assert fresh(program) == "True True"
+
+
 @pytest.mark.parametrize("backend", ["native", "numpy"])
 @pytest.mark.parametrize(
     "made",
@@ -91,6 +113,15 @@ print(slope(rv.asarray(2.0)).item(), rv.vmap(slope)(rv.asarray([1.0, 3])).tolist
     graph = rv.make_graph(CONTROL[name])(rv.Spec((), rv.float32))
     assert tracing.evaluate(graph, [rv.asarray(2.0)])[0].item() == 8
     assert fresh(program, pickle.dumps(graph)) == "12.0 [3.0, 27.0]"
+
+
+def test_an_unpickled_while_loop_finds_its_rules():
+    program = """
+graph = pickle.loads(given)
+print(rv.vmap(lambda x: tracing.evaluate(graph, [x])[0])(rv.asarray([1.0, 3])).tolist())
+"""
+    doubling = rv.make_graph(lambda x: rv.while_loop(lambda x: x < 10, lambda x: x * 2, x))
+    assert fresh(program, pickle.dumps(doubling(rv.Spec((), rv.float32)))) == "[16.0, 12.0]"
 
 
 def test_an_import_in_the_middle_of_a_trace_adds_nothing_to_it():

@@ -25,7 +25,10 @@ def on_first_use(
             raise AttributeError(f"module {package!r} has no attribute {name!r}{hint}")
         source = sources[name]
         module = importlib.import_module(source if "." in source else f"{package}.{source}")
-        return namespace.setdefault(name, module if source == name else getattr(module, name))
+        if source == name:
+            # It may be half imported, if it asked for itself. Python binds it once it is whole.
+            return module
+        return namespace.setdefault(name, getattr(module, name))
 
     def names() -> list[str]:
         return sorted({*namespace["__all__"], *[n for n in namespace if n.startswith("__")]})
