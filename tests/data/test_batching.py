@@ -201,6 +201,7 @@ BAD = {
     "go in a tuple": lambda: data.batches([X, Y], 2),
     r"shape \(\)": lambda: data.batches(np.array(1.0), 2),
     r"\['y'\] holds text.*'cat'": lambda: data.batches({"y": np.array(["cat"])}, 2),
+    "holds text.*'dog'": lambda: data.batches(np.array(["dog"], np.dtypes.StringDType()), 2),
     "dtype object": lambda: data.batches([1, None], 2),
     "masked": lambda: data.batches(np.ma.masked_less(Y, 2), 2),
     "toarray": lambda: data.batches(scipy.sparse.eye(3), 2),

@@ -7,9 +7,9 @@ runs leaves this module alone, and asks `dtypes.is_bfloat16` and `dtypes.is_half
 import ml_dtypes
 import numpy as np
 
-from ranvier.core.dtypes import NUMPYS, DType, float16
+from ranvier.core.dtypes import IN_NUMPY, DType, float16
 
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 
-ALL = (*NUMPYS[: NUMPYS.index(float16)], bfloat16, *NUMPYS[NUMPYS.index(float16) :])
+ALL = (*IN_NUMPY[: IN_NUMPY.index(float16)], bfloat16, *IN_NUMPY[IN_NUMPY.index(float16) :])
 BY_NAME = {dtype.name: dtype for dtype in ALL}

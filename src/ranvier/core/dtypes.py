@@ -30,7 +30,7 @@ complex64: DType = np.dtype("complex64")
 complex128: DType = np.dtype("complex128")
 
 #: Every dtype but bfloat16, which is in `core.bfloat`.
-NUMPYS = (
+IN_NUMPY = (
     *(bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64),
     *(float16, float32, float64, complex64, complex128),
 )
@@ -39,10 +39,13 @@ _Fact = TypeVar("_Fact")
 
 
 class _Table(dict[DType, _Fact]):
-    """A fact about each dtype. That of bfloat16 joins it when it is first looked up."""
+    """A fact about each dtype. That of bfloat16 joins it when it is first looked up.
+
+    So index a table: `in` and iteration may miss bfloat16.
+    """
 
     def __init__(self, fact_of: Callable[[DType], _Fact]) -> None:
-        super().__init__({dtype: fact_of(dtype) for dtype in NUMPYS})
+        super().__init__({dtype: fact_of(dtype) for dtype in IN_NUMPY})
         self._fact_of = fact_of
 
     def __missing__(self, dtype: DType) -> _Fact:
@@ -52,7 +55,7 @@ class _Table(dict[DType, _Fact]):
 
 
 # NumPy's own `dtype.kind` calls bfloat16 "V", so ask this table instead.
-KINDS = _Table(lambda dtype: cast("Kind", dtype.kind if dtype in NUMPYS else "f"))
+KINDS = _Table(lambda dtype: cast("Kind", dtype.kind if dtype in IN_NUMPY else "f"))
 NAMES = _Table(lambda dtype: dtype.name)  # `dtype.name` takes microseconds.
 
 # What `asarray` makes of a Python scalar, and the type that holds one without loss.

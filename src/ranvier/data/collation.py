@@ -39,11 +39,10 @@ def collate(examples: Sequence[Any], indices: Sequence[int], where: str) -> Any:
 
 def check_numeric(array: _Array, where: str) -> None:
     """Refuse an array that could not become a tensor."""
-    if not dtypes.is_supported(array.dtype) and not dtypes.is_supported(
-        array.dtype.newbyteorder("=")
-    ):
+    dtype = array.dtype
+    if not dtypes.is_supported(dtype if dtype.isnative else dtype.newbyteorder("=")):
         example = f", such as {str(array.flat[0])[:60]!r}" if array.size else ""
-        held = "text" if array.dtype.kind in "SUT" else f"values of dtype {array.dtype}"
+        held = "text" if dtype.kind in "SUT" else f"values of dtype {dtype}"
         raise DTypeError(
             f"Batches need numbers, but {where} holds {held}{example}. Convert it to a numeric "
             "array: .astype('float32') converts numbers, np.unique(labels, return_inverse=True) "

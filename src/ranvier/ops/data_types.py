@@ -179,7 +179,7 @@ class NamespaceInfo:
         self, *, device: str | None = None, kind: str | tuple[str, ...] | None = None
     ) -> dict[str, DType]:
         """The standard's dtypes of `kind`, by name. It does not list the half types."""
-        standard = [dtype for dtype in dtypes.NUMPYS if dtype != dtypes.float16]
+        standard = [dtype for dtype in dtypes.IN_NUMPY if dtype != dtypes.float16]
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 
     def devices(self) -> list[str]:
