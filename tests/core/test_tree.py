@@ -1,11 +1,13 @@
 import collections
 import copy
 import dataclasses
+import enum
 import pickle
 import random
 
 import jax
 import pytest
+import scipy.stats
 
 import ranvier as rv
 
@@ -79,6 +81,20 @@ def test_the_order_of_a_dict_is_kept_but_is_no_part_of_its_structure():
 def test_keys_need_no_common_order():
     assert rv.tree.leaves({"b": 3, 2: 1, "a": 2, 1: 0}) == [0, 1, 2, 3]
     assert rv.tree.leaves({2j: 0, 1j: 1}) == [0, 1]
+    a, b = enum.Enum("Part", "a b")
+    assert rv.tree.leaves({b: 1, a: 0}) == rv.tree.leaves({a: 0, b: 1}) == [0, 1]
+
+
+def test_a_deque_is_a_container_that_keeps_its_limit():
+    window = collections.deque([rv.asarray(2**24 + 1), rv.asarray(0.5)], 3)
+    doubled = rv.jit(lambda q: rv.tree.map(rv.add, q, q))(window)
+    assert ([x.item() for x in doubled], doubled.maxlen) == ([2**25 + 2, 1], 3)
+    assert str(rv.tree.flatten(window)[1]) == "deque([*, *], 3)"
+
+
+def test_a_tuple_with_more_than_its_fields_is_a_leaf():
+    fit = scipy.stats.linregress([1, 2, 3], [1, 2, 4.0])
+    assert rv.tree.map(lambda x: x, [fit])[0] is fit
 
 
 def test_a_structure_prints_as_its_tree():
@@ -108,11 +124,33 @@ def test_map_says_where_two_trees_differ(one, another):
         rv.tree.map(max, {"x": [0, one]}, {"x": [0, another]})
 
 
-def test_a_tree_cannot_hold_itself():
+def test_a_mismatch_of_large_dicts_names_the_key():
+    many = {f"layer_{n}": n for n in range(300)}
+    with pytest.raises(rv.Error, match=r"^At the root, one tree has the key 'extra' and .{,70}$"):
+        rv.tree.map(max, many, many | {"extra": 0})
+
+
+@pytest.mark.parametrize("use", [rv.tree.leaves, rv.jit(len)])
+def test_a_tree_cannot_hold_itself(use):
     ring = []
-    ring.append({"again": ring})
+    ring.append(ring)
     with pytest.raises(rv.Error, match="list holds itself"):
-        rv.tree.leaves(ring)
+        use(ring)
+
+
+def test_the_deepest_tree_prints():
+    tree = 0
+    for _ in range(500):
+        tree = [tree]
+    assert str(rv.tree.flatten(tree)[1]) == "[" * 500 + "*" + "]" * 500
+
+
+def test_a_functions_own_recursion_is_not_blamed_on_the_tree():
+    def endless(x):
+        return rv.tree.map(endless, [x])
+
+    with pytest.raises(RecursionError):
+        endless(1)
 
 
 def test_dataclasses_are_rebuilt_without_their_checks():

@@ -264,6 +264,22 @@ def test_profile():
         rv.jit(lambda x: x @ x, backend="numpy").profile(x)
 
 
+def test_a_function_sees_each_calls_keys_as_they_were_given():
+    stack = rv.jit(lambda parts: rv.stack(list(parts.values())))
+    assert stack({"a": 1.0, "b": 2.0}).tolist() == [1, 2]
+    assert stack({"b": 2.0, "a": 1.0}).tolist() == [2, 1]
+    same = rv.jit(lambda tree: tree)
+    assert [type(*same({key: 0})) for key in (1, 1.0, True)] == [int, float, bool]
+
+
+def test_static_fields_that_are_equal_numbers_are_told_apart():
+    scaled = dataclasses.make_dataclass("Scaled", ["value", "scale"])
+    rv.tree.register_dataclass(scaled, static=["scale"])
+    product, odd = rv.jit(lambda s: s.value * s.scale), rv.asarray(2**24 + 1)
+    results = [repr(product(scaled(odd, scale)).item()) for scale in (1.0, 1, 0.0, -0.0)]
+    assert results == ["16777216.0", "16777217", "0.0", "-0.0"]
+
+
 def test_the_log_says_why_it_traced_again(caplog):
     def step(params, mode="a"):
         return params

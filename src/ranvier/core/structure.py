@@ -4,10 +4,13 @@ This is plain Python because importing a tree library takes a twentieth of a war
 jitted call runs it, so tuples, lists and dicts are handled in line.
 """
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+import enum
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable
 from types import NoneType
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 
@@ -15,7 +18,8 @@ Path: TypeAlias = tuple[Any, ...]
 IsLeaf: TypeAlias = Callable[[Any], bool] | None
 
 # A container: its type, its keys or fields if it has any, its settings, and each child's slot.
-# Leaves have the slots 0, 1, 2 and so on. Containers have -1, -2, -3, each after all that it holds.
+# Leaves have the slots 0, 1, 2 and so on. Containers have -1, -2, -3, each after all that it holds,
+# so one list holds the leaves from its front and the containers from its back. Node n has slot ~n.
 _Node: TypeAlias = tuple[Any, Any, Any, tuple[int, ...]]
 
 # The same for building and matching: its slot, type and settings, and each child's key and slot.
@@ -28,13 +32,16 @@ _MAPPINGS = frozenset({dict, OrderedDict, defaultdict})
 DATACLASSES: dict[type, tuple[tuple[str, ...], tuple[str, ...]]] = {}
 
 # The types of container, besides named tuples.
-_CONTAINERS = {NoneType, *_PLAIN, *_MAPPINGS}
+_CONTAINERS = {NoneType, deque, *_PLAIN, *_MAPPINGS}
+
+_DEEPEST = 500  # Half of Python's own limit on recursion.
 
 
 class Structure:
     """A tree without its leaves. It prints with a star for each, as in `(*, {'a': *})`.
 
-    Dicts are rebuilt with their keys in the order that they had, which comparisons ignore.
+    Dicts are rebuilt with their keys in the order that they had. Comparisons ignore that order,
+    unless the keys cannot be sorted.
     """
 
     __slots__ = ("_nodes", "_orders", "_unsorted", "num_leaves")
@@ -101,6 +108,12 @@ class Structure:
         """The keys, positions and field names that lead to each leaf."""
         return self._paths()[: self.num_leaves]
 
+    def labels(self) -> Hashable:
+        """What tells equal structures apart: the order of keys, and 1 from 1.0 in any label."""
+        found = [key for order in self._orders.values() for key in order]
+        found += [node[2] for node in self._nodes if node[2]]
+        return _exactly(found)
+
     def __eq__(self, other: object) -> bool:
         return type(other) is Structure and self._nodes == other._nodes
 
@@ -133,28 +146,20 @@ class Structure:
         return paths
 
     def _text(self, slot: int) -> str:
-        if slot >= 0:
-            return "*"
-        _, kind, settings, children = self._containers()[~slot]
-        parts = {key: self._text(child) for key, child in children}
-        if kind is NoneType:
-            return "None"
-        if kind is list:
-            return f"[{', '.join(parts.values())}]"
-        if kind is tuple:
-            return f"({', '.join(parts.values())}{',' * (len(parts) == 1)})"
-        if kind in _MAPPINGS:
-            items = ", ".join([f"{key!r}: {part}" for key, part in parts.items()])
-            arguments = ", ".join([*map(repr, settings), f"{{{items}}}"])
-            return arguments if kind is dict else f"{kind.__name__}({arguments})"
-        fields = [*zip(getattr(kind, "_fields", parts), parts.values(), strict=False)]
-        fields += [(name, repr(value)) for name, value in settings]
-        return f"{kind.__name__}({', '.join([f'{name}={text}' for name, text in fields])})"
+        texts = ["*"] * (self.num_leaves + len(self._nodes))
+        for own, kind, settings, children in self._containers():
+            texts[own] = _show(kind, settings, {key: texts[child] for key, child in children})
+        return texts[slot]
 
     def _mismatch(self, slot: int, item: Any) -> ShapeError:
+        kind, keys, *_ = self._nodes[~slot]
+        if kind in _MAPPINGS and type(item) in _MAPPINGS and (odd := set(keys) ^ set(item)):
+            difference = f"the key {min(map(repr, odd))} and another has not"
+        else:
+            difference = f"{self._text(slot)} and another has {take_apart(item)[1]}"
         return ShapeError(
-            f"At {path_text(self._paths()[slot])}, one tree has {self._text(slot)} and another has "
-            f"{take_apart(item)[1]}. The trees must have one structure."
+            f"At {path_text(self._paths()[slot])}, one tree has {difference}. "
+            "The trees must have one structure."
         )
 
 
@@ -163,12 +168,7 @@ def take_apart(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]
     leaves: list[Any] = []
     nodes: list[_Node] = []
     orders: dict[int, tuple[Any, ...]] = {}
-    try:
-        _visit((tree,), is_leaf, leaves, nodes, orders)
-    except RecursionError:
-        raise ArgumentError(
-            f"This {type(tree).__name__} holds itself, or is nested too deeply to be a tree."
-        ) from None
+    _visit((tree,), 0, is_leaf, leaves, nodes, orders)
     return leaves, Structure(nodes, orders, len(leaves))
 
 
@@ -181,6 +181,21 @@ def add_dataclass(cls: type, children: tuple[str, ...], static: tuple[str, ...])
     _CONTAINERS.add(cls)
 
 
+def is_named_tuple(cls: type) -> bool:
+    """Whether `cls` is a named tuple. SciPy's results have `_fields`, but more is in them."""
+    return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make")
+
+
+def record(cls: type, fields: dict[Any, Any]) -> Any:
+    """A named tuple or dataclass with these fields, in order, made without running its code."""
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, fields.values())
+    made: object = object.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(made, name, value)
+    return made
+
+
 def path_text(path: Path) -> str:
     """A path as messages show it."""
     return "/".join(map(str, path)) or "the root"
@@ -188,6 +203,7 @@ def path_text(path: Path) -> str:
 
 def _visit(
     items: Iterable[Any],
+    depth: int,
     is_leaf: IsLeaf,
     leaves: list[Any],
     nodes: list[_Node],
@@ -197,27 +213,34 @@ def _visit(
     slots = []
     for item in items:
         kind = type(item)
-        if not (kind in _CONTAINERS or (issubclass(kind, tuple) and hasattr(kind, "_fields"))) or (
+        if not (kind in _CONTAINERS or (issubclass(kind, tuple) and is_named_tuple(kind))) or (
             is_leaf and is_leaf(item)
         ):
             slots.append(len(leaves))
             leaves.append(item)
             continue
+        if depth > _DEEPEST:
+            raise ArgumentError(
+                f"A {kind.__name__} holds itself, or lies more than {_DEEPEST} levels deep. A tree "
+                "can do neither."
+            )
         children: Iterable[Any]
+        order = None
         if kind in _MAPPINGS:
             order = tuple(item)
             keys = order if kind is OrderedDict or len(order) < 2 else _sorted_keys(order)
             settings = (item.default_factory,) if kind is defaultdict else ()
             children = map(item.__getitem__, keys)
-            nodes.append((kind, keys, settings, _visit(children, is_leaf, leaves, nodes, orders)))
-            orders[-len(nodes)] = order
         elif kind in DATACLASSES:
             keys, settings = DATACLASSES[kind][0], _static_fields(item)
             children = [getattr(item, name) for name in keys]
-            nodes.append((kind, keys, settings, _visit(children, is_leaf, leaves, nodes, orders)))
         else:
+            keys, settings = (), (item.maxlen,) if kind is deque else ()
             children = () if item is None else item
-            nodes.append((kind, (), (), _visit(children, is_leaf, leaves, nodes, orders)))
+        inner = _visit(children, depth + 1, is_leaf, leaves, nodes, orders)
+        nodes.append((kind, keys, settings, inner))
+        if order:
+            orders[-len(nodes)] = order
         slots.append(-len(nodes))
     return tuple(slots)
 
@@ -236,25 +259,41 @@ def _static_fields(item: Any) -> tuple[Any, ...]:
     return settings
 
 
+def _exactly(value: Any) -> tuple[Any, ...]:
+    """A key that tells 1 from 1.0 and True, and 0.0 from -0.0.
+
+    Objects are not opened, as static arguments are: a field may hold a whole model.
+    """
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return tuple([item if type(item) is str else _exactly(item) for item in value])
+    return kind, repr(value) if issubclass(kind, (float, complex, np.inexact)) else value
+
+
 def _sorted_keys(keys: tuple[Any, ...]) -> tuple[Any, ...]:
     """Keys of several types go by type first, and those with no order at all stay as they are."""
     try:
         return tuple(sorted(keys))
     except TypeError:
         try:
-            return tuple(sorted(keys, key=lambda key: (repr(type(key)), key)))
+            return tuple(sorted(keys, key=_rank))
         except TypeError:
             return keys
 
 
-def _contents(item: Any, kind: type, settings: Any) -> Any:
+def _rank(key: Any) -> tuple[str, Any]:
+    kind = type(key)
+    return f"{kind.__module__}.{kind.__qualname__}", key.name if isinstance(key, enum.Enum) else key
+
+
+def _contents(item: Any, kind: Any, settings: Any) -> Any:
     """The children of `item` as a dict or tuple, or None if it cannot stand for a `kind`."""
     if kind in _MAPPINGS:
         return dict(item) if type(item) in _MAPPINGS else None
     if type(item) is not kind:
         return None
     if kind not in DATACLASSES:
-        return tuple(item) if isinstance(item, tuple) else ()
+        return () if item is None else tuple(item)
     if _static_fields(item) != settings:
         return None
     return {name: getattr(item, name) for name in DATACLASSES[kind][0]}
@@ -266,9 +305,26 @@ def _build(kind: Any, settings: Any, children: dict[Any, Any]) -> Any:
         return None
     if kind in _MAPPINGS:
         return kind(*settings, children)
-    if kind not in DATACLASSES:
-        return tuple.__new__(kind, children.values())
-    made = object.__new__(kind)
-    for name, value in (*settings, *children.items()):
-        object.__setattr__(made, name, value)
-    return made
+    if kind is deque:
+        return deque(children.values(), *settings)
+    return record(kind, dict(settings) | children)
+
+
+def _show(kind: Any, settings: Any, parts: dict[Any, str]) -> str:
+    """The text of a container, from that of each child."""
+    joined = ", ".join(parts.values())
+    if kind is NoneType:
+        return "None"
+    if kind is list:
+        return f"[{joined}]"
+    if kind is tuple:
+        return f"({joined}{',' * (len(parts) == 1)})"
+    if kind is deque:
+        return f"deque([{joined}], {settings[0]})"
+    if kind in _MAPPINGS:
+        items = ", ".join([f"{key!r}: {part}" for key, part in parts.items()])
+        arguments = ", ".join([*map(repr, settings), f"{{{items}}}"])
+        return arguments if kind is dict else f"{kind.__name__}({arguments})"
+    fields = [*zip(getattr(kind, "_fields", parts), parts.values(), strict=False)]
+    fields += [(name, repr(value)) for name, value in settings]
+    return f"{kind.__name__}({', '.join([f'{name}={text}' for name, text in fields])})"

@@ -1,7 +1,9 @@
 """Trees: tuples, lists, dicts and registered dataclasses, nested around leaves.
 
-Named tuples, `OrderedDict` and `defaultdict` count too, and `None` is a node with no leaves. A dict
-is walked in the order of its sorted keys, and an `OrderedDict` in its own.
+Named tuples, `OrderedDict`, `defaultdict` and `deque` count too, and `None` is a node with no
+leaves. A dict is walked in the order of its sorted keys, and an `OrderedDict` in its own. A named
+tuple or dataclass is rebuilt from its fields alone, without a call of its constructor. `is_leaf` is
+asked about each container, and keeps whole those for which it is true.
 """
 
 import builtins
@@ -74,6 +76,7 @@ def register_dataclass(cls: _Class, *, static: Iterable[str] = ()) -> _Class:
     """Make the dataclass `cls` a node of trees, and return it.
 
     Fields named in `static` are part of the structure and not leaves, so they must be hashable.
+    They are compared with `==`, so `jit` does not notice a change made inside one.
     Rebuilding a node does not call `__init__`, whose checks may not hold for gradients or specs.
 
     >>> import dataclasses

@@ -203,9 +203,10 @@ def map_leaves(fn: Callable[..., Any], first: Tree, *rest: Tree) -> Tree:
         other_paths, other_leaves, _ = tree.flatten_with_paths(other)
         if other_paths != paths:
             stray = sorted(map(path_text, set(paths) ^ set(other_paths)))
+            fault = f"only some of them have: {', '.join(stray)}" if stray else "the orders differ"
             raise ShapeError(
                 "Gradients, parameters and the optimizer's state must have one structure, but "
-                f"only some of them have: {', '.join(stray)}. Call init with these parameters."
+                f"{fault}. Call init with these parameters."
             )
         for path, leaf, match in zip(paths, leaves, other_leaves, strict=True):
             if leaf.shape != match.shape:

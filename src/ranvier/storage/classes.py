@@ -5,17 +5,17 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
-from ranvier.core.structure import DATACLASSES
+from ranvier.core.structure import DATACLASSES, is_named_tuple, record
 
 # Loaded lazily, so their classes may not exist yet. No other name in a file causes an import.
 _OWN_PACKAGES = ("ranvier.nn", "ranvier.optim", "ranvier.train")
 
 
-def field_names(cls: type) -> tuple[str, ...] | None:
+def field_names(cls: Any) -> tuple[str, ...] | None:
     """The fields of a named tuple or registered dataclass, and None for any other class."""
-    if issubclass(cls, tuple):
-        return getattr(cls, "_fields", None)
-    if cls in DATACLASSES and dataclasses.is_dataclass(cls):
+    if is_named_tuple(cls):
+        return tuple(cls._fields)
+    if cls in DATACLASSES:
         return tuple(field.name for field in dataclasses.fields(cls))
     return None
 
@@ -46,13 +46,8 @@ def find(module: str, name: str, fields: Iterable[str], preferred: Iterable[type
 
 
 def rebuild(cls: type, fields: dict[str, Any]) -> Any:
-    """An instance of `cls` with these fields, made without calling its constructor."""
-    if issubclass(cls, tuple):
-        return tuple.__new__(cls, (fields[name] for name in field_names(cls) or ()))
-    instance: object = object.__new__(cls)
-    for name, value in fields.items():
-        object.__setattr__(instance, name, value)
-    return instance
+    """An instance of `cls` with these fields, which a file may hold in another order."""
+    return record(cls, {name: fields[name] for name in field_names(cls) or ()})
 
 
 def _subclasses(cls: type) -> list[type]:

@@ -101,8 +101,9 @@ class Jitted:
             settings = tuple([(place, snapshot(value)) for place, value in fixed.items()])
         if kwargs or not _ARRAYS.issuperset(map(type, args)):
             leaves, structure = tree.flatten((args, kwargs))
+            labels = structure.labels()
         else:
-            leaves, structure = list(args), _flat_structure(len(args))
+            leaves, structure, labels = list(args), _flat_structure(len(args)), ()
         kinds: list[LeafType] = []
         for leaf in leaves:
             if type(leaf) is Tensor:
@@ -115,7 +116,7 @@ class Jitted:
                 advice = " Name any other argument in static=."
                 raise staging.not_a_tensor(name, leaf, advice) from error
             kinds.append(scalar_type(leaf) or operand.spec)
-        signature = (structure, tuple(kinds), settings, tracing.state.records_lines)
+        signature = (structure, tuple(kinds), settings, tracing.state.records_lines, labels)
         # Most calls are like the one before, and comparing is quicker than hashing.
         latest = self._latest
         if latest and latest[1] and latest[0] == signature:

@@ -7,9 +7,10 @@ from ranvier.core.structure import Structure
 from ranvier.transforms.staging import LeafType, argument_name
 
 # All that a trace depends on: the structure of `(args, kwargs)`, the types of its leaves, each
-# static argument's place and snapshot, and whether operations note the user's line.
+# static argument's place and snapshot, whether operations note the user's line, and the
+# structure's labels.
 Signature: TypeAlias = tuple[
-    Structure, tuple[LeafType, ...], tuple[tuple[Any, Hashable], ...], bool
+    Structure, tuple[LeafType, ...], tuple[tuple[Any, Hashable], ...], bool, Hashable
 ]
 
 _REASONS_SHOWN = 3
@@ -28,7 +29,7 @@ def log(name: str, before: Signature, now: Signature) -> None:
 
 
 def _differences(before: Signature, now: Signature) -> Iterator[str]:
-    if before[0] != now[0]:
+    if before[0] != now[0] or before[4] != now[4]:
         yield f"(args, kwargs) was {before[0]} and is now {now[0]}"
     else:
         for index, (old, new) in enumerate(zip(before[1], now[1], strict=True)):
