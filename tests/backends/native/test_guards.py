@@ -175,6 +175,24 @@ def test_no_byte_outside_an_argument_is_read(seed):
         assert_same_bits(np.asarray(first), np.asarray(second), "fenced")
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
+@pytest.mark.parametrize("columns", [3, 5, 7, 9, 12, 14, 23, 30])
+def test_short_vectors_without_masks_stay_inside_their_rows(columns, dtype):
+    def layer(x, w, bias):
+        return x @ w + bias, w * bias, w.sum(axis=1)
+
+    random = np.random.default_rng(columns)
+    shapes = (7, 11), (11, columns), (columns,)
+    arrays = [random.integers(-3, 4, shape).astype(dtype) for shape in shapes]
+    arguments = [rv.asarray(array) for array in arrays]
+    zen = HOST._replace(cpu="znver1", vector_bytes=32, registers=16) if HOST.is_x86 else HOST
+    executable = load_or_compile(rv.make_graph(layer)(*arguments), zen)
+    for end in (0, 1):
+        results = executable([fenced(x, end) for x in arguments], None)
+        for result, expected in zip(results, layer(*arrays), strict=True):
+            np.testing.assert_array_equal(result, expected)
+
+
 def test_subnormals_survive_a_caller_that_flushes_them():
     code = """
 import torch

@@ -49,6 +49,11 @@ class Target(NamedTuple):
         """Whether this is x86-64, and not AArch64."""
         return self.architecture == "x86_64"
 
+    @property
+    def masks_are_slow(self) -> bool:
+        """Whether a masked load is microcode, which takes ten cycles on the first Zen."""
+        return self.cpu == "znver1"
+
 
 @functools.cache
 def current_target() -> Target:

@@ -42,7 +42,7 @@ class ProgramCode:
     """
 
     def __init__(self, program: Program, target: Target, *, timed: bool = False) -> None:
-        self.module = Module()
+        self.module = Module(masks_are_slow=target.masks_are_slow)
         self.program, self.target, self.timed = program, target, timed
         self.host_keys: list[str] = []
         self.timed_work: list[tuple[Kernel | Call, Kernel | Call]] = []

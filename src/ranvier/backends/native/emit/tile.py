@@ -56,7 +56,7 @@ class _Tile:
         plan, block, dtype, width = self.plan, self.block, self.plan.dtype, self.plan.width
         corner: list[Index] = [0] * len(plan.shape)
         starts = range(0, self.columns, width)
-        counts = [width if plan.packs_panel else min(width, self.columns - s) for s in starts]
+        spans = {start: self._span(start) for start in starts}
         zero = block.function.constant(0, dtype).spread(width)
         totals = {(row, start): Variable(zero) for row in range(self.rows) for start in starts}
         if plan.rows_jump:
@@ -65,19 +65,28 @@ class _Tile:
         with block.terms(list(totals.values())) as (term, place):
             self._prefetch(corner + term, place, rows_left)
             vectors = [
-                panel.at(stepped(corner, plan.column, start) + term).load(dtype, count, 1, width)
-                for start, count in zip(starts, counts, strict=True)
+                panel.at(stepped(corner, plan.column, first) + term).load(dtype, count, 1, width)
+                for first, count in spans.values()
             ]
             for row, source in enumerate(self.scalars.along(self.axis, self.rows, corner + term)):
                 scalar = source.load(dtype)
                 for start, vector in zip(starts, vectors, strict=True):
                     totals[row, start].value = ir.fma(scalar, vector, totals[row, start].value)
         for (row, start), total in totals.items():
+            if early := start - spans[start][0]:
+                total.value = ir.shuffle(total.value, zero, range(early, early + width))
             place_of_sum = sums.at(row * plan.strip + start, dtype)
             if isinstance(block.number, Value):
                 so_far = ir.select(block.number > 0, place_of_sum.load(dtype, width), 0)
                 total.value = so_far + total.value
             place_of_sum.store(total.value)
+
+    def _span(self, start: int) -> tuple[int, int]:
+        """The first column to load for the vector at `start`, and how many."""
+        width, left = self.plan.width, self.columns - start
+        if self.plan.packs_panel or left >= width:
+            return start, width
+        return (self.columns - width, width) if self.plan.overlaps else (start, left)
 
     def _prefetch(self, index: list[Index], place: Index, rows_left: Index) -> None:
         """Fetch, during term `place`, scalars that the hardware would not foresee."""

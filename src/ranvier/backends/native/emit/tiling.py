@@ -74,6 +74,9 @@ class Tiling:
         self.packs_panel = self.panel.view.strides[column] != 1 or (
             self._is_sparse_panel() and self.tiles * tile.rows >= _ROWS_TO_PACK
         )
+        #: Whether a short last vector starts early, over columns that another has. Only AVX-512 has
+        #: registers for masks: elsewhere one costs the tile a register, and its load is slower.
+        self.overlaps = target.vector_bytes < 64 and kernel.shape[column] > self.width
         self.packs_scalars = (
             self.scalars.view.strides[self.row_axis] == 1
             and self._step_bytes(self.scalars) > 0

@@ -16,7 +16,8 @@ _ATTRIBUTES = 'nounwind noinline "min-legal-vector-width"="512" "prefer-vector-w
 class Module:
     """A unit of compilation. Equal functions and constants are defined once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, masks_are_slow: bool = False) -> None:
+        self.masks_are_slow = masks_are_slow
         self._declarations: dict[str, str] = {}
         self._constants: dict[str, str] = {}
         self._functions: dict[str, str] = {}

@@ -60,8 +60,10 @@ class Pointer:
             return self.load(dtypes.uint8, count, stride, lanes) != 0
         if lanes == 1 or (stride == 1 and count == lanes):
             return self._read(f"load {type_name(dtype, lanes)}, {self}, align 1", dtype, lanes)
-        if not 0 < stride <= SHUFFLED_STRIDE:
-            return self.gather(dtype, range(0, count * stride, stride) or [0] * count, lanes)
+        if count == 1 or not 0 < stride <= SHUFFLED_STRIDE:
+            return self.gather(dtype, [lane * stride for lane in range(count)], lanes)
+        if stride == 1 and self.function.module.masks_are_slow:
+            return self._load_ends(dtype, count, lanes)
         width = lanes_for(lanes * stride)
         vector, mask = type_name(dtype, width), self._mask(count, stride, width)
         name = f"llvm.masked.load.{type_suffix(dtype, width)}.p0"
@@ -137,6 +139,14 @@ class Pointer:
 
     def _atomic(self, instruction: str) -> Value:
         return Value(self.function, self.function.result(instruction), dtypes.int64)
+
+    def _load_ends(self, dtype: DType, count: int, lanes: int) -> Value:
+        """A short vector from two overlapping loads, which match the two that `store` makes."""
+        part = lanes_for(count + 1) // 2
+        low, high = (self.at(first, dtype).load(dtype, part) for first in (0, count - part))
+        joined = shuffle(low, high, [*range(part), *range(3 * part - count, 2 * part)])
+        zeros = self.function.constant(0, dtype).spread(count)
+        return shuffle(joined, zeros, [min(lane, count) for lane in range(lanes)])
 
     def _read(self, instruction: str, dtype: DType, lanes: int) -> Value:
         emit = self.function.pure if self.read_only else self.function.result
