@@ -1,6 +1,7 @@
 """Derive the polynomials and constants of the native backend's elementary functions.
 
-    python scripts/fit_coefficients.py > src/ranvier/backends/native/elementary/coefficients.py
+    python scripts/fit_coefficients.py \\
+        > src/ranvier/backends/native/compiler/elementary/coefficients.py
 
 Each polynomial is the shortest that meets its tolerance. Its coefficients are rounded one at a
 time, and the rest fitted again, so that they make up for each other's rounding.

@@ -16,9 +16,9 @@ import numpy as np
 
 import ranvier as rv
 from ranvier.backends.native.compiler import compile_graph
-from ranvier.backends.native.executable import NativeExecutable
-from ranvier.backends.native.schedule.partition import partition
-from ranvier.backends.native.schedule.simplify import has_kernel
+from ranvier.backends.native.compiler.schedule.partition import partition
+from ranvier.backends.native.compiler.schedule.simplify import has_kernel
+from ranvier.backends.native.runtime.executable import NativeExecutable
 from ranvier.backends.native.target import make_target
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.bench.cases import case_for

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.backends.native import memory
 from ranvier.backends.native.compiler import compile_graph
-from ranvier.backends.native.executable import NativeExecutable
+from ranvier.backends.native.runtime import memory
+from ranvier.backends.native.runtime.executable import NativeExecutable
 from ranvier.backends.native.target import make_target
 from ranvier.backends.numpy import NumpyBackend
 from tests.backends.native.random_graphs import assert_same_bits, run

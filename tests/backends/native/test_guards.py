@@ -14,7 +14,7 @@ import pytest
 import ranvier as rv
 from ranvier.backends import native
 from ranvier.backends.native import target
-from ranvier.backends.native.executable import load_or_compile
+from ranvier.backends.native.runtime.executable import load_or_compile
 from ranvier.core import bfloat, dtypes
 from tests.backends.native.random_graphs import assert_same_bits, other_cpu, random_graph, run
 

@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.backends.native import cpu, library, machine
-from ranvier.backends.native.disk import Entry
-from ranvier.backends.native.library import Library
-from ranvier.backends.native.link import link
+from ranvier.backends.native.compiler import machine
+from ranvier.backends.native.compiler.link import link
+from ranvier.backends.native.runtime.disk import Entry
+from ranvier.backends.native.system import cpu, library
+from ranvier.backends.native.system.library import Library
 from ranvier.backends.native.target import make_target
 
 HOST = make_target(None, 1)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.backends.native.emit.driver import ProgramCode
-from ranvier.backends.native.schedule import schedule
-from ranvier.backends.native.schedule.kernel import Kernel
-from ranvier.backends.native.schedule.program import Loop, Region, walk
-from ranvier.backends.native.schedule.simplify import simplify
-from ranvier.backends.native.schedule.views import dense
+from ranvier.backends.native.compiler.emit.driver import ProgramCode
+from ranvier.backends.native.compiler.schedule import schedule
+from ranvier.backends.native.compiler.schedule.kernel import Kernel
+from ranvier.backends.native.compiler.schedule.program import Loop, Region, walk
+from ranvier.backends.native.compiler.schedule.simplify import simplify
+from ranvier.backends.native.compiler.schedule.views import dense
 from ranvier.backends.native.target import make_target
 from tests.backends.native.random_graphs import run
 

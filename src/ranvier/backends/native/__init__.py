@@ -16,7 +16,7 @@ class NativeBackend(NumpyBackend):
 
     def compile(self, graph: Graph, device: str) -> Executable:
         _require_posix()
-        from ranvier.backends.native.executable import load_or_compile
+        from ranvier.backends.native.runtime.executable import load_or_compile
         from ranvier.backends.native.target import current_target
 
         return load_or_compile(graph, current_target())

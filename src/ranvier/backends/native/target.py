@@ -6,7 +6,7 @@ import math
 import os
 from typing import NamedTuple
 
-from ranvier.backends.native.cpu import host_cpu
+from ranvier.backends.native.system.cpu import host_cpu
 from ranvier.core.errors import ArgumentError, BackendError, unknown_name
 
 MAX_THREADS = 256

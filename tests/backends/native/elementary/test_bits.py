@@ -7,9 +7,9 @@ import re
 import numpy as np
 import pytest
 
-from ranvier.backends.native import ir, machine
-from ranvier.backends.native.elementary import FUNCTIONS
-from ranvier.backends.native.library import Library
+from ranvier.backends.native.compiler import ir, machine
+from ranvier.backends.native.compiler.elementary import FUNCTIONS
+from ranvier.backends.native.system.library import Library
 from ranvier.backends.native.target import make_target
 from tests.backends.native.elementary.accuracy import arguments
 

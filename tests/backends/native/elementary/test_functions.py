@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.backends.native.elementary import FUNCTIONS
+from ranvier.backends.native.compiler.elementary import FUNCTIONS
 from tests.backends.native.elementary.accuracy import RANGES, arguments, errors, in_float64
 
 DTYPES = [np.float32, np.float64]

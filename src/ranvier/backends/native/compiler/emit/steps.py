@@ -1,0 +1,116 @@
+"""Computing a kernel's steps for one vector of elements."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from ranvier.backends.native.compiler import ir
+from ranvier.backends.native.compiler.emit import arithmetic
+from ranvier.backends.native.compiler.emit.factors import Elements, moved
+from ranvier.backends.native.compiler.ir import Function, Index, Pointer, Value
+from ranvier.backends.native.compiler.schedule.formula import Step, Steps
+from ranvier.backends.native.compiler.schedule.kernel import Factor, Kernel
+from ranvier.backends.native.compiler.schedule.views import View
+from ranvier.core.dtypes import DType, int64
+
+# Each thread's room for a kernel's own use. A thread's stack may be smaller than this.
+WORKSPACE_BYTES = 512 << 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Lanes:
+    """`count` neighbours along `axis`, in vectors of `width` lanes. The default is one element."""
+
+    axis: int = 0
+    count: int = 1
+    width: int = 1
+
+    def stride(self, view: View) -> int:
+        """The distance between lanes in `view`. With 0, one scalar serves them all."""
+        return view.strides[self.axis] if self.count > 1 else 0
+
+
+def vectors(
+    function: Function, axis: int, extent: int, width: int, start: Index = 0
+) -> Iterator[tuple[Index, Lanes]]:
+    """Cover `extent` elements: a loop over whole vectors, and then the rest.
+
+    It yields once inside the loop and once after it, with the index and the lanes.
+    """
+    rest = extent % width
+    if extent >= width:
+        with function.loop(extent - rest, step=width) as index:
+            yield start + index, Lanes(axis, width, width)
+    if rest:
+        yield start + (extent - rest), Lanes(axis, rest, ir.lanes_for(rest))
+
+
+class KernelFunction:
+    """The function of one kernel: `(*buffers in order of first use, workspace, chunk)`."""
+
+    def __init__(self, function: Function, kernel: Kernel) -> None:
+        self.function = function
+        written = kernel.writes
+        self._pointers = {
+            buffer: function.pointer_parameter(read_only=buffer not in written, unaliased=True)
+            for buffer in dict.fromkeys(buffer for _, buffer, _, _ in kernel.accesses())
+        }
+        self.workspace = function.pointer_parameter(unaliased=True)
+        self._chunk = function.index_parameter()
+
+    def address(self, view: View, dtype: DType, index: Sequence[Index]) -> Pointer:
+        """Where the element at `index` is. Axes beyond those given are at 0."""
+        assert view.buffer is not None
+        start, strides = self._pointers[view.buffer.storage], (view.drift, 1, *view.strides)
+        return moved(start, dtype, (self._chunk, view.offset, *index), strides)
+
+    def elements(self, factor: Factor, dtype: DType, index: Sequence[Index]) -> Elements:
+        """A dot's factor, as seen from `index`."""
+        offsets = factor.offsets and self.address(factor.offsets, int64, index)
+        return Elements(factor, dtype, self.address(factor.view, dtype, index), offsets)
+
+    def run(
+        self, steps: Steps, index: Sequence[Index], lanes: Lanes, total: Value | None = None
+    ) -> list[Value]:
+        """The value of each step at `index`. Stores come last, as they may overwrite a load."""
+        values: list[Value] = []
+        for step in steps:
+            operands = [values[place] for place in step.operands]
+            if step.op == "total" or step.op == "store":
+                values.append(operands[0] if operands else total)  # type: ignore[arg-type]
+            elif step.view is not None:
+                values.append(self._read(step, step.view, index, lanes, operands))
+            elif step.op == "constant":
+                values.append(arithmetic.constant(self.function, step.bits, step.dtype))
+            elif step.op == "convert":
+                source = steps[step.operands[0]].dtype
+                values.append(arithmetic.convert(operands[0], source, step.dtype))
+            elif step.op == "bitcast":
+                values.append(ir.bitcast(operands[0], arithmetic.register_dtype(step.dtype)))
+            else:
+                values.append(arithmetic.OPERATIONS[step.op](*operands))
+        for step in steps:
+            if step.op == "store" and step.view is not None:
+                value, *offset = [values[place] for place in step.operands]
+                pointer = self.address(step.view, step.dtype, index)
+                pointer = pointer.at(offset[0], step.dtype) if offset else pointer
+                pointer.store(value.spread(lanes.width), lanes.count, lanes.stride(step.view))
+        return values
+
+    def _read(
+        self, step: Step, view: View, index: Sequence[Index], lanes: Lanes, offset: list[Value]
+    ) -> Value:
+        dtype, stride = arithmetic.register_dtype(step.dtype), lanes.stride(view)
+        if step.op == "index":
+            pairs = [(self._chunk, view.drift), *zip(index, view.strides, strict=False)]
+            number = sum([i * stride for i, stride in pairs if stride], view.offset)
+            first = ir.cast(self.function.index(number), dtype)
+            ramp = [lane * stride for lane in range(lanes.width)]
+            return first + self.function.vector(ramp, dtype) if stride else first
+        pointer = self.address(view, dtype, index)
+        if offset and offset[0].lanes > 1:
+            places = [offset[0].lane(lane) + lane * stride for lane in range(lanes.count)]
+            return pointer.gather(dtype, places, lanes.width)
+        pointer = pointer.at(offset[0], dtype) if offset else pointer
+        return (
+            pointer.load(dtype, lanes.count, stride, lanes.width) if stride else pointer.load(dtype)
+        )

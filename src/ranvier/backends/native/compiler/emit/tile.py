@@ -1,0 +1,100 @@
+"""The innermost loop of a product: one block of terms for one tile of sums in registers.
+
+Each tile is a function of its own. Products that differ only in their rows or their epilogues then
+share it, and LLVM cannot give its registers to an epilogue's constants.
+"""
+
+from ranvier.backends.native.compiler import ir
+from ranvier.backends.native.compiler.emit.blocks import TermBlock
+from ranvier.backends.native.compiler.emit.factors import Elements, stepped
+from ranvier.backends.native.compiler.emit.tiling import Tiling
+from ranvier.backends.native.compiler.ir import Function, Index, Pointer, Value, Variable
+
+TERMS_AHEAD = 8
+
+
+def multiply(
+    plan: Tiling,
+    block: TermBlock,
+    scalars: Elements,
+    panel: Elements,
+    sums: Pointer,
+    size: tuple[int, int],
+    rows_left: Index,
+) -> None:
+    """Add a block's products to the `size` sums of a tile, or start them if it is the first.
+
+    Both factors begin at the tile's corner and the block's first term. The scalars have
+    `rows_left` rows from there on.
+    """
+    caller, function = block.function, Function(block.function.module)
+    arguments: list[Pointer | Index] = [*scalars.pointers, *panel.pointers, sums]
+    scalars, panel = scalars.as_parameters(function), panel.as_parameters(function)
+    sums = function.pointer_parameter(unaliased=True)
+
+    def passed(value: Index) -> Index:
+        if isinstance(value, int):
+            return value
+        arguments.append(value)
+        return function.index_parameter()
+
+    start: list[Index] = [0] * len(block.start)
+    block = TermBlock(function, passed(block.number), start, [*map(passed, block.extents)])
+    _Tile(plan, block, scalars, *size).emit(panel, sums, passed(rows_left if plan.rows_jump else 0))
+    caller.call(function.module.define(function, "tile"), *arguments)
+
+
+class _Tile:
+    def __init__(
+        self, plan: Tiling, block: TermBlock, scalars: Elements, rows: int, columns: int
+    ) -> None:
+        self.plan, self.block, self.scalars = plan, block, scalars
+        self.rows, self.columns = rows, columns
+        self.axis = plan.row_axis
+
+    def emit(self, panel: Elements, sums: Pointer, rows_left: Index) -> None:
+        plan, block, dtype, width = self.plan, self.block, self.plan.dtype, self.plan.width
+        corner: list[Index] = [0] * len(plan.shape)
+        starts = range(0, self.columns, width)
+        spans = {start: self._span(start) for start in starts}
+        zero = block.function.constant(0, dtype).spread(width)
+        totals = {(row, start): Variable(zero) for row in range(self.rows) for start in starts}
+        if plan.rows_jump:
+            # This loads the rows' offsets, and the loop then reuses those read-only loads.
+            self.scalars.along(self.axis, self.rows)
+        with block.terms(list(totals.values())) as (term, place):
+            self._prefetch(corner + term, place, rows_left)
+            vectors = [
+                panel.at(stepped(corner, plan.column, first) + term).load(dtype, count, 1, width)
+                for first, count in spans.values()
+            ]
+            for row, source in enumerate(self.scalars.along(self.axis, self.rows, corner + term)):
+                scalar = source.load(dtype)
+                for start, vector in zip(starts, vectors, strict=True):
+                    totals[row, start].value = ir.fma(scalar, vector, totals[row, start].value)
+        for (row, start), total in totals.items():
+            if early := start - spans[start][0]:
+                total.value = ir.shuffle(total.value, zero, range(early, early + width))
+            place_of_sum = sums.at(row * plan.strip + start, dtype)
+            if isinstance(block.number, Value):
+                so_far = ir.select(block.number > 0, place_of_sum.load(dtype, width), 0)
+                total.value = so_far + total.value
+            place_of_sum.store(total.value)
+
+    def _span(self, start: int) -> tuple[int, int]:
+        """The first column to load for the vector at `start`, and how many."""
+        width, left = self.plan.width, self.columns - start
+        if self.plan.packs_panel or left >= width:
+            return start, width
+        return (self.columns - width, width) if self.plan.overlaps else (start, left)
+
+    def _prefetch(self, index: list[Index], place: Index, rows_left: Index) -> None:
+        """Fetch, during term `place`, scalars that the hardware would not foresee."""
+        plan, factor = self.plan, self.scalars.factor
+        if plan.rows_jump:
+            # Each term takes its turn at one of the next tile's rows.
+            row = self.rows + (self.block.function.index(place) & (plan.pitch - 1))
+            self.scalars.at(stepped(index, self.axis, ir.minimum(row, rows_left - 1))).prefetch()
+        elif plan.is_far(factor) and not (plan.packs_scalars or factor.jumps_along(-1)):
+            last = self.scalars.at(stepped(index, self.axis, self.rows - 1))
+            last.at(TERMS_AHEAD * factor.view.strides[-1], plan.dtype).prefetch()

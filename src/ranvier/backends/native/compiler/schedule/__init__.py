@@ -1,0 +1,39 @@
+"""From a graph to a program: which kernels there are, their order, threads and memory.
+
+The stages run in this order, and each leaves a program that prints:
+
+1. `simplify` rewrites the graph into the primitives that have kernels.
+2. `lower` makes kernels, folding views and elementwise chains into those that use them.
+3. `fuse` merges kernels that walk the same elements.
+4. `inplace` lets loops update their carried values where they lie.
+5. `partition` cuts runs of kernels into chunks, for the caches and the threads.
+6. `arena` gives each temporary buffer its place.
+
+Only `simplify` and `lower` decide the order of any arithmetic, and they never see the target.
+"""
+
+from ranvier.backends.native.compiler.schedule.arena import plan_arena
+from ranvier.backends.native.compiler.schedule.fuse import fuse
+from ranvier.backends.native.compiler.schedule.inplace import copy_carries, update_in_place
+from ranvier.backends.native.compiler.schedule.lower import lower
+from ranvier.backends.native.compiler.schedule.partition import partition
+from ranvier.backends.native.compiler.schedule.program import Program
+from ranvier.backends.native.compiler.schedule.simplify import simplify
+from ranvier.core.graph import Graph
+
+
+def schedule(graph: Graph, threads: int, *, fused: bool = True) -> Program:
+    """The program that computes `graph`.
+
+    Unless `fused`, each primitive is a kernel of its own, on one thread, and nothing is written in
+    place. That is the reference that tests hold the other stages to.
+    """
+    program = lower(simplify(graph), fused=fused)
+    if fused:
+        fuse(program)
+        update_in_place(program)
+    copy_carries(program)
+    if fused:
+        partition(program, threads)
+    plan_arena(program, threads)
+    return program

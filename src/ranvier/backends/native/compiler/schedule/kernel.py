@@ -1,0 +1,205 @@
+"""The kernel: one nest of loops, with at most one reduction and any elementwise work after it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ranvier.backends.native.compiler.schedule.formula import Step, Steps, map_views, views_of
+from ranvier.backends.native.compiler.schedule.views import AxisMap, Buffer, View, along, collapse
+from ranvier.core.dtypes import NAMES
+from ranvier.core.spec import Shape
+
+# The partial sums of a reduction along the last axis. It is part of the result's definition,
+# and so does not follow the width of the CPU's vectors.
+LANES = 16
+
+_ELEMENTS_PER_CYCLE = 16
+
+
+class Factor(NamedTuple):
+    """One side of a dot. If it is gathered, each element lies `offsets` further than in `view`."""
+
+    view: View
+    offsets: View | None
+
+    def changes_along(self, axis: int) -> bool:
+        """Whether a step along `axis` leads to another element."""
+        return bool(self.view.strides[axis]) or self.jumps_along(axis)
+
+    def jumps_along(self, axis: int) -> bool:
+        """Whether a step along `axis` leads to another gathered row."""
+        return self.offsets is not None and bool(self.offsets.strides[axis])
+
+
+class Reduction(NamedTuple):
+    """The last of `steps`, combined by `op` over `shape` in row-major order.
+
+    The views of `steps` have the kernel's axes and then these. An `op` of "dot" adds a product of
+    two loads with one rounding.
+    """
+
+    op: str
+    shape: Shape
+    steps: Steps
+    # Whether term `i` goes to partial result `i % LANES`. The partial results then fold in halves.
+    in_lanes: bool = False
+    # For "dot", an axis and a size: the sum restarts every `size` steps along that axis, and the
+    # blocks' sums are added in order.
+    block: tuple[int, int] | None = None
+
+    @property
+    def factors(self) -> list[Factor]:
+        """The two sides of a dot."""
+        factors = []
+        for load in (self.steps[place] for place in self.steps[-1].operands):
+            view, *offsets = views_of([load, *[self.steps[place] for place in load.operands]])
+            factors.append(Factor(view, offsets[0] if offsets else None))
+        return factors
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """For each index of `shape`, the reduction if there is one, and then `steps`.
+
+    Indices are independent, except along the `ordered` axes, which run in order on one thread.
+    """
+
+    shape: Shape
+    steps: Steps
+    reduction: Reduction | None = None
+    ordered: tuple[int, ...] = ()
+    scope: str = ""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_dot(self) -> bool:
+        return self.reduction is not None and self.reduction.op == "dot"
+
+    @property
+    def stores(self) -> list[Step]:
+        return [step for step in self.steps if step.op == "store"]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {buffer for step, buffer, _, _ in self.accesses() if step.op == "load"}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {buffer for step, buffer, _, _ in self.accesses() if step.op == "store"}
+
+    def accesses(self) -> Iterator[tuple[Step, Buffer, View, Shape]]:
+        """Each load and store, with its storage, its view and the shape that the view spans."""
+        return ((step, buffer.storage, view, shape) for step, buffer, view, shape in self._accesses)
+
+    @functools.cached_property
+    def _accesses(self) -> list[tuple[Step, Buffer, View, Shape]]:
+        return [
+            (step, step.view.buffer, step.view, shape)
+            for steps, shape in self._parts()
+            for step in steps
+            if step.view is not None and step.view.buffer is not None
+        ]
+
+    def views(self) -> list[View]:
+        """Every view, those of indices included."""
+        return [view for steps, _ in self._parts() for view in views_of(steps)]
+
+    @functools.cached_property
+    def cycles(self) -> int:
+        """A rough cost on one core, to decide what is worth sharing between threads."""
+        work = self.size * sum(step.cost for step in self.steps)
+        if self.reduction is not None:
+            cost = 1 if self.is_dot else 1 + sum(step.cost for step in self.reduction.steps)
+            work += self.size * math.prod(self.reduction.shape) * cost
+        return work // _ELEMENTS_PER_CYCLE
+
+    @property
+    def flops(self) -> int:
+        """The floating-point operations, counting a function such as `exp` as one."""
+        moves = ("constant", "index", "load", "store", "total", "select", "convert", "bitcast")
+        counts = [
+            math.prod(shape) * sum(s.op not in moves and s.dtype.kind == "f" for s in steps)
+            for steps, shape in self._parts()
+        ]
+        return sum(counts) + (self.size * math.prod(self.reduction.shape) if self.reduction else 0)
+
+    @property
+    def bytes(self) -> int:
+        """The distinct bytes that it reads, and those that it writes."""
+        offsets = dict(self.reduction.factors if self.reduction and self.is_dot else [])
+        total = 0
+        for step, _, view, shape in self.accesses():
+            if not step.is_indirect:
+                first, last = view.reach(shape)
+                count = min(view.walked(shape), last - first + 1)
+            elif rows := offsets.get(view):
+                count = rows.walked(shape) * view.walked(shape)
+            else:
+                count = math.prod(shape)
+            total += count * step.dtype.itemsize
+        return total
+
+    def map_views(self, change: Callable[[View], View]) -> Kernel:
+        """The kernel with each view changed."""
+        reduction = self.reduction
+        if reduction is not None:
+            reduction = reduction._replace(steps=map_views(reduction.steps, change))
+        return dataclasses.replace(self, steps=map_views(self.steps, change), reduction=reduction)
+
+    def reindex(self, shape: Shape, axes: AxisMap) -> Kernel:
+        """The kernel along other axes, as for `View.reindex`."""
+        rank = len(self.shape)
+        if shape == self.shape and list(axes) == along(*range(rank)):
+            return self
+        inner = self.reduction.shape if self.reduction else ()
+        all_axes = [*axes, *along(*range(rank, rank + len(inner)))]
+
+        def change(view: View) -> View:
+            if len(view.strides) == rank:
+                return view.reindex(shape, axes)
+            return view.reindex(shape + inner, all_axes)
+
+        ordered = tuple(new for new, (old, _) in enumerate(axes) if old in self.ordered)
+        return dataclasses.replace(self.map_views(change), shape=shape, ordered=ordered)
+
+    def arranged(self, by: View | None = None) -> Kernel:
+        """The kernel with as few axes as it can have, in the memory order of `by` or its result."""
+        order: Sequence[int] = range(len(self.shape))
+        if not self.ordered:
+            strides = (by or next(views_of(self.stores))).strides
+            order = sorted(order, key=lambda axis: -abs(strides[axis]))
+        shape, axes = collapse(self.shape, self.views(), order, self.ordered)
+        return self.reindex(shape, along(*axes))
+
+    def __str__(self) -> str:
+        words = []
+        if reduction := self.reduction:
+            before = reduction.steps[:-1] if self.is_dot else reduction.steps
+            words += _words(before)
+            words.append(f"{'' if self.is_dot else 'reduce_'}{reduction.op}{list(reduction.shape)}")
+        words += _words(self.steps)
+        dtype = NAMES[self.stores[0].dtype]
+        return f"{dtype}{list(self.shape)} {' '.join(words) or 'copy'}"
+
+    def _parts(self) -> Iterator[tuple[Steps, Shape]]:
+        if self.reduction is not None:
+            yield self.reduction.steps, self.shape + self.reduction.shape
+        yield self.steps, self.shape
+
+
+def _words(steps: Steps) -> list[str]:
+    """The names of those steps that tell a reader something."""
+    quiet = ("constant", "index", "load", "store", "total")
+    indirect = {"load": "gather", "store": "scatter"}
+    return [
+        indirect[step.op] if step.is_indirect else step.op
+        for step in steps
+        if step.is_indirect or step.op not in quiet
+    ]

@@ -1,0 +1,157 @@
+"""Lowering the primitives that move elements. Most only change a view, and cost nothing."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of, view_of
+from ranvier.backends.native.compiler.schedule.formula import Formula, apply, constant, index_along
+from ranvier.backends.native.compiler.schedule.program import Sort
+from ranvier.backends.native.compiler.schedule.views import Buffer, along
+from ranvier.core import dtypes
+from ranvier.core.dtypes import Scalar
+from ranvier.core.primitives.layout import Axes, offsets
+from ranvier.core.spec import Shape, Spec
+
+
+def _full(_: BlockBuilder, out: Spec, *, value: Scalar, spec: Spec) -> Formula:
+    return constant(value, out)
+
+
+def _iota(_: BlockBuilder, out: Spec, *, spec: Spec, axis: int) -> Formula:
+    return index_along(axis, out)
+
+
+def _broadcast(builder: BlockBuilder, out: Spec, x: Formula, *, shape: Shape) -> Formula:
+    x = x if x.size == out.size else builder.reusable(x)
+    return x.reindex(shape, along(*[None] * (len(shape) - len(x.shape)), *range(len(x.shape))))
+
+
+def _slice(
+    _: BlockBuilder, out: Spec, x: Formula, *, start: Axes, step: Axes, shape: Shape
+) -> Formula:
+    return x.reindex(shape, list(enumerate(step)), start)
+
+
+def _split(_: BlockBuilder, out: Spec, x: Formula, *, sizes: Shape, axis: int) -> list[Formula]:
+    return [x.narrow(axis, *piece) for piece in zip(offsets(sizes), sizes, strict=True)]
+
+
+def _windows(
+    builder: BlockBuilder, out: Spec, x: Formula, *, window: Shape, strides: Axes, dilation: Axes
+) -> Formula:
+    x = builder.reusable(x) if out.size > x.size else x
+    return x.reindex(out.shape, [*enumerate(dilation), *enumerate(strides)])
+
+
+def _pad(
+    builder: BlockBuilder, out: Spec, x: Formula, *, widths: tuple[Axes, ...], value: Scalar
+) -> Formula:
+    result = builder.result(out)
+    if out.size > x.size:
+        builder.store(constant(value, out), result)
+    steps = [(axis, gap + 1) for axis, (_, _, gap) in enumerate(widths)]
+    builder.store(x, result.reindex(x.shape, steps, [low for low, _, _ in widths]))
+    return result
+
+
+def _concatenate(builder: BlockBuilder, out: Spec, *parts: Formula, axis: int) -> Formula:
+    result = builder.result(out)
+    for part, start in zip(parts, offsets([part.shape[axis] for part in parts]), strict=True):
+        builder.store(part, result.narrow(axis, start, part.shape[axis]))
+    return result
+
+
+def _overlap_add(
+    builder: BlockBuilder, out: Spec, x: Formula, *, shape: Shape, strides: Axes, dilation: Axes
+) -> Formula:
+    result, rank = builder.result(out), len(shape)
+    target = result.reindex(x.shape, [*enumerate(dilation), *enumerate(strides)])
+    overlapping = [
+        axis
+        for axis in range(rank)
+        if x.shape[rank + axis] > 1 and (x.shape[axis] - 1) * dilation[axis] >= strides[axis]
+    ]
+    if overlapping or x.size < out.size:
+        builder.store(constant(0, out), result)
+    if not overlapping:
+        builder.store(apply("add", out.dtype, constant(0, x.spec), x), target)
+        return result
+    # The axes before the first overlap go outermost, where threads can share them.
+    first = overlapping[0]
+    order = [*range(rank, rank + first), *range(rank), *range(rank + first, 2 * rank)]
+    ordered = tuple(place for place, axis in enumerate(order) if axis % rank in overlapping)
+    total = apply("add", out.dtype, target, x)
+    builder.store(total.permute(order), target.permute(order), ordered=ordered)
+    return result
+
+
+def _select(
+    builder: BlockBuilder, source: Formula, indices: Sequence[Formula]
+) -> tuple[Formula, Formula]:
+    """`source[0, ..., 0]` with the shape of `source[indices]`, and each element's offset from it.
+
+    Indices are clamped, so that no value of theirs reaches outside the buffer.
+    """
+    spec, count = indices[0].spec, len(indices)
+    terms = []
+    for index, size, stride in zip(indices, source.shape, view_of(source).strides, strict=False):
+        for op, operand in (("max", 0), ("min", size - 1), ("mul", stride)):
+            index = apply(op, dtypes.int64, index, constant(operand, spec))
+        terms.append(index)
+    offset = functools.reduce(lambda a, b: apply("add", dtypes.int64, a, b), terms)
+    trailing = range(count, len(source.shape))
+    shape = spec.shape + source.shape[count:]
+    if any(source.shape[axis] > 1 for axis in trailing):
+        offset = builder.reusable(offset)
+    return (
+        source.reindex(shape, along(*[None] * spec.ndim, *trailing)),
+        offset.reindex(shape, along(*range(spec.ndim), *[None] * len(trailing))),
+    )
+
+
+def _gather(builder: BlockBuilder, out: Spec, x: Formula, *indices: Formula) -> Formula:
+    if not x.size:
+        return constant(0, out)
+    origin, offset = _select(builder, builder.in_memory(x), indices)
+    return apply("load", out.dtype, offset, view=view_of(origin))
+
+
+def _scatter(
+    builder: BlockBuilder, out: Spec, x: Formula, updates: Formula, *indices: Formula, op: str
+) -> Formula:
+    # With these out of the way first, a loop can drop the copy of `x` and write into it.
+    updates, *at = [builder.reusable(operand) for operand in (updates, *indices)]
+    result = builder.copy(x, buffer_of(builder.result(out)))
+    if updates.size:
+        origin, offset = _select(builder, result, at)
+        if op == "add":
+            present = apply("load", out.dtype, offset, view=view_of(origin))
+            updates = apply("add", out.dtype, present, updates)
+        builder.store(updates, origin, offset=offset, ordered=tuple(range(len(at[0].shape))))
+    return result
+
+
+def _argsort(builder: BlockBuilder, out: Spec, keys: Formula) -> Formula:
+    result, length = builder.result(out), out.shape[-1]
+    outputs = [buffer_of(result), Buffer(3 * length * dtypes.int64.itemsize)]
+    builder.block.append(Sort([builder.place(keys)], outputs, out.size // length, length))
+    return result
+
+
+# Each takes the builder, the type of the first result, the operands and the parameters.
+RULES: dict[str, Callable[..., Formula | list[Formula]]] = {
+    "full": _full,
+    "iota": _iota,
+    "broadcast": _broadcast,
+    "reshape": lambda builder, out, x, shape: builder.reshaped(x, shape),
+    "permute": lambda builder, out, x, axes: x.permute(axes),
+    "slice": _slice,
+    "split": _split,
+    "windows": _windows,
+    "pad": _pad,
+    "concatenate": _concatenate,
+    "overlap_add": _overlap_add,
+    "gather": _gather,
+    "scatter": _scatter,
+    "argsort": _argsort,
+}

@@ -1,0 +1,219 @@
+"""A program: kernels and the instructions that order, repeat and share them out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+from ranvier.backends.native.compiler.schedule.kernel import Kernel
+from ranvier.backends.native.compiler.schedule.views import Buffer, Row
+from ranvier.core.spec import Spec
+
+Block: TypeAlias = "list[Instruction]"
+
+
+class Place(NamedTuple):
+    """Where a row-major tensor starts: a buffer, and an offset in bytes."""
+
+    buffer: Buffer
+    offset: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """An instruction that sees whole tensors in memory, and so fuses with nothing."""
+
+    inputs: list[Place]
+    outputs: list[Buffer]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {place.buffer.storage for place in self.inputs}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {buffer.storage for buffer in self.outputs}
+
+
+@dataclasses.dataclass(eq=False)
+class HostCall(Call):
+    """A primitive that NumPy runs. `key` names the equation."""
+
+    key: str
+
+    def __str__(self) -> str:
+        return f"NumPy: {self.key}"
+
+
+@dataclasses.dataclass(eq=False)
+class Sort(Call):
+    """The stable order of each row of uint64 keys. Its second output is its working space."""
+
+    rows: int
+    length: int
+
+    def __str__(self) -> str:
+        return f"int64[{self.rows}, {self.length}] argsort"
+
+
+class Fence(Call):
+    """No work. It counts as writing what it reads, so nothing that uses those moves above it."""
+
+    def __str__(self) -> str:
+        return "barrier"
+
+
+class Carry(NamedTuple):
+    """A loop's value in this round, and where the body puts the next round's."""
+
+    current: Buffer
+    next: Buffer
+    spec: Spec
+
+
+class Nest:
+    """An instruction that runs blocks of others."""
+
+    @property
+    def blocks(self) -> list[Block]:
+        raise NotImplementedError
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {buffer for block in self.blocks for each in block for buffer in each.reads}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {buffer for block in self.blocks for each in block for buffer in each.writes}
+
+
+@dataclasses.dataclass(eq=False)
+class Loop(Nest):
+    """`body`, `length` times, or with no length for as long as `test` leaves `control` true.
+
+    With a length, `control` holds the count that the body's `Row`s follow.
+    """
+
+    body: Block
+    carries: list[Carry]
+    control: Buffer
+    length: int | None = None
+    reverse: bool = False
+    test: Block = dataclasses.field(default_factory=list)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [self.test, self.body]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return self._whole(super().reads)
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return self._whole(super().writes)
+
+    def _whole(self, buffers: set[Buffer]) -> set[Buffer]:
+        """What the rest of the program sees: each row's parent, the carries and the control."""
+        seen = {
+            b.parent.storage if isinstance(b, Row) and b.counter is self.control else b
+            for b in buffers
+        }
+        return seen | {carry.current.storage for carry in self.carries} | {self.control}
+
+    @property
+    def lone_region(self) -> Region | None:
+        """The body, if it is one region whose chunks can each run all the rounds by themselves."""
+        match self.body:
+            case [Region(is_self_contained=True) as region] if self.length is not None:
+                return region
+        return None
+
+    def __str__(self) -> str:
+        if self.length is None:
+            return "while"
+        return f"repeat {self.length} times{', chunk by chunk' if self.lone_region else ''}"
+
+
+@dataclasses.dataclass(eq=False)
+class Branch(Nest):
+    """One block if the boolean at `condition` is true, and otherwise the other."""
+
+    condition: Place
+    if_true: Block
+    if_false: Block
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [self.if_true, self.if_false]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return super().reads | {self.condition.buffer.storage}
+
+    def __str__(self) -> str:
+        return "if"
+
+
+@dataclasses.dataclass(eq=False)
+class Region:
+    """Independent chunks, which threads share. Each goes through all `stages` while in cache.
+
+    If the last chunk is shorter than the others, it runs `last` instead.
+    """
+
+    chunks: int
+    stages: list[Kernel]
+    last: list[Kernel]
+    # Whether a chunk reads nothing that another writes, however often each of them runs.
+    is_self_contained: bool
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {buffer for stage in self.stages for buffer in stage.reads}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {buffer for stage in self.stages for buffer in stage.writes}
+
+    def __str__(self) -> str:
+        return f"in parallel, {self.chunks} chunks of"
+
+
+Instruction: TypeAlias = Kernel | HostCall | Sort | Fence | Loop | Branch | Region
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """What a graph compiles to. The arena ends with `scratch_size` bytes for each thread."""
+
+    body: Block
+    arena_size: int = 0
+    scratch_offset: int = 0
+    scratch_size: int = 0
+
+    def __str__(self) -> str:
+        return "\n".join([f"arena of {self.arena_size:,} bytes", *_lines(self.body)])
+
+
+def walk(block: Block) -> Iterator[Instruction]:
+    """Every instruction, each before those inside it."""
+    for instruction in block:
+        yield instruction
+        for inner in instruction.blocks if isinstance(instruction, Nest) else ():
+            yield from walk(inner)
+
+
+def _lines(block: Block) -> Iterator[str]:
+    for instruction in block:
+        scope = instruction.scope if isinstance(instruction, Kernel) else ""
+        yield f"{instruction}  # {scope}" if scope else str(instruction)
+        if isinstance(instruction, Region):
+            yield from (f"  {line}" for line in _lines(list(instruction.stages)))
+        elif isinstance(instruction, Nest):
+            first, second = instruction.blocks
+            yield from (f"  {line}" for line in _lines(first))
+            if first and second:
+                yield "else" if isinstance(instruction, Branch) else "do"
+            yield from (f"  {line}" for line in _lines(second))

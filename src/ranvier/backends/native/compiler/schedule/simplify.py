@@ -1,0 +1,103 @@
+"""Rewriting a graph into the primitives that the rest of the compiler knows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ranvier.backends.native.compiler.schedule import convolution
+from ranvier.core import dtypes, passes, tracing
+from ranvier.core import primitives as p
+from ranvier.core.graph import Equation, Graph, Var
+from ranvier.core.primitive import Primitive
+from ranvier.core.primitives import control
+from ranvier.core.primitives.elementwise import Elementwise
+from ranvier.core.tensor import Tensor
+
+_CONTROL = ("scan", "while", "cond", "barrier")
+_MOVES = frozenset(
+    {"full", "iota", "broadcast", "reshape", "permute", "slice", "pad", "concatenate", "split"}
+    | {"windows", "gather", "select", "convert", "bitcast", "check_index"}
+)
+_COMBINES = frozenset(
+    {"reduce", "cumulative", "scatter", "overlap_add", "argsort"}
+    | {"dot", "conv", "conv_image_grad", "conv_kernel_grad"}
+)
+
+
+def has_kernel(primitive: Primitive) -> bool:
+    """Whether the compiler generates code for `primitive`, given real operands."""
+    return isinstance(primitive, Elementwise) or primitive.name in _MOVES | _COMBINES
+
+
+def runs_on_host(equation: Equation) -> bool:
+    """Whether NumPy computes `equation`: it has complex numbers, or no kernel."""
+    if equation.primitive.name in _CONTROL:
+        return False
+    is_complex = any(dtypes.is_complex(v.spec.dtype) for v in equation.inputs + equation.outputs)
+    return is_complex or not has_kernel(equation.primitive)
+
+
+def simplify(graph: Graph) -> Graph:
+    """`graph` with calls inlined, half types widened, rewrites applied and nothing done twice."""
+    rewritten = tracing.trace(lambda *inputs: _rewrite(graph, inputs), graph.input_specs).graph
+    return passes.merge_duplicates(rewritten)
+
+
+def _rewrite(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    transposed = _wanted_transposed(graph)
+    for equation in graph.equations:
+        operands = [values[var] for var in equation.inputs]
+        with tracing.replaying(equation):
+            if equation.primitive is p.dot and equation.outputs[0] in transposed:
+                # The same products in the same order, made in the layout that their user wants.
+                swapped = [p.matrix_transpose(operand) for operand in reversed(operands)]
+                results = [p.matrix_transpose(*_rewrite_one(equation, swapped))]
+            else:
+                results = _rewrite_one(equation, operands)
+        values.update(zip(equation.outputs, results, strict=True))
+    return [values[var] for var in graph.outputs]
+
+
+def _wanted_transposed(graph: Graph) -> set[Var]:
+    """The real values whose every use is to move their second-to-last axis to the end."""
+    wanted: set[Var] = set()
+    plain = set(graph.outputs)
+    for equation in graph.equations:
+        axes = equation.params["axes"] if equation.primitive is p.permute else ()
+        is_wanted = axes[-1:] == (len(axes) - 2,) and not runs_on_host(equation)
+        (wanted if is_wanted else plain).update(equation.inputs)
+    return wanted - plain
+
+
+def _rewrite_one(equation: Equation, operands: list[Tensor]) -> list[Tensor]:
+    primitive, params = equation.primitive, equation.params
+    if isinstance(primitive, control.Call):
+        return _rewrite(params["body"], operands)
+    if primitive is p.stop_gradient:
+        return operands
+    if primitive.name in _CONTROL:
+        nested = {name: simplify(g) for name, g in params.items() if isinstance(g, Graph)}
+        return primitive.bind(operands, {**params, **nested})
+    if primitive.name in _MOVES or params.get("op") == "set" or runs_on_host(equation):
+        return primitive.bind(operands, params)
+    wide = [p.cast(x, dtypes.float32) if dtypes.is_half(x.dtype) else x for x in operands]
+    return [p.cast(_apply(primitive, wide, params), equation.outputs[0].spec.dtype)]
+
+
+def _apply(primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str, Any]) -> Tensor:
+    return _REWRITES.get(primitive, primitive)(*operands, **params)
+
+
+def _argsort(x: Tensor) -> Tensor:
+    """Sort unsigned keys that have the order of `x`."""
+    top = 1 << 63
+    if dtypes.is_floating(x.dtype):
+        # Adding zero makes -0 equal to +0.
+        bits = p.bitcast(p.cast(x, dtypes.float64) + 0.0, dtype=dtypes.uint64)
+        ordered = p.select(bits >= top, ~bits, bits | top)
+        return p.argsort(p.select(x == x, ordered, p.filled(2 * top - 1, ordered.spec)))
+    keys = p.cast(x, dtypes.uint64)
+    return p.argsort(keys + top if dtypes.KINDS[x.dtype] == "i" else keys)
+
+
+_REWRITES: dict[Primitive, Callable[..., Tensor]] = {p.argsort: _argsort, **convolution.REWRITES}

@@ -1,0 +1,1 @@
+"""Calling compiled code: its memory, its threads, its calls into Python and its cache on disk."""

@@ -1,0 +1,81 @@
+"""The CPU that this process runs on, by LLVM's names for it and for its features.
+
+LLVM's answer is kept on disk, under what LLVM itself reads to find it. So a process whose code is
+all on disk does not load LLVM, and machines that share a cache never take each other's answer.
+"""
+
+import ctypes
+import functools
+import os
+import sys
+from typing import NamedTuple
+
+from ranvier.backends.native.runtime import disk
+from ranvier.backends.native.system.library import Library
+from ranvier.core.errors import BackendError
+
+_ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+
+# A function that runs CPUID on an array of eax, ebx, ecx and edx. /proc/cpuinfo would not do:
+# under an emulator, such as Valgrind or QEMU, it has features that the process cannot use.
+_CPUID = bytes.fromhex(
+    "53 "  # push rbx
+    "8b07 8b4f08 "  # mov eax, [rdi]; mov ecx, [rdi + 8]
+    "0fa2 "  # cpuid
+    "8907 895f04 894f08 89570c "  # mov [rdi], eax; and ebx, ecx and edx after it
+    "5b c3"  # pop rbx; ret
+)
+# The leaves and subleaves with the maker, the model, the features, and the registers that the
+# system has enabled.
+_LEAVES = ((0, 0), (1, 0), (7, 0), (7, 1), (0xD, 0), (0x80000001, 0))
+
+
+class Cpu(NamedTuple):
+    """A processor. `features` says of each that LLVM can detect whether it is there."""
+
+    architecture: str
+    name: str
+    features: dict[str, bool]
+
+
+@functools.cache
+def host_cpu() -> Cpu:
+    """This process's CPU."""
+    machine = os.uname().machine if sys.maxsize > 2**32 else "a 32-bit Python"
+    if machine not in _ARCHITECTURES:
+        raise BackendError(
+            f"The native backend compiles for x86-64 and AArch64, and this is {machine}. "
+            "Set RANVIER_BACKEND to numpy or xla."
+        )
+    architecture = _ARCHITECTURES[machine]
+    signature = _x86_signature() if architecture == "x86_64" else _arm_signature()
+    entry = disk.cached(("CPU", signature), _ask_llvm)[0] if signature else _ask_llvm()
+    return Cpu(architecture, **entry.facts)
+
+
+def _ask_llvm() -> disk.Entry:
+    from ranvier.backends.native.compiler import machine
+
+    return disk.Entry(b"", {"name": machine.host_name(), "features": machine.host_features()})
+
+
+def _x86_signature() -> list[str]:
+    library = Library(disk.Entry(_CPUID, {"exports": {"cpuid": 0}, "imports": {}}))
+    cpuid = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.addresses["cpuid"])
+    signature = []
+    for leaf, subleaf in _LEAVES:
+        registers = (ctypes.c_uint32 * 4)(leaf, 0, subleaf, 0)
+        cpuid(registers)
+        if leaf == 1:
+            registers[1] = 0  # It has the number of the core that this ran on.
+        signature.append(bytes(registers).hex())
+    return signature
+
+
+def _arm_signature() -> list[str]:
+    """The models and features of the cores, or nothing on a system that does not list them."""
+    try:
+        with open("/proc/cpuinfo", errors="replace") as lines:
+            return sorted({line for line in lines if line.startswith(("CPU ", "Features"))})
+    except OSError:
+        return []
