@@ -17,7 +17,6 @@ if TYPE_CHECKING:
         GroupNorm,
         InstanceNorm,
         LayerNorm,
-        Normalize,
         RMSNorm,
     )
     from ranvier.nn.layers.pooling import (
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
         LpPool,
         MaxPool,
     )
+    from ranvier.nn.layers.preprocessing import Normalize
     from ranvier.nn.layers.recurrent import GRU, LSTM, Bidirectional, ConvLSTM
     from ranvier.nn.layers.shaping import Flatten, Pad, Reshape, Resize, Split, Transpose
 
@@ -99,7 +99,6 @@ _LAZY = {
         "GroupNorm",
         "InstanceNorm",
         "LayerNorm",
-        "Normalize",
         "RMSNorm",
     ),
     "pooling": (
@@ -114,6 +113,7 @@ _LAZY = {
         "LpPool",
         "MaxPool",
     ),
+    "preprocessing": ("Normalize",),
     "recurrent": ("GRU", "LSTM", "Bidirectional", "ConvLSTM"),
     "shaping": ("Flatten", "Pad", "Reshape", "Resize", "Split", "Transpose"),
 }

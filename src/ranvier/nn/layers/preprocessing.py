@@ -1,0 +1,67 @@
+"""Layers that prepare a model's input, with statistics that are taken from the data once."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from ranvier import ops, transforms
+from ranvier.core import dtypes
+from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.tensor import Tensor
+from ranvier.nn import checks, functional
+from ranvier.nn.layer import Layer
+from ranvier.nn.scope import Scope
+
+
+class Normalize(Layer):
+    """`(x - mean) / std` with fixed statistics, which are saved with the model.
+
+    They broadcast against the last axes. A `std` of zero, from a constant feature, counts as one.
+
+    >>> rows = np.array([[1.0, 5.0], [3.0, 5.0]])
+    >>> model = nn.Input("x") >> nn.Normalize.from_data(rows)
+    >>> model.predict(model.init(rows), rows).tolist()
+    [[-1.0, 0.0], [1.0, 0.0]]
+    """
+
+    mean: Any
+    std: Any
+
+    full_precision = True
+
+    def __post_init__(self) -> None:
+        for option in ("mean", "std"):
+            checks.tensor(self, option)
+            values = np.asarray(getattr(self, option))
+            if dtypes.is_complex(values.dtype) or not np.isfinite(values).all():
+                raise ArgumentError(
+                    f"Normalize's {option} must be finite and real. Fill in missing values first."
+                )
+        if (np.asarray(self.std) < 0).any():
+            raise ArgumentError("Normalize's std must not be negative.")
+
+    @classmethod
+    def from_data(cls, x: Any, *, name: str | None = None) -> Self:
+        """The layer with the statistics of each channel of `x`, over all its other axes."""
+        data = ops.asarray(np.asarray(x))
+        if data.ndim < 2 or not data.size:
+            raise ShapeError(f"Expected rows of shape (count, ..., channels), not {data.shape}.")
+        return cls(*_statistics(data), name=name)
+
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        x = scope.floating(x)
+        mean, std = scope.floating(self.mean), scope.floating(self.std)
+        for shape in (mean.shape, std.shape):
+            pairs = zip(reversed(shape), reversed(x.shape), strict=False)
+            if len(shape) > x.ndim or any(size not in (1, full) for size, full in pairs):
+                raise ShapeError(f"Statistics of shape {shape} do not fit the input's last axes.")
+        return (x - mean) / ops.where(std == 0, 1, std)
+
+
+@transforms.jit  # So that the sums are added in the same order on every CPU.
+def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    wide = ops.astype(x, dtypes.float64)
+    # Measured from the first row, a constant feature has a variance of exactly zero.
+    first = wide[(0,) * (x.ndim - 1)]
+    mean, variance = functional.batch_statistics(wide - first)
+    return first + mean, ops.sqrt(variance)
