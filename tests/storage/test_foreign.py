@@ -59,3 +59,26 @@ def test_loaded_tensors_outlive_their_file(tmp_path):
 def test_booleans_become_zero_or_one(tmp_path):
     (tmp_path / "a.npy").write_bytes(npy_bytes((3,), "|b1", b"\0\2\xff"))
     assert np.asarray(rv.load(tmp_path / "a.npy")).tobytes() == b"\0\1\1"
+
+
+@pytest.mark.parametrize("first", ["plain", "empty", "scalar"])
+def test_an_npy_of_two_arrays_says_so(tmp_path, first):
+    with open(tmp_path / "a.npy", "wb") as file:
+        np.save(file, ARRAYS[first])
+        np.save(file, BASE)
+    with pytest.raises(rv.Error, match="holds several arrays"):
+        rv.load(tmp_path / "a.npy")
+
+
+@pytest.mark.parametrize(
+    ("contents", "kind"),
+    [
+        (b'{"text":{"hidden_size": 8}}', "is JSON, but no index"),
+        (b"GGUF\3\0\0\0", "is a GGUF file"),
+        (b"PAR1\x15\4", "is a Parquet file"),
+    ],
+)
+def test_a_file_that_lies_beside_weights_says_what_it_is(tmp_path, contents, kind):
+    (tmp_path / "a").write_bytes(contents)
+    with pytest.raises(rv.Error, match=kind):
+        rv.load(tmp_path / "a")

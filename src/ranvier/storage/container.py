@@ -46,7 +46,8 @@ def parse(path: StrPath, file: BinaryIO) -> tuple[Document | None, dict[str, Arr
         ):
             raise DamagedFileError.of(path, "its checksum shows that it changed after it was saved")
         document = Document(fields["version"], str(fields["kind"]), fields["tree"])
-    return document, {name: canonical(array) for name, array in arrays.items()}
+    arrays = {name: canonical(array) for name, array in arrays.items()}
+    return document, arrays if document else safetensors_files.with_tied(arrays, metadata)
 
 
 def _fields(path: StrPath, metadata: dict[str, str]) -> dict[str, Any] | None:

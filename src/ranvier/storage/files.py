@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from ranvier.core.errors import ArgumentError, DTypeError, FormatError
-from ranvier.storage import container, numpy_files
+from ranvier.storage import container, numpy_files, shards
 from ranvier.storage.arrays import Array, host_tensor
 from ranvier.storage.atomic import write_atomically
 from ranvier.storage.decoding import decode
@@ -23,6 +23,8 @@ _LOADERS = {"tree": "rv.load", "model": "nn.load", "state": "train.load_state"}
 _OTHER_FORMATS = {
     b"version https://git-lfs": "is a Git LFS pointer. Fetch the real file with `git lfs pull`.",
     b"\x89HDF": "is an HDF5 file. Read it with h5py or Keras.",
+    b"GGUF": "is a GGUF file. Use a copy of the model in safetensors.",
+    b"PAR1": "is a Parquet file. Read it with pandas, Polars or pyarrow.",
     b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
     b"<!DOCTYPE": "is a web page, perhaps from a failed download.",
     b"<!doctype": "is a web page, perhaps from a failed download.",
@@ -66,10 +68,11 @@ def load(
 ) -> Any:
     """Load what `save` wrote, or anyone's .safetensors, .npy or .npz file.
 
-    Arrays come back as tensors: one from an .npy file, and a dict by name from the other two. The
-    contents decide the format, not the suffix. No pickle is loaded and nothing is imported: named
-    tuples and dataclasses are looked up by name and fields, first in `custom` and then among the
-    classes defined so far. `plain=True` gives dicts in their place.
+    Arrays come back as tensors: one from an .npy file, and a dict by name from the other two. A
+    `model.safetensors.index.json` gives one dict of all its shards' tensors. The contents decide
+    the format, not the suffix. No pickle is loaded and nothing is imported: named tuples and
+    dataclasses are looked up by name and fields, first in `custom` and then among the classes
+    defined so far. `plain=True` gives dicts in their place.
 
     An .npz may expand to `max_bytes`: by default 256 MiB or 50 times its size, whichever is more.
 
@@ -123,14 +126,40 @@ def _parse(
 ) -> tuple[str, container.Document | None, dict[str, Array]]:
     regular_mode(path)
     with open(path, "rb") as file, interpreting(path):
-        head = file.read(32)
-        file.seek(0)
-        if head.startswith(b"\x93NUMPY"):
-            return "npy", None, {"": numpy_files.read_npy(path, file)}
-        if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            return "npz", None, numpy_files.read_npz(path, file, max_bytes)
-        if head[8:10] in (b'{"', b"{}", b"{ ", b"{\n"):
-            return "safetensors", *container.parse(path, file)
+        match file_format := _format(path, file):
+            case "npy":
+                return file_format, None, {"": numpy_files.read_npy(path, file)}
+            case "npz":
+                return file_format, None, numpy_files.read_npz(path, file, max_bytes)
+            case "safetensors":
+                return file_format, *container.parse(path, file)
+        return file_format, None, shards.read_index(path, file, _read_shard)
+
+
+def _read_shard(path: StrPath) -> dict[str, Array]:
+    with accessing(path, "read the shard"):
+        regular_mode(path)
+        with open(path, "rb") as file, interpreting(path):
+            if _format(path, file) != "safetensors":
+                raise FormatError(
+                    f"The shard {quoted(path)} is no safetensors file. If there is a "
+                    "model.safetensors.index.json, load that."
+                )
+            return container.parse(path, file)[1]
+
+
+def _format(path: StrPath, file: BinaryIO) -> str:
+    head = file.read(32)
+    file.seek(0)
+    if head.startswith(numpy_files.MAGIC):
+        return "npy"
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "npz"
+    # A safetensors file may start with a brace too, but as part of a length with zeros in it.
+    if head.lstrip().startswith(b"{") and b"\0" not in head:
+        return "index of safetensors shards"
+    if head[8:10] in (b'{"', b"{}", b"{ ", b"{\n"):
+        return "safetensors"
     for magic, verdict in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise DamagedFileError(f"{quoted(path)} {verdict}")

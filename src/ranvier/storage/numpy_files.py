@@ -13,6 +13,7 @@ from ranvier.storage import limits
 from ranvier.storage.arrays import Array, canonical
 from ranvier.storage.errors import DamagedFileError, StrPath, quoted
 
+MAGIC = b"\x93NUMPY"
 PICKLE_ADVICE = (
     "Loading a pickle can run any code, so Ranvier never does. If you trust the file, load it with "
     "the library that made it and save its arrays as .safetensors."
@@ -80,6 +81,13 @@ def _read_array(path: StrPath, what: str, stream: IO[bytes], size: int) -> Array
             "Read it with np.load."
         )
     claimed, available = math.prod(shape) * dtype.itemsize, size - header.tell()
+    if 0 <= claimed < available:
+        stream.seek(header.tell() + claimed)
+        if stream.read(len(MAGIC)) == MAGIC:
+            raise FormatError(
+                f"{quoted(path)} holds several arrays, one after another. Read them by calling "
+                "np.load again and again on one open file, or save them with np.savez."
+            )
     if claimed != available:
         raise DamagedFileError.of(
             path, f"the header of {what} claims {claimed:,} bytes but {available:,} follow"

@@ -92,6 +92,19 @@ def read_arrays(path: StrPath, file: BinaryIO, entries: dict[str, Any]) -> dict[
     return {name: arrays[name] for name in sorted(arrays)}
 
 
+def with_tied(arrays: dict[str, Array], metadata: dict[str, Any]) -> dict[str, Array]:
+    """`arrays` by sorted name, with those that only the metadata names.
+
+    PyTorch's savers store tied weights once, and note each `{dropped name: kept name}`.
+    """
+    tied = {
+        name: arrays[kept]
+        for name, kept in metadata.items()
+        if name != "format" and isinstance(kept, str) and kept in arrays
+    }
+    return dict(sorted((tied | arrays).items()))
+
+
 def _byte_count(path: StrPath, name: str, entry: dict[str, Any]) -> int:
     code, shape = entry["dtype"], entry["shape"]
     if code == "F4" or code.startswith(("F6_E", "F8_E")):

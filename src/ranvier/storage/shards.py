@@ -1,0 +1,58 @@
+"""Tensors that are spread over several files, and the JSON index that lists them."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path, PureWindowsPath
+from typing import BinaryIO
+
+from ranvier.core.errors import FormatError
+from ranvier.storage import limits
+from ranvier.storage.arrays import Array
+from ranvier.storage.errors import StrPath, quoted
+from ranvier.storage.safetensors_files import with_tied
+
+
+def read_index(
+    path: StrPath, file: BinaryIO, read_shard: Callable[[Path], dict[str, Array]]
+) -> dict[str, Array]:
+    """The arrays of every shard that the index in `file` names."""
+    limits.check_header_size(path, os.fstat(file.fileno()).st_size)
+    text = file.read()
+    limits.check_json(path, text)
+    index = json.loads(text)
+    if "weight_map" not in index:
+        raise FormatError(
+            f"{quoted(path)} is JSON, but no index of shards: it has no 'weight_map'. Load the "
+            ".safetensors or .safetensors.index.json file, or read this one with json.load."
+        )
+    homes = {name: _shard_path(path, shard) for name, shard in index["weight_map"].items()}
+    arrays: dict[str, Array] = {}
+    for shard in dict.fromkeys(homes.values()):
+        for name, array in read_shard(shard).items():
+            if homes.get(name, shard) != shard:
+                continue
+            if name in arrays:
+                raise _mismatch(path, f"does not say which shard's {name[:200]!r} is meant")
+            arrays[name] = array
+    arrays = with_tied(arrays, index.get("metadata") or {})
+    if missing := next((name for name in homes if name not in arrays), None):
+        raise _mismatch(path, f"puts {missing[:200]!r} in {quoted(homes[missing])}, which lacks it")
+    return arrays
+
+
+def _shard_path(path: StrPath, name: str) -> Path:
+    """Only the name is judged. A link may lead anywhere, as those in Hugging Face's cache do."""
+    strictest = PureWindowsPath(name)  # It knows drives, and both kinds of slash.
+    if strictest.anchor or ".." in strictest.parts:
+        raise FormatError(
+            f"The index {quoted(path)} names {quoted(name[:200])}, which is outside its folder. "
+            "Put the shards beside the index, and list them by their names alone."
+        )
+    return Path(path).parent / name
+
+
+def _mismatch(path: StrPath, fault: str) -> FormatError:
+    return FormatError(
+        f"The index {quoted(path)} {fault}. Copy or download the index and its shards together."
+    )
