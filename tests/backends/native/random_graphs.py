@@ -3,8 +3,9 @@
 `python -m tests.backends.native.random_graphs 0 20000` checks that many seeds.
 
 Each graph is checked in two ways. Compiled whole, it must give the same bits as when compiled one
-primitive at a time for another CPU and thread count. And each primitive's result must match what
-NumPy makes of the very same operands, so that rounding differences cannot grow along a chain.
+primitive at a time for another CPU and thread count, even if its outputs overwrite its inputs. And
+each primitive's result must match what NumPy makes of the very same operands, so that rounding
+differences cannot grow along a chain.
 """
 
 import math
@@ -353,6 +354,29 @@ def run(graph, arguments, target, fused=True):
     return [np.asarray(result) for result in executable(arguments, None)]
 
 
+def run_in_place(graph, arguments, target, overwrites, fused=True):
+    """The results, where each of `overwrites` is given one address for its input and its output."""
+    entry = compile_graph(graph, target, overwrites=overwrites, fused=fused)
+    inputs = [np.array(x, order="C") for x in arguments]
+    outputs = [np.empty(spec.shape, spec.dtype) for spec in graph.output_specs]
+    for old, new in overwrites:
+        outputs[new] = inputs[old]
+    NativeExecutable(graph, target, entry)._run([x.ctypes.data for x in inputs + outputs], 0)
+    return outputs
+
+
+def with_state(graph, values, seed):
+    """`graph` with more outputs, and a choice of them to overwrite inputs of their types."""
+    chooser, outputs, overwrites = random.Random(seed), list(graph.outputs), []
+    for old, var in enumerate(graph.inputs):
+        fitting = [other for other in values if other.spec is var.spec]
+        if chooser.random() < 0.8:
+            new = chooser.choice(fitting[-2:] + fitting)
+            overwrites.append((old, len(outputs)))
+            outputs.append(new)
+    return Graph(graph.inputs, graph.equations, outputs), tuple(overwrites)
+
+
 def assert_same_bits(actual, expected, what):
     """Equal bits, but for the sign and payload of a NaN."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), what
@@ -413,7 +437,9 @@ def check(seed):
     # For every third graph, even the smallest kernels are cut into chunks for threads.
     eager = {"_LEAST_CYCLES": 8, "_CACHED_BYTES": 512, "_DOT_ROWS": 2} if seed % 3 == 0 else {}
     with mock.patch.dict(partition.__globals__, eager):
-        fused = run(graph, arguments, shaped_like(SHAPES[seed % 5 % 3], 2 + seed % 2))
+        graph, overwrites = with_state(graph, variables, seed) if seed % 4 < 2 else (graph, ())
+        target = shaped_like(SHAPES[seed % 5 % 3], 2 + seed % 2)
+        fused = run_in_place(graph, arguments, target, overwrites)
     for place, (result, var) in enumerate(zip(fused, graph.outputs, strict=True)):
         assert_same_bits(result, values[var], f"fused output {place}")
     for equation in graph.equations:

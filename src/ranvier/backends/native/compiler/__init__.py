@@ -4,16 +4,25 @@ from ranvier.backends.native.compiler.emit.driver import ProgramCode
 from ranvier.backends.native.compiler.machine import assemble
 from ranvier.backends.native.compiler.schedule import schedule
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
+from ranvier.backends.native.compiler.schedule.lower import Overwrites
 from ranvier.backends.native.runtime.disk import Entry
 from ranvier.backends.native.target import Target
 from ranvier.core.graph import Graph
 
 
 def compile_graph(
-    graph: Graph, target: Target, *, fused: bool = True, timed: bool = False
+    graph: Graph,
+    target: Target,
+    *,
+    overwrites: Overwrites = (),
+    fused: bool = True,
+    timed: bool = False,
 ) -> Entry:
-    """Machine code for `graph`. With `timed`, it fills the counters that a profile reads."""
-    program = schedule(graph, target.threads, fused=fused)
+    """Machine code for `graph`, as `schedule` plans it.
+
+    With `timed`, it fills the counters that a profile reads.
+    """
+    program = schedule(graph, target.threads, overwrites=overwrites, fused=fused)
     code = ProgramCode(program, target, timed=timed)
     rows: dict[object, int] = {}
     counters = []
@@ -31,7 +40,8 @@ def compile_graph(
     return Entry(entry.code, entry.facts | facts)
 
 
-def explain(graph: Graph, target: Target) -> str:
+def explain(graph: Graph, target: Target, *, overwrites: Overwrites = ()) -> str:
     """The program for `graph`, for people to read."""
     threads = f"{target.threads} thread{'s' * (target.threads > 1)}"
-    return f"native code for {target.cpu} on {threads}, with an {schedule(graph, target.threads)}"
+    program = schedule(graph, target.threads, overwrites=overwrites)
+    return f"native code for {target.cpu} on {threads}, with an {program}"

@@ -3,9 +3,10 @@
 The stages run in this order, and each leaves a program that prints:
 
 1. `simplify` rewrites the graph into the primitives that have kernels.
-2. `lower` makes kernels, folding views and elementwise chains into those that use them.
+2. `lower` makes kernels, folding views and elementwise chains into those that use them. It
+   takes the equations in the `order` that lets values be updated in place.
 3. `fuse` merges kernels that walk the same elements.
-4. `inplace` lets loops update their carried values where they lie.
+4. `inplace` updates state and the values that loops carry where they lie.
 5. `partition` cuts runs of kernels into chunks, for the caches and the threads.
 6. `arena` gives each temporary buffer its place.
 
@@ -15,20 +16,26 @@ Only `simplify` and `lower` decide the order of any arithmetic, and they never s
 from ranvier.backends.native.compiler.schedule.arena import plan_arena
 from ranvier.backends.native.compiler.schedule.fuse import fuse
 from ranvier.backends.native.compiler.schedule.inplace import copy_carries, update_in_place
-from ranvier.backends.native.compiler.schedule.lower import lower
+from ranvier.backends.native.compiler.schedule.lower import Overwrites, lower
 from ranvier.backends.native.compiler.schedule.partition import partition
 from ranvier.backends.native.compiler.schedule.program import Program
 from ranvier.backends.native.compiler.schedule.simplify import simplify
 from ranvier.core.graph import Graph
 
 
-def schedule(graph: Graph, threads: int, *, fused: bool = True) -> Program:
+def schedule(
+    graph: Graph, threads: int, *, overwrites: Overwrites = (), fused: bool = True
+) -> Program:
     """The program that computes `graph`.
+
+    For each pair in `overwrites`, an input and an output of one type, the caller passes the same
+    address, which is that of no other argument. Checks and host calls come before the first write
+    to that state wherever their inputs allow it.
 
     Unless `fused`, each primitive is a kernel of its own, on one thread, and nothing is written in
     place. That is the reference that tests hold the other stages to.
     """
-    program = lower(simplify(graph), fused=fused)
+    program = lower(simplify(graph), overwrites, fused=fused)
     if fused:
         fuse(program)
         update_in_place(program)

@@ -20,6 +20,8 @@ from ranvier.backends.native.compiler.schedule.program import (
     Loop,
     Nest,
     Program,
+    can_fail,
+    copies_in,
 )
 from ranvier.backends.native.compiler.schedule.views import Buffer, View, along
 from ranvier.core.spec import Shape
@@ -32,8 +34,9 @@ _LARGE_INPUTS = 1 << 20
 
 def fuse(program: Program) -> None:
     """Merge the kernels of each block, and drop the stores that then have no reader."""
-    _fuse_block(program.body, frozenset())
-    _drop_dead_stores(program.body, set())
+    state = {carry.next for carry in program.state}
+    _fuse_block(program.body, state)
+    _drop_dead_stores(program.body, state)
 
 
 def _fuse_block(block: Block, carried: Collection[Buffer]) -> None:
@@ -74,6 +77,7 @@ class _Order:
         self._writer: dict[Buffer, _Node] = {}
         self._readers: dict[Buffer, list[_Node]] = collections.defaultdict(list)
         self._last_scalar: _Node | None = None
+        self._last_check: _Node | None = None
 
     def instructions(self) -> Block:
         alive = [node for node in self._nodes if node.merged_into is None]
@@ -84,6 +88,13 @@ class _Order:
         reads, writes = instruction.reads, instruction.writes
         earlier = [self._writer[buffer] for buffer in reads | writes if buffer in self._writer]
         earlier += [reader for buffer in writes for reader in self._readers.pop(buffer, ())]
+        # A copy can be dropped only if nothing reads its source afterwards.
+        for source, _ in copies_in(instruction):
+            earlier += self._readers[source]
+        if self._last_check is not None and any(buffer.is_state for buffer in writes):
+            earlier.append(self._last_check)
+        if can_fail(instruction):
+            self._last_check = node
         node.before = {other.current for other in earlier}
         for other in node.before:
             other.after.add(node)
@@ -157,7 +168,7 @@ def _merge(first: Kernel, second: Kernel) -> Kernel | None:
     if links:
         source = next(view for view in views_of(first.stores) if view.buffer is links[0].buffer)
         first, second = first.arranged(source), second.arranged(links[0])
-    elif first.size == 1:
+    elif first.size == 1 and not (_passes_state(first) or _passes_state(second)):
         first, second = first.arranged(), second.arranged()
     else:
         return None
@@ -175,6 +186,11 @@ def _merge(first: Kernel, second: Kernel) -> Kernel | None:
     reduction = first.reduction or second.reduction
     merged = Kernel(shape, steps.finish(), reduction, (), host.scope or guest.scope)
     return merged if _is_worthwhile(merged, host, guest) else None
+
+
+def _passes_state(kernel: Kernel) -> bool:
+    """Whether it is a copy of state, which `inplace` can drop only while it stands alone."""
+    return kernel.copied is not None and kernel.copied[1].is_state
 
 
 def _is_regular(kernel: Kernel) -> bool:

@@ -13,31 +13,46 @@ from ranvier.backends.native.compiler.schedule.program import (
     Loop,
     Nest,
     Program,
+    can_fail,
+    copies_in,
     walk,
 )
-from ranvier.backends.native.compiler.schedule.views import Buffer, Row, dense
+from ranvier.backends.native.compiler.schedule.views import Buffer, Row
 
 
 def update_in_place(program: Program) -> None:
     """Give each carry's next value the present one's memory where that is safe, and drop copies."""
     nests = [each for each in walk(program.body) if isinstance(each, Nest)]
-    _skip_copies(program.body, set())
-    for loop in (nest for nest in nests if isinstance(nest, Loop)):
-        uses = _Uses(loop.body)
-        for carry in filter(uses.can_overwrite, loop.carries):
+    _skip_copies(program.body, {carry.next for carry in program.state})
+    for block, carries in _carrying(program):
+        uses = _Uses(block)
+        for carry in [each for each in carries if uses.can_carry(each)]:
             carry.next.alias = carry.current
+    for loop in (nest for nest in nests if isinstance(nest, Loop)):
+        _share_rows(loop)
     for block in (program.body, *[block for nest in nests for block in nest.blocks]):
-        block[:] = [each for each in block if (ends := _copied(each)) is None or ends[0] != ends[1]]
+        block[:] = [each for each in block if not _copies_to_itself(each)]
 
 
 def copy_carries(program: Program) -> None:
-    """End each loop's body by copying the next values that could not be written in place."""
-    for loop in [each for each in walk(program.body) if isinstance(each, Loop)]:
+    """End the program and each loop's body by copying what could not be written in place."""
+    for block, carries in _carrying(program):
         copies = BlockBuilder()
-        for carry in loop.carries:
+        for carry in carries:
             if carry.next.alias is None:
                 copies.copy(in_buffer(carry.next, carry.spec), carry.current)
-        loop.body += copies.block
+        block += copies.block
+
+
+def _carrying(program: Program) -> list[tuple[Block, list[Carry]]]:
+    """The blocks that replace values, outer ones first. The program is a loop of one round."""
+    loops = [(each.body, each.carries) for each in walk(program.body) if isinstance(each, Loop)]
+    return [(program.body, program.state), *loops]
+
+
+def _copies_to_itself(instruction: Instruction) -> bool:
+    ends = instruction.copied if isinstance(instruction, Kernel) else None
+    return ends is not None and ends[0] is ends[1]
 
 
 def _skip_copies(block: Block, outer: set[Buffer]) -> None:
@@ -56,63 +71,87 @@ def _skip_copies(block: Block, outer: set[Buffer]) -> None:
             shared = {b for b in touched if b in outer or users.get(b) != [position]}
             for inner in instruction.blocks:
                 _skip_copies(inner, own | shared)
-        elif ends := _copied(instruction):
-            source, target = ends
+        for ends in copies_in(instruction):
+            source, target = (buffer.storage for buffer in ends)
             is_local = source.slot is None and not isinstance(source, Row) and source not in outer
-            if is_local and users[source][-1] == position == users[target][0]:
+            if not (is_local and users[source][-1:] == [position] == users[target][:1]):
+                continue
+            if isinstance(instruction, Kernel) or (
+                users[source][0] < position and _Uses([instruction]).can_overwrite(source, target)
+            ):
                 source.alias = target
                 users[target] = users[source] + users[target]
 
 
+def _share_rows(loop: Loop) -> None:
+    """Make one buffer of the rows that `loop` reads and writes in the same tensor."""
+    first = {row.parent.storage: row for row in reversed(loop.rows)}
+    for row in loop.inner_writes.intersection(loop.rows):
+        if first[row.parent.storage] is not row:
+            row.alias = first[row.parent.storage]
+
+
 class _Uses:
-    """When a block first writes each buffer, and when it last reads it."""
+    """When a block writes each buffer, when it last reads it, and when it last can fail."""
 
     def __init__(self, block: Block) -> None:
         self._block = block
-        self._first_write: dict[Buffer, int] = {}
+        self._writes: dict[Buffer, list[int]] = {}
         self._last_read: dict[Buffer, int] = {}
+        self._last_check = -1
         for position, instruction in enumerate(block):
             self._last_read.update(dict.fromkeys(instruction.reads, position))
             for buffer in instruction.writes:
-                self._first_write.setdefault(buffer, position)
+                self._writes.setdefault(buffer, []).append(position)
+            if can_fail(instruction):
+                self._last_check = position
 
-    def can_overwrite(self, carry: Carry) -> bool:
-        """Whether no element of the present value is read after that of the next is written."""
+    def can_carry(self, carry: Carry) -> bool:
+        """Whether the next value can and should be written over the present one.
+
+        State that is written whole before a check is worth a copy, which at most doubles the cost
+        and lets a failure leave it as it was.
+        """
         current = carry.current.storage
-        written = self._first_write.get(carry.next, len(self._block))
-        read = self._last_read.get(current, -1)
-        if read != written:
-            return read < written
-        both = self._block[read]
+        first = self._writes.get(carry.next, [len(self._block)])[0]
+        if carry.next.is_state and first <= self._last_check:
+            ends = [(a.whole, b.whole) for a, b in copies_in(self._block[first])]
+            if (current.whole, carry.next) not in ends:
+                return False
+        return self.can_overwrite(current, carry.next)
+
+    def can_overwrite(self, old: Buffer, new: Buffer) -> bool:
+        """Whether no element of `old` is read after that of `new` is written."""
+        written, *again = self._writes.get(new, [len(self._block)])
+        read = self._last_read.get(old, -1)
+        if read < written:
+            return True
+        both = self._block[written]
+        if isinstance(both, Kernel) and not again and both.copied == (old, new):
+            return True
+        if read > written:
+            return False
         if isinstance(both, Branch):
-            is_condition = both.condition.buffer.storage is current
-            return not is_condition and all(_Uses(b).can_overwrite(carry) for b in both.blocks)
+            is_condition = both.condition.buffer.storage is old
+            return not is_condition and all(_Uses(b).can_overwrite(old, new) for b in both.blocks)
+        if isinstance(both, Loop):
+            return _overwrites_by_rows(both, old, new)
         if not isinstance(both, Kernel) or both.ordered:
             return False
         touched = {
-            (step.is_indirect, view.offset, view.strides)
+            (step.is_indirect, step.dtype.itemsize, view.offset, view.strides)
             for step, buffer, view, _ in both.accesses()
-            if buffer in (current, carry.next)
+            if buffer in (old, new)
         }
         terms = views_of(both.reduction.steps if both.reduction else ())
-        return len(touched) == 1 and not any(
-            v.buffer and v.buffer.storage is current for v in terms
-        )
+        return len(touched) == 1 and not any(v.buffer and v.buffer.storage is old for v in terms)
 
 
-def _copied(instruction: Instruction) -> tuple[Buffer, Buffer] | None:
-    """The source and the target, if all that `instruction` does is copy one whole buffer."""
-    if not isinstance(instruction, Kernel) or [s.op for s in instruction.steps] != [
-        "load",
-        "store",
-    ]:
-        return None
-    whole = dense(None, instruction.shape)
-    for step, buffer, view, _ in instruction.accesses():
-        if (
-            view._replace(buffer=None) != whole
-            or buffer.size != instruction.size * step.dtype.itemsize
-        ):
-            return None
-    source, target = (buffer for _, buffer, _, _ in instruction.accesses())
-    return source, target
+def _overwrites_by_rows(loop: Loop, old: Buffer, new: Buffer) -> bool:
+    """Whether each round only replaces its own row of `old` with that of `new`."""
+    if not {old, new}.isdisjoint(loop.inner_reads | loop.inner_writes):
+        return False
+    match [[row for row in loop.rows if row.parent.storage is whole] for whole in (old, new)]:
+        case [[before], [after]] if before.is_dense and before.step == after.step:
+            return _Uses(loop.body).can_overwrite(before, after)
+    return False

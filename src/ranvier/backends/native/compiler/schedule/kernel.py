@@ -9,7 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ranvier.backends.native.compiler.schedule.formula import Step, Steps, map_views, views_of
-from ranvier.backends.native.compiler.schedule.views import AxisMap, Buffer, View, along, collapse
+from ranvier.backends.native.compiler.schedule.views import (
+    AxisMap,
+    Buffer,
+    View,
+    along,
+    collapse,
+    dense,
+)
 from ranvier.core.dtypes import NAMES
 from ranvier.core.spec import Shape
 
@@ -93,6 +100,19 @@ class Kernel:
     @property
     def writes(self) -> set[Buffer]:
         return {buffer for step, buffer, _, _ in self.accesses() if step.op == "store"}
+
+    @property
+    def copied(self) -> tuple[Buffer, Buffer] | None:
+        """The source and the target, if all that it does is copy one whole buffer."""
+        if len(self.steps) != 2 or self.steps[0].op != "load":
+            return None
+        whole = dense(None, self.shape)
+        for step, buffer, view, _ in self.accesses():
+            is_whole = buffer.size == self.size * step.dtype.itemsize
+            if not is_whole or view._replace(buffer=None) != whole:
+                return None
+        source, target = (buffer for _, buffer, _, _ in self.accesses())
+        return source, target
 
     def accesses(self) -> Iterator[tuple[Step, Buffer, View, Shape]]:
         """Each load and store, with its storage, its view and the shape that the view spans."""

@@ -6,8 +6,9 @@ twice, by an operation that reads memory, or as a result.
 
 import collections
 from collections.abc import Sequence
+from typing import TypeAlias
 
-from ranvier.backends.native.compiler.schedule import lower_layout, lower_sums
+from ranvier.backends.native.compiler.schedule import lower_layout, lower_sums, order
 from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of, view_of
 from ranvier.backends.native.compiler.schedule.formula import (
     Formula,
@@ -15,6 +16,7 @@ from ranvier.backends.native.compiler.schedule.formula import (
     constant,
     in_buffer,
     loaded,
+    views_of,
 )
 from ranvier.backends.native.compiler.schedule.lower_sums import reads_in_place
 from ranvier.backends.native.compiler.schedule.program import (
@@ -26,11 +28,14 @@ from ranvier.backends.native.compiler.schedule.program import (
     Program,
 )
 from ranvier.backends.native.compiler.schedule.simplify import runs_on_host
-from ranvier.backends.native.compiler.schedule.views import Buffer, Row, View
+from ranvier.backends.native.compiler.schedule.views import Buffer, Row, View, dense
 from ranvier.backends.native.runtime.host import host_key
 from ranvier.core import dtypes, passes
 from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.spec import Spec
+
+# Pairs of an input's number and that of the output which replaces it in the same memory.
+Overwrites: TypeAlias = tuple[tuple[int, int], ...]
 
 _RULES = {**lower_layout.RULES, **lower_sums.RULES}
 _VIEWS = ("reshape", "permute", "windows")
@@ -43,15 +48,21 @@ _LONGEST_FORMULA = 48
 _NARROW_DOT = 256
 
 
-def lower(graph: Graph, *, fused: bool) -> Program:
+def lower(graph: Graph, overwrites: Overwrites, *, fused: bool) -> Program:
     """The program for `graph`. Its buffers' slots are the inputs and then the outputs."""
     specs = graph.input_specs + graph.output_specs
     buffers = [Buffer(spec.nbytes, slot) for slot, spec in enumerate(specs)]
     builder, count = BlockBuilder(), len(graph.inputs)
-    _Lowering(builder, graph, fused).run(
-        list(map(in_buffer, buffers[:count], specs)), buffers[count:]
-    )
-    return Program(builder.block)
+    inputs, targets, state = buffers[:count], buffers[count:], []
+    for old, new in overwrites:
+        assert specs[old] is specs[count + new], f"output {new} cannot overwrite input {old}"
+        if graph.outputs[new] is graph.inputs[old]:
+            targets[new] = inputs[old]
+        else:
+            targets[new] = Buffer(specs[old].nbytes, is_state=True)
+            state.append(Carry(inputs[old], targets[new], specs[old]))
+    _Lowering(builder, graph, fused).run(list(map(in_buffer, inputs, specs)), targets)
+    return Program(builder.block, state)
 
 
 def _count_uses(graph: Graph) -> collections.Counter[Var]:
@@ -97,9 +108,17 @@ class _Lowering:
         builder, graph = self.builder, self.graph
         values = dict(zip(graph.inputs, inputs, strict=True))
         homes: dict[Var, Buffer] = dict(zip(graph.outputs, targets, strict=True))
-        for equation in graph.equations:
+        pairs = list(zip(graph.outputs, targets, strict=True))
+        state = order.versions(graph, [var for var, target in pairs if target.is_state])
+        homes |= {var: target for var, target in pairs if target.is_state}
+        graph = order.reorder(graph, state) if self.fused else graph
+        for equation, dying in zip(graph.equations, passes.last_uses(graph), strict=True):
             builder.scope = equation.origin.scope
-            builder.homes = [homes.get(var) for var in equation.outputs]
+            self._save_parts(equation, values)
+            builder.homes = [
+                homes.get(var) or Buffer(var.spec.nbytes, is_state=var in state)
+                for var in equation.outputs
+            ]
             results = self._equation(equation, [values[var] for var in equation.inputs])
             for var, value in zip(equation.outputs, results, strict=True):
                 if not var.spec.size:
@@ -107,9 +126,20 @@ class _Lowering:
                 elif self._needs_memory(var, value, var in homes):
                     value = builder.copy(value, homes.get(var))
                 values[var] = value
+            for var in dying:
+                del values[var]
         builder.scope = ""
-        for var, target in zip(graph.outputs, targets, strict=True):
+        for var, target in pairs:
             builder.copy(values[var], target)
+
+    def _save_parts(self, equation: Equation, values: dict[Var, Formula]) -> None:
+        """Compute now the small values that would read a tensor after `equation` updates it."""
+        operands = [values[var] for var, _ in order.updated(equation)]
+        sizes = {buffer_of(x): x.size for x in operands if x.view is not None}
+        for var, value in values.items() if sizes else ():
+            read = [sizes[view.buffer] for view in views_of(value.steps) if view.buffer in sizes]
+            if 2 * value.size <= max(read, default=-1):
+                values[var] = self.builder.copy(value)
 
     def _needs_memory(self, var: Var, value: Formula, is_output: bool) -> bool:
         if not self.fused:
@@ -198,7 +228,9 @@ class _Lowering:
         carries = []
         for index, first in enumerate(operands[count : count + carried]):
             inputs.append(builder.copy(first, buffer_of(builder.result(first.spec, index))))
-            carries.append(Carry(buffer_of(inputs[-1]), Buffer(first.spec.nbytes), first.spec))
+            current = buffer_of(inputs[-1])
+            following = Buffer(first.spec.nbytes, is_state=current.is_state)
+            carries.append(Carry(current, following, first.spec))
         return body, inputs, carries
 
     def _while(self, equation: Equation, operands: list[Formula]) -> list[Formula]:
@@ -217,12 +249,16 @@ class _Lowering:
         if not length:
             return finals + stacked
         counter = Buffer(dtypes.int64.itemsize)
+        rows: list[Row] = []
 
         def row_of(whole: Formula) -> Formula:
             _, offset, (stride, *strides), _ = view_of(whole)
             step = stride * whole.dtype.itemsize
-            row = Row(buffer_of(whole), counter, step)
-            return loaded(View(row, offset, tuple(strides)), Spec(whole.shape[1:], whole.dtype))
+            is_dense = whole.view == dense(buffer_of(whole), whole.shape)
+            rows.append(Row(buffer_of(whole), counter, step, is_dense))
+            return loaded(
+                View(rows[-1], offset, tuple(strides)), Spec(whole.shape[1:], whole.dtype)
+            )
 
         inputs += [row_of(builder.in_memory(xs)) for xs in operands[len(inputs) :]]
         wanted = [i for i, var in enumerate(equation.outputs[carried:]) if self.uses[var]]
@@ -230,7 +266,9 @@ class _Lowering:
         targets = [c.next for c in carries] + [buffer_of(row_of(stacked[i])) for i in wanted]
         graph = passes.prune(Graph(graph.inputs, graph.equations, outputs))
         _Lowering(body, graph, self.fused).run(inputs, targets)
-        builder.block.append(Loop(body.block, carries, counter, length, params["reverse"]))
+        builder.block.append(
+            Loop(body.block, carries, counter, length, params["reverse"], rows=rows)
+        )
         return finals + stacked
 
 

@@ -65,7 +65,7 @@ class Fence(Call):
 
 
 class Carry(NamedTuple):
-    """A loop's value in this round, and where the body puts the next round's."""
+    """A value that a block replaces, and where the block puts the next one."""
 
     current: Buffer
     next: Buffer
@@ -101,6 +101,7 @@ class Loop(Nest):
     length: int | None = None
     reverse: bool = False
     test: Block = dataclasses.field(default_factory=list)
+    rows: list[Row] = dataclasses.field(default_factory=list)
 
     @property
     def blocks(self) -> list[Block]:
@@ -108,11 +109,21 @@ class Loop(Nest):
 
     @property
     def reads(self) -> set[Buffer]:
-        return self._whole(super().reads)
+        return self._whole(self.inner_reads)
 
     @property
     def writes(self) -> set[Buffer]:
-        return self._whole(super().writes)
+        return self._whole(self.inner_writes)
+
+    @property
+    def inner_reads(self) -> set[Buffer]:
+        """What one round reads."""
+        return super().reads
+
+    @property
+    def inner_writes(self) -> set[Buffer]:
+        """What one round writes."""
+        return super().writes
 
     def _whole(self, buffers: set[Buffer]) -> set[Buffer]:
         """What the rest of the program sees: each row's parent, the carries and the control."""
@@ -189,6 +200,7 @@ class Program:
     """What a graph compiles to. The arena ends with `scratch_size` bytes for each thread."""
 
     body: Block
+    state: list[Carry]  # The arguments that it overwrites with results.
     arena_size: int = 0
     scratch_offset: int = 0
     scratch_size: int = 0
@@ -203,6 +215,17 @@ def walk(block: Block) -> Iterator[Instruction]:
         yield instruction
         for inner in instruction.blocks if isinstance(instruction, Nest) else ():
             yield from walk(inner)
+
+
+def can_fail(instruction: Instruction) -> bool:
+    """Whether it may stop the program with an error."""
+    return any(isinstance(each, HostCall) for each in walk([instruction]))
+
+
+def copies_in(instruction: Instruction) -> list[tuple[Buffer, Buffer]]:
+    """The source and the target of each copy of a whole buffer that it makes."""
+    kernels = (each for each in walk([instruction]) if isinstance(each, Kernel))
+    return [ends for kernel in kernels if (ends := kernel.copied)]
 
 
 def _lines(block: Block) -> Iterator[str]:

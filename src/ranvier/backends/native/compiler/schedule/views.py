@@ -18,14 +18,15 @@ _serials = itertools.count()
 class Buffer:
     """Some bytes. Unless a later stage says otherwise, they are a temporary in the arena."""
 
-    __slots__ = ("alias", "is_private", "offset", "serial", "size", "slot")
+    __slots__ = ("alias", "is_private", "is_state", "offset", "serial", "size", "slot")
 
-    def __init__(self, size: int, slot: int | None = None) -> None:
+    def __init__(self, size: int, slot: int | None = None, *, is_state: bool = False) -> None:
         self.size = size
         self.serial = next(_serials)  # Orders sets of buffers alike in every process.
         self.slot = slot  # Its place among the arguments and results, if it is one.
         self.alias: Buffer | None = None  # The buffer whose memory it shares.
         self.is_private = False  # Whether each thread has its own, which holds one chunk.
+        self.is_state = is_state  # Whether it may come to share an overwritten argument's memory.
         self.offset = 0
 
     @property
@@ -33,14 +34,21 @@ class Buffer:
         """The buffer that owns this one's memory."""
         return self if self.alias is None else self.alias.storage
 
+    @property
+    def whole(self) -> Buffer:
+        """The storage, or if that is a row, the storage of which it is a part."""
+        storage = self.storage
+        return storage.parent.whole if isinstance(storage, Row) else storage
+
 
 class Row(Buffer):
     """The part of `parent` that a loop is at: `step` bytes further on for each count."""
 
-    __slots__ = ("counter", "parent", "step")
+    __slots__ = ("counter", "is_dense", "parent", "step")
 
-    def __init__(self, parent: Buffer, counter: Buffer, step: int) -> None:
-        super().__init__(abs(step))
+    def __init__(self, parent: Buffer, counter: Buffer, step: int, is_dense: bool) -> None:
+        super().__init__(abs(step), is_state=parent.is_state)
+        self.is_dense = is_dense  # Otherwise its views reach into other rows.
         self.parent = parent
         self.counter = counter
         self.step = step
