@@ -20,6 +20,7 @@ from ranvier.nn.execution import Survey, check_type, forward, survey
 from ranvier.nn.feeding import by_name
 from ranvier.nn.plan import Plan
 from ranvier.nn.weights import Weights
+from ranvier.transforms.reads import Reads, watching
 
 _shared: BoundedCache[Hashable, Programs] = BoundedCache(32)
 
@@ -52,7 +53,7 @@ class Programs:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._surveys: BoundedCache[Hashable, Survey] = BoundedCache(8)
+        self._surveys: BoundedCache[Hashable, tuple[Survey, Reads]] = BoundedCache(8)
         self._compiled: BoundedCache[Hashable, _Inference] = BoundedCache(8)
         self._latest: _Inference | None = None
 
@@ -80,7 +81,11 @@ class Programs:
         specs = specs_of(self._plan, example)
         key = (dtype, *sorted(specs.items()))
         found = self._surveys.get(key)
-        return found or self._surveys.put(key, survey(self._plan, specs, dtype, debug=False))
+        if found is None or found[1].changed():
+            with watching(self._plan) as reads:
+                found = survey(self._plan, specs, dtype, debug=False), reads
+            self._surveys.put(key, found)
+        return found[0]
 
     def predict(self, weights: Weights, x: Any, batch_size: int | None) -> Any:
         """The output for any form of input: tensors if it holds a tensor, else NumPy arrays."""

@@ -20,6 +20,7 @@ from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.transforms import retraces, staging
+from ranvier.transforms.reads import Reads, watching
 from ranvier.transforms.retraces import Signature
 from ranvier.transforms.staging import Function, LeafType, Staged
 from ranvier.transforms.static import StaticArguments, snapshot
@@ -36,6 +37,7 @@ class _Program(NamedTuple):
     """One trace of a function, and its executable on each device that it has run on."""
 
     staged: Staged
+    reads: Reads
     executables: dict[str, Executable]
 
 
@@ -57,14 +59,17 @@ class Jitted:
             return program.staged.apply(leaves)
         borrowed: list[Tensor] = []
         program, leaves = self._prepare(args, kwargs, _host_operand, borrowed)
-        _, captured, structure = program.staged
+        graph, captured, structure = program.staged
         operands = captured + leaves
         executable, placement = self._executable(program, operands)
         if borrowed and isinstance(executable, Interpreter):
             # Its results may be views of its arguments, which the caller is free to change.
             for tensor in borrowed:
                 tensor._buffer = host_array(tensor._buffer)
-        return structure.unflatten(executable(operands, placement))
+        results = executable(operands, placement)
+        if program.reads.places and graph.has_effects:
+            program.reads.settle()
+        return structure.unflatten(results)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """How the backend runs the function on such arguments, which may be `Spec`s."""
@@ -120,19 +125,25 @@ class Jitted:
         # Most calls are like the one before, and comparing is quicker than hashing.
         latest = self._latest
         if latest and latest[1] and latest[0] == signature:
-            return latest[1], leaves
-        if program := self._programs.get(signature):
-            self._latest = signature, program
-        return program or self._trace(signature, fixed), leaves
+            program = latest[1]
+        elif found := self._programs.get(signature):
+            self._latest = signature, (program := found)
+        else:
+            return self._trace(signature, fixed), leaves
+        if program.reads.places and (changed := program.reads.changed()):
+            program = self._trace(signature, fixed, changed)
+        return program, leaves
 
-    def _trace(self, signature: Signature, fixed: dict[int | str, Any]) -> _Program:
+    def _trace(
+        self, signature: Signature, fixed: dict[int | str, Any], changed: str | None = None
+    ) -> _Program:
         if self._latest is not None:
-            retraces.log(staging.name_of(self._fn), self._latest[0], signature)
+            retraces.log(staging.name_of(self._fn), self._latest[0], signature, changed)
         self._latest = signature, None
         compilation.count("traces")
         # The trace is reused by other callers, so it must not take this one's labels.
-        with tracing.named_scope(""):
-            program = _Program(_stage(self._fn, signature[0], signature[1], fixed), {})
+        with tracing.named_scope(""), watching(self._fn, fixed, signature[0]) as reads:
+            program = _Program(_stage(self._fn, signature[0], signature[1], fixed), reads, {})
         # Values of an enclosing trace mean nothing after it.
         if not any(isinstance(tensor, tracing.Tracer) for tensor in program.staged.captured):
             self._latest = signature, self._programs.put(signature, program)
@@ -163,7 +174,8 @@ def jit(fn: Function, static: Static = (), backend: str | None = None) -> Jitted
 
     Arguments and results are trees of tensors, arrays and numbers. A new value of a number compiles
     nothing. `static` gives the positions or names of arguments that reach `fn` as Python values,
-    and for each value of which it is traced again. `backend` fixes where it runs.
+    and for each value of which it is traced again, as it is when a global or closure variable that
+    it reads has changed. `backend` fixes where it runs.
 
     The result's `explain(*args)` says how the backend runs it, and `profile(*args)` times it.
 

@@ -16,13 +16,14 @@ Signature: TypeAlias = tuple[
 _REASONS_SHOWN = 3
 
 
-def log(name: str, before: Signature, now: Signature) -> None:
-    """Tell the logger "ranvier.jit" how the arguments differ from those of the last call."""
+def log(name: str, before: Signature, now: Signature, changed: str | None) -> None:
+    """Tell the logger "ranvier.jit" what value has `changed`, or else how the arguments have."""
     import logging  # Slow to import, and many programs trace each function once.
 
     logger = logging.getLogger("ranvier.jit")
     if logger.isEnabledFor(logging.INFO):
-        reasons = list(_differences(before, now)) or ["its last trace could not be kept"]
+        reasons = [f"{changed} has changed"] if changed else list(_differences(before, now))
+        reasons = reasons or ["its last trace could not be kept"]
         if (more := len(reasons) - _REASONS_SHOWN) > 0:
             reasons[_REASONS_SHOWN:] = [f"and {more} more"]
         logger.info("Tracing %s again: %s.", name, "; ".join(reasons))

@@ -28,7 +28,7 @@ class Activation(Layer):
 class Lambda(Layer):
     """Applies a pure function of tensors. An absent optional input reaches it as None.
 
-    Like a jitted function, it is traced once for each model and shape. To save the model, give a
+    It is traced as a jitted function is, for each model and shape. To save the model, give a
     function made with `def`, and list it in `nn.load(path, custom=[...])`.
 
     >>> model = nn.Input("x") >> nn.Lambda(lambda x: x * 2)
