@@ -80,6 +80,14 @@ def optimizers():
     ]
 
 
+def parts():
+    """Every public class and function that a pickled model or optimizer may name."""
+    layers = [getattr(nn, name) for name in nn.__all__]
+    layers = [each for each in layers if isinstance(each, type) and issubclass(each, nn.Layer)]
+    modules = nn.activations, initializers, optim
+    return layers + [getattr(module, name) for module in modules for name in module.__all__]
+
+
 def classifier():
     """A trainer with buffers, randomness, moments, a metric and handlers' memory."""
     layers = nn.Input("x") >> nn.Dense(3, "tanh") >> nn.BatchNorm() >> nn.Dropout(0.25)
@@ -169,6 +177,7 @@ def write(folder):
         "model": model(),
         "weights": weights,
         "optimizers": optimizers(),
+        "parts": parts(),
         "state": states["classifier-arrays"],
     }
     for name, thing in things.items():

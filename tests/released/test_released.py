@@ -48,6 +48,11 @@ def test_a_pickled_model_and_its_weights():
     assert bits(pickle.loads(pickle.dumps(weights.unfreeze()))) == bits(weights)
 
 
+def test_pickles_still_find_each_layer_and_function_where_it_was():
+    now = samples.parts()
+    assert all(part in now for part in unpickled("parts"))
+
+
 def test_pickled_optimizers():
     params = {"w": rv.ones(2)}
     for loaded, fresh in zip(unpickled("optimizers"), samples.optimizers(), strict=True):

@@ -7,6 +7,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
 from ranvier.nn.functional.shapes import channels, spatial_rank
 from ranvier.nn.layer import Layer
+from ranvier.nn.layers.preprocessing import Normalize as Normalize  # Older pickles look here.
 from ranvier.nn.scope import Initializer, Scope
 
 
