@@ -10,7 +10,9 @@ from __future__ import annotations
 import functools
 import hashlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,7 @@ from ranvier.train.validation import Validation
 _BATCH = "batch"
 _CARRY = "carry that init makes"
 _TRACE = "trace"
+_WEIGHTS = "choice of starting weights"
 _OWN_CODE = "your own step, loss, model layer or optimizer schedule, or a value that it uses"
 _TRACING_PACKAGES = ("core", "transforms", "ops", "nn", "optim", "train")
 _LONGEST_SHOWN = 600
@@ -40,7 +43,7 @@ def of_new_run(
     recipe: Recipe, options: Options, state: State, layout: Layout | None
 ) -> dict[str, Any]:
     """The settings of a run that starts from `state`, on a batch of this layout."""
-    settings = declared(recipe, options)
+    settings = {_WEIGHTS: "not given"} | declared(recipe, options) | _of_start(recipe, options)
     if layout is not None and recipe.program.task.cache_key is None:
         types = (" ".join([spec.dtype.name, *map(str, spec.shape)]) for spec in layout.batch)
         settings[_BATCH] = layout.structure.unflatten(types)
@@ -54,6 +57,7 @@ def of_resumed_run(
 ) -> dict[str, Any]:
     """The settings of a run that goes on from `saved`. It is an error if they are another run's."""
     recorded, settings = saved.settings, declared(recipe, options)
+    settings |= {name: v for name, v in _of_start(recipe, options).items() if name in recorded}
     layout = None
     if _BATCH in recorded:
         with storage.interpreting(folder):
@@ -91,11 +95,19 @@ def of_resumed_run(
 def declared(recipe: Recipe, options: Options) -> dict[str, Any]:
     """The settings that the loop and its data declare, as text."""
     given = recipe.program.task.settings(options.weights)
-    given |= _of_data(options.batches, "data")
+    given |= {"number of iterations": options.iterations} | _of_data(options.batches, "data")
     for handler in recipe.handlers:
         if isinstance(handler, Validation):
             given |= _of_data(handler.batches, f"{handler.name} data")
     return {name: _as_text(value) for name, value in given.items()}
+
+
+def _of_start(recipe: Recipe, options: Options) -> dict[str, str]:
+    """What the run is told to start from. A resume may leave that out, or give a later state."""
+    if (origin := recipe.origin) is not None:
+        name = f"state given to from_state, at step {origin.step} of epoch {origin.epoch + 1},"
+        return {name: digest_of(tree.leaves(origin.carry))}
+    return {} if options.weights is None else {_WEIGHTS: digest_of(tree.leaves(options.weights))}
 
 
 def _as_text(value: Any) -> str | dict[str, str]:
@@ -105,7 +117,7 @@ def _as_text(value: Any) -> str | dict[str, str]:
 
 
 def _of_data(source: Source, prefix: str) -> dict[str, Any]:
-    """The settings of a source of batches. Of a lazy one, nothing is known without spending it."""
+    """The settings of a source of batches. What a lazy one gives is in its ledger."""
     if isinstance(source, data.Batches):
         facts: Mapping[str, Any] = {"kind": "data.batches", **source.identity()}
     elif isinstance(source, list | tuple):
@@ -137,9 +149,17 @@ def _library() -> str:
     """A hash of the source that shapes a trace. Installs from git may share a version number."""
     digest = hashlib.sha256()
     for package in _TRACING_PACKAGES:
-        for path in sorted(Path(__file__).parent.with_name(package).rglob("*.py")):
-            digest.update(path.read_bytes())
+        for module in _modules_in(resources.files("ranvier") / package):
+            digest.update(module.read_bytes())
     return digest.hexdigest()
+
+
+def _modules_in(folder: Traversable) -> Iterator[Traversable]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir() and entry.name != "__pycache__":
+            yield from _modules_in(entry)
+        elif entry.name.endswith((".py", ".pyc")):
+            yield entry
 
 
 def _contrast(then: object, now: object) -> str:
