@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ranvier.core import passes
 from ranvier.core.errors import UnsupportedError
-from ranvier.core.graph import Graph
+from ranvier.core.graph import Equation, Graph, Roles
 from ranvier.core.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -63,12 +63,14 @@ class Backend(abc.ABC):
         """An executable for `graph`. Equal graphs are compiled once, and share it."""
         return Interpreter(self, graph, device)
 
-    def compile_step(self, graph: Graph, device: str, carried: range) -> Executable:
-        """An executable that is run by `carry`, with the inputs numbered `carried` as its carry.
+    def with_packing(self, equation: Equation, is_constant: Sequence[bool]) -> Graph | None:
+        """A graph to run in place of `equation`, which first rearranges a constant operand.
+
+        That part then runs once for each set of constants. None leaves the equation as it is.
 
         :meta private:
         """
-        return self.compile(graph, device)
+        return None
 
     def groups_steps(self, step: Graph) -> bool:
         """Whether a training loop should run many calls of `step` inside one compiled loop."""
@@ -100,6 +102,13 @@ class Executable(abc.ABC):
         `arguments` have the graph's input types, and each is on the host or on this device.
         """
 
+    def bind(self, constants: Sequence[Tensor]) -> Bound:
+        """This with its first arguments fixed. A backend that makes use of roles has its own.
+
+        :meta private:
+        """
+        return Bound(self, constants)
+
     def carry(
         self,
         carried: Tensors,
@@ -108,15 +117,11 @@ class Executable(abc.ABC):
         placement: str | None,
         spent: bool,
     ) -> tuple[Tensors, list[Tensor]]:
-        """A call on `*before, *carried, *after`, whose first outputs have the types of `carried`.
-
-        It gives those outputs, which the next call is likely to be given, and then the rest. If
-        `carried` is `spent`, nobody will read it again, and the call may take over its memory.
+        """A call with the constants `before`, the state `carried` and the fresh inputs `after`.
 
         :meta private:
         """
-        results = self([*before, *carried, *after], placement)
-        return results[: len(carried)], results[len(carried) :]
+        return self.bind(before)(carried, after, placement, spent)
 
     @abc.abstractmethod
     def explain(self) -> str:
@@ -125,6 +130,46 @@ class Executable(abc.ABC):
     def profile(self, arguments: Sequence[Tensor]) -> Profile:
         """Run the graph and measure each of its kernels."""
         raise UnsupportedError("This backend has no per-kernel profile. Use backend='native'.")
+
+
+class Bound:
+    """An executable with its constants: how `jit`, `predict` and loops all call compiled code."""
+
+    #: Whether a result may share the memory of an argument that is not state.
+    returns_views = True
+
+    def __init__(self, executable: Executable, constants: Sequence[Tensor]) -> None:
+        self.executable = executable
+        self.constants = constants
+
+    def __call__(
+        self, state: Tensors, fresh: Sequence[Tensor], placement: str | None, spent: bool = False
+    ) -> tuple[Tensors, list[Tensor]]:
+        """The next state, and the graph's other outputs.
+
+        If `state` is `spent`, nobody will read those tensors again, and the call may write over the
+        memory that only they can see. All other state is copied first.
+        """
+        results = self.executable([*self.constants, *state, *fresh], placement)
+        return results[: len(state)], results[len(state) :]
+
+    def profile(self, state: Tensors, fresh: Sequence[Tensor]) -> Profile:
+        """The cost of each kernel of a call."""
+        return self.executable.profile([*self.constants, *state, *fresh])
+
+
+class BoundFirst(Executable):
+    """An executable that writes `bind`, and is called through it."""
+
+    roles: Roles
+
+    @abc.abstractmethod
+    def bind(self, constants: Sequence[Tensor]) -> Bound: ...
+
+    def __call__(self, arguments: Sequence[Tensor], placement: str | None) -> list[Tensor]:
+        constants, state, fresh = self.roles.split(arguments)
+        next_state, results = self.bind(constants)(state, fresh, placement)
+        return [*next_state, *results]
 
 
 class Interpreter(Executable):

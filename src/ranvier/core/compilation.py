@@ -1,7 +1,9 @@
 """The process's cache of compiled graphs, and its counts of work done."""
 
+import contextlib
 import os
 import threading
+from collections.abc import Callable, Hashable, Iterator
 from typing import Literal, NamedTuple
 
 from ranvier.core import devices
@@ -19,10 +21,12 @@ class CompileStats(NamedTuple):
 
 
 _counts = dict.fromkeys(CompileStats._fields, 0)
-_executables: BoundedCache[tuple[str, str, range | None], Executable] = BoundedCache(128)
+_executables: BoundedCache[Hashable, Executable] = BoundedCache(128)
 
-#: Held while an executable or a pool of workers is made, so that a fork waits for it.
-lock = threading.RLock()
+# The thread that is making the code for each key. The condition guards this and the counts, and
+# nobody holds it while they compile.
+_makers: dict[Hashable, int] = {}
+_changed = threading.Condition()
 
 
 def compile_stats() -> CompileStats:
@@ -40,31 +44,48 @@ def compile_stats() -> CompileStats:
 
 def count(event: Literal["traces", "compiles", "disk_hits"]) -> None:
     """Add one to a count."""
-    with lock:
+    with _changed:
         _counts[event] += 1
 
 
-def executable_for(graph: Graph, device: str, carried: range | None = None) -> Executable:
-    """`graph` compiled for `device`. Graphs of equal structure share one executable.
+def executable_for(graph: Graph, device: str) -> Executable:
+    """`graph` compiled for `device`. Graphs of equal structure share one executable."""
+    backend = devices.backend_of(device)
+    return cached((graph.fingerprint, device), lambda: backend.compile(graph, device))
 
-    A training step names the inputs that it carries from call to call.
-    """
-    key = (graph.fingerprint, device, carried)
-    with lock:
+
+def cached(key: Hashable, compile: Callable[[], Executable]) -> Executable:
+    """The executable for `key`. Only threads that want the same one wait while it is compiled."""
+    with making(key):
         executable = _executables.get(key)
         if executable is None:
-            backend = devices.backend_of(device)
-            if carried is None:
-                executable = backend.compile(graph, device)
-            else:
-                executable = backend.compile_step(graph, device, carried)
-            _executables.put(key, executable)
+            executable = _executables.put(key, compile())
             count("disk_hits" if executable.from_disk else "compiles")
         return executable
 
 
-# A child must not inherit a compiler that another thread is halfway through.
+@contextlib.contextmanager
+def making(key: Hashable) -> Iterator[None]:
+    """The lock for `key`, to hold while its code is made. A fork waits for every such block."""
+    me = threading.get_ident()
+    try:
+        with _changed:
+            _changed.wait_for(lambda: _makers.setdefault(key, me) == me)
+        yield
+    finally:
+        with _changed:
+            if _makers.get(key) == me:
+                del _makers[key]
+            _changed.notify_all()
+
+
+def _before_fork() -> None:
+    """A child must not inherit a compiler that another thread is halfway through."""
+    _changed.acquire()
+    _changed.wait_for(lambda: set(_makers.values()) <= {threading.get_ident()})
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        before=_before_fork, after_in_parent=_changed.release, after_in_child=_changed.release
     )

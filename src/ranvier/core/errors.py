@@ -27,6 +27,10 @@ class TraceError(Error, TypeError):
     """A traced value was used in a way that a graph cannot express."""
 
 
+class DonatedError(Error, RuntimeError):
+    """A tensor was used after it had been donated to a jitted function."""
+
+
 class BackendError(Error, RuntimeError):
     """A backend or device cannot do what was asked."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from ranvier.core.spec import Spec
 if TYPE_CHECKING:
     from ranvier.core.primitive import Primitive
     from ranvier.core.tensor import Tensor
+
+_T = TypeVar("_T")
 
 _PLAIN_TYPES = (bool, int, float, complex, str, type(None), Spec)
 
@@ -45,6 +47,27 @@ class Equation(NamedTuple):
     origin: Origin = Origin()
 
 
+class Roles(NamedTuple):
+    """How many of a graph's inputs are constant, and how many after those are state.
+
+    A constant is the same in many calls, so work on it alone may be done once. State has its next
+    value in the graph's first outputs, which may be written over it. The other inputs are fresh.
+    """
+
+    constant: int = 0
+    state: int = 0
+
+    @property
+    def overwrites(self) -> tuple[tuple[int, int], ...]:
+        """The number of each input that is state, with that of the output that replaces it."""
+        return tuple((self.constant + place, place) for place in range(self.state))
+
+    def split(self, inputs: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T], Sequence[_T]]:
+        """The constant, the state and the fresh ones among `inputs`."""
+        end = self.constant + self.state
+        return inputs[: self.constant], inputs[self.constant : end], inputs[end:]
+
+
 class Graph:
     """A traced function: inputs, equations in the order they run, and outputs.
 
@@ -63,11 +86,13 @@ class Graph:
         equations: Iterable[Equation],
         outputs: Iterable[Var],
         constants: Iterable[Tensor] = (),
+        roles: Roles = Roles(),  # noqa: B008 - It is immutable.
     ) -> None:
         self.inputs = tuple(inputs)
         self.equations = tuple(equations)
         self.outputs = tuple(outputs)
         self.constants = tuple(constants)
+        self.roles = roles
 
     @property
     def input_specs(self) -> list[Spec]:
@@ -115,6 +140,8 @@ class Graph:
         yield f"graph({declare(self.inputs[fixed:])}):"
         if fixed:
             yield f"  {constants} = constants"
+        if overwrites := self.roles.overwrites:
+            yield f"  state {', '.join([names[self.inputs[place]] for place, _ in overwrites])}"
         for primitive, inputs, outputs, params, _ in self.equations:
             arguments = [names[var] for var in inputs]
             arguments += [f"{name}={_format(params[name], nested)}" for name in sorted(params)]

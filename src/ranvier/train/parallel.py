@@ -14,7 +14,6 @@ import numpy as np
 from ranvier import data
 from ranvier.core import compilation, devices
 from ranvier.core.backend import Executable
-from ranvier.core.cache import BoundedCache
 from ranvier.core.errors import ArgumentError
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
@@ -28,8 +27,6 @@ from ranvier.train.strategy import Strategy
 
 if TYPE_CHECKING:
     from ranvier.backends.xla.mesh import Mesh
-
-_executables: BoundedCache[tuple[str, int, Mesh], Executable] = BoundedCache(64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,13 +90,10 @@ class _MeshPlacement(Placement):
     def compile(self, graph: Graph, carried: range, data_inputs: int) -> Executable:
         from ranvier.backends.xla.mesh import MeshExecutable
 
+        first = len(graph.inputs) - data_inputs
+        divided = [first + place for place in _divided(graph.input_specs[first:])]
         key = (graph.fingerprint, data_inputs, self._mesh)
-        if (executable := _executables.get(key)) is None:
-            first = len(graph.inputs) - data_inputs
-            divided = [first + place for place in _divided(graph.input_specs[first:])]
-            executable = _executables.put(key, MeshExecutable(graph, self._mesh, divided))
-            compilation.count("compiles")
-        return executable
+        return compilation.cached(key, lambda: MeshExecutable(graph, self._mesh, divided))
 
 
 class _MeshFeed(IterableFeed):

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 
 from ranvier.core import compilation, devices
 from ranvier.core.backend import Executable
-from ranvier.core.graph import Graph
+from ranvier.core.graph import Graph, Roles
 from ranvier.core.tensor import Tensor
 
 
@@ -39,4 +39,6 @@ class Placement:
 
     def compile(self, graph: Graph, carried: range, data_inputs: int) -> Executable:
         """A call for the device. Its inputs numbered `carried` move, and the last few are data."""
-        return compilation.executable_for(graph, self.device, carried)
+        roles = Roles(carried.start, len(carried))
+        graph = Graph(graph.inputs, graph.equations, graph.outputs, roles=roles)
+        return compilation.executable_for(graph, self.device)

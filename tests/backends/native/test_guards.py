@@ -216,14 +216,15 @@ def test_threads_can_share_one_function_and_the_pool():
 def test_the_pool_sleeps_wakes_and_survives_fork():
     code = """
 import os, threading, time, warnings
-from ranvier.backends.native import layout, pool, target
+from ranvier.backends.native import abi, target
+from ranvier.backends.native.runtime import pool
 warnings.simplefilter("ignore")
 f, x = rv.jit(lambda x: rv.sum(x @ x)), np.ones((300, 300), np.float32)
 assert threading.active_count() == 1
 for _ in range(3):
     assert f(x).item() == 300**3
     words = pool.pool_for(target.current_target()).words
-    while not all(words[layout.THREADS + t * layout.THREAD_WORDS + layout.ASLEEP] for t in (1, 2)):
+    while not all(words[abi.THREADS + t * abi.THREAD_WORDS + abi.ASLEEP] for t in (1, 2)):
         time.sleep(0.01)
 if os.fork() == 0:
     fine = f(x).item() == 300**3 and rv.jit(lambda x: x + 1)(1.0).item() == 2
@@ -331,7 +332,8 @@ threading.Thread(target=lambda: print(product(a, b)[0, 0].item())).start()
 def test_code_links_when_the_address_space_has_scattered_holes():
     code = """
 import mmap
-from ranvier.backends.native import compiler, library, target
+from ranvier.backends.native import compiler, target
+from ranvier.backends.native.system import library
 chosen = target.current_target()
 code = compiler.compile_graph(rv.make_graph(rv.exp)(np.ones(99)), chosen)
 # Fill the holes that there are, and then leave only single pages, gigabytes apart.

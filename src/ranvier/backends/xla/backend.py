@@ -89,9 +89,6 @@ class XlaBackend(Backend):
     def compile(self, graph: Graph, device: str) -> Executable:
         return XlaExecutable(graph, device, self._sharding(device))
 
-    def compile_step(self, graph: Graph, device: str, carried: range) -> Executable:
-        return XlaExecutable(graph, device, self._sharding(device), donated=carried)
-
     def describe(self) -> dict[str, str]:
         return {"JAX": jax.__version__, "cache": disk_cache.folder()}
 

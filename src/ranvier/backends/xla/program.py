@@ -12,9 +12,9 @@ from ranvier.backends.xla.failures import refuse_after_fork, translated
 from ranvier.backends.xla.lowering import Lowering
 from ranvier.backends.xla.options import compiler_options
 from ranvier.backends.xla.rule import Array
-from ranvier.core import tracing
-from ranvier.core.backend import Executable, Tensors
-from ranvier.core.graph import Graph
+from ranvier.core import compilation, ownership, tracing
+from ranvier.core.backend import Bound, BoundFirst, Tensors
+from ranvier.core.graph import Graph, Var
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -80,45 +80,60 @@ class Program:
         return outputs  # type: ignore[no-any-return]
 
 
-class XlaExecutable(Executable):
-    """A whole graph as one XLA program, kept in the disk cache.
+class XlaExecutable(BoundFirst):
+    """A whole graph as one XLA program, kept in the disk cache. Its state is donated."""
 
-    A call takes over the memory of the inputs numbered `donated`. So `carry` passes copies of them,
-    unless the caller says that they are spent.
-    """
-
-    def __init__(
-        self, graph: Graph, device: str, sharding: Sharding, donated: range = range(0)
-    ) -> None:
+    def __init__(self, graph: Graph, device: str, sharding: Sharding) -> None:
+        donated = [place for place, _ in graph.roles.overwrites]
         build = functools.partial(Program, graph, sharding, donated=donated)
-        self._program, self.from_disk = disk_cache.through(graph, build)
-        self._device = device
-        self._specs = graph.output_specs
-        given = graph.inputs[donated.start : donated.stop]
-        self._copy = XlaExecutable(Graph(given, [], given), device, sharding) if given else None
+        self.program, self.from_disk = disk_cache.through(graph, build)
+        self.roles = graph.roles
+        self.device = device
+        self.output_specs = graph.output_specs
 
-    def __call__(self, arguments: Sequence[Tensor], placement: str | None) -> list[Tensor]:
-        device = self._device
-        buffers = [x._buffer if x._placement == device else _from_host(x) for x in arguments]
-        outputs = self._program(buffers)
-        label = placement or device
-        return [Tensor(spec, data, label) for spec, data in zip(self._specs, outputs, strict=True)]
-
-    def carry(
-        self,
-        carried: Tensors,
-        before: list[Tensor],
-        after: list[Tensor],
-        placement: str | None,
-        spent: bool,
-    ) -> tuple[Tensors, list[Tensor]]:
-        if self._copy is not None and not spent:
-            carried = self._copy(list(carried), placement)
-        return super().carry(carried, before, after, placement, spent)
+    def bind(self, constants: Sequence[Tensor]) -> Bound:
+        return _XlaBound(self, constants)
 
     def explain(self) -> str:
-        text = self._program.compiled.as_text()
-        return f"{self._device} runs this as one program, which XLA optimised to:\n{text}"
+        text = self.program.compiled.as_text()
+        return f"{self.device} runs this as one program, which XLA optimised to:\n{text}"
+
+
+class _XlaBound(Bound):
+    returns_views = False
+    executable: XlaExecutable
+
+    def __call__(
+        self, state: Tensors, fresh: Sequence[Tensor], placement: str | None, spent: bool = False
+    ) -> tuple[Tensors, list[Tensor]]:
+        executable, device = self.executable, self.executable.device
+        arguments = [*self.constants, *(self._writable(state, spent) if state else ()), *fresh]
+        buffers = [x._buffer if x._placement == device else _from_host(x) for x in arguments]
+        label = placement or device
+        outputs = zip(executable.output_specs, executable.program(buffers), strict=True)
+        results = [Tensor(spec, data, label) for spec, data in outputs]
+        return results[: len(state)], results[len(state) :]
+
+    def _writable(self, state: Tensors, spent: bool) -> list[Tensor]:
+        """`state`, with a copy of each part that somebody may still read. One call copies them."""
+        tensors, device = list(state), self.executable.device
+        shared = [
+            place
+            for place, x in enumerate(tensors)
+            if x._placement == device and not (spent and ownership.is_unshared(x))
+        ]
+        if shared:
+            originals = [tensors[place] for place in shared]
+            copy = compilation.executable_for(_identity(*[x.spec for x in originals]), device)
+            for place, copied in zip(shared, copy(originals, device), strict=True):
+                tensors[place] = copied
+        return tensors
+
+
+@functools.lru_cache(64)
+def _identity(*specs: Spec) -> Graph:
+    inputs = [Var(spec) for spec in specs]
+    return Graph(inputs, [], inputs)
 
 
 def _from_host(tensor: Tensor) -> Any:

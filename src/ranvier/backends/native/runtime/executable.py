@@ -4,19 +4,25 @@ import ctypes
 import functools
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from ranvier.backends.native import abi
 from ranvier.backends.native.runtime import disk, memory
-from ranvier.backends.native.runtime.bundle import Bundle, BundleLayout
 from ranvier.backends.native.runtime.host import HostCalls
 from ranvier.backends.native.runtime.pool import pool_for
+from ranvier.backends.native.runtime.results import (
+    SHARED_RESULT_BYTES,
+    SHARED_STATE_BYTES,
+    Outputs,
+    arrangement_of,
+)
 from ranvier.backends.native.system.library import Library
 from ranvier.backends.native.target import Target
 from ranvier.backends.numpy.kernel import Array
-from ranvier.core.backend import Executable, Tensors
+from ranvier.core.backend import Bound, BoundFirst, Tensors
 from ranvier.core.errors import ShapeError
 from ranvier.core.graph import Graph
 from ranvier.core.profile import KernelProfile, Profile
@@ -33,7 +39,7 @@ def load_or_compile(graph: Graph, target: Target) -> "NativeExecutable":
     def build() -> disk.Entry:
         from ranvier.backends.native.compiler import compile_graph
 
-        return compile_graph(graph, target)
+        return compile_graph(graph, target, overwrites=graph.roles.overwrites)
 
     entry, from_disk = disk.cached((graph.fingerprint, target), build)
     executable = NativeExecutable(graph, target, entry)
@@ -41,65 +47,27 @@ def load_or_compile(graph: Graph, target: Target) -> "NativeExecutable":
     return executable
 
 
-class NativeExecutable(Executable):
+class NativeExecutable(BoundFirst):
     """A graph's machine code, loaded into this process."""
 
     def __init__(self, graph: Graph, target: Target, entry: disk.Entry) -> None:
+        self.roles = graph.roles
         self._graph, self._target, self._facts = graph, target, entry.facts
         self._library = Library(entry)
         self._main = _MAIN(self._library.addresses["main"])
-        self._input_specs = graph.input_specs
-        self._results = memory.ResultLayout(graph.output_specs)
         self._pack = struct.Struct(f"{abi.TENSORS + len(graph.inputs + graph.outputs)}Q").pack
         self._arena_size = entry.facts["arena_size"]
         self._is_parallel = entry.facts["is_parallel"]
         self._host = HostCalls(graph, entry.facts["host_keys"])
-        self._bundles: dict[int, BundleLayout] = {}
+        outputs, carried = tuple(graph.output_specs), graph.roles.state
+        self.input_specs = graph.input_specs
+        self.state = arrangement_of(outputs[:carried], SHARED_STATE_BYTES)
+        self.results = arrangement_of(outputs[carried:], SHARED_RESULT_BYTES)
 
-    def __call__(
-        self, arguments: Sequence[Tensor], placement: str | None, counters: int = 0
-    ) -> list[Tensor]:
-        if (given := [x.spec for x in arguments]) != self._input_specs:
-            raise self._mismatch(given)
-        copies: list[Array] = []
-        addresses = [x._address or memory.address_of(x, copies) for x in arguments]
-        results = self._results.allocate(placement, addresses)
-        self._run(addresses, counters)
-        return results
+    def bind(self, constants: Sequence[Tensor]) -> Bound:
+        return _NativeBound(self, constants)
 
-    def carry(
-        self,
-        carried: Tensors,
-        before: list[Tensor],
-        after: list[Tensor],
-        placement: str | None,
-        spent: bool,
-    ) -> tuple[Tensors, list[Tensor]]:
-        copies: list[Array] = []
-        given: list[Spec] = []
-        addresses: list[int] = []
-        for group in (before, carried, after):
-            if type(group) is Bundle:
-                specs = group.layout.carried
-                given += specs
-                addresses += group.addresses[: len(specs)]
-                continue
-            for x in group:
-                given.append(x.spec)
-                addresses.append(x._address or memory.address_of(x, copies))
-        if given != self._input_specs:
-            raise self._mismatch(given)
-        count = len(carried)
-        if (places := self._bundles.get(count)) is None:
-            places = self._bundles[count] = BundleLayout(self._graph.output_specs, count)
-        bundle = Bundle(places, placement)
-        self._run(addresses + bundle.addresses, 0)
-        return bundle, bundle.tensors(places.rest)
-
-    def _mismatch(self, given: list[Spec]) -> ShapeError:
-        return ShapeError(f"Code compiled for {self._input_specs} was called with {given}.")
-
-    def _run(self, addresses: list[int], counters: int) -> None:
+    def run(self, addresses: list[int], counters: int) -> None:
         """Call the code, which trusts that the memory at `addresses` has the graph's types."""
         pool = share = 0
         if self._is_parallel:
@@ -115,16 +83,17 @@ class NativeExecutable(Executable):
     def explain(self) -> str:
         from ranvier.backends.native.compiler import explain
 
-        return explain(self._graph, self._target)
+        return explain(self._graph, self._target, overwrites=self.roles.overwrites)
 
     def profile(self, arguments: Sequence[Tensor]) -> Profile:
         """Each kernel's least time in several calls, added up over the threads that ran it."""
         timed = self._timed
+        constants, state, fresh = self.roles.split(arguments)
         samples: list[Array] = []
         deadline = time.perf_counter() + _PROFILE_SECONDS
         while len(samples) < 2 or time.perf_counter() < deadline:
             samples.append(np.zeros((len(timed._facts["counters"]), 2), np.int64))
-            timed(arguments, None, samples[-1].ctypes.data)
+            _NativeBound(timed, constants, samples[-1].ctypes.data)(state, fresh, None)
         rows = [KernelProfile(name, layer, 0, 0.0, 0, 0) for name, layer in timed._facts["rows"]]
         measured = np.min(samples, axis=0).tolist()
         for (place, flops, size), (elapsed, runs) in zip(
@@ -143,5 +112,60 @@ class NativeExecutable(Executable):
     def _timed(self) -> "NativeExecutable":
         from ranvier.backends.native.compiler import compile_graph
 
-        entry = compile_graph(self._graph, self._target, timed=True)
+        entry = compile_graph(
+            self._graph, self._target, overwrites=self.roles.overwrites, timed=True
+        )
         return NativeExecutable(self._graph, self._target, entry)
+
+
+class _NativeBound(Bound):
+    """The one path into machine code. The constants' addresses are found once."""
+
+    returns_views = False
+    executable: NativeExecutable
+
+    def __init__(
+        self, executable: NativeExecutable, constants: Sequence[Tensor], counters: int = 0
+    ) -> None:
+        super().__init__(executable, constants)
+        specs, count = executable.input_specs, len(constants)
+        self._fresh_specs = specs[count + executable.roles.state :]
+        self._counters = counters
+        self._kept: list[Any] = []
+        self._addresses = _addresses(constants, specs[:count], self._kept)
+
+    def __call__(
+        self, state: Tensors, fresh: Sequence[Tensor], placement: str | None, spent: bool = False
+    ) -> tuple[Tensors, list[Tensor]]:
+        executable = self.executable
+        kept: list[Any] = []
+        given = _addresses(fresh, self._fresh_specs, kept)
+        results = Outputs(executable.results, placement)
+        if executable.roles.state:
+            state = self._writable(state, placement, spent)
+            given = state.addresses + given + state.addresses
+        executable.run(self._addresses + given + results.addresses, self._counters)
+        return state, results.tensors()
+
+    def _writable(self, state: Tensors, placement: str | None, spent: bool) -> Outputs:
+        arrangement = self.executable.state
+        if type(state) is Outputs and state.arrangement is arrangement:
+            return state if spent and state.seen is None else state.copy(placement)
+        tensors = list(state)
+        _require_types(tensors, arrangement.specs)
+        return Outputs.holding(arrangement, tensors, placement, spent)
+
+
+def _addresses(tensors: Sequence[Tensor], specs: list[Spec], kept: list[Any]) -> list[int]:
+    """Where `tensors` lie. Their memory joins `kept`, so no other thread frees or writes it."""
+    _require_types(tensors, specs)
+    addresses = []
+    for tensor in tensors:
+        kept.append(tensor._buffer)
+        addresses.append(tensor._address or memory.address_of(tensor, kept))
+    return addresses
+
+
+def _require_types(tensors: Iterable[Tensor], specs: list[Spec]) -> None:
+    if (given := [tensor.spec for tensor in tensors]) != specs:
+        raise ShapeError(f"Code compiled for {specs} was called with {given}.")

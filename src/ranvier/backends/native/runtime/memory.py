@@ -1,7 +1,9 @@
-"""Host memory for compiled code: the addresses of arguments, results and arenas."""
+"""Host memory for compiled code: the one allocator, the addresses of arguments, and arenas."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
+import mmap
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,14 @@ from ranvier.backends.native.abi import ALIGNMENT
 from ranvier.backends.numpy.kernel import Array
 from ranvier.core import tracing
 from ranvier.core.errors import AllocationError
-from ranvier.core.spec import Spec
+from ranvier.core.ownership import Loan
 from ranvier.core.tensor import Tensor
 
 _BYTE = np.dtype(np.uint8)
 
-# Results this small share one allocation. Any of them keeps it alive, so it must stay small.
-_SHARED_BYTES = 512
+# The C library gives blocks of these sizes back to the system when they are freed, and faulting
+# their pages in again can take longer than the call that fills them. So we reuse them ourselves.
+_RECYCLED_SIZES = range(64 << 10, (16 << 20) + 1)
 
 # A larger arena goes back to the system after each call, which is long enough to pay for that.
 _KEPT_ARENA_BYTES = 2 << 30
@@ -25,17 +28,41 @@ _KEPT_ARENA_BYTES = 2 << 30
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
-# glibc keeps freed memory up to twice the largest block that the process has ever freed. Freeing
-# one such block lets calls with up to 16 MiB of results reuse their pages, not fault in new ones.
-_PRIMING_BYTES = 8 << 20
-np.empty(_PRIMING_BYTES, _BYTE)
+class _Recycled(Loan):
+    """Bytes whose pages serve another result, once no array is a view of them."""
+
+    # Oldest first. It takes no lock, since a collection can free a block at any moment.
+    spare: list[mmap.mmap] = []  # noqa: RUF012
+    most_spare_bytes = 32 << 20
+    #: None in a view or copy, to which NumPy gives this type too.
+    pages: mmap.mmap | None = None
+
+    @classmethod
+    def of(cls, size: int) -> Array:
+        capacity = 1 << (size - 1).bit_length()
+        for pages in cls.spare[::-1]:
+            if len(pages) == capacity:
+                with contextlib.suppress(ValueError):  # Another thread has just taken it.
+                    cls.spare.remove(pages)
+                    break
+        else:
+            pages = mmap.mmap(-1, capacity, access=mmap.ACCESS_COPY)
+        loan = cls(size, _BYTE, pages)
+        loan.pages = pages
+        return loan
+
+    def __del__(self) -> None:
+        if self.pages is not None:  # It uses no global, since they go first as Python exits.
+            self.spare.append(self.pages)
+            while sum(map(len, self.spare)) > self.most_spare_bytes:
+                del self.spare[:1]
 
 
 def allocate(size: int) -> tuple[Array, int, int]:
     """Memory with `size` aligned bytes: the array, their offset in it, and their address."""
     try:
-        block = np.empty(size + ALIGNMENT, _BYTE)
-    except (MemoryError, ValueError):
+        block = _Recycled.of(size) if size in _RECYCLED_SIZES else np.empty(size + ALIGNMENT, _BYTE)
+    except (MemoryError, OSError, ValueError):
         raise AllocationError(
             f"A compiled function needs {size / 2**30:,.1f} GiB in one piece, and there is not "
             "that much. Check the shapes, or work in smaller batches."
@@ -45,7 +72,7 @@ def allocate(size: int) -> tuple[Array, int, int]:
     return block, padding, address + padding
 
 
-def address_of(tensor: Tensor, keep: list[Array]) -> int:
+def address_of(tensor: Tensor, keep: list[Any]) -> int:
     """Where the elements of `tensor` lie in row-major order. A copy made for that joins `keep`."""
     array = tensor._buffer
     try:
@@ -61,34 +88,6 @@ def address_of(tensor: Tensor, keep: list[Array]) -> int:
     np.ndarray(array.shape, array.dtype, block, padding)[...] = array
     keep.append(block)
     return address
-
-
-class ResultLayout:
-    """How the results of one program are allocated."""
-
-    def __init__(self, specs: Sequence[Spec]) -> None:
-        self._results: list[tuple[Spec, int | None]] = []
-        self._shared_size = 0
-        for spec in specs:
-            is_shared = spec.nbytes <= _SHARED_BYTES
-            self._results.append((spec, self._shared_size if is_shared else None))
-            self._shared_size += is_shared * (spec.nbytes + -spec.nbytes % 16)
-        self._shares = any(offset is not None for _, offset in self._results)
-
-    def allocate(self, placement: str | None, addresses: list[int]) -> list[Tensor]:
-        """Tensors for the results, which hold no values yet. Their addresses join `addresses`."""
-        if self._shares:
-            shared, start, shared_address = allocate(self._shared_size)
-        tensors = []
-        for spec, offset in self._results:
-            if offset is None:
-                block, padding, address = allocate(spec.nbytes)
-            else:
-                block, padding, address = shared, start + offset, shared_address + offset
-            array: Array = np.ndarray(spec.shape, spec.dtype, block, padding)
-            tensors.append(Tensor(spec, array, placement, address))
-            addresses.append(address)
-        return tensors
 
 
 class Arena:

@@ -51,7 +51,7 @@ def pool_for(target: Target) -> Pool:
     """This process's pool, which starts when a program first has work to share."""
     if (pool := _pools.get(target.threads)) is not None:
         return pool
-    with compilation.lock:
+    with compilation.making(Pool):
         if target.threads not in _pools:
             _pools[target.threads] = Pool(target)
         return _pools[target.threads]

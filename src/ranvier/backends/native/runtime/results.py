@@ -1,0 +1,114 @@
+"""The memory of a call's outputs, which goes from call to call as addresses if it is state."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ranvier.backends.native.abi import ALIGNMENT
+from ranvier.backends.native.runtime.memory import address_of, allocate
+from ranvier.core import ownership
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+
+# Outputs up to these sizes share one allocation, which any of them keeps alive. A program may keep
+# the loss of every call, but it keeps the parts of a state together.
+SHARED_RESULT_BYTES = 512
+SHARED_STATE_BYTES = 32 << 10
+
+_NONE_REUSED: Mapping[int, Tensor] = {}
+
+
+class Arrangement:
+    """Where some outputs lie: at an offset in a shared allocation, or each in one of its own."""
+
+    def __init__(self, specs: tuple[Spec, ...], shared_bytes: int) -> None:
+        self.specs = list(specs)
+        self.large = [place for place, spec in enumerate(specs) if spec.nbytes > shared_bytes]
+        self.offsets: list[int] = []
+        self.shared_size = 0
+        for spec in specs:
+            self.offsets.append(self.shared_size)
+            if spec.nbytes <= shared_bytes:
+                self.shared_size += spec.nbytes + -spec.nbytes % ALIGNMENT
+
+
+#: Programs with equal state, such as the steps for two sizes of batch, share its arrangement.
+arrangement_of = functools.lru_cache(128)(Arrangement)
+
+
+class Outputs:
+    """Memory for outputs. They become tensors only when somebody iterates over them."""
+
+    __slots__ = ("_large", "_placement", "_shared", "addresses", "arrangement", "seen")
+
+    def __init__(
+        self,
+        arrangement: Arrangement,
+        placement: str | None,
+        reused: Mapping[int, Tensor] = _NONE_REUSED,
+    ) -> None:
+        """The memory is new, except for large outputs that take over that of a `reused` tensor."""
+        self.arrangement = arrangement
+        self._placement = placement
+        #: The tensors, once they have been handed out.
+        self.seen: list[Tensor] | None = None
+        self._shared = _, _, start = allocate(arrangement.shared_size)
+        self.addresses = [start + offset for offset in arrangement.offsets]
+        self._large: dict[int, Any] = {}
+        for place in arrangement.large:
+            if place in reused:
+                self._large[place] = reused[place]._buffer
+                self.addresses[place] = address_of(reused[place], [])
+            else:
+                spec = arrangement.specs[place]
+                block, padding, self.addresses[place] = allocate(spec.nbytes)
+                self._large[place] = np.ndarray(spec.shape, spec.dtype, block, padding)
+
+    @classmethod
+    def holding(
+        cls, arrangement: Arrangement, tensors: list[Tensor], placement: str | None, spent: bool
+    ) -> Outputs:
+        """The values of `tensors`, in memory that nobody else can see."""
+        candidates = arrangement.large if spent else ()
+        reused = {i: tensors[i] for i in candidates if ownership.is_unshared(tensors[i])}
+        made = cls(arrangement, placement, reused)
+        for place, tensor in enumerate(tensors):
+            if place not in reused:
+                keep = [tensor._buffer]
+                source = tensor._address or address_of(tensor, keep)
+                ctypes.memmove(made.addresses[place], source, tensor.spec.nbytes)
+        return made
+
+    def copy(self, placement: str | None) -> Outputs:
+        """The same values in new memory."""
+        arrangement = self.arrangement
+        made = Outputs(arrangement, placement)
+        ctypes.memmove(made._shared[2], self._shared[2], arrangement.shared_size)
+        for i in arrangement.large:
+            ctypes.memmove(made.addresses[i], self.addresses[i], arrangement.specs[i].nbytes)
+        return made
+
+    def tensors(self) -> list[Tensor]:
+        """The outputs as tensors, whose memory nobody may write from now on."""
+        if self.seen is None:
+            block, padding, _ = self._shared
+            offsets, large, tensors = self.arrangement.offsets, self._large, []
+            for place, spec in enumerate(self.arrangement.specs):
+                if place in large:
+                    array = large[place]
+                else:
+                    array = np.ndarray(spec.shape, spec.dtype, block, padding + offsets[place])
+                tensors.append(Tensor(spec, array, self._placement, self.addresses[place]))
+            self.seen = tensors
+        return self.seen
+
+    def __len__(self) -> int:
+        return len(self.addresses)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.tensors())
