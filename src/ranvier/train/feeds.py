@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import weakref
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.data import frames
 from ranvier.train.placement import Placement
+
+if TYPE_CHECKING:
+    from ranvier.train.ledger import Ledger
 
 Source: TypeAlias = Any
 
@@ -150,9 +153,13 @@ class IterableFeed(Feed):
     # A run gives these before it asks for a batch.
     _check: Callable[[Tree], None]
     _placement: Placement
+    #: If only this process's rows are read: how many processes there are, and their devices each.
+    share: tuple[int, int] | None = None
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self.source = source
+        #: What notes each batch that is used, in a run with checkpoints.
+        self.ledger: Ledger | None = None
         self.one_shot = data.is_one_shot(source)
         self._cursor = _Cursor()
         if self.one_shot:
@@ -180,9 +187,11 @@ class IterableFeed(Feed):
                 cursor.held, skip = None, skip - 1
             cursor.used = position
         self._batches = self._read(epoch, skip)
+        if self.ledger is not None:
+            self.ledger.open(epoch, iteration, position)
 
     def _read(self, epoch: int, start: int) -> Generator[Tree, None, None]:
-        return data.open_epoch(self._source, epoch, start)
+        return data.open_epoch(self.source, epoch, start)
 
     def ready(self, iteration: int) -> int:
         cursor = self._cursor
@@ -192,7 +201,9 @@ class IterableFeed(Feed):
                 cursor.held = _copied_like(self._flat, batch) or flatten_batch(batch)
                 self._check(batch)
                 break
-            else:
+            if self.ledger is not None:
+                self.ledger.ask(found=cursor.held is not None)
+            if cursor.held is None:
                 return 0
         tensors, structure = cursor.held
         specs = tuple([tensor.spec for tensor in tensors])
@@ -208,13 +219,21 @@ class IterableFeed(Feed):
         return self.layout.structure.unflatten(self.arguments)
 
     def consume(self) -> None:
-        self._cursor.held = None
-        self._cursor.used += 1
+        cursor = self._cursor
+        if self.ledger is not None and cursor.held is not None:
+            self.ledger.add(*cursor.held)
+        cursor.held = None
+        cursor.used += 1
 
     def close(self) -> None:
         if self._batches is not None:
             self._batches.close()
-            self._batches = None
+            self._batches = self._epoch = None
+
+    @property
+    def position(self) -> int:
+        """How many batches of a one-shot source have been used, by any run in this process."""
+        return self._cursor.used
 
 
 def flatten_batch(batch: Tree) -> tuple[list[Tensor], Structure]:

@@ -132,23 +132,27 @@ class _CuttingFeed(_MeshFeed):
 class _ShareFeed(_MeshFeed):
     """A source whose rows can be read by number, so that no process reads another's."""
 
+    def __init__(self, source: data.Batches, mesh: Mesh) -> None:
+        super().__init__(source, mesh)
+        self.share = (mesh.processes, mesh.local_devices)
+
     def _read(self, epoch: int, start: int) -> Generator[Tree, None, None]:
         self._epoch = epoch
-        batches: data.Batches = self._source
+        batches: data.Batches = self.source
         return batches.share(epoch, start, self._share)
 
     def ready(self, iteration: int) -> int:
         if not super().ready(iteration):
             return 0
         self._iteration = iteration
-        rows = self._source.rows(iteration)
+        rows = self.source.rows(iteration)
         specs = tuple([spec.with_shape((rows, *spec.shape[1:])) for spec in self.layout.batch])
         self.layout = self.layout._replace(batch=specs)
         return 1
 
     def example(self) -> Tree:
         # The first carry may depend on the values, and must be the same in every process.
-        with contextlib.closing(self._source.epoch(self._epoch, self._iteration)) as batches:
+        with contextlib.closing(self.source.epoch(self._epoch, self._iteration)) as batches:
             return next(batches)
 
 

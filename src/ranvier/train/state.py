@@ -52,6 +52,8 @@ class State:
     #: The last event of the steps and epochs that has been handled, or "" before `started`.
     _event: str
     _epoch_halted: bool
+    #: In a state that a handler is given: the names of the event's handlers that come after it.
+    _pending: tuple[str, ...] = ()
     #: The step at which the source was last at its beginning. A stream runs on across epochs.
     _source_start: int
     #: Keeps this process's note of how far an iterator was read. It is in no file or pickle.
@@ -186,6 +188,7 @@ def to_tree(state: State) -> dict[str, Any]:
         "iteration": state.iteration,
         "source_start": state._source_start,
         "event": state._event,
+        "pending": list(state._pending),
         "halted": state.halted,
         "epoch_halted": state._epoch_halted,
         "running": state._running.by_name(),
@@ -216,6 +219,7 @@ def from_tree(data: Mapping[str, Any]) -> State:
         _metrics=_figures(data["metrics"]),
         _rows=[_figures(row) for row in rows],
         _event=data["event"],
+        _pending=tuple(map(str, data.get("pending", ()))),
         _epoch_halted=bool(data["epoch_halted"]),
     )
 

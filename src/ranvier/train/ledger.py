@@ -1,0 +1,178 @@
+"""What a source has given a run, in a few numbers an epoch, for a resume to compare.
+
+Checkpoints hold these checksums, so how they are made is part of the file format. It is integer
+arithmetic on bytes, which every CPU does alike.
+"""
+
+from __future__ import annotations
+
+import array
+import enum
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ranvier.core import tree
+from ranvier.core.structure import Structure
+from ranvier.core.tensor import Tensor
+from ranvier.storage.arrays import Array, memory_of
+
+# A CRC of a large batch takes about as long as a step on it, and two sums take a fifth of that.
+_FOLDED_FROM = 1 << 15
+_WORDS_IN_A_ROW = 509  # A prime, so that the rows of a batch do not line up with these.
+
+
+class After(enum.IntEnum):
+    """What came after the last batch that an epoch used. Asking changes some sources."""
+
+    NOT_ASKED = 0
+    BATCH = 1
+    END = 2
+
+
+class Pass(NamedTuple):
+    """One epoch's reading of a source."""
+
+    used: int
+    after: int
+    #: The checksums of the first batch and of all of them.
+    first: int
+    whole: int
+
+
+class Start(NamedTuple):
+    """Where a source was first opened: the arguments of `Feed.go_to`."""
+
+    epoch: int
+    iteration: int
+    position: int
+
+
+class Record(NamedTuple):
+    """A source's passes up to some state. The last is unfinished if that is in mid-epoch."""
+
+    start: Start
+    passes: list[Pass]
+    #: If only the first process's rows were read: how many there were, and their devices each.
+    share: tuple[int, int] | None
+    #: Whether the first batch was asked for before the run's first step.
+    early: bool
+
+    def to_tree(self) -> dict[str, Any]:
+        """This record as a file holds it."""
+        passes = np.array(self.passes, np.int64)
+        return {
+            "start": list(self.start),
+            "passes": passes,
+            "share": self.share,
+            "early": self.early,
+        }
+
+    @classmethod
+    def from_tree(cls, data: Mapping[str, Any]) -> Record:
+        """The inverse of `to_tree`. Data that describes no record raises a built-in error."""
+        start, share, rows = data["start"], data["share"], data["passes"].tolist()
+        counts = [*start, *(count - 1 for count in share or ()), *(n for row in rows for n in row)]
+        if not rows or not all(type(count) is int and 0 <= count < 1 << 62 for count in counts):
+            raise ValueError("its record of a source is not made of counts")
+        passes = [Pass(*row) for row in rows]
+        return cls(Start(*start), passes, share and (share[0], share[1]), bool(data["early"]))
+
+
+class Ledger:
+    """Keeps the record of one source while a feed reads it."""
+
+    def __init__(self, share: tuple[int, int] | None = None) -> None:
+        self._share = share
+        self._start: Start | None = None
+        self._early = False
+        self._finished: list[Pass] = []
+        self._types: tuple[object, ...] = ()
+        self._header = b""
+        self._take_up(Pass(0, After.NOT_ASKED, 0, 0))
+
+    @classmethod
+    def continuing(cls, record: Record) -> Ledger:
+        """The ledger that has just given `record`."""
+        ledger = cls(record.share)
+        ledger._start, ledger._finished = record.start, record.passes[:-1]
+        ledger._early = record.early
+        ledger._take_up(record.passes[-1])
+        return ledger
+
+    @property
+    def current(self) -> Pass:
+        """The pass that was opened last, as far as it has come."""
+        return Pass(self._used, self._after, self._first, self._checksums[-1])
+
+    def open(self, epoch: int, iteration: int, position: int) -> None:
+        """Note that the source is opened for an epoch, or for the rest of the last one."""
+        if self._start is None:
+            self._start = Start(epoch, iteration, position)
+        elif epoch > self._start.epoch + len(self._finished):
+            self._finished.append(self.current)
+            self._take_up(Pass(0, After.NOT_ASKED, 0, 0))
+
+    def mark_if_early(self) -> None:
+        """Note that the run is about to take its first step."""
+        self._early |= self._start is not None and not (self._finished or self._used)
+
+    def ask(self, found: bool) -> None:
+        """Note that the source was asked for a batch, and whether it had one."""
+        self._after = After.BATCH if found else After.END
+
+    def add(self, tensors: list[Tensor], structure: Structure) -> None:
+        """Note that a step has used this batch."""
+        types = (structure, *[tensor.spec for tensor in tensors])
+        if types != self._types:
+            self._types, self._header = types, _described(tensors, structure)
+        checksum = zlib.crc32(self._header, self._checksums[-1])
+        for tensor in tensors:
+            values = np.ascontiguousarray(tensor)
+            is_small = values.nbytes < _FOLDED_FROM
+            checksum = zlib.crc32(values if is_small else _fold(values), checksum)
+        if not self._used:
+            self._first = checksum
+        self._used += 1
+        self._after = After.NOT_ASKED
+        self._checksums.append(checksum)
+
+    def whole(self) -> Record | None:
+        """The record of all that has been read."""
+        passes = [*self._finished, self.current]
+        return self._start and Record(self._start, passes, self._share, self._early)
+
+    def up_to(self, epoch: int, iteration: int) -> Record | None:
+        """The record as it was at that point of the run, which the feed may since have passed."""
+        record = self.whole()
+        if record is None:
+            return None
+        passes = record.passes[: max(epoch - record.start.epoch, 0)]
+        used = iteration - (record.start.iteration if epoch == record.start.epoch else 0)
+        if used > 0:
+            checksum = self._checksums[used - self._used - 1]
+            passes.append(Pass(used, After.NOT_ASKED, self._first, checksum))
+        elif record.early and not passes:
+            passes.append(Pass(0, After.BATCH, 0, 0))
+        return record._replace(passes=passes) if passes else None
+
+    def _take_up(self, reading: Pass) -> None:
+        self._used, self._after, self._first, whole = reading
+        # One for each step of this pass: after an error, the state to save may be any of theirs.
+        self._checksums = array.array("Q", [whole])
+
+
+def _described(tensors: list[Tensor], structure: Structure) -> bytes:
+    paths = tree.flatten_with_paths(structure.unflatten(tensors))[0]
+    leaves = zip(paths, tensors, strict=True)
+    return ascii([("/".join(map(str, p)), t.dtype.name, t.shape) for p, t in leaves]).encode()
+
+
+def _fold(values: Array) -> bytes:
+    """The sums of each row and each column of a table of the values' words, and what is left."""
+    memory = memory_of(values)
+    words = len(memory) // (8 * _WORDS_IN_A_ROW) * _WORDS_IN_A_ROW
+    table = np.frombuffer(memory, np.uint64, words).reshape(-1, _WORDS_IN_A_ROW)
+    return b"".join([table.sum(axis=0).data, table.sum(axis=1).data, memory[8 * words :]])
