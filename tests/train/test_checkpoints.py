@@ -147,7 +147,7 @@ Pair = collections.namedtuple("Pair", ["left", "right"])
 
 def test_a_state_file_keeps_the_carry_and_is_repeatable(tmp_path):
     loop = train.Loop(lambda c, x, key: (c, {"loss": np.nan}), lambda x, key: [Pair(x, None), ()])
-    state = quietly(loop, [1]).replace(memory={"note": ("é", 1, [0.5])})
+    state = quietly(loop.keep_going(), [1]).replace(memory={"note": ("é", 1, [0.5])})
     first, second = tmp_path / "first.safetensors", tmp_path / "second.safetensors"
     train.save_state(first, state)
     loaded = train.load_state(first)

@@ -35,7 +35,7 @@ BATCHES = data.batches(examples(8), 4)
 def test_early_stopping(losses, options, last, best):
     loop = scripted(losses).early_stop("validation_loss", restore_best=True, **options)
     with rv.use_backend("numpy"):
-        state = quietly(loop.validate([0]), [0], epochs=len(losses))
+        state = quietly(loop.validate([0]).keep_going(), [0], epochs=len(losses))
     assert (state.epoch, state.weights.item()) == (last, best)
 
 

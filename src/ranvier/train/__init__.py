@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ranvier.core.lazy import on_first_use
-from ranvier.train.guard import NonFiniteError
+from ranvier.train.errors import NonFiniteError
 from ranvier.train.loop import Loop, evaluator, trainer
 from ranvier.train.state import State
 

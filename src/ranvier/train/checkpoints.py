@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +31,12 @@ class Folder:
     """
 
     def __init__(
-        self, path: Path, keep: int | None, resources: contextlib.ExitStack, writes: bool
+        self,
+        path: Path,
+        keep: int | None,
+        resources: contextlib.ExitStack,
+        writes: bool,
+        overwrite: bool,
     ) -> None:
         import filelock  # Slow to import, and only a run with checkpoints needs it.
 
@@ -40,6 +45,11 @@ class Folder:
         self._keep = keep
         self._writes = writes
         self._saved: State | None = None
+        #: Whether the checkpoints here are another run's, which go when this one has saved its own.
+        self.is_superseded = overwrite
+        #: What else is to be replaced at that moment, given the state that was saved.
+        self.on_superseding: list[Callable[[State], None]] = []
+        self._unsound: Path | None = None
         with accessing(path, "keep checkpoints in"):
             path.mkdir(parents=True, exist_ok=True)
             if not writes:
@@ -92,22 +102,39 @@ class Folder:
                 with accessing(path, "set aside"):
                     path.replace(path.with_suffix(".damaged"))
 
-    def clear(self) -> None:
-        """Delete every checkpoint."""
-        if self._writes:
-            self._delete(files.checkpoints_in(self.path).values())
+    def save_aside(self, state: State) -> Path | None:
+        """Write `state` where it displaces no checkpoint and no resume finds it."""
+        if not self._writes:
+            return None
+        path = (self.path / files.file_name((state.step, state.epoch))).with_suffix(".stopped")
+        files.write(path, Checkpoint(state, self._settings))
+        return path
 
-    def save(self, state: State) -> None:
+    def save(self, state: State, is_sound: bool) -> None:
         """Write a checkpoint, and only then delete those that are no longer wanted."""
         if state is self._saved or not self._writes:
             return
         path = self.path / files.file_name((state.step, state.epoch))
         files.write(path, Checkpoint(state, self._settings))
         self._saved = state
+        # A state that is not finite displaces no checkpoint, and gives way to the next.
+        self._delete([self._unsound] if self._unsound and self._unsound != path else [])
+        self._unsound = None if is_sound else path
+        if not is_sound:
+            return
         found = files.checkpoints_in(self.path)
+        if self.is_superseded:
+            self.is_superseded = False
+            self._delete(other for other in found.values() if other != path)
+            while self.on_superseding:
+                self.on_superseding.pop()(state)
+            return
         # An epoch's end supersedes the checkpoint of its last step, so steps are what is counted.
         latest_by_step = list({step: (step, epoch) for step, epoch in found}.values())
-        kept = {*latest_by_step[-(self._keep or 0) :], files.best_position(state)}
+        kept = {
+            *latest_by_step[-(self._keep or 0) :],
+            *files.best_positions(state.memory.get(files.BEST, {})),
+        }
         self._delete(path for position, path in found.items() if position not in kept)
 
     def _delete(self, paths: Iterable[Path]) -> None:
@@ -135,32 +162,43 @@ class Checkpointing(Handler):
     def memory_key(self) -> str:
         return files.BEST
 
-    def claim(self, resources: contextlib.ExitStack, writes: bool) -> Folder:
+    def claim(self, resources: contextlib.ExitStack, writes: bool, overwrite: bool) -> Folder:
         """The folder, for one run."""
-        return Folder(self.folder, self.keep, resources, writes)
+        return Folder(self.folder, self.keep, resources, writes, overwrite)
 
     def attach(self, run: Run) -> Iterable[Listener]:
         folder = run.folder
         assert folder is not None
-        listeners = at_epoch_end(folder.save)
+
+        def save(state: State) -> None:
+            folder.save(state, run.guard.is_sound(state))
+
+        def forget_if_foreign(state: State) -> None:
+            # The state may remember the best in another folder, or the best by another figure.
+            record = state.memory.pop(files.BEST, None)
+            if record is None or folder.is_superseded:
+                return
+            here = files.checkpoints_in(folder.path)
+            kept = [list(each) for each in files.best_positions(record) if each in here]
+            is_same_contest = self.best is None or record.get("by") == criterion
+            if is_same_contest and files.best_position(record) in here:
+                state.memory[files.BEST] = record
+            elif kept:
+                state.memory[files.BEST] = {"best": None, "earlier": kept}
+
+        listeners = [Listener(OPENED, forget_if_foreign), *at_epoch_end(save)]
         if self.every is not None:
-            listeners.append(Listener("iteration_completed", folder.save, self.every))
+            listeners.append(Listener("iteration_completed", save, self.every))
         if self.best is None:
             return listeners
         judge = self.best.judge(run.modes)
         criterion = f"{'least' if judge.sign > 0 else 'greatest'} {judge.name}"
 
         def mark_if_best(state: State) -> State | None:
-            value = judge.read(state)
-            if value is None or not judge.improves(value, state.memory.get(files.BEST)):
+            value, record = judge.read(state), state.memory.get(files.BEST)
+            if value is None or not (judge.improves(value, record) and run.guard.is_sound(state)):
                 return None
-            record = {"best": value, "step": state.step, "epoch": state.epoch, "by": criterion}
-            return state.replace(memory={**state.memory, files.BEST: record})
+            best = {"best": value, "step": state.step, "epoch": state.epoch, "by": criterion}
+            return state.replace(memory={**state.memory, files.BEST: {**(record or {}), **best}})
 
-        def forget_if_foreign(state: State) -> None:
-            # The state may remember the best in another folder, or the best by another figure.
-            is_here = files.best_position(state) in files.checkpoints_in(folder.path)
-            if not is_here or state.memory[files.BEST].get("by") != criterion:
-                state.memory.pop(files.BEST, None)
-
-        return [Listener(OPENED, forget_if_foreign), *at_epoch_end(mark_if_best), *listeners]
+        return [*at_epoch_end(mark_if_best), *listeners]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -63,7 +64,7 @@ def load_state(path: StrPath, *, best: bool = False) -> State:
     if not best:
         return found.state
     with storage.interpreting(path):
-        position = best_position(found.state)
+        position = best_position(found.state.memory.get(BEST, {}))
     if position is None:
         raise ArgumentError(
             f"No checkpoint in {quoted(path)} is marked as the best. That takes a finished epoch "
@@ -89,10 +90,18 @@ def file_name(position: Position) -> str:
     return "step-{:09}-epoch-{:05}.safetensors".format(*position)
 
 
-def best_position(state: State) -> Position | None:
-    """Where the best checkpoint so far is, if the loop keeps one."""
-    record = state.memory.get(BEST)
-    return None if record is None else (int(record["step"]), int(record["epoch"]))
+def best_position(record: Mapping[str, Any]) -> Position | None:
+    """Where the best checkpoint so far is, by the record under `BEST`, if there is one."""
+    return (int(record["step"]), int(record["epoch"])) if "step" in record else None
+
+
+def best_positions(record: Mapping[str, Any]) -> list[Position]:
+    """The best checkpoint, and those that were best by the figures that earlier runs watched."""
+    best = best_position(record)
+    return [
+        *((step, epoch) for step, epoch in record.get("earlier", ())),
+        *([best] if best else []),
+    ]
 
 
 def checkpoints_in(folder: Path) -> dict[Position, Path]:

@@ -159,9 +159,19 @@ class Loop:
     def stop_on_non_finite(self, monitor: str = "loss") -> Loop:
         """Raise `NonFiniteError`, naming the step, as soon as `monitor` is NaN or infinite.
 
-        No handler and no checkpoint sees that step. Steps are still grouped.
+        A run does that by itself for its losses and weights. This adds any other figure, and waits
+        for the device after each call. No handler and no checkpoint sees that step.
         """
-        return _loop(self._recipe._replace(guarded=(*self._recipe.guarded, monitor)))
+        return _loop(self._recipe._replace(monitors=(*self._recipe.monitors, monitor)))
+
+    def keep_going(self) -> Loop:
+        """Go on when a loss or the weights stop being finite, or when nothing can be learnt.
+
+        >>> loop = train.Loop(lambda w, x, key: (w, {"loss": 1 / x}), lambda x, key: 0.0)
+        >>> loop.keep_going().run([0.0], progress=False).metrics
+        {'loss': inf}
+        """
+        return _loop(self._recipe._replace(keeps_going=True))
 
     def checkpoint(
         self,
@@ -185,7 +195,7 @@ class Loop:
         return self._with(Checkpointing(as_path(folder), *counts, monitor))
 
     def log_csv(self, path: StrPath) -> Loop:
-        """Keep the history in a CSV file, a row an epoch. A run replaces what the file held."""
+        """Keep the history in a CSV file, a row an epoch. Only `overwrite` replaces other work."""
         from ranvier.train.logs import CsvLog
 
         return self._with(CsvLog(as_path(path)))
@@ -246,10 +256,12 @@ class Loop:
         `batches` is what `data.batches` gives, an iterable of batches, or a function from the
         epoch to one. `weights` starts a fresh optimizer on them. `epochs=None` runs until a handler
         halts, and `iterations` caps the steps of an epoch. `resume=True` goes on from the newest
-        good checkpoint, if there is one; `overwrite=True` deletes the checkpoints instead.
+        good checkpoint, if there is one; `overwrite=True` starts afresh, and deletes the old
+        checkpoints and logs once the new run has something to put in their place.
 
         On Ctrl-C or SIGTERM the loop finishes its step, writes a checkpoint if it has a folder,
         and raises `KeyboardInterrupt` or `SystemExit` with the state as the attribute `state`.
+        Any other error during the run also saves the last whole state, and carries it.
         """
         options = Options(batches, weights, epochs, iterations, resume, overwrite, progress)
         with contextlib.ExitStack() as resources:

@@ -46,6 +46,11 @@ def adjusted(state: LossScale, finite: Tensor) -> LossScale:
     }
 
 
+def is_stuck(old: LossScale, new: LossScale) -> Tensor:
+    """Whether a step overflowed at the least scale, just after another had overflowed."""
+    return (old["scale"] == _LEAST_SCALE) & (old["good_steps"] == 0) & (new["good_steps"] == 0)
+
+
 def kept_if(finite: Tensor, new: Tree, old: Tree) -> Tree:
     """`new` after a good step, and `old` after one that overflowed."""
     return tree.map(lambda a, b: a if a is b else ops.where(finite, a, b), new, old)

@@ -98,7 +98,7 @@ class _Patient(Handler):
             if value is None:
                 return None
             record = state.memory.get(key, {"best": None, "best_epoch": None, "waited": 0})
-            improved = judge.improves(value, record)
+            improved = judge.improves(value, record) and run.guard.is_sound(state)
             change = {"best": value, "best_epoch": state.epoch} if improved else {}
             waited = 0 if improved else record["waited"] + 1
             record = {**record, **change, "waited": waited, "epoch": state.epoch}

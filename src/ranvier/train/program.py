@@ -3,7 +3,10 @@
 A step is traced once for each type of batch. The graph of a *call* is built around that trace: it
 gathers a batch, takes the step and adds to the running metrics, as many times as its cursor says.
 Its arguments are flat: the leaves of the carry that stay fixed and those that move, the sums, the
-key, the cursor, then the data.
+key, the cursor, the last verdict, then the data.
+
+A call's last result is its *verdict*. That is the number of the first step that failed, in this
+call or an earlier one; or else `SUSPECT`; or else 0. A call takes no step after one that fails.
 """
 
 from __future__ import annotations
@@ -27,11 +30,17 @@ from ranvier.ops.random.keys import KEY
 from ranvier.train import carry as carries
 from ranvier.train.feeds import Layout
 from ranvier.train.placement import Placement
-from ranvier.train.tally import Tally, Watch
-from ranvier.train.task import StepFunction, Task, init_and_step_keys
+from ranvier.train.tally import Running, Tally, Watch
+from ranvier.train.task import Stall, Task, init_and_step_keys
 
-#: The number of the first step, the place of its first row in the order, and how many to take.
-CURSOR = Spec((3,), dtypes.int64)
+#: The number of the first step, the place of its first row in the order, how many to take, and
+#: what to check.
+CURSOR = Spec((4,), dtypes.int64)
+CHECK_NOTHING, CHECK_STEPS, CHECK_CARRY_TOO = range(3)
+
+VERDICT = Spec((), dtypes.int64)
+#: The verdict on good steps that left NaN or infinity in the carry, which may be by design.
+SUSPECT = -1
 
 # Traces made of Ranvier's own code alone, for any equal loop to use. Their keys settle all that is
 # in them, so none is ever stale, and they hold no weights, data or functions of a user's.
@@ -64,8 +73,7 @@ class Program:
         key = (self._key, validating, structure, specs, layout.structure, layout.batch)
         if (found := cache.get(key)) is not None:
             return found
-        step = self.task.evaluate if validating else self.task.step
-        return cache.put(key, TracedStep(step, self.watches, structure, specs, layout))
+        return cache.put(key, TracedStep(self, validating, structure, specs, layout))
 
     @functools.cached_property
     def _key(self) -> Hashable | None:
@@ -84,15 +92,21 @@ class TracedStep:
     #: Whether a step changes each leaf of the carry. Frozen weights, say, are never copied.
     moves: list[bool]
     tally: Tally
+    #: A step fails if one of these figures is not finite, or for the reason that `stall` gives.
+    losses: list[str]
+    stall: Stall | None
 
     def __init__(
         self,
-        step: StepFunction,
-        watches: Sequence[Watch],
+        program: Program,
+        validating: bool,
         structure: Structure,
         specs: tuple[Spec, ...],
         layout: Layout,
     ) -> None:
+        task, watches = program.task, program.watches
+        step = task.evaluate if validating else task.step
+
         def flat_step(key: Tensor, *leaves: Tensor) -> list[Tensor]:
             old = list(leaves[: len(specs)])
             batch = layout.structure.unflatten(leaves[len(specs) :])
@@ -107,7 +121,11 @@ class TracedStep:
             results, self._results = carries.flatten(values, "The list of a step's outputs")
             rows = next((spec.shape[0] for spec in layout.batch if spec.ndim), 1)
             self.tally = Tally(self._outputs(results), watches, rows)
-            return [*itertools.compress(new[0], self.moves), *results]
+            self.losses = [n for n, _ in self.tally.layout if n in outputs and _is_loss(n)]
+            stalls = None if validating else task.stalls(*map(structure.unflatten, (old, new[0])))
+            is_stalled, self.stall = stalls or (False, None)
+            stalled = [to_tensor(is_stalled)] if stalls else []
+            return [*itertools.compress(new[0], self.moves), *results, *stalled]
 
         self._specs = specs
         self._batch = layout.batch
@@ -127,7 +145,7 @@ class TracedStep:
         groups = whole is not None and placement.groups_steps(self._graph)
         sums = [tensor.spec for tensor in self.tally.zeros]
         carry = [self._specs[i] for i in sorted(range(len(self.moves)), key=self.moves.__getitem__)]
-        specs = [*carry, *sums, KEY, CURSOR, *(whole or self._batch)]
+        specs = [*carry, *sums, KEY, CURSOR, VERDICT, *(whole or self._batch)]
         body = functools.partial(self._take_steps, whole is not None, groups)
         graph, constants = tracing.trace(body, specs)
         carried = range(len(constants) + self.moves.count(False), len(constants) + len(carry))
@@ -136,29 +154,39 @@ class TracedStep:
         return self._calls.put(key, call)
 
     def _take_steps(self, gathers: bool, groups: bool, *arguments: Tensor) -> list[Tensor]:
-        """The changed leaves of the carry, the sums, and the figures."""
+        """The changed leaves of the carry, the sums, the figures and the verdict."""
         carried, summed = len(self._specs), len(self.tally.zeros)
         fixed = list(arguments[: self.moves.count(False)])
         moving, sums = list(arguments[len(fixed) : carried]), list(arguments[carried:][:summed])
-        seed, cursor, *data = arguments[carried + summed :]
-        first_step, first_row, count = cursor[0], cursor[1], cursor[2]
+        seed, cursor, verdict, *data = arguments[carried + summed :]
+        first_step, first_row, count, check = (cursor[i] for i in range(CURSOR.size))
         steps_key = init_and_step_keys(seed)[1]
 
         def take_step(state: Any) -> Any:
-            done, moving, sums = state
+            done, moving, sums, verdict = state
             carry = carries.Parted(self.moves, fixed, moving)
             batch = self._gather(data, first_row, done) if gathers else data
             key = ops.random.fold_in(steps_key, first_step + done)
             results = tracing.evaluate(self._graph, [*self._captured, key, *carry, *batch])
-            outputs = self._outputs(results[len(moving) :])
-            return done + 1, results[: len(moving)], self.tally.add(sums, outputs)
+            stalled = [results.pop()] if self.stall else []
+            sums = self.tally.add(sums, self._outputs(results[len(moving) :]))
+            by_name = Running(self.tally.layout, sums, None).by_name()
+            faults = [~ops.isfinite(total) for name in self.losses for total in by_name[name][::2]]
+            if faults or stalled:
+                fails = functools.reduce(operator.or_, faults + stalled) & (check != CHECK_NOTHING)
+                verdict = ops.where(fails & (verdict == 0), first_step + done + 1, verdict)
+            return done + 1, results[: len(moving)], sums, verdict
 
-        state = to_tensor(0), moving, sums
-        if groups:
-            _, moving, sums = transforms.while_loop(lambda s: s[0] < count, take_step, state)
-        else:
-            _, moving, sums = take_step(state)
-        return [*moving, *sums, self.tally.figures(sums)]
+        def goes_on(state: Any) -> Any:
+            return (state[0] < count) & (state[-1] == 0)
+
+        state = to_tensor(0), moving, sums, ops.maximum(verdict, 0)
+        state = transforms.while_loop(goes_on, take_step, state) if groups else take_step(state)
+        _, moving, sums, verdict = state
+        if floats := [leaf for leaf in moving if dtypes.KINDS[leaf.dtype] in "fc"]:
+            is_due = (check == CHECK_CARRY_TOO) & (verdict == 0)
+            verdict = transforms.cond(is_due, lambda: _verdict_on(floats), lambda: verdict)
+        return [*moving, *sums, self.tally.figures(sums), verdict]
 
     def _gather(self, data: list[Tensor], first_row: Tensor, done: Tensor) -> list[Tensor]:
         *arrays, order = data
@@ -169,6 +197,16 @@ class TracedStep:
 
     def _outputs(self, results: Sequence[Tensor]) -> dict[str, Any]:
         return dict(zip(self._names, self._results.unflatten(results), strict=True))
+
+
+def _is_loss(name: str) -> bool:
+    return name == "loss" or name.endswith("_loss")
+
+
+def _verdict_on(leaves: list[Tensor]) -> Tensor:
+    # Zero times a number is zero unless the number is not finite, and no such sum can overflow.
+    total = functools.reduce(operator.add, (ops.sum(leaf * 0) for leaf in leaves))
+    return ops.where(total == 0, to_tensor(0), SUSPECT)
 
 
 def _wide_if_float(value: Any) -> Any:

@@ -16,8 +16,9 @@ class Recipe(NamedTuple):
     handlers: tuple[Handler, ...] = ()
     #: The state given to `from_state`.
     origin: State | None = None
-    #: The figures that must stay finite.
-    guarded: tuple[str, ...] = ()
+    #: The figures given to `stop_on_non_finite`.
+    monitors: tuple[str, ...] = ()
+    keeps_going: bool = False
     strategy: Strategy = Strategy()
 
 

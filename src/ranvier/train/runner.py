@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Generator, Sequence, Sized
 from typing import TYPE_CHECKING, cast
 
+from ranvier import data
 from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.train import carry as carries
 from ranvier.train.events import (
@@ -19,8 +21,10 @@ from ranvier.train.events import (
     Rank,
     occurrence,
 )
-from ranvier.train.guard import stayed_finite
+from ranvier.train.feeds import Source
+from ranvier.train.guard import Guard
 from ranvier.train.interrupts import Interrupts
+from ranvier.train.placement import Placement
 from ranvier.train.program import Program
 from ranvier.train.progress import Progress
 from ranvier.train.recipe import Options, Recipe
@@ -46,8 +50,9 @@ class Run:
         self.program = recipe.program
         self.resources = resources
         self.strategy = recipe.strategy
+        self.options = options
         self.interrupts = Interrupts()
-        self._guarded = recipe.guarded
+        self._has_monitors = bool(recipe.monitors)
         self._epochs = NEVER if options.epochs is None else options.epochs
         self._iterations = NEVER if options.iterations is None else options.iterations
         self._has_ended = False
@@ -60,12 +65,22 @@ class Run:
         writes = self.strategy.is_writer
         saving = next((h for h in recipe.handlers if h.rank is Rank.CHECKPOINT), None)
         self.folder = (
-            None if saving is None else cast("Checkpointing", saving).claim(resources, writes)
+            None
+            if saving is None
+            else cast("Checkpointing", saving).claim(resources, writes, options.overwrite)
         )
         self.state, self.placement = find_start(recipe, options, self._feed, self.folder)
-        self.stepper = Stepper(self.program, self._feed, self.placement)
+        self.is_resumed = options.resume and bool(self.state._event)
+        self._first_position = self.state.step, self.state.epoch
+        guarded = self.program.task.learns and not recipe.keeps_going
+        self.stepper = Stepper(self.program, self._feed, self.placement, guarded)
+        can_replay = isinstance(options.batches, data.Batches | list | tuple)
+        replay = functools.partial(_replay, recipe, options, self.placement) if can_replay else None
+        self.guard = Guard(self.stepper, self.state, recipe.monitors, replay)
 
-        self._progress = _progress_for(options) if writes else None
+        self._epoch_length = min(self._iterations, _length(options.batches))
+        steps = None if self._epoch_length == NEVER else self._epoch_length
+        self._progress = Progress(options.epochs, steps) if options.progress and writes else None
         handlers = [*recipe.handlers, *([self._progress] if self._progress else [])]
         handlers = [handler for handler in handlers if writes or handler.rank != Rank.REPORT]
         self.modes = _modes(self.program, handlers)
@@ -76,14 +91,12 @@ class Run:
         for handler in sorted(handlers, key=lambda handler: handler.rank):
             for listener in handler.attach(self):
                 self._listeners[listener.event].append(listener)
-        if self.folder is not None and options.overwrite:
-            self.folder.clear()  # Only now, when nothing has been found wrong with the new run.
 
     def to_the_end(self) -> State:
         """Run all that is left."""
         with self._in_control():
             self._begin()
-            while not self._is_over():
+            while not self.is_over():
                 self._run_epoch()
             return self._finish()
 
@@ -91,12 +104,12 @@ class Run:
         """Run an epoch at a time. The last state is the one that `to_the_end` would give."""
         with self._in_control():
             self._begin()
-            if over := self._is_over():
+            if over := self.is_over():
                 self._finish()
         while not over:
             with self._in_control():
                 self._run_epoch()
-                if over := self._is_over():
+                if over := self.is_over():
                     self._finish()
             if over:
                 self.resources.close()  # The caller may never ask for more.
@@ -105,26 +118,43 @@ class Run:
 
     @contextlib.contextmanager
     def _in_control(self) -> Generator[None, None, None]:
-        """The time in which the loop has the process, and answers for Ctrl-C and SIGTERM."""
+        """The time in which the loop has the process, and answers for signals and errors."""
         try:
             with self.interrupts:
                 yield
-        except (KeyboardInterrupt, SystemExit) as interrupt:
-            vars(interrupt)["state"] = self.state
-            interrupt.add_note(
-                f"This exception's .state is the run's after step {self.state.step}."
-            )
-            self._save()
+        except BaseException as error:
+            self._rescue(error)
             raise
         finally:
-            self._is_unseen = False
             if self._progress is not None:
                 self._progress.hide()
+
+    def _rescue(self, error: BaseException) -> None:
+        """Put the last whole and sound state on `error`, and in a checkpoint."""
+        has_gone_wrong = self.guard.sound is not None
+        if self._is_unseen:
+            self.state, self._is_unseen = self.guard.salvage(self.state), False
+        state = self.state
+        if isinstance(vars(error).get("state", state), State):  # It may mean something else by it.
+            vars(error)["state"] = state
+            error.add_note(f"This exception's .state is the run's after step {state.step}.")
+        # With no work to keep, a checkpoint would only stand in the way of the mended program.
+        if self.folder is None or (state.step, state.epoch) == self._first_position:
+            return
+        try:
+            if not has_gone_wrong:
+                self._save()
+            elif path := self.folder.save_aside(state):
+                error.add_note(f"It is in {path}, apart from the checkpoints: it may be near ruin.")
+        except Exception as failure:
+            if not isinstance(error, Exception):
+                raise
+            error.add_note(f"The run's state could not be saved: {failure}")
 
     def _begin(self) -> None:
         self._fire(OPENED, self.state)
         state = self.state
-        if self._is_over() and state._event:
+        if self.is_over() and state._event:
             why = "it has halted" if state.halted else f"epochs={self._epochs} is the total"
             print(
                 f"No epochs left to run: the run is at epoch {state.epoch}, step {state.step}, "
@@ -134,7 +164,8 @@ class Run:
         elif not state._event:
             self._fire("started", state._evolve(_event="started"))
 
-    def _is_over(self) -> bool:
+    def is_over(self) -> bool:
+        """Whether no step is left to take."""
         return self.state.halted or self.state.epoch >= self._epochs
 
     def _finish(self) -> State:
@@ -149,7 +180,7 @@ class Run:
     def _save(self) -> None:
         """Checkpoint a stop. What the last event's handlers do is not saved: a resume redoes it."""
         if self.folder is not None and not self._has_ended:
-            self.folder.save(self.state)
+            self.folder.save(self.state, self.guard.is_sound(self.state))
 
     def _run_epoch(self) -> None:
         self.interrupts.check()
@@ -168,6 +199,7 @@ class Run:
         state = self.state
         if state.halted:
             return
+        self._show(state)
         self._feed.close()
         event = "epoch_halted" if state._epoch_halted else "epoch_completed"
         if not state.iteration and not state._epoch_halted:
@@ -176,6 +208,8 @@ class Run:
                 f"{position} batches that it has were all used before the run stopped."
             )
         is_cut_short = state._epoch_halted or state.iteration >= self._iterations
+        if not is_cut_short:
+            self.guard.after_epoch(state)
         start = state._source_start if self._feed.one_shot and is_cut_short else state.step
         ended = state._evolve(
             epoch=state.epoch + 1,
@@ -190,9 +224,8 @@ class Run:
         feed, progress = self._feed, self._progress
         before = self._listeners["iteration_started"]
         after = self._listeners["iteration_completed"]
-        one_by_one = False
-        # The guard, and a stop during a handler, go back to the state from before the call.
-        may_spend = not (self._guarded or after) and self.placement.reuses_memory
+        # A monitor, and a stop during a handler, go back to the state from before the call.
+        may_spend = not (self._has_monitors or after) and self.placement.reuses_memory
         may_spend = may_spend and self.interrupts.can_hold
         while True:
             self.interrupts.check()
@@ -205,23 +238,43 @@ class Run:
             if before and state._event != "iteration_started":
                 self._fire("iteration_started", state._evolve(_event="iteration_started"))
                 continue
+            if not self._is_unseen:
+                self.guard.shown = state
+                self.stepper.inspect_at = self._next_showing(state)
             if limit > 1:
-                for listener in before:
-                    limit = min(limit, listener.next_due(state.step + 1) - 1 - state.step)
-                for listener in after:
-                    limit = min(limit, listener.next_due(state.step) - state.step)
+                limit = min(limit, self.stepper.inspect_at - state.step)
             if may_spend and self._is_unseen:
                 self._advance_in_place(limit)
             else:
-                advanced = self.stepper.advance(state, 1 if one_by_one else limit)
-                if self._guarded and not stayed_finite(self._guarded, state, advanced):
-                    one_by_one = True  # The same steps give the same bits, so a repeat finds it.
-                    continue
-                feed.consume()
-                self._is_unseen = True
-                self._fire("iteration_completed", advanced)
+                self._advance(limit)
             if progress is not None:
                 progress.show(self.state)
+
+    def _next_showing(self, state: State) -> int:
+        """The next step after which the state is shown, as far as that is known."""
+        left = self._epoch_length - state.iteration
+        step = state.step + left if left > 0 else NEVER
+        for listener in self._listeners["iteration_started"]:
+            step = min(step, listener.next_due(state.step + 1) - 1)
+        for listener in self._listeners["iteration_completed"]:
+            step = min(step, listener.next_due(state.step))
+        return step
+
+    def _show(self, state: State, before: State | None = None) -> None:
+        """Let `state` leave the run's hands, unless it has gone wrong."""
+        if self._is_unseen:
+            self.guard.before_showing(state, before)
+            self._is_unseen = False
+
+    def _advance(self, limit: int) -> None:
+        before = self.state
+        advanced = self.stepper.advance(before, limit)
+        self._is_unseen = True
+        self.guard.after_call(before, advanced)
+        if advanced.step == self.stepper.inspect_at:
+            self._show(advanced, before)
+        self._feed.consume()
+        self._fire("iteration_completed", advanced)
 
     def _advance_in_place(self, limit: int) -> None:
         """Take steps that use up the run's state. No interrupt comes until it has a new one."""
@@ -230,10 +283,13 @@ class Run:
             self.state = self.stepper.advance(self.state, limit, spent=True)
             self._feed.consume()
         except BaseException:
-            self._has_ended = True  # A step that failed may leave no state to save.
+            self.state, self._is_unseen = self.guard.shown, False  # The call used up its own.
             raise
         finally:
             self.interrupts.is_held = False
+        self.guard.after_call(None, self.state)
+        if self.state.step == self.stepper.inspect_at:
+            self._show(self.state)
 
     def _fire(self, event: str, state: State) -> None:
         """Call the listeners that are due, and make the result the run's state."""
@@ -241,7 +297,6 @@ class Run:
         if not listeners:
             self.state = state
             return
-        self._is_unseen = False
         number = occurrence(event, state)
         # A handler that assigns to the memory must not change the states that came before.
         state = state._evolve(memory=state.memory.copy())
@@ -280,6 +335,7 @@ class Run:
             carries.check_fit(
                 (new._leaves, new._structure), (old._leaves, old._structure), complaint
             )
+            self.guard.after_handler(new, old)
             new = new._evolve(_leaves=self.placement.resident(new._leaves))
         for key in self._owned:
             if key in old.memory and key not in new.memory:
@@ -287,14 +343,26 @@ class Run:
         return new
 
 
-def _progress_for(options: Options) -> Progress | None:
-    if not options.progress:
-        return None
-    counts = [options.iterations] if options.iterations else []
-    if isinstance(options.batches, Sized):
+def _length(source: Source) -> int:
+    """How many batches `source` says that an epoch has, or `NEVER`."""
+    if isinstance(source, Sized):
         with contextlib.suppress(TypeError):  # A PyTorch loader has __len__ even for a stream.
-            counts.append(len(options.batches))
-    return Progress(options.epochs, min(counts, default=None))
+            return len(source)
+    return NEVER
+
+
+def _replay(
+    recipe: Recipe, options: Options, placement: Placement, state: State, step: int
+) -> State:
+    """The state after `step`, from an earlier one of the same epoch. No handler runs."""
+    with contextlib.closing(recipe.strategy.feed(options.batches)) as feed:
+        feed.check_with(recipe.program.task.check)
+        feed.go_to(state.epoch, state.iteration, state.step - state._source_start, placement)
+        stepper = Stepper(recipe.program, feed, placement, guarded=False)
+        while state.step < step:
+            state = stepper.advance(state, min(feed.ready(state.iteration), step - state.step))
+            feed.consume()
+    return state
 
 
 def _modes(program: Program, handlers: Sequence[Handler]) -> dict[str, str | None]:

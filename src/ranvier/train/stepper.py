@@ -10,11 +10,22 @@ from ranvier.core.cache import BoundedCache
 from ranvier.core.profile import Profile
 from ranvier.core.tensor import Tensor
 from ranvier.train.carry import Parted
+from ranvier.train.events import NEVER
 from ranvier.train.feeds import Feed, Layout
 from ranvier.train.placement import Placement
-from ranvier.train.program import CURSOR, Call, Program, TracedStep
+from ranvier.train.program import (
+    CHECK_CARRY_TOO,
+    CHECK_NOTHING,
+    CHECK_STEPS,
+    CURSOR,
+    VERDICT,
+    Call,
+    Program,
+    TracedStep,
+)
 from ranvier.train.state import State
 from ranvier.train.tally import NOTHING_YET, Running
+from ranvier.train.task import Stall
 
 #: How long a call may take before Python looks up, for progress and Ctrl-C.
 SECONDS_PER_CALL = 0.1
@@ -29,13 +40,29 @@ class Stepper:
     _zeros: list[Tensor]
 
     def __init__(
-        self, program: Program, feed: Feed, placement: Placement, validating: bool = False
+        self,
+        program: Program,
+        feed: Feed,
+        placement: Placement,
+        guarded: bool,
+        validating: bool = False,
     ) -> None:
+        #: Whether steps can fail. The states that follow a failure are not fit for use.
+        self.guarded = guarded
+        self.device = placement.device
+        #: The call that reaches this step also checks the carry, since that will be shown.
+        self.inspect_at = NEVER
+        #: What a step can fail by, once one has been traced.
+        self.losses: list[str] = []
+        self.stall: Stall | None = None
+        self._inspected: object = None
         self._program = program
         self._feed = feed
         self._placement = placement
         self._validating = validating
-        self._key = placement.resident([ops.random.key(program.task.seed)])[0]
+        self._key, self._verdict = placement.resident(
+            [ops.random.key(program.task.seed), Tensor(VERDICT, np.zeros((), VERDICT.dtype))]
+        )
         self._known: BoundedCache[Layout, tuple[TracedStep, Call, list[Tensor]]] = BoundedCache(64)
         self._layout: Layout | None = None
         self._steps_in_time = 1
@@ -47,13 +74,13 @@ class Stepper:
         came from the last call and has no other reader, so its memory may be used again.
         """
         if self._feed.layout is not self._layout:
-            self._select(state)
+            self.select(state)
         call, step = self._call, self._step
         is_timed = limit > 1 and call.groups
         count = min(limit, self._steps_in_time) if is_timed else 1
         started = time.perf_counter()
         leaves = Parted.of(state._leaves, step.moves)
-        moved, (*sums, figures) = call.executable.carry(
+        moved, (*sums, figures, self._verdict) = call.executable.carry(
             leaves.moved,
             call.constants + leaves.fixed,
             self._after_carry(state, count),
@@ -64,6 +91,7 @@ class Stepper:
             devices.wait([figures])
             seconds = max(time.perf_counter() - started, 1e-7)
             self._steps_in_time = max(int(count * SECONDS_PER_CALL / seconds), 1)
+        self._inspected = figures if state.step + count == self.inspect_at else None
         return state._evolve(
             step=state.step + count,
             iteration=state.iteration + count,
@@ -73,20 +101,29 @@ class Stepper:
             _event="iteration_completed",
         )
 
+    def verdict(self) -> int:
+        """The verdict of the last call, as `program` describes it. This waits for the device."""
+        return self._verdict._host_array().item()  # type: ignore[no-any-return]
+
+    def has_inspected(self, state: State) -> bool:
+        """Whether the last call made `state`, and its verdict covers the carry."""
+        return state._running.figures is self._inspected
+
     def explain(self, state: State) -> str:
         """How the next step would be run."""
-        self._select(state)
+        self.select(state)
         return self._call.executable.explain()
 
     def profile(self, state: State) -> Profile:
         """The cost of each kernel of the next step."""
-        self._select(state)
+        self.select(state)
         leaves, call = Parted.of(state._leaves, self._step.moves), self._call
         return call.executable.profile(
             [*call.constants, *leaves.fixed, *leaves.moved, *self._after_carry(state, 1)]
         )
 
-    def _select(self, state: State) -> None:
+    def select(self, state: State) -> None:
+        """Trace and compile the step for the batch that is ready, unless that has been done."""
         layout = self._feed.layout
         assert layout is not None
         found = self._known.get(layout)
@@ -97,6 +134,7 @@ class Stepper:
             zeros = self._placement.resident(step.tally.zeros)
             found = self._known.put(layout, (step, call, zeros))
         self._step, self._call, self._zeros = found
+        self.losses, self.stall = self._step.losses, self._step.stall
         self._layout = layout
 
     def _after_carry(self, state: State, count: int) -> list[Tensor]:
@@ -108,5 +146,8 @@ class Stepper:
             sums = running.tensors
         else:
             sums = self._placement.resident(tally.continuing(running))
-        cursor = Tensor(CURSOR, np.array((state.step, feed.first_row, count), CURSOR.dtype))
-        return [*sums, self._key, cursor, *feed.arguments]
+        check = CHECK_NOTHING
+        if self.guarded:
+            check = CHECK_CARRY_TOO if state.step + count == self.inspect_at else CHECK_STEPS
+        cursor = Tensor(CURSOR, np.array((state.step, feed.first_row, count, check), CURSOR.dtype))
+        return [*sums, self._key, cursor, self._verdict, *feed.arguments]

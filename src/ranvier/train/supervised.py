@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -15,6 +16,7 @@ from ranvier.nn.description import describe
 from ranvier.nn.execution import forward
 from ranvier.train import carry as carries
 from ranvier.train import loss_scaling
+from ranvier.train.errors import NonFiniteError
 from ranvier.train.objective import (
     check_heads,
     check_sample_weights,
@@ -24,11 +26,23 @@ from ranvier.train.objective import (
     terms_of,
 )
 from ranvier.train.tally import Watch
-from ranvier.train.task import Outputs, Task, figure_name
+from ranvier.train.task import Outputs, Stall, Task, figure_name
+
+_NOTHING_TO_TRAIN = Stall(
+    ArgumentError,
+    "The model has no parameters, or all are frozen. Unfreeze some, or use an evaluator.",
+)
+_OVERFLOWING = Stall(
+    NonFiniteError,
+    "The gradients overflow float16 even with the loss scale at 1, so every step is dropped. "
+    "Normalise the inputs and the targets, or use bfloat16.",
+)
 
 
 class Evaluation(Task):
     """Measuring a model in inference mode. The carry is `{"weights": weights}`."""
+
+    learns = False
 
     def __init__(self, model: Model, loss: Any, loss_weights: Any, seed: int = 0) -> None:
         super().__init__(seed)
@@ -102,6 +116,8 @@ class Evaluation(Task):
 class Training(Evaluation):
     """Training a model. The carry has "weights", "optimizer" and, in float16, "loss_scale"."""
 
+    learns = True
+
     def __init__(
         self, model: Model, loss: Any, loss_weights: Any, optimizer: Any, seed: int, dtype: Any
     ) -> None:
@@ -167,6 +183,13 @@ class Training(Evaluation):
         # Trees sort their keys, and "loss" should come first.
         figures = {"loss": figures["loss"], **figures}
         return new, _outputs(figures, y, y_pred, sample_weight)
+
+    def stalls(self, old: Tree, new: Tree) -> tuple[Tensor | bool, Stall] | None:
+        if all(map(operator.is_, tree.leaves(old["weights"]), tree.leaves(new["weights"]))):
+            return True, _NOTHING_TO_TRAIN
+        if "loss_scale" in old:
+            return loss_scaling.is_stuck(old["loss_scale"], new["loss_scale"]), _OVERFLOWING
+        return None
 
     def settings(self, weights: Any) -> dict[str, Any]:
         settings = super().settings(weights) | {

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ranvier import nn, ops, transforms
 from ranvier.core import tree
 from ranvier.core.arguments import require_function, whole_number
-from ranvier.core.errors import DTypeError
+from ranvier.core.errors import DTypeError, Error
 from ranvier.core.structure import path_text
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
@@ -21,8 +21,18 @@ StepFunction: TypeAlias = Callable[[Tree, Tree, Tensor], tuple[Tree, Outputs]]
 InitFunction: TypeAlias = Callable[[Tree, Tensor], Tree]
 
 
+class Stall(NamedTuple):
+    """Why a run may be unable to learn, and the class of the error that says so."""
+
+    kind: type[Error]
+    why: str
+
+
 class Task(abc.ABC):
     """What a loop computes. It is immutable."""
+
+    #: Whether a bad step spoils those after it. If not, a loss of NaN is only a measurement.
+    learns = True
 
     def __init__(self, seed: int) -> None:
         self.seed = whole_number("seed", seed)
@@ -41,6 +51,11 @@ class Task(abc.ABC):
 
     def check(self, batch: Tree) -> None:  # noqa: B027 - A custom step may take any values.
         """Raise if `batch` has values that a step would turn into wrong figures."""
+
+    def stalls(self, old: Tree, new: Tree) -> tuple[Tensor | bool, Stall] | None:
+        """If the step between two traced carries might show that no step can be taken: whether it
+        does, and why."""
+        return None
 
     def evaluate(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         """A step of validation: the carry as it was, and the outputs."""

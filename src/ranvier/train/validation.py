@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING
 
 from ranvier import data
-from ranvier.core.errors import DTypeError
-from ranvier.train.events import Handler, Listener, Rank, at_epoch_end
+from ranvier.core.errors import DTypeError, Error
+from ranvier.train.errors import WAY_ON, NonFiniteError
+from ranvier.train.events import OPENED, Handler, Listener, Rank, at_epoch_end
 from ranvier.train.feeds import Source
 from ranvier.train.state import State
 from ranvier.train.stepper import Stepper
@@ -33,18 +35,43 @@ class Validation(Handler):
 
     def attach(self, run: Run) -> Iterable[Listener]:
         feed = run.strategy.feed(self.batches)
-        feed.check_with(run.program.task.check)
+        with self._named_in_errors():
+            feed.check_with(run.program.task.check)
         run.resources.callback(feed.close)
-        stepper = Stepper(run.program, feed, run.placement, validating=True)
+        stepper = Stepper(run.program, feed, run.placement, run.stepper.guarded, validating=True)
+
+        def try_first_batch(state: State) -> None:
+            # A function of the epoch may need what the epoch makes, so it is not asked early.
+            if run.is_resumed or run.is_over() or callable(self.batches):
+                return
+            with self._named_in_errors():
+                feed.go_to(state.epoch, 0, 0, run.placement)
+                if feed.ready(0):
+                    stepper.select(state)
 
         def validate(state: State) -> State:
             measured = state._evolve(step=0, iteration=0, _running=NOTHING_YET)
-            feed.go_to(state.epoch - 1, 0, 0, run.placement)
-            while ready := feed.ready(measured.iteration):
-                run.interrupts.check()
-                measured = stepper.advance(measured, ready)
-                feed.consume()
+            with self._named_in_errors():
+                feed.go_to(state.epoch - 1, 0, 0, run.placement)
+                while ready := feed.ready(measured.iteration):
+                    run.interrupts.check()
+                    measured = stepper.advance(measured, ready)
+                    feed.consume()
+            if batch := stepper.verdict():
+                raise NonFiniteError(
+                    f"The loss on batch {batch} of the {self.name} data is not finite, after epoch "
+                    f"{state.epoch}, though the weights are. Look for NaN, infinity or huge values "
+                    f"in that batch. {WAY_ON}"
+                )
             figures = {f"{self.name}_{name}": value for name, value in measured.metrics.items()}
             return state._evolve(_metrics={**state.metrics, **figures})
 
-        return at_epoch_end(validate)
+        return [Listener(OPENED, try_first_batch), *at_epoch_end(validate)]
+
+    @contextlib.contextmanager
+    def _named_in_errors(self) -> Generator[None, None, None]:
+        try:
+            yield
+        except Error as error:
+            error.add_note(f"This is about the {self.name} data.")
+            raise
