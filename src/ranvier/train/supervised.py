@@ -30,7 +30,7 @@ from ranvier.train.task import Outputs, Stall, Task, figure_name
 
 _NOTHING_TO_TRAIN = Stall(
     ArgumentError,
-    "The model has no parameters, or all are frozen. Unfreeze some, or use an evaluator.",
+    "Every parameter is frozen. Unfreeze some, or measure the model with an evaluator.",
 )
 _OVERFLOWING = Stall(
     NonFiniteError,
@@ -185,7 +185,8 @@ class Training(Evaluation):
         return new, _outputs(figures, y, y_pred, sample_weight)
 
     def stalls(self, old: Tree, new: Tree) -> tuple[Tensor | bool, Stall] | None:
-        if all(map(operator.is_, tree.leaves(old["weights"]), tree.leaves(new["weights"]))):
+        before, after = tree.leaves(old["weights"]), tree.leaves(new["weights"])
+        if before and all(map(operator.is_, before, after)):
             return True, _NOTHING_TO_TRAIN
         if "loss_scale" in old:
             return loss_scaling.is_stuck(old["loss_scale"], new["loss_scale"]), _OVERFLOWING
