@@ -1,7 +1,8 @@
 """NumPy's basic and advanced indexing, for reading and for making changed copies.
 
 An index first cuts a *region* out of the tensor with one slice. Index tensors, if there are any,
-then pick from that region with one gather or scatter.
+then pick from that region with one gather. A write through index tensors is one scatter into the
+tensor as it lies, so that a backend can make it in place.
 """
 
 import operator
@@ -21,7 +22,7 @@ from ranvier.core.errors import (
     index_out_of_range,
 )
 from ranvier.core.promotion import broadcast_shapes
-from ranvier.core.spec import Shape
+from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 
 _VALID = "Index with integers, slices, None, `...`, and integer or boolean tensors."
@@ -83,18 +84,14 @@ def _write(x: Tensor, index: Any, values: TensorLike, op: Literal["set", "add"])
         return p.select(p.broadcast_to(chosen, x.shape), updates if op == "set" else x + updates, x)
     plan = _Plan(x.shape, entries)
     updates = _fitted(updates, plan.result_shape)
-    if not updates.size and not plan.picks:
-        return x
     if plan.picks:
-        target = p.permute_to(plan.region(x), plan.picked_first)
-        rows = p.permute_to(updates, _inverse(plan.result_axes))
-        rows = p.reshape_to(rows, plan.picks_shape + target.shape[len(plan.picks) :])
-        changed = p.scatter(target, rows, *plan.picks.values(), op=op)
-        region = p.permute_to(changed, _inverse(plan.picked_first))
-    else:
-        region = p.reshape_to(updates, plan.counts)
-        region = region if op == "set" else plan.region(x) + region
-    return plan.with_region(x, region)
+        at = plan.coordinates()
+        rows = p.reshape_to(updates, at[0].shape + plan.shape[len(at) :])
+        return p.reshape_to(p.scatter(p.reshape_to(x, plan.shape), rows, *at, op=op), x.shape)
+    if not updates.size:
+        return x
+    region = p.reshape_to(updates, plan.counts)
+    return plan.with_region(x, region if op == "set" else plan.region(x) + region)
 
 
 class _Plan:
@@ -134,6 +131,7 @@ class _Plan:
         position = rank + (picking[0][1] if together else 0)
         self.result_axes = [*range(rank, position), *range(rank), *range(position, len(sizes))]
         self.result_shape = tuple(sizes[a] for a in self.result_axes)
+        self._axes_before_picks = min(self.picks, default=0) if together else 0
 
     def _add_axis(self, size: int, span: range) -> None:
         self.shape += (size,)
@@ -159,6 +157,34 @@ class _Plan:
         for size, pick in picks:
             self.picks[len(self.shape)] = pick
             self._add_axis(size, range(size))
+
+    def coordinates(self) -> list[Tensor]:
+        """An index tensor for each axis, up to the last that is not taken whole.
+
+        Their elements come in the order of the result's.
+        """
+        axes = enumerate(zip(self.shape, self.counts, self.steps, strict=True))
+        last = max(a for a, (n, count, step) in axes if a in self.picks or (count, step) != (n, 1))
+        sliced = [axis for axis in range(last + 1) if axis not in self.picks]
+        sizes, before = tuple(self.counts[axis] for axis in sliced), self._axes_before_picks
+        shape = sizes[:before] + self.picks_shape + sizes[before:]
+        # Each index, and the number of axes that follow its own.
+        indices = {axis: (pick, len(sizes) - before) for axis, pick in self.picks.items()}
+        for place, axis in enumerate(sliced):
+            following = len(sizes) - 1 - place + (len(self.picks_shape) if place < before else 0)
+            indices[axis] = self._positions(axis), following
+        return [
+            p.broadcast_to(p.reshape_to(index, index.shape + (1,) * following), shape)
+            for index, following in map(indices.__getitem__, range(last + 1))
+        ]
+
+    def _positions(self, axis: int) -> Tensor:
+        """The indices of the region along `axis`."""
+        whole = p.iota(spec=Spec((self.shape[axis],), dtypes.int64), axis=0)
+        start, step, count = self.starts[axis], self.steps[axis], self.counts[axis]
+        if (count, step) == (self.shape[axis], 1):
+            return whole
+        return p.slice_(whole, start=(start,), step=(step,), shape=(count,))
 
     def region(self, x: Tensor) -> Tensor:
         """The part of `x` that the integers and slices select."""
@@ -274,7 +300,3 @@ def _fitted(updates: Tensor, shape: Shape) -> Tensor:
     if any(given not in (1, wanted) for given, wanted in sizes):
         raise ShapeError(f"Cannot put values of shape {updates.shape} in a selection of {shape}.")
     return p.broadcast_to(p.reshape_to(updates, updates.shape[extra:]), shape)
-
-
-def _inverse(axes: list[int]) -> list[int]:
-    return [axes.index(axis) for axis in range(len(axes))]

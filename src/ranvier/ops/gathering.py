@@ -84,7 +84,7 @@ def dynamic_slice(x: TensorLike, starts: TensorLike, sizes: Sequence[int], /) ->
     """
     x = to_tensor(x)
     order, index = _block(x.shape, starts, as_shape(sizes))
-    return p.permute_to(p.permute_to(x, order)[index], [*map(order.index, range(x.ndim))])
+    return p.permute_to(x[index], [*map(order.index, range(x.ndim))])
 
 
 def dynamic_update_slice(x: TensorLike, update: TensorLike, starts: TensorLike, /) -> Tensor:
@@ -96,12 +96,11 @@ def dynamic_update_slice(x: TensorLike, update: TensorLike, starts: TensorLike, 
     x = to_tensor(x)
     update = indexing.as_updates(update, x.dtype)
     order, index = _block(x.shape, starts, update.shape)
-    changed = p.permute_to(x, order).at[index].set(p.permute_to(update, order))
-    return p.permute_to(changed, [*map(order.index, range(x.ndim))])
+    return x.at[index].set(p.permute_to(update, order))
 
 
 def _block(shape: Shape, starts: Any, sizes: Shape) -> tuple[list[int], tuple[Any, ...]]:
-    """An order of the axes that puts those with run-time starts first, and the block's index."""
+    """The order in which the block's index gives its axes, and that index."""
     starts = starts.tolist() if isinstance(starts, np.ndarray) else starts
     is_inside = len(sizes) == len(shape) and all(map(int.__le__, sizes, shape))
     if not is_inside or not is_many(starts) or len(starts) != len(shape):
@@ -112,14 +111,16 @@ def _block(shape: Shape, starts: Any, sizes: Shape) -> tuple[list[int], tuple[An
     starts = list(starts)
     moving = [axis for axis, start in enumerate(starts) if type(start) is not int]
     order = moving + [axis for axis in range(len(shape)) if axis not in moving]
+    if moving and moving[-1] - moving[0] < len(moving):  # Neighbouring index tensors stay in place.
+        order.sort()
     index: list[Any] = []
-    for place, axis in enumerate(order):
+    for axis in range(len(shape)):
         start, choices = starts[axis], shape[axis] - sizes[axis] + 1
         what = f"start of a block of size {sizes[axis]} on axis {axis},"
         if axis in moving:
             first = p.reshape_to(_integers(start), ())
             first = p.check_index(first, size=choices, wrap=False, what=what)
-            index.append(first + _counting(sizes[axis], place, len(moving)))
+            index.append(first + _counting(sizes[axis], moving.index(axis), len(moving)))
         elif 0 <= start < choices:
             index.append(slice(start, start + sizes[axis]))
         else:

@@ -239,6 +239,26 @@ class Generator:
         op = "set" if x.dtype == dtypes.bool_ else self.random.choice(["set", "add"])
         return [p.scatter(x, self.like(taken.shape, x.dtype), *indices, op=op), taken]
 
+    def do_update_along_any_axes(self):
+        x = self.pick(rank=1)
+        if not x.size:
+            return None
+        shape, picked = (
+            self.random.choice([(), (), (1,), (3,), (2, 2)]),
+            self.random.randrange(x.ndim),
+        )
+        index = []
+        for axis, size in enumerate(x.shape):
+            pick = rv.asarray(self.numbers.integers(-size, size, shape))
+            others = [pick, size // 2, *[slice(None)] * 3, slice(1, None, 2), slice(None, None, -1)]
+            index.append(pick if axis == picked else self.random.choice(others))
+        place = x.at[tuple(index)]
+        write = place.set if x.dtype == dtypes.bool_ or self.random.random() < 0.5 else place.add
+        selected = np.broadcast_to(0, x.shape)[
+            tuple(np.zeros(shape, int) if isinstance(i, rv.Tensor) else i for i in index)
+        ]
+        return [write(self.like(selected.shape, x.dtype)), x[tuple(index)]]
+
     def do_argsort(self):
         return p.argsort(self.pick("biuf", rank=1))
 
@@ -354,10 +374,10 @@ def run(graph, arguments, target, fused=True):
     return [np.asarray(result) for result in executable(arguments, None)]
 
 
-def run_in_place(graph, arguments, target, overwrites, fused=True):
+def run_in_place(graph, arguments, target, overwrites, copy=True):
     """The results, where each of `overwrites` is given one address for its input and its output."""
-    entry = compile_graph(graph, target, overwrites=overwrites, fused=fused)
-    inputs = [np.array(x, order="C") for x in arguments]
+    entry = compile_graph(graph, target, overwrites=overwrites)
+    inputs = [np.array(x, order="C", copy=copy or None) for x in arguments]
     outputs = [np.empty(spec.shape, spec.dtype) for spec in graph.output_specs]
     for old, new in overwrites:
         outputs[new] = inputs[old]

@@ -12,11 +12,26 @@ from jax import lax
 from ranvier.backends.xla.rule import Array, Rule, widened
 from ranvier.core import dtypes
 
+# With more places than this for each update, sorting the updates beats a table of the places.
+_SPARSE = 256
+
 
 def gather(x: Array, *indices: Array) -> Array:
     if not x.size:
         return jnp.zeros(indices[0].shape + x.shape[len(indices) :], x.dtype)
     return x.at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
+def gather_permuted(x: Array, axes: tuple[int, ...], *indices: Array) -> Array:
+    """`gather` from `x` transposed by `axes`, without the copy that XLA would make of that."""
+    picks, rank = dict(zip(axes, indices, strict=False)), indices[0].ndim
+    others = sorted(axes[len(indices) :])
+    between = [axis for axis in others if axis < max(picks)]
+    shape = indices[0].shape + tuple(x.shape[axis] for axis in between)
+    at = {a: lax.broadcast_in_dim(index, shape, range(rank)) for a, index in picks.items()}
+    at |= {a: lax.broadcasted_iota(dtypes.int64, shape, n) for n, a in enumerate(between, rank)}
+    order = [*range(rank), *[rank + others.index(axis) for axis in axes[len(indices) :]]]
+    return gather(x, *[at[axis] for axis in sorted(at)]).transpose(order)
 
 
 def scatter(x: Array, updates: Array, *indices: Array, op: str) -> Array:
@@ -33,10 +48,19 @@ def scatter(x: Array, updates: Array, *indices: Array, op: str) -> Array:
 
 def _set_rows(x: Array, rows: Array, places: Array) -> Array:
     if len(places) > 1:
-        order = jnp.arange(len(places))
-        latest = jnp.zeros(len(x), order.dtype).at[places].max(order, mode="clip")
-        places = _only(gather(latest, places) == order, places, len(x))
+        places = _only(_is_last(places, len(x)), places, len(x))
     return x.at[places].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+
+def _is_last(places: Array, size: int) -> Array:
+    """Whether no later one of `places`, which are below `size`, is the same."""
+    order = jnp.arange(len(places))
+    if size <= _SPARSE * len(places):
+        latest = jnp.zeros(size, order.dtype).at[places].max(order, mode="clip")
+        return gather(latest, places) == order
+    ordered, sources = lax.sort((places, order), num_keys=1, is_stable=True)
+    ends = ordered != jnp.append(ordered[1:], -1)
+    return jnp.zeros_like(ends).at[sources].set(ends, unique_indices=True)
 
 
 def _add_rows(x: Array, rows: Array, places: Array) -> Array:

@@ -37,8 +37,14 @@ class Lowering:
 
     def __call__(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
         values = dict(zip(graph.inputs, arguments, strict=True))
+        permutes = {e.outputs[0]: e for e in graph.equations if e.primitive.name == "permute"}
         for equation in graph.equations:
-            results = self._apply(equation, [values[var] for var in equation.inputs])
+            operands = [values[var] for var in equation.inputs]
+            if _gathers_few(equation) and (permute := permutes.get(equation.inputs[0])):
+                source, axes = values[permute.inputs[0]], permute.params["axes"]
+                results: Sequence[Array] = [indexing.gather_permuted(source, axes, *operands[1:])]
+            else:
+                results = self._apply(equation, operands)
             values.update(zip(equation.outputs, results, strict=True))
         return [values[var] for var in graph.outputs]
 
@@ -53,3 +59,9 @@ class Lowering:
             raise UnsupportedError(f"The xla backend has no rule for the primitive {name}.")
         results = self._rules[name](*operands, **params)
         return results if isinstance(results, list | tuple) else [results]
+
+
+def _gathers_few(equation: Equation) -> bool:
+    if equation.primitive.name != "gather":
+        return False
+    return 0 < equation.outputs[0].spec.size < equation.inputs[0].spec.size

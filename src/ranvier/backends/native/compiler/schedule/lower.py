@@ -8,7 +8,7 @@ import collections
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from ranvier.backends.native.compiler.schedule import lower_layout, lower_sums, order
+from ranvier.backends.native.compiler.schedule import lower_indexed, lower_layout, lower_sums, order
 from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of, view_of
 from ranvier.backends.native.compiler.schedule.formula import (
     Formula,
@@ -37,7 +37,7 @@ from ranvier.core.spec import Spec
 # Pairs of an input's number and that of the output which replaces it in the same memory.
 Overwrites: TypeAlias = tuple[tuple[int, int], ...]
 
-_RULES = {**lower_layout.RULES, **lower_sums.RULES}
+_RULES = {**lower_indexed.RULES, **lower_layout.RULES, **lower_sums.RULES}
 _VIEWS = ("reshape", "permute", "windows")
 _PRODUCTS = ("dot", "conv", "conv_kernel_grad")
 

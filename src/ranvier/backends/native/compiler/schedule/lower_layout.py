@@ -1,9 +1,8 @@
 """Lowering the primitives that move elements. Most only change a view, and cost nothing."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of, view_of
+from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of
 from ranvier.backends.native.compiler.schedule.formula import Formula, apply, constant, index_along
 from ranvier.backends.native.compiler.schedule.program import Sort
 from ranvier.backends.native.compiler.schedule.views import Buffer, along
@@ -85,52 +84,6 @@ def _overlap_add(
     return result
 
 
-def _select(
-    builder: BlockBuilder, source: Formula, indices: Sequence[Formula]
-) -> tuple[Formula, Formula]:
-    """`source[0, ..., 0]` with the shape of `source[indices]`, and each element's offset from it.
-
-    Indices are clamped, so that no value of theirs reaches outside the buffer.
-    """
-    spec, count = indices[0].spec, len(indices)
-    terms = []
-    for index, size, stride in zip(indices, source.shape, view_of(source).strides, strict=False):
-        for op, operand in (("max", 0), ("min", size - 1), ("mul", stride)):
-            index = apply(op, dtypes.int64, index, constant(operand, spec))
-        terms.append(index)
-    offset = functools.reduce(lambda a, b: apply("add", dtypes.int64, a, b), terms)
-    trailing = range(count, len(source.shape))
-    shape = spec.shape + source.shape[count:]
-    if any(source.shape[axis] > 1 for axis in trailing):
-        offset = builder.reusable(offset)
-    return (
-        source.reindex(shape, along(*[None] * spec.ndim, *trailing)),
-        offset.reindex(shape, along(*range(spec.ndim), *[None] * len(trailing))),
-    )
-
-
-def _gather(builder: BlockBuilder, out: Spec, x: Formula, *indices: Formula) -> Formula:
-    if not x.size:
-        return constant(0, out)
-    origin, offset = _select(builder, builder.in_memory(x), indices)
-    return apply("load", out.dtype, offset, view=view_of(origin))
-
-
-def _scatter(
-    builder: BlockBuilder, out: Spec, x: Formula, updates: Formula, *indices: Formula, op: str
-) -> Formula:
-    # With these out of the way first, a loop can drop the copy of `x` and write into it.
-    updates, *at = [builder.reusable(operand) for operand in (updates, *indices)]
-    result = builder.copy(x, buffer_of(builder.result(out)))
-    if updates.size:
-        origin, offset = _select(builder, result, at)
-        if op == "add":
-            present = apply("load", out.dtype, offset, view=view_of(origin))
-            updates = apply("add", out.dtype, present, updates)
-        builder.store(updates, origin, offset=offset, ordered=tuple(range(len(at[0].shape))))
-    return result
-
-
 def _argsort(builder: BlockBuilder, out: Spec, keys: Formula) -> Formula:
     result, length = builder.result(out), out.shape[-1]
     outputs = [buffer_of(result), Buffer(3 * length * dtypes.int64.itemsize)]
@@ -151,7 +104,5 @@ RULES: dict[str, Callable[..., Formula | list[Formula]]] = {
     "pad": _pad,
     "concatenate": _concatenate,
     "overlap_add": _overlap_add,
-    "gather": _gather,
-    "scatter": _scatter,
     "argsort": _argsort,
 }

@@ -15,10 +15,10 @@ from ranvier.core.tensor import Tensor
 _CONTROL = ("scan", "while", "cond", "barrier")
 _MOVES = frozenset(
     {"full", "iota", "broadcast", "reshape", "permute", "slice", "pad", "concatenate", "split"}
-    | {"windows", "gather", "select", "convert", "bitcast", "check_index"}
+    | {"windows", "gather", "scatter", "select", "convert", "bitcast", "check_index"}
 )
 _COMBINES = frozenset(
-    {"reduce", "cumulative", "scatter", "overlap_add", "argsort"}
+    {"reduce", "cumulative", "overlap_add", "argsort"}
     | {"dot", "conv", "conv_image_grad", "conv_kernel_grad"}
 )
 
@@ -78,7 +78,7 @@ def _rewrite_one(equation: Equation, operands: list[Tensor]) -> list[Tensor]:
     if primitive.name in _CONTROL:
         nested = {name: simplify(g) for name, g in params.items() if isinstance(g, Graph)}
         return primitive.bind(operands, {**params, **nested})
-    if primitive.name in _MOVES or params.get("op") == "set" or runs_on_host(equation):
+    if primitive.name in _MOVES or runs_on_host(equation):
         return primitive.bind(operands, params)
     wide = [p.cast(x, dtypes.float32) if dtypes.is_half(x.dtype) else x for x in operands]
     return [p.cast(_apply(primitive, wide, params), equation.outputs[0].spec.dtype)]

@@ -1,0 +1,145 @@
+"""State that a program overwrites, and updates that loops make where the values lie."""
+
+import re
+
+import numpy as np
+import pytest
+
+import ranvier as rv
+from ranvier.backends.native.compiler.schedule import schedule
+from ranvier.backends.native.compiler.schedule.kernel import Kernel
+from ranvier.backends.native.compiler.schedule.program import walk
+from ranvier.backends.native.target import make_target
+from tests.backends.native.random_graphs import assert_same_bits, run_in_place
+
+STATE = ((0, 0),)
+
+
+def put(c, i):
+    return c.at[:, i].set(7.0)
+
+
+def put_if(c, i):
+    return rv.cond(i % 2 == 1, put, lambda c, _: c, c, i)
+
+
+def put_then_read(c, i):
+    new = put(c, i)
+    return new, new[:, i - 1]
+
+
+def read_both(c, i):
+    new = put(c, i)
+    return new, new[:, i] + c[:, i] + c[:, 0]
+
+
+def read_between(c, i):
+    first = put(c, i)
+    return first.at[:, i].add(1.0), first[:, i]
+
+
+def read_in_branch(c, i):
+    return rv.cond(i > 0, lambda: (put(c, i), c[:, i]), lambda: (c, c[:, 0]))
+
+
+def count_up(c, i):
+    return rv.while_loop(lambda s: s[1] < 5, lambda s: (put(*s), s[1] + 1), (c, i))[0]
+
+
+# Each takes state of the shape (3, n, 4) and an index, and gives the new state first.
+UPDATES = {
+    "nothing": lambda c, i: (c, c[:, i]),
+    "first axis": lambda c, i: c.at[i % 3, i].add(1.0),
+    "middle axis": put,
+    "last axis": lambda c, i: c.at[:, 2:7, i % 4].add(1.0),
+    "one layer": lambda c, i: c.at[1, i, ::-2].set(rv.arange(2.0)),
+    "repeats": lambda c, i: c.at[:, i + rv.arange(4) // 2].add(0.3),
+    "block": lambda c, i: rv.dynamic_update_slice(c, rv.ones((3, 2, 4)), (0, i, 0)),
+    "corner": lambda c, i: rv.dynamic_update_slice(c, rv.ones((2, 2, 2)), (i % 2, 1, i % 3)),
+    "from itself": lambda c, i: c.at[:, i].set(c[:, 0] + c[:, i - 1]),
+    "mapped": lambda c, i: rv.vmap(lambda row, j: row.at[j].set(1.0))(c, i + rv.arange(3)),
+    "reshaped": lambda c, i: c.reshape((-1, 4)).at[i].set(1.0).reshape(c.shape),
+    "branch": put_if,
+    "before a branch": lambda c, i: put_if(put(c, i + 1), i),
+    "two branches": lambda c, i: put_if(put_if(c, i), i + 1),
+    "new rows": put_then_read,
+    "old rows": lambda c, i: (c.at[:, i].add(1.0), c[:, i - 1]),
+    "old and new rows": read_both,
+    "rows between two writes": read_between,
+    "old rows in a branch": read_in_branch,
+    "while": count_up,
+    "layer by layer": lambda c, i: rv.scan(lambda j, row: (j + 1, row.at[j].set(1.0)), i, c)[1],
+}
+
+
+def in_a_loop(update):
+    def step(c, i):
+        result = update(c, i)
+        return result if isinstance(result, tuple) else (result, None)
+
+    return lambda c, i: rv.scan(step, c, i + rv.arange(3))
+
+
+def graph_for(fn, rows, dtype=rv.float32):
+    return rv.make_graph(fn)(rv.Spec((3, rows, 4), dtype), rv.Spec((), rv.int64))
+
+
+@pytest.mark.parametrize("looped", [False, True])
+@pytest.mark.parametrize("name", UPDATES)
+def test_an_update_costs_nothing_for_the_rows_that_it_leaves_alone(name, looped):
+    fn = in_a_loop(UPDATES[name]) if looped else UPDATES[name]
+    program = schedule(graph_for(fn, 9999), 1, overwrites=STATE)
+    assert all(each.size < 100 for each in walk(program.body) if isinstance(each, Kernel))
+    assert program.arena_size < 9999
+
+    arguments = np.arange(3 * 40 * 4, dtype=np.float32).reshape(3, 40, 4), np.int64(1)
+    results = run_in_place(graph_for(fn, 40), arguments, make_target(None, 1), STATE)
+    expected = rv.tree.leaves(rv.jit(fn, backend="numpy")(*arguments))
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_same_bits(actual, np.asarray(wanted), name)
+
+
+def test_adding_to_half_floats_widens_only_the_chosen_rows():
+    program = schedule(graph_for(UPDATES["repeats"], 9999, rv.bfloat16), 1, overwrites=STATE)
+    assert all(each.size < 100 for each in walk(program.body) if isinstance(each, Kernel))
+
+
+def test_state_that_is_still_needed_is_copied_at_the_end():
+    graph = graph_for(lambda c, i: c[:, ::-1] + 1, 40)
+    assert re.search(r"\[480\] copy$", str(schedule(graph, 1, overwrites=STATE)))
+
+
+def refuse(x):
+    raise KeyError("refused")
+
+
+def checked_in_a_round(c, i):
+    def step(state):
+        c, j = state
+        return c.at[:, 0].add(1.0) + 1, j + 1 + rv.arange(3)[j]
+
+    return rv.while_loop(lambda state: True | (state[1] > 0), step, (c, i))[0]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda c, i: (put(c, i), c[0, i + 99]),
+        lambda c, i: (c + 1, c[0, 0, i + 99]),
+        lambda c, i: (new := put(c, i), new[0, i + 99]),
+        lambda c, i: (new := c * 2 + 1, c[0, new[0, 0, 0].astype(rv.int64) + 99]),
+        lambda c, i: (put(c, i), rv.debug.callback(refuse, i)),
+        lambda c, i: (count_up(c, i), rv.arange(3)[i + 99]),
+        checked_in_a_round,
+    ],
+)
+def test_a_call_that_fails_leaves_its_state_as_it_was(fn):
+    graph, constants = rv.core.tracing.trace(
+        lambda *given: rv.tree.leaves(fn(*given)),
+        [rv.Spec((3, 40, 4), rv.float32), rv.Spec((), rv.int64)],
+    )
+    state = np.zeros((3, 40, 4), np.float32)
+    arguments = [*constants, state, np.int64(3)]
+    with pytest.raises((rv.Error, KeyError), match=r"range|refused"):
+        run_in_place(graph, arguments, make_target(None, 1), ((len(constants), 0),), copy=False)
+    assert not state.any()
