@@ -11,7 +11,7 @@ from ranvier.backends.xla.control import ControlFlow
 from ranvier.backends.xla.faults import Faults
 from ranvier.backends.xla.rule import Array, Rule
 from ranvier.core.errors import UnsupportedError
-from ranvier.core.graph import Equation, Graph, has_effects, nested_graphs
+from ranvier.core.graph import Equation, Graph, Var, has_effects, nested_graphs
 
 RULES: dict[str, Rule] = {
     **elementwise.RULES,
@@ -37,12 +37,13 @@ class Lowering:
 
     def __call__(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
         values = dict(zip(graph.inputs, arguments, strict=True))
-        permutes = {e.outputs[0]: e for e in graph.equations if e.primitive.name == "permute"}
+        permuted = _permuted(graph)
         for equation in graph.equations:
             operands = [values[var] for var in equation.inputs]
-            if _gathers_few(equation) and (permute := permutes.get(equation.inputs[0])):
-                source, axes = values[permute.inputs[0]], permute.params["axes"]
-                results: Sequence[Array] = [indexing.gather_permuted(source, axes, *operands[1:])]
+            if _gathers_few(equation) and equation.inputs[0] in permuted:
+                source, axes = permuted[equation.inputs[0]]
+                gathered = indexing.gather_permuted(values[source], axes, *operands[1:])
+                results: Sequence[Array] = [gathered]
             else:
                 results = self._apply(equation, operands)
             values.update(zip(equation.outputs, results, strict=True))
@@ -59,6 +60,16 @@ class Lowering:
             raise UnsupportedError(f"The xla backend has no rule for the primitive {name}.")
         results = self._rules[name](*operands, **params)
         return results if isinstance(results, list | tuple) else [results]
+
+
+def _permuted(graph: Graph) -> dict[Var, tuple[Var, tuple[int, ...]]]:
+    """For each value that is another with its axes permuted, that other and the permutation."""
+    found: dict[Var, tuple[Var, tuple[int, ...]]] = {}
+    for primitive, inputs, outputs, params, _ in graph.equations:
+        if primitive.name == "permute":
+            source, axes = found.get(inputs[0], (inputs[0], range(inputs[0].spec.ndim)))
+            found[outputs[0]] = source, tuple(axes[axis] for axis in params["axes"])
+    return found
 
 
 def _gathers_few(equation: Equation) -> bool:
