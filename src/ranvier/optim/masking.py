@@ -22,7 +22,7 @@ class Masked(Transform):
     mask: _Choices | Callable[[Tree], Tree]
 
     def _init(self, params: Tree) -> Tree:
-        return self.inner._init(_only(self._chosen(params), params))
+        return self.inner._init(self.only_chosen(params))
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
         chosen = self._chosen(grads)
@@ -33,6 +33,10 @@ class Masked(Transform):
 
     def _rate(self, memory: Tree) -> Tensor | None:
         return self.inner._rate(memory)
+
+    def only_chosen(self, params: Tree) -> Tree:
+        """`params`, with None for those that the mask leaves out."""
+        return _only(self._chosen(params), params)
 
     def _chosen(self, values: Tree) -> Tree:
         """A boolean for each leaf of `values`."""
@@ -69,6 +73,8 @@ def _choice_for(path: Path, choices: Mapping[Any, bool]) -> bool:
 @factory
 def masked(inner: Transform, mask: MaskLike) -> Transform:
     """Apply `inner` only where `mask` is True. Other gradients pass through unchanged.
+
+    That does not hold their parameters still: `Weights.freeze` does.
 
     `mask` is a tree of booleans, in which one may stand for a whole subtree, or a function from the
     parameters to such a tree. It may name more than there is, such as frozen parameters.

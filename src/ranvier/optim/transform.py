@@ -1,7 +1,8 @@
 """What a gradient transform is, and what its state holds."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeAlias
 
 from ranvier import ops
@@ -128,10 +129,27 @@ class GradientTransformation(Transform):
         self._made_by(GradientTransformation, init, update)
 
     def _init(self, params: Tree) -> Tree:
-        return self.init_fn(params)
+        with _explaining_optax(self.init_fn):
+            return self.init_fn(params)
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
-        return self.update_fn(grads, memory, context.params)
+        with _explaining_optax(self.update_fn):
+            return self.update_fn(grads, memory, context.params)
+
+
+@contextlib.contextmanager
+def _explaining_optax(function: object) -> Generator[None, None, None]:
+    """Those of Optax's transforms that only use operators work here. The rest fail obscurely."""
+    try:
+        yield
+    except Exception as error:
+        if not (getattr(function, "__module__", None) or "").startswith("optax."):
+            raise
+        raise DTypeError(
+            "This optimizer is Optax's, and JAX cannot compute with Ranvier's tensors. "
+            "Use ranvier.optim, which has the same names and arguments: optim.adam(1e-3) for "
+            "optax.adam(1e-3)."
+        ) from error
 
 
 def as_transform(optimizer: Any) -> Transform:

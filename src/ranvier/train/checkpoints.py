@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import errno
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,7 +37,7 @@ class Folder:
         writes: bool,
         overwrite: bool,
     ) -> None:
-        import filelock  # Slow to import, and only a run with checkpoints needs it.
+        from ranvier.train.locking import locked  # Slow to import, and only a run needs it.
 
         self.path = path.absolute()  # A handler may change the working directory.
         self._settings: dict[str, Any] = {}
@@ -54,16 +53,7 @@ class Folder:
             path.mkdir(parents=True, exist_ok=True)
             if not writes:
                 return
-            # The operating system holds this lock for the process, and drops it however that ends.
-            lock = filelock.FileLock(self.path / ".lock", timeout=0, thread_local=False)
-            try:
-                resources.enter_context(lock)
-            except filelock.Timeout:
-                raise storage.FileError(
-                    errno.EBUSY,
-                    f"Another run is using the folder {quoted(path)}. Wait for it to end, close "
-                    "it if it is an unfinished stream, or give each run a folder of its own.",
-                ) from None
+            self._require_held = resources.enter_context(locked(self.path))
         storage.remove_leftovers(self.path)
 
     def newest(self) -> Checkpoint | None:
@@ -114,6 +104,7 @@ class Folder:
         """Write a checkpoint, and only then delete those that are no longer wanted."""
         if state is self._saved or not self._writes:
             return
+        self._require_held()
         path = self.path / files.file_name((state.step, state.epoch))
         files.write(path, Checkpoint(state, self._settings))
         self._saved = state

@@ -70,8 +70,8 @@ class Rank(enum.IntEnum):
 
     VALIDATION = enum.auto()
     ORDINARY = enum.auto()
-    REPORT = enum.auto()
     CHECKPOINT = enum.auto()
+    REPORT = enum.auto()  # Last, so that a log never has an epoch that a resume would lack.
 
 
 class Handler(abc.ABC):

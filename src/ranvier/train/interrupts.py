@@ -1,8 +1,12 @@
 """Holding back Ctrl-C and SIGTERM until the loop is between two steps."""
 
+import ctypes
+import functools
 import os
 import signal
+import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -22,21 +26,22 @@ class Interrupts:
         self.pending: Interrupt | None = None
         #: While this is set, a second signal waits too.
         self.is_held = False
-        self._taken: list[int] = []
+        self._taken: list[tuple[int, Callable[[], object]]] = []
         self._process = os.getpid()
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
             for number, default in _DEFAULT_HANDLERS.items():
                 if signal.getsignal(number) is default:
-                    self._taken.append(number)
+                    self._taken.append((number, _restorer(number)))
                     signal.signal(number, self._receive)
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         while self._taken:
-            number = self._taken.pop()
+            number, restore = self._taken.pop()
             if signal.getsignal(number) == self._receive:
                 signal.signal(number, _DEFAULT_HANDLERS[number])
+                restore()
         # A signal to the whole process group also kills a loader's workers, and the loader fails.
         if error is None or isinstance(error, Exception):
             self.check()
@@ -66,3 +71,20 @@ class Interrupts:
         if self.is_held and self.pending is not None:
             return
         self.defer(KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number))
+
+
+def _restorer(number: int) -> Callable[[], object]:
+    """A function that puts back the handler that the operating system has for a signal.
+
+    Python knows nothing of one that a library has set from C, as JAX's distributed runtime does.
+    """
+    if sys.platform == "win32":  # No other process can send it SIGTERM.
+        return lambda: None
+    action = ctypes.create_string_buffer(256)  # More than any system's `struct sigaction`.
+    _sigaction()(number, None, action)
+    return lambda: _sigaction()(number, action, None)
+
+
+@functools.cache
+def _sigaction() -> Callable[..., int]:
+    return ctypes.CDLL(None).sigaction

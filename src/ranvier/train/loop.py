@@ -196,15 +196,15 @@ class Loop:
 
     def log_csv(self, path: StrPath) -> Loop:
         """Keep the history in a CSV file, a row an epoch. Only `overwrite` replaces other work."""
-        from ranvier.train.logs import CsvLog
+        from ranvier.train.logs import CsvFile, Log
 
-        return self._with(CsvLog(as_path(path)))
+        return self._with(Log(as_path(path), CsvFile))
 
     def log_tensorboard(self, folder: StrPath) -> Loop:
         """Keep the history in `folder` for TensorBoard. Needs `ranvier[tensorboard]`."""
-        from ranvier.train.logs import TensorBoardLog
+        from ranvier.train.logs import Log, TensorBoardFolder
 
-        return self._with(TensorBoardLog(as_path(folder)))
+        return self._with(Log(as_path(folder), TensorBoardFolder))
 
     def live_plot(self) -> Loop:
         """In a notebook, show `plot(state.history)` and redraw it as epochs end."""

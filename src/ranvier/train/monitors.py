@@ -158,7 +158,8 @@ class EarlyStop(_Patient):
         if not self.restore_best or "best_weights" not in record:
             return None
         state = self._remembering(state, {**record, "last_weights": _trained(state)})
-        return _with_trained(state, record["best_weights"])
+        figures = dict(state.history[record["best_epoch"] - 1])
+        return _with_trained(state, record["best_weights"])._evolve(_restored_metrics=figures)
 
     def _undo_restore(self, state: State) -> State | None:
         """Go on from the last weights, as an unbroken run would, unless the user has set others."""

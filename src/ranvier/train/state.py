@@ -47,6 +47,8 @@ class State:
     _running: Running
     #: None until someone asks, since reading the figures waits for the device.
     _metrics: dict[str, float] | None
+    #: Once `restore_best` has put back an earlier epoch's weights, that epoch's figures.
+    _restored_metrics: dict[str, float] | None = None
     #: Shared by the states of one run, and only appended to. `history` takes this state's part.
     _rows: list[dict[str, float]]
     #: The last event of the steps and epochs that has been handled, or "" before `started`.
@@ -95,7 +97,13 @@ class State:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The figures of this epoch so far. Between epochs, those of the one just finished."""
+        """The figures of this epoch so far. Between epochs, those of the one just finished.
+
+        After `restore_best`, those of the epoch that the weights are from.
+        """
+        return self._own_metrics() if self._restored_metrics is None else self._restored_metrics
+
+    def _own_metrics(self) -> dict[str, float]:
         metrics = self._metrics
         if metrics is None:
             metrics = vars(self)["_metrics"] = self._running.read()
@@ -105,7 +113,7 @@ class State:
     def history(self) -> list[dict[str, float]]:
         """The figures of each finished epoch."""
         if self._event in EPOCH_ENDS:  # Handlers may still add to the last row.
-            return [*self._rows[: self.epoch - 1], self.metrics]
+            return [*self._rows[: self.epoch - 1], self._own_metrics()]
         return self._rows[: self.epoch]
 
     def replace(self, **changes: Any) -> State:
@@ -136,7 +144,8 @@ class State:
             flat = carries.flatten_like(carry, self._structure, self._leaves)
             fields["_leaves"], fields["_structure"] = flat
         if "metrics" in changes:
-            fields["_metrics"] = _figures(changes["metrics"])
+            shown = "_metrics" if self._restored_metrics is None else "_restored_metrics"
+            fields[shown] = _figures(changes["metrics"])
         if "memory" in changes:
             if not isinstance(changes["memory"], Mapping):
                 raise DTypeError(f"A state's memory is a dict, not {changes['memory']!r}.")
@@ -175,7 +184,10 @@ def detached(state: State) -> State:
     """`state` with a history and memory of its own, for a new run to add to."""
     settled = state.epoch - (state._event in EPOCH_ENDS)
     return state._evolve(
-        _rows=state._rows[:settled], _metrics=dict(state.metrics), memory=copied(state.memory)
+        _rows=state._rows[:settled],
+        _metrics=dict(state._own_metrics()),
+        _restored_metrics=None,
+        memory=copied(state.memory),
     )
 
 
@@ -192,7 +204,8 @@ def to_tree(state: State) -> dict[str, Any]:
         "halted": state.halted,
         "epoch_halted": state._epoch_halted,
         "running": state._running.by_name(),
-        "metrics": state.metrics,
+        "metrics": state._own_metrics(),
+        "restored_metrics": state._restored_metrics,
         "history": _tables(state.history),
         "memory": state.memory,
     }
@@ -210,6 +223,7 @@ def from_tree(data: Mapping[str, Any]) -> State:
     ]
     if data["event"] not in ("", *EVENTS) or len(rows) != data["epoch"]:
         raise ValueError("its event, epoch and history do not agree")
+    restored = data.get("restored_metrics")
     return State(data["carry"])._evolve(
         _source_start=counts.pop("source_start"),
         **counts,
@@ -217,6 +231,7 @@ def from_tree(data: Mapping[str, Any]) -> State:
         halted=bool(data["halted"]),
         _running=Running.from_names(data["running"]),
         _metrics=_figures(data["metrics"]),
+        _restored_metrics=None if restored is None else _figures(restored),
         _rows=[_figures(row) for row in rows],
         _event=data["event"],
         _pending=tuple(map(str, data.get("pending", ()))),
