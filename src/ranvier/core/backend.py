@@ -94,6 +94,8 @@ class Executable(abc.ABC):
 
     #: Whether it was read from a cache on disk, and not compiled.
     from_disk = False
+    #: Whether a result may share the memory of an argument.
+    returns_views = True
 
     @abc.abstractmethod
     def __call__(self, arguments: Sequence[Tensor], placement: str | None) -> list[Tensor]:
@@ -135,9 +137,6 @@ class Executable(abc.ABC):
 class Bound:
     """An executable with its constants: how `jit`, `predict` and loops all call compiled code."""
 
-    #: Whether a result may share the memory of an argument that is not state.
-    returns_views = True
-
     def __init__(self, executable: Executable, constants: Sequence[Tensor]) -> None:
         self.executable = executable
         self.constants = constants
@@ -148,7 +147,8 @@ class Bound:
         """The next state, and the graph's other outputs.
 
         If `state` is `spent`, nobody will read those tensors again, and the call may write over the
-        memory that only they can see. All other state is copied first.
+        memory that only they can see. All other state is copied first. A call that
+        fails gives up each tensor whose values it has lost.
         """
         results = self.executable([*self.constants, *state, *fresh], placement)
         return results[: len(state)], results[len(state) :]
@@ -162,6 +162,7 @@ class BoundFirst(Executable):
     """An executable that writes `bind`, and is called through it."""
 
     roles: Roles
+    returns_views = False
 
     @abc.abstractmethod
     def bind(self, constants: Sequence[Tensor]) -> Bound: ...

@@ -33,6 +33,7 @@ class Compiled(BoundFirst):
         parts = hoisting.split(graph, self._backend.with_packing)
         self._once, each = parts or (Graph(constants, [], constants), graph)
         self._executable = compilation.executable_for(each, device)
+        self.returns_views = self._executable.returns_views
         places = {var: place for place, var in enumerate(constants)}
         # For each constant of the executable: which of ours it is, or else how it is made.
         self._needs = [
@@ -82,7 +83,9 @@ class Compiled(BoundFirst):
             graph = self._making(list(missing.values()))
             given = dict(zip(self._once.inputs, constants, strict=True))
             executable = compilation.executable_for(graph, self._device)
-            results = executable([given[var] for var in graph.inputs], self._device)
+            results = executable(
+                [devices.place(given[v], self._device) for v in graph.inputs], self._device
+            )
             for recipe, result in zip(missing, results, strict=True):
                 sources = [constants[place] for place in recipe.sources]
                 made[recipe] = _derived.put(key(recipe), sources, result)
@@ -90,7 +93,8 @@ class Compiled(BoundFirst):
 
     def _resident(self, constant: Tensor) -> Tensor:
         """`constant` on the device. Host data is sent once, and not with every call."""
-        if self._backend.on_host or constant._placement == self._device:
+        placement = constant._placement
+        if placement == self._device or (placement is None and self._backend.on_host):
             return twin(constant)
         key = self._device, id(constant)
         if (found := _derived.get(key)) is not None:

@@ -81,11 +81,16 @@ def give_up(tensor: Tensor) -> None:
     tensor.__class__ = _Donated
 
 
-def take_back(tensor: Tensor, memory: Tensor) -> None:
-    """Undo `give_up`, given a twin whose values have not changed."""
-    if tensor.__class__ in (_Donated,):
+def take_back(tensor: Tensor, spare: Tensor) -> None:
+    """Undo `give_up` with a twin, unless that has been given up as well."""
+    if is_donated(tensor) and not is_donated(spare):
         tensor.__class__ = Tensor
-        tensor._buffer = memory._buffer
+        tensor._buffer = spare._buffer
+
+
+def is_donated(tensor: Tensor) -> bool:
+    """Whether `tensor` has been given up."""
+    return type(tensor) is _Donated
 
 
 def is_unshared(tensor: Tensor) -> bool:

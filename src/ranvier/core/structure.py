@@ -112,7 +112,7 @@ class Structure:
         """What tells equal structures apart: the order of keys, and 1 from 1.0 in any label."""
         found = [key for order in self._orders.values() for key in order]
         found += [node[2] for node in self._nodes if node[2]]
-        return _exactly(found)
+        return exact_key(found)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Structure and self._nodes == other._nodes
@@ -259,14 +259,14 @@ def _static_fields(item: Any) -> tuple[Any, ...]:
     return settings
 
 
-def _exactly(value: Any) -> tuple[Any, ...]:
+def exact_key(value: Any) -> tuple[Any, ...]:
     """A key that tells 1 from 1.0 and True, and 0.0 from -0.0.
 
     Objects are not opened, as static arguments are: a field may hold a whole model.
     """
     kind = type(value)
     if kind is tuple or kind is list:
-        return tuple([item if type(item) is str else _exactly(item) for item in value])
+        return tuple([item if type(item) is str else exact_key(item) for item in value])
     return kind, repr(value) if issubclass(kind, (float, complex, np.inexact)) else value
 
 

@@ -217,10 +217,12 @@ class Tensor:
         return conversion.to_tensor, (np.asarray(self),)
 
     def __copy__(self) -> Tensor:
-        return self
+        """A tensor that stays valid if this one is donated. No data is copied."""
+        is_plain = type(self) is Tensor
+        return Tensor(self.spec, self._buffer, self._placement, self._address) if is_plain else self
 
     def __deepcopy__(self, memo: object) -> Tensor:
-        return self
+        return self.__copy__()
 
     def __bool__(self) -> bool:
         return bool(self._item("`if`, `while`, `and`, `or` or bool()"))

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
-from ranvier import ops, transforms
+from ranvier import ops
 from ranvier.core import tree
 from ranvier.core.cache import BoundedCache
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.spec import Spec
-from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
 from ranvier.nn.execution import Survey, check_type, forward, survey
 from ranvier.nn.feeding import by_name
 from ranvier.nn.plan import Plan
 from ranvier.nn.weights import Weights
+from ranvier.transforms.compiled import Jitted
 from ranvier.transforms.reads import Reads, watching
 
 _shared: BoundedCache[Hashable, Programs] = BoundedCache(32)
@@ -32,20 +32,11 @@ def programs_for(plan: Plan, cache_key: Hashable | None) -> Programs:
     return _shared.get(cache_key) or _shared.put(cache_key, Programs(plan))
 
 
-class _Inference(NamedTuple):
-    """A jitted function of the input and the leaves of weights with this structure and dtype."""
-
-    structure: Structure
-    dtype: DType
-    call: Callable[..., Any]
-
-
-def _inference(plan: Plan, structure: Structure, dtype: DType) -> _Inference:
-    def predict(x: Any, *leaves: Any) -> Any:
-        params, buffers = tree.unflatten(structure, leaves)
+def _inference(plan: Plan, dtype: DType) -> Jitted:
+    def predict(params: Any, buffers: Any, x: Any) -> Any:
         return forward(plan, Weights(params, buffers, (), dtype), x).output
 
-    return _Inference(structure, dtype, transforms.jit(predict))
+    return Jitted(predict, constants=2)
 
 
 class Programs:
@@ -54,27 +45,14 @@ class Programs:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._surveys: BoundedCache[Hashable, tuple[Survey, Reads]] = BoundedCache(8)
-        self._compiled: BoundedCache[Hashable, _Inference] = BoundedCache(8)
-        self._latest: _Inference | None = None
+        self._jitted: dict[DType, Jitted] = {}
 
     def infer(self, weights: Weights, x: Any) -> Any:
         """The compiled output."""
         dtype = check_type(weights).dtype
-        groups: tree.Tree = (weights.params, weights.buffers)
-        latest = self._latest
-        if latest is not None and latest.dtype == dtype:
-            try:  # Matching a known structure is ten times quicker than finding one.
-                leaves: list[Any] = latest.structure.flatten_up_to(groups)
-            except ValueError:
-                pass
-            else:
-                return latest.call(x, *leaves)
-        leaves, structure = tree.flatten(groups)
-        key = (structure, dtype)
-        self._latest = latest = self._compiled.get(key) or self._compiled.put(
-            key, _inference(self._plan, structure, dtype)
-        )
-        return latest.call(x, *leaves)
+        if dtype not in self._jitted:
+            self._jitted[dtype] = _inference(self._plan, dtype)
+        return self._jitted[dtype](weights.params, weights.buffers, x)
 
     def survey(self, example: Any, dtype: DType) -> Survey:
         """What the model needs and gives for inputs like `example`."""

@@ -47,7 +47,7 @@ class IntegerInfo(NamedTuple):
 def astype(
     x: TensorLike, /, dtype: DTypeLike, *, copy: bool = True, device: str | None = None
 ) -> Tensor:
-    """`x` as `dtype`. Tensors are immutable, so `copy` changes nothing.
+    """`x` as `dtype`. With `copy`, the result stays valid if `x` is donated.
 
     Floats are truncated on their way to integers; unlike in NumPy they saturate, and NaN gives 0.
 
@@ -57,7 +57,8 @@ def astype(
     dtype = dtypes.as_dtype(dtype)
     kind = scalar_type(x)
     tensor = to_tensor(x, dtypes.WIDEST[kind] if kind else None)
-    return placed(to_tensor(tensor, dtype), device)
+    result = placed(to_tensor(tensor, dtype), device)
+    return result.__copy__() if copy and result is x else result
 
 
 def bitcast(x: TensorLike, /, dtype: DTypeLike) -> Tensor:

@@ -3,13 +3,12 @@
 import functools
 import sys
 import types
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ranvier.core import compilation, devices, dtypes, tracing, tree
-from ranvier.core.backend import Executable, Interpreter
 from ranvier.core.cache import BoundedCache
 from ranvier.core.conversion import host_array, scalar_type
 from ranvier.core.errors import ArgumentError, DTypeError
@@ -20,67 +19,80 @@ from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.transforms import retraces, staging
+from ranvier.transforms.calls import Caller
+from ranvier.transforms.patterns import Pattern
 from ranvier.transforms.reads import Reads, watching
 from ranvier.transforms.retraces import Signature
 from ranvier.transforms.staging import Function, LeafType, Staged
-from ranvier.transforms.static import StaticArguments, snapshot
+from ranvier.transforms.static import Choice, ChosenArguments, snapshot
 from ranvier.transforms.trimming import trim
-
-Static: TypeAlias = int | str | Iterable[int | str]
 
 _ARRAYS = frozenset({Tensor, np.ndarray})
 _TRACES_KEPT = 64
 _SCALAR_SPECS = {kind: Spec((), dtype) for kind, dtype in dtypes.WIDEST.items()}
 
 
-class _Program(NamedTuple):
-    """One trace of a function, and its executable on each device that it has run on."""
+class _Trace(NamedTuple):
+    """One trace of a function, with what it takes to recognise its arguments and to run it."""
 
+    signature: Signature
+    pattern: Pattern
     staged: Staged
     reads: Reads
-    executables: dict[str, Executable]
+    caller: Caller
 
 
 class Jitted:
-    """A function that is traced once for each type of arguments, and then runs compiled."""
+    """A function that is traced once for each type of arguments, and then runs compiled.
 
-    def __init__(self, fn: Function, static: Static = (), backend: str | None = None) -> None:
+    Its first `constants` arguments are the same in many calls, as a model's weights are.
+    """
+
+    def __init__(
+        self,
+        fn: Function,
+        static: Choice = (),
+        backend: str | None = None,
+        donate: Choice = (),
+        constants: int = 0,
+    ) -> None:
         staging.wraps("jit", fn)(self)
         self._fn = fn
-        self._static = StaticArguments(fn, static)
+        self._static = ChosenArguments(fn, "static", static)
+        self._donate = ChosenArguments(fn, "donate", donate)
+        if both := self._static.places & self._donate.places:
+            raise ArgumentError(
+                f"The argument {max(both, key=str)!r} is in both static= and donate=. A static "
+                "argument has no memory to give, so leave it out of one."
+            )
+        self._constants = constants
         self._backend = backend
         self._device: str | None = None
-        self._programs: BoundedCache[Signature, _Program] = BoundedCache(_TRACES_KEPT)
-        self._latest: tuple[Signature, _Program | None] | None = None
+        self._traces: BoundedCache[Signature, _Trace] = BoundedCache(_TRACES_KEPT)
+        self._latest: _Trace | None = None
+        self._last_traced: Signature | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.state.trace is not None:
-            program, leaves = self._prepare(args, kwargs, staging.to_operand)
-            return program.staged.apply(leaves)
+            trace, leaves = self._prepare(args, kwargs, staging.to_operand)
+            return trace.staged.apply(leaves)
         borrowed: list[Tensor] = []
-        program, leaves = self._prepare(args, kwargs, _host_operand, borrowed)
-        graph, captured, structure = program.staged
-        operands = captured + leaves
-        executable, placement = self._executable(program, operands)
-        if borrowed and isinstance(executable, Interpreter):
-            # Its results may be views of its arguments, which the caller is free to change.
-            for tensor in borrowed:
-                tensor._buffer = host_array(tensor._buffer)
-        results = executable(operands, placement)
-        if program.reads.places and graph.has_effects:
-            program.reads.settle()
+        trace, leaves = self._prepare(args, kwargs, _host_operand, borrowed)
+        graph, captured, structure = trace.staged
+        results = trace.caller(captured + leaves, self._chosen(), borrowed)
+        if trace.reads.places and graph.has_effects:
+            trace.reads.settle()
         return structure.unflatten(results)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """How the backend runs the function on such arguments, which may be `Spec`s."""
-        program, leaves = self._prepare(args, kwargs, _stand_in)
-        return self._executable(program, program.staged.captured + leaves)[0].explain()
+        trace, leaves = self._prepare(args, kwargs, _stand_in)
+        return trace.caller.explain(trace.staged.captured + leaves, self._chosen())
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        """Run the function, and measure each of its kernels."""
-        program, leaves = self._prepare(args, kwargs, _host_operand, [])
-        operands = program.staged.captured + leaves
-        return self._executable(program, operands)[0].profile(operands)
+        """Run the function, and measure each of its kernels. Nothing is donated."""
+        trace, leaves = self._prepare(args, kwargs, _host_operand, [])
+        return trace.caller.profile(trace.staged.captured + leaves, self._chosen())
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -90,25 +102,31 @@ class Jitted:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return Jitted, (self._fn, self._static.given, self._backend)
+        return Jitted, (self._fn, self._static.given, self._backend, self._donate.given)
 
     def __repr__(self) -> str:
         return f"jit({staging.name_of(self._fn)})"
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], convert: Function, *extra: Any
-    ) -> tuple[_Program, list[Tensor]]:
+    ) -> tuple[_Trace, list[Tensor]]:
         """The trace for these arguments, and their leaves as its operands. Every call runs this."""
         fixed: dict[int | str, Any] = {}
         settings: tuple[tuple[Any, Hashable], ...] = ()
         if self._static.places:
             args, kwargs, fixed = self._static.take(args, kwargs)
             settings = tuple([(place, snapshot(value)) for place, value in fixed.items()])
-        if kwargs or not _ARRAYS.issuperset(map(type, args)):
+        # Most calls are like the one before, and comparing is quicker than flattening and hashing.
+        trace = self._latest
+        leaves: list[Any] | None
+        labels: Hashable
+        if not kwargs and _ARRAYS.issuperset(map(type, args)):
+            leaves, structure, labels = list(args), _flat_structure(len(args)), ()
+        elif trace and (leaves := trace.pattern.leaves((args, kwargs))) is not None:
+            structure, labels = trace.signature[0], trace.signature[4]
+        else:
             leaves, structure = tree.flatten((args, kwargs))
             labels = structure.labels()
-        else:
-            leaves, structure, labels = list(args), _flat_structure(len(args)), ()
         kinds: list[LeafType] = []
         for leaf in leaves:
             if type(leaf) is Tensor:
@@ -122,54 +140,51 @@ class Jitted:
                 raise staging.not_a_tensor(name, leaf, advice) from error
             kinds.append(scalar_type(leaf) or operand.spec)
         signature = (structure, tuple(kinds), settings, tracing.state.records_lines, labels)
-        # Most calls are like the one before, and comparing is quicker than hashing.
-        latest = self._latest
-        if latest and latest[1] and latest[0] == signature:
-            program = latest[1]
-        elif found := self._programs.get(signature):
-            self._latest = signature, (program := found)
-        else:
-            return self._trace(signature, fixed), leaves
-        if program.reads.places and (changed := program.reads.changed()):
-            program = self._trace(signature, fixed, changed)
-        return program, leaves
+        if not trace or trace.signature != signature:
+            trace = self._latest = self._traces.get(signature)
+            if trace is None:
+                return self._trace(signature, fixed), leaves
+        if trace.reads.places and (changed := trace.reads.changed()):
+            trace = self._trace(signature, fixed, changed)
+        return trace, leaves
 
     def _trace(
         self, signature: Signature, fixed: dict[int | str, Any], changed: str | None = None
-    ) -> _Program:
-        if self._latest is not None:
-            retraces.log(staging.name_of(self._fn), self._latest[0], signature, changed)
-        self._latest = signature, None
+    ) -> _Trace:
+        if self._last_traced is not None:
+            retraces.log(staging.name_of(self._fn), self._last_traced, signature, changed)
+        self._last_traced, structure = signature, signature[0]
         compilation.count("traces")
         # The trace is reused by other callers, so it must not take this one's labels.
-        with tracing.named_scope(""), watching(self._fn, fixed, signature[0]) as reads:
-            program = _Program(_stage(self._fn, signature[0], signature[1], fixed), reads, {})
+        with tracing.named_scope(""), watching(self._fn, fixed, structure) as reads:
+            staged = _stage(self._fn, structure, signature[1], fixed)
+        trace = _Trace(
+            signature, Pattern(structure), staged, reads, self._caller(staged, structure)
+        )
         # Values of an enclosing trace mean nothing after it.
-        if not any(isinstance(tensor, tracing.Tracer) for tensor in program.staged.captured):
-            self._latest = signature, self._programs.put(signature, program)
-        return program
+        if not any(isinstance(tensor, tracing.Tracer) for tensor in staged.captured):
+            self._latest = self._traces.put(signature, trace)
+        return trace
 
-    def _executable(
-        self, program: _Program, operands: list[Tensor]
-    ) -> tuple[Executable, str | None]:
-        """The code for `operands`, which are moved to the backend if one was named."""
-        if self._backend is None:
-            placement = devices.common_placement(operands)
-            device = placement or devices.default_device()
-            placement = placement or devices.implied_placement(device)
-        else:
-            placement = device = self._device = self._device or devices.resolve(self._backend)
-            for index, x in enumerate(operands):
-                if x._placement not in (None, device):
-                    operands[index] = devices.place(x, device)
-        executable = program.executables.get(device)
-        if executable is None:
-            executable = compilation.executable_for(program.staged.graph, device)
-            program.executables[device] = executable
-        return executable, placement
+    def _caller(self, staged: Staged, structure: Structure) -> Caller:
+        """What the function closes over is constant too."""
+        first = len(staged.captured)
+        has_roles = self._constants or self._donate.places
+        arguments = [path[1] for path in structure.paths()] if has_roles else []
+        constants = first + sum(place in range(self._constants) for place in arguments)
+        donated = [i for i, place in enumerate(arguments, first) if place in self._donate.places]
+        return Caller(staged.graph, constants, donated)
+
+    def _chosen(self) -> str | None:
+        """The device that `backend` names, if it was given."""
+        if self._device is None and self._backend is not None:
+            self._device = devices.resolve(self._backend)
+        return self._device
 
 
-def jit(fn: Function, static: Static = (), backend: str | None = None) -> Jitted:
+def jit(
+    fn: Function, static: Choice = (), backend: str | None = None, donate: Choice = ()
+) -> Jitted:
     """`fn`, compiled on first use for each combination of shapes and dtypes.
 
     Arguments and results are trees of tensors, arrays and numbers. A new value of a number compiles
@@ -177,16 +192,20 @@ def jit(fn: Function, static: Static = (), backend: str | None = None) -> Jitted
     and for each value of which it is traced again, as it is when a global or closure variable that
     it reads has changed. `backend` fixes where it runs.
 
+    `donate` gives the positions or names of arguments whose tensors the caller is done with. Their
+    memory may hold a result, so that an update costs no copy, and any later use of them is an
+    error. NumPy arrays, and memory that something else can still see, are never written.
+
     The result's `explain(*args)` says how the backend runs it, and `profile(*args)` times it.
 
     >>> scale = rv.jit(lambda x, factor: x * factor)
     >>> scale(rv.asarray([1.0, 2.0]), 3).tolist()
     [3.0, 6.0]
     """
-    return Jitted(fn, static, backend)
+    return Jitted(fn, static, backend, donate)
 
 
-def make_graph(fn: Function, static: Static = ()) -> Function:
+def make_graph(fn: Function, static: Choice = ()) -> Function:
     """The function that gives the `Graph` of `fn` for some arguments, which may be `Spec`s.
 
     >>> print(rv.make_graph(lambda x: -x)(rv.Spec((2,), rv.int32)))
@@ -194,7 +213,7 @@ def make_graph(fn: Function, static: Static = ()) -> Function:
       v1: int32[2] = neg(v0)
       return v1
     """
-    chosen = StaticArguments(fn, static)
+    chosen = ChosenArguments(fn, "static", static)
 
     @staging.wraps("make_graph", fn)
     def graph_of(*args: Any, **kwargs: Any) -> Graph:

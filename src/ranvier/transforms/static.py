@@ -1,4 +1,4 @@
-"""Static arguments: which they are, and a key that changes whenever one of them does."""
+"""Choosing arguments by position or name, and a key that changes whenever a static one does."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import inspect
 import types
 from collections import deque
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,19 +17,21 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.transforms.staging import Function, name_of
 
+Choice: TypeAlias = int | str | Iterable[int | str]
+
 _PLAIN = frozenset([bool, int, str, bytes, type(None), Spec, types.FunctionType])
 _OPAQUE = (type, types.ModuleType, enum.Enum, np.dtype)
 
 
-class StaticArguments:
-    """The arguments of `fn` that `static` names, whether passed by position or by keyword."""
+class ChosenArguments:
+    """The arguments of `fn` that an `option` names, whether passed by position or by keyword."""
 
-    def __init__(self, fn: Function, static: int | str | Iterable[int | str]) -> None:
+    def __init__(self, fn: Function, option: str, chosen: Choice) -> None:
         given = (
-            list(static) if isinstance(static, Iterable) and type(static) is not str else [static]
+            list(chosen) if isinstance(chosen, Iterable) and type(chosen) is not str else [chosen]
         )
         if not all(type(item) in (int, str) for item in given):
-            raise DTypeError(f"static takes positions and names of arguments, not {static!r}.")
+            raise DTypeError(f"{option} takes positions and names of arguments, not {chosen!r}.")
         self.given = tuple(given)
         self.places: set[Any] = set(given)
         try:
@@ -51,14 +53,14 @@ class StaticArguments:
                 item < 0 or inspect.Parameter.VAR_POSITIONAL not in kinds
             ):
                 raise ArgumentError(
-                    f"static={item} must count from 0 among the {len(positional)} positional "
+                    f"{option}={item} must count from 0 among the {len(positional)} positional "
                     f"arguments of {name_of(fn)}."
                 )
 
     def take(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any], dict[int | str, Any]]:
-        """The arguments with None for the static ones, and those by position or keyword."""
+        """The arguments with None for the chosen ones, and those by position or keyword."""
         places = self.places
         fixed: dict[int | str, Any] = {i: arg for i, arg in enumerate(args) if i in places}
         args = tuple([None if i in places else arg for i, arg in enumerate(args)])

@@ -100,17 +100,23 @@ class XlaExecutable(BoundFirst):
 
 
 class _XlaBound(Bound):
-    returns_views = False
     executable: XlaExecutable
 
     def __call__(
         self, state: Tensors, fresh: Sequence[Tensor], placement: str | None, spent: bool = False
     ) -> tuple[Tensors, list[Tensor]]:
         executable, device = self.executable, self.executable.device
-        arguments = [*self.constants, *(self._writable(state, spent) if state else ()), *fresh]
+        writable = self._writable(state, spent) if state else []
+        arguments = [*self.constants, *writable, *fresh]
         buffers = [x._buffer if x._placement == device else _from_host(x) for x in arguments]
         label = placement or device
-        outputs = zip(executable.output_specs, executable.program(buffers), strict=True)
+        try:
+            outputs = zip(executable.output_specs, executable.program(buffers), strict=True)
+        except BaseException:
+            for x in writable:
+                if isinstance(x._buffer, jax.Array) and x._buffer.is_deleted():
+                    ownership.give_up(x)
+            raise
         results = [Tensor(spec, data, label) for spec, data in outputs]
         return results[: len(state)], results[len(state) :]
 

@@ -22,6 +22,7 @@ from ranvier.backends.native.runtime.results import (
 from ranvier.backends.native.system.library import Library
 from ranvier.backends.native.target import Target
 from ranvier.backends.numpy.kernel import Array
+from ranvier.core import ownership
 from ranvier.core.backend import Bound, BoundFirst, Tensors
 from ranvier.core.errors import ShapeError
 from ranvier.core.graph import Graph
@@ -121,7 +122,6 @@ class NativeExecutable(BoundFirst):
 class _NativeBound(Bound):
     """The one path into machine code. The constants' addresses are found once."""
 
-    returns_views = False
     executable: NativeExecutable
 
     def __init__(
@@ -141,11 +141,19 @@ class _NativeBound(Bound):
         kept: list[Any] = []
         given = _addresses(fresh, self._fresh_specs, kept)
         results = Outputs(executable.results, placement)
-        if executable.roles.state:
-            state = self._writable(state, placement, spent)
-            given = state.addresses + given + state.addresses
-        executable.run(self._addresses + given + results.addresses, self._counters)
-        return state, results.tensors()
+        if not executable.roles.state:
+            executable.run(self._addresses + given + results.addresses, self._counters)
+            return state, results.tensors()
+        written = self._writable(state, placement, spent)
+        addresses = self._addresses + written.addresses + given + written.addresses
+        try:
+            executable.run(addresses + results.addresses, self._counters)
+        except BaseException:
+            for tensor, address in zip(state, written.addresses, strict=True):
+                if tensor._address == address:
+                    ownership.give_up(tensor)
+            raise
+        return written, results.tensors()
 
     def _writable(self, state: Tensors, placement: str | None, spent: bool) -> Outputs:
         arrangement = self.executable.state

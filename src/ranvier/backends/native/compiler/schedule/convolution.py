@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from ranvier.backends.native.panels import panel_conv
 from ranvier.core import primitives as p
 from ranvier.core.primitive import Primitive
 from ranvier.core.tensor import Tensor
@@ -21,6 +22,11 @@ def _padded(image: Tensor, geometry: p.Geometry) -> tuple[Tensor, p.Geometry]:
 def _conv(image: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> Tensor:
     image, geometry = _padded(image, geometry)
     return p.conv(image, kernel, geometry=geometry)
+
+
+def _panel_conv(image: Tensor, panels: Tensor, *, geometry: p.Geometry) -> Tensor:
+    image, geometry = _padded(image, geometry)
+    return panel_conv(image, panels, geometry=geometry)
 
 
 def _conv_kernel_grad(image: Tensor, output: Tensor, *, geometry: p.Geometry) -> Tensor:
@@ -95,6 +101,7 @@ def _share_out(output: Tensor, kernel: Tensor, geometry: p.Geometry) -> Tensor:
 
 REWRITES: dict[Primitive, Callable[..., Tensor]] = {
     p.conv: _conv,
+    panel_conv: _panel_conv,
     p.conv_kernel_grad: _conv_kernel_grad,
     p.conv_image_grad: _conv_image_grad,
 }

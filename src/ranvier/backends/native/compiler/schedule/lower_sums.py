@@ -172,6 +172,29 @@ def _dot(builder: BlockBuilder, out: Spec, a: Formula, b: Formula) -> Formula:
     return result
 
 
+def _panel_dot(builder: BlockBuilder, out: Spec, a: Formula, panels: Formula) -> Formula:
+    result, (count, depth, width) = builder.result(out), panels.shape
+    shape = (out.shape[0], count, width, depth)
+    a = builder.in_memory(a).reindex(shape, along(0, None, None, 1))
+    panels = builder.in_memory(panels).reindex(shape, along(None, 0, 2, 1))
+    _contract(builder, a, panels, builder.reshaped(result, shape[:-1]))
+    return result
+
+
+def _panel_conv(
+    builder: BlockBuilder, out: Spec, image: Formula, panels: Formula, *, geometry: Geometry
+) -> Formula:
+    result, (count, *terms, width) = builder.result(out), panels.shape
+    rank, kept = len(geometry.size), (*out.shape[:-1], count, width)
+    positions, window = enumerate(geometry.strides, 1), enumerate(geometry.dilation, 1)
+    image_axes = [(0, 1), *positions, *along(None, None), *window, (rank + 1, 1)]
+    panel_axes = along(*[None] * (rank + 1), 0, rank + 2, *range(1, rank + 2))
+    image = builder.in_memory(image).reindex((*kept, *terms), image_axes)
+    panels = builder.in_memory(panels).reindex((*kept, *terms), panel_axes)
+    _contract(builder, image, panels, builder.reshaped(result, kept))
+    return result
+
+
 def _convolution_views(
     image: Formula, kernel: Formula, output: Formula, geometry: Geometry
 ) -> list[Formula]:
@@ -223,5 +246,7 @@ RULES: dict[str, Callable[..., Formula]] = {
     "cumulative": _cumulative,
     "dot": _dot,
     "conv": _conv,
+    "panel_dot": _panel_dot,
+    "panel_conv": _panel_conv,
     "conv_kernel_grad": _conv_kernel_grad,
 }

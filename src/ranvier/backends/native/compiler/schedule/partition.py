@@ -94,16 +94,26 @@ def _shared_factors(kernel: Kernel) -> list[View]:
     return [factor.view for factor in kernel.reduction.factors if not factor.changes_along(0)]
 
 
+def _row_axes(kernel: Kernel) -> list[int]:
+    """The axes of a product along which the factor that has its columns stays the same."""
+    last = len(kernel.shape) - 1
+    factors = kernel.reduction.factors if kernel.is_dot and kernel.reduction else []
+    panels = [factor for factor in factors if factor.changes_along(last)]
+    return [a for a in range(last) if any(not panel.changes_along(a) for panel in panels)]
+
+
 def _with_best_axis_first(kernel: Kernel, threads: int) -> Kernel:
     """Chunks run along the first axis. Put another there if that would leave threads idle."""
     free = [axis for axis in range(len(kernel.shape)) if axis not in kernel.ordered]
     if kernel.cycles < 2 * _LEAST_CYCLES or threads == 1 or not free:
         return kernel
 
+    row_axes = _row_axes(kernel)
+
     def balance(axis: int) -> float:
         is_last = axis == len(kernel.shape) - 1
         pieces = math.ceil(kernel.shape[axis] / (_VECTOR if is_last else 1))
-        if kernel.is_dot and not is_last and kernel.size < 8 * threads * kernel.shape[-1]:
+        if axis in row_axes and math.prod(kernel.shape[a] for a in row_axes) < 8 * threads:
             pieces = 1  # With so few rows, each thread would read the whole shared operand.
         return min(0.8, pieces / (math.ceil(pieces / threads) * threads))
 

@@ -1,0 +1,72 @@
+"""Constant weights, packed once into the narrow panels that a product's tiles read.
+
+A weight `(*terms, columns)` becomes `(panels, *terms, width)`, so a product reads it from start to
+end and packs nothing. Each result is still the same sum in the same order. The width follows from
+the weight and the CPU alone, so one packed copy serves any number of rows.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ranvier.backends.native.target import Target
+from ranvier.core import dtypes, tracing
+from ranvier.core import primitives as p
+from ranvier.core.graph import Equation, Graph
+from ranvier.core.primitive import Primitive
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+
+# Of one panel: with fewer, a single row of results could not keep the multipliers busy.
+_VECTORS = 4
+# A weight of fewer columns is one panel as it lies, and a smaller one stays in the nearest cache.
+_LEAST_PANELS = 2
+_LEAST_BYTES = 32 << 10
+
+
+class _PanelProduct(Primitive):
+    """A `plain` product whose second operand is packed. Only this backend's graphs hold one."""
+
+    def __init__(self, plain: Primitive) -> None:
+        self.name = f"panel_{plain.name}"
+        self._plain = plain
+
+    def infer(self, x: Spec, panels: Spec, **params: Any) -> Spec | Sequence[Spec]:
+        count, *terms, width = panels.shape
+        return self._plain.infer(x, panels.with_shape((*terms, count * width)), **params)
+
+
+panel_dot, panel_conv = _PanelProduct(p.dot), _PanelProduct(p.conv)
+
+
+def with_packing(equation: Equation, is_constant: Sequence[bool], target: Target) -> Graph | None:
+    """`equation` as a product with panels, if it is one with a constant weight that gains by it."""
+    primitive, inputs, outputs, params, _ = equation
+    if primitive is p.dot and inputs[1].spec.ndim == 2:
+        product = panel_dot
+    elif primitive is p.conv and params["geometry"].groups == 1:
+        product = panel_conv
+    else:
+        return None
+    weight = inputs[1].spec
+    if not (is_constant[1] and dtypes.is_floating(weight.dtype) and outputs[0].spec.size):
+        return None
+    dtype = dtypes.float32 if dtypes.is_half(weight.dtype) else weight.dtype
+    width = _VECTORS * target.vector_bytes // dtype.itemsize
+    if weight.shape[-1] < _LEAST_PANELS * width or weight.size * dtype.itemsize < _LEAST_BYTES:
+        return None
+    multiply = functools.partial(product, **params)
+
+    def packed_product(x: Tensor, weight: Tensor) -> list[Tensor]:
+        result = multiply(p.cast(x, dtype), _packed(p.cast(weight, dtype), width))
+        return [p.cast(p.slice_axis(result, result.ndim - 1, 0, weight.shape[-1]), x.dtype)]
+
+    return tracing.trace(packed_product, [var.spec for var in inputs]).graph
+
+
+def _packed(weight: Tensor, width: int) -> Tensor:
+    *terms, columns = weight.shape
+    if short := -columns % width:
+        weight = p.pad(weight, widths=(*[(0, 0, 0)] * len(terms), (0, short, 0)), value=0)
+    cut = p.reshape_to(weight, (*terms, (columns + short) // width, width))
+    return p.move_axis(cut, len(terms), 0)
