@@ -7,6 +7,7 @@ from ranvier.core import passes, tracing
 from ranvier.core.graph import Equation, Graph
 from ranvier.core.primitive import Tangents
 from ranvier.core.tensor import Tensor
+from ranvier.transforms import ties
 from ranvier.transforms.rules import present, rules_of
 
 
@@ -14,6 +15,7 @@ def push(
     graph: Graph, primals: Sequence[Tensor], tangents: Tangents
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     """The outputs of `graph` and their tangents."""
+    graph = ties.guarded(graph)
     values = dict(zip(graph.inputs, primals, strict=True))
     slopes = dict(zip(graph.inputs, tangents, strict=True))
     for equation, dying in zip(graph.equations, passes.last_uses(graph), strict=True):

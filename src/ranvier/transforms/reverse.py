@@ -13,7 +13,7 @@ from ranvier.core import passes, primitives, tracing
 from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.primitive import Primitive, Tangents, add_tangents
 from ranvier.core.tensor import Tensor
-from ranvier.transforms import graphs
+from ranvier.transforms import graphs, ties
 from ranvier.transforms.forward import deriving
 from ranvier.transforms.graphs import Mask, among, differentiably
 from ranvier.transforms.rules import Pullback, present, rules_of
@@ -38,6 +38,7 @@ def sweep(
 
     This and the pullback must be called inside a trace.
     """
+    graph = ties.guarded(graph)
     live = graphs.downstream(graph, active, differentiably)
     live &= graphs.upstream(graph, compress(graph.outputs, seeded), differentiably)
     values = dict(zip(graph.inputs, arguments, strict=True))

@@ -30,6 +30,7 @@ from ranvier.core.primitives.matrices import (
     reciprocal_or_zero,
     require_full_precision,
     require_matrices,
+    ties,
     triangle,
 )
 from ranvier.core.primitives.products import matrix_transpose
@@ -87,7 +88,7 @@ class Eigh(_Factorization):
     """The ascending eigenvalues of a Hermitian matrix, and its eigenvectors as columns.
 
     It reads the lower triangle of `a`. The derivative is the one among Hermitian matrices, and
-    does not turn the vectors of a repeated value into each other.
+    does not turn the vectors of a repeated value into each other: see `transforms.ties`.
     """
 
     square = True
@@ -97,7 +98,7 @@ class Eigh(_Factorization):
 
     def _tangents(self, da: Tensor, values: Tensor, vectors: Tensor) -> Tangents:
         rotated = adjoint(vectors) @ hermitian_part(da) @ vectors
-        turns = rotated * reciprocal_or_zero(as_row(values) - as_column(values))
+        turns = rotated * _inverse_gaps(values)
         return [real_part(diagonal(rotated)), vectors @ turns]
 
 
@@ -148,7 +149,7 @@ class SVD(_Factorization):
         rotated = adjoint(u) @ da @ v
         # The Hermitian part turns u and v together, and the rest turns them against each other.
         even = hermitian_part(rotated)
-        together = even * reciprocal_or_zero(as_row(s) - as_column(s))
+        together = even * _inverse_gaps(s)
         against = (rotated - even) * reciprocal_or_zero(as_row(s) + as_column(s))
         du, dv = u @ (together + against), v @ (together - against)
         if m > k:
@@ -232,6 +233,12 @@ def parity(rows: Tensor, dtype: dtypes.DType) -> Tensor:
     reversed_pairs = triangle(cast(as_column(rows) > as_row(rows), dtypes.int32), lower=False)
     count = reduce(reversed_pairs, op="add", axes=(rows.ndim - 1, rows.ndim))
     return cast(1 - 2 * (count & 1), dtype)
+
+
+def _inverse_gaps(values: Tensor) -> Tensor:
+    """One over the difference of each pair of values, and zero where that is only rounding."""
+    gaps = as_row(values) - as_column(values)
+    return reciprocal_or_zero(masked(~ties(stop_gradient(values)), gaps))
 
 
 def _take_rows(a: Tensor, rows: Tensor) -> Tensor:

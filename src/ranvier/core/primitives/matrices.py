@@ -1,8 +1,10 @@
 """Small operations on stacks of matrices, from which the rules of linear algebra are written."""
 
+import numpy as np
+
 from ranvier.core import dtypes
 from ranvier.core.errors import DTypeError, ShapeError
-from ranvier.core.primitives.elementwise import cast, conjugate, select
+from ranvier.core.primitives.elementwise import abs_, cast, conjugate, select
 from ranvier.core.primitives.layout import (
     broadcast_to,
     filled,
@@ -12,6 +14,7 @@ from ranvier.core.primitives.layout import (
     slice_axis,
 )
 from ranvier.core.primitives.products import matrix_transpose
+from ranvier.core.primitives.reductions import reduce
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -53,6 +56,17 @@ def reciprocal_or_zero(x: Tensor) -> Tensor:
     """`1 / x`, but 0 with a zero derivative where `x` is 0."""
     nonzero = x != 0
     return masked(nonzero, 1 / masked(nonzero, x, 1))
+
+
+def rounding_of(values: Tensor) -> Tensor:
+    """How far rounding may have moved a matrix's eigenvalues or singular values, as `(..., 1)`."""
+    largest = reduce(abs_(values), op="max", axes=(values.ndim - 1,))
+    return as_column(largest) * (16 * float(np.finfo(values.dtype).eps))
+
+
+def ties(values: Tensor) -> Tensor:
+    """For each pair of a matrix's values, whether only rounding can tell them apart."""
+    return abs_(as_row(values) - as_column(values)) <= as_column(rounding_of(values))
 
 
 def diagonal_numbers(rows: int, columns: int) -> Tensor:

@@ -66,8 +66,9 @@ def cholesky(x: TensorLike, /, *, upper: bool = False) -> Tensor:
 def eigh(x: TensorLike, /) -> EighResult:
     """The ascending eigenvalues `(..., n)` of Hermitian matrices, and eigenvectors as columns.
 
-    Only the lower triangle of `x` is read, and the gradient is Hermitian. The vectors of a repeated
-    eigenvalue have no derivative: where JAX gives NaN, this holds them still within their space.
+    Only the lower triangle of `x` is read, and the gradient is Hermitian. Where an eigenvalue
+    repeats, a function of the values alone or of the vectors' space has its derivative, and one
+    that uses both that value and its vectors has NaN.
 
     >>> rv.linalg.eigh(rv.asarray([[3.0, 0.0], [0.0, 1.0]])).eigenvalues.tolist()
     [1.0, 3.0]
@@ -104,8 +105,8 @@ def svd(x: TensorLike, /, full_matrices: bool = True) -> SVDResult:
     """The singular value decomposition: `(U[..., :k] * S[..., None, :]) @ Vh[..., :k, :] == x`.
 
     For `x` of `(..., m, n)` and `k = min(m, n)`, `S` is `(..., k)` and descends. `U` and `Vh` are
-    square, or without `full_matrices` `(..., m, k)` and `(..., k, n)`. The vectors of a repeated
-    value have no derivative: where JAX gives NaN, this holds them still within their space.
+    square, or without `full_matrices` `(..., m, k)` and `(..., k, n)`. Derivatives at repeated
+    values are as for `eigh`.
 
     >>> u, s, vh = rv.linalg.svd(rv.ones((5, 2)), full_matrices=False)
     >>> u.shape, s.shape, vh.shape
