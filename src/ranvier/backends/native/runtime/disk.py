@@ -6,7 +6,6 @@ be read or written, everything still works.
 """
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
@@ -16,11 +15,12 @@ from typing import Any, NamedTuple
 
 import llvmlite
 
-from ranvier import core
-from ranvier.backends import native
+from ranvier.core import installation
 from ranvier.core.cache import cache_folder, remove, trim
 
 _DIGEST_BYTES = 32
+# These decide the code for a graph, with LLVM, whose version that of llvmlite fixes.
+_COMPILER = ("backends/native", "core")
 
 
 class Entry(NamedTuple):
@@ -32,7 +32,8 @@ class Entry(NamedTuple):
 
 def cached(name: object, build: Callable[[], Entry]) -> tuple[Entry, bool]:
     """The entry named by the `repr` of `name`, built if need be, and whether it came from disk."""
-    key = hashlib.sha256(repr((name, _compiler_digest())).encode()).digest()
+    compiler = installation.digest_of(*_COMPILER), llvmlite.__version__
+    key = hashlib.sha256(repr((name, compiler)).encode()).digest()
     path = cache_folder("native", f"{key.hex()[:40]}.bin")
     with contextlib.suppress(OSError):
         content = _read(path)
@@ -43,6 +44,8 @@ def cached(name: object, build: Callable[[], Entry]) -> tuple[Entry, bool]:
                 os.utime(path)
             return Entry(code, json.loads(facts)), True
     entry = build()
+    if not installation.is_intact(*_COMPILER):  # Parts of two releases may have made this code.
+        return entry, False
     payload = json.dumps(entry.facts).encode() + b"\n" + entry.code
     with contextlib.suppress(OSError):
         _write(path, hashlib.sha256(key + payload).digest() + payload)
@@ -65,16 +68,3 @@ def _write(path: str, content: bytes) -> None:
         os.replace(partial, path)
     finally:
         remove(partial)
-
-
-@functools.cache
-def _compiler_digest() -> str:
-    """A hash of all that decides the code for a graph: this package, the core, and LLVM."""
-    digest = hashlib.sha256(llvmlite.__version__.encode())  # It fixes the version of LLVM.
-    for package in (native.__file__, core.__file__):
-        for folder, inner, names in os.walk(os.path.dirname(package)):
-            inner[:] = sorted(set(inner) - {"__pycache__"})
-            for name in sorted(names):
-                if name.endswith(".py"):
-                    digest.update(_read(os.path.join(folder, name)))
-    return digest.hexdigest()
