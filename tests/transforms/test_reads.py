@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier import nn
+from ranvier import nn, optim, train
 
 THIS = sys.modules[__name__]
 scale = 2.0
@@ -252,3 +252,22 @@ def test_init_gives_weights_for_the_new_value():
     assert model.init(np.ones((1, 4))).params["last"]["kernel"].shape == (2, 1)
     width = 3
     assert model.init(np.ones((1, 4))).params["last"]["kernel"].shape == (3, 1)
+
+
+def test_a_step_follows_a_handler_that_rebinds_a_global():
+    def anneal(state):
+        global scale
+        scale += 1
+
+    loop = train.Loop(lambda total, batch, key: (total + scale, {}), lambda batch, key: 0.0)
+    state = loop.on("epoch_completed", anneal).run([np.ones(1)] * 2, epochs=3, progress=False)
+    assert state.carry == 2 * (2 + 3 + 4)
+
+
+def test_a_second_run_uses_the_new_loss():
+    global scale
+    model, batch = nn.Input("x") >> nn.Dense(1), (np.zeros((2, 1)), np.ones((2, 1)))
+    loop = train.trainer(model, lambda t, p: scale * rv.mean((t - p) ** 2), optim.sgd(0.1))
+    assert loop.run([batch], progress=False).metrics["loss"] == 2
+    scale = 3.0
+    assert loop.run([batch], progress=False).metrics["loss"] == 3

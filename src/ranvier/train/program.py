@@ -32,6 +32,7 @@ from ranvier.train.feeds import Layout
 from ranvier.train.placement import Placement
 from ranvier.train.tally import Running, Tally, Watch
 from ranvier.train.task import Stall, Task, init_and_step_keys
+from ranvier.transforms.reads import watching
 
 #: The number of the first step, the place of its first row in the order, how many to take, and
 #: what to check.
@@ -71,7 +72,7 @@ class Program:
         """The step of training or validation, for a carry and a batch of these types."""
         cache = self._own if self._key is None else _shared
         key = (self._key, validating, structure, specs, layout.structure, layout.batch)
-        if (found := cache.get(key)) is not None:
+        if (found := cache.get(key)) is not None and not found.reads.changed():
             return found
         return cache.put(key, TracedStep(self, validating, structure, specs, layout))
 
@@ -131,7 +132,10 @@ class TracedStep:
         self._batch = layout.batch
         self._calls: BoundedCache[Hashable, Call] = BoundedCache(8)
         compilation.count("traces")
-        self._graph, self._captured = tracing.trace(flat_step, [KEY, *specs, *layout.batch])
+        with watching(task, watches, structure, layout.structure) as self.reads:
+            self._graph, self._captured = tracing.trace(flat_step, [KEY, *specs, *layout.batch])
+        #: Whether running it runs Python too.
+        self.calls_back = self._graph.has_effects
 
     def digest(self) -> str:
         """A hash of what the step computes, with the arrays that it closed over."""
@@ -148,6 +152,7 @@ class TracedStep:
         specs = [*carry, *sums, KEY, CURSOR, VERDICT, *(whole or self._batch)]
         body = functools.partial(self._take_steps, whole is not None, groups)
         graph, constants = tracing.trace(body, specs)
+        self.reads.settle()  # That ran the metrics' code again.
         carried = range(len(constants) + self.moves.count(False), len(constants) + len(carry))
         executable = placement.compile(graph, carried, len(whole or self._batch))
         call = Call(executable, placement.resident(constants), groups)

@@ -73,7 +73,7 @@ class Stepper:
         How many it takes depends on the clock. No bit of the result does. A state that is `spent`
         came from the last call and has no other reader, so its memory may be used again.
         """
-        if self._feed.layout is not self._layout:
+        if self._feed.layout is not self._layout or self._step.reads.changed():
             self.select(state)
         call, step = self._call, self._step
         is_timed = limit > 1 and call.groups
@@ -87,6 +87,8 @@ class Stepper:
             self._placement.label,
             spent and leaves is state._leaves,
         )
+        if step.calls_back:
+            step.reads.settle()
         if is_timed:
             devices.wait([figures])
             seconds = max(time.perf_counter() - started, 1e-7)
@@ -127,7 +129,7 @@ class Stepper:
         layout = self._feed.layout
         assert layout is not None
         found = self._known.get(layout)
-        if found is None:
+        if found is None or found[0].reads.changed():
             specs = tuple([leaf.spec for leaf in state._leaves])
             step = self._program.traced(self._validating, state._structure, specs, layout)
             call = step.call(layout.whole, self._placement)
