@@ -12,7 +12,7 @@ import pytest
 import ranvier
 
 ADD = "print(int(rv.jit(lambda x: x + 1)(5)), rv.compile_stats().disk_hits)"
-DIGEST = "from ranvier.core import installation; print(installation.digest_of('backends/native'))"
+DIGEST = "from ranvier.core import installation; print(installation.code_digest('backends/native'))"
 SIMPLIFY = "ranvier.backends.native.compiler.schedule.simplify"
 # A release whose compiler differs in a way that shows.
 SUBTRACTS = "\n_REWRITES[p.add] = p.sub\n"

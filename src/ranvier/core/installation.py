@@ -26,7 +26,7 @@ _IMPORTED_AT, _STAMP = time.time_ns(), _stamp()
 
 
 @functools.cache
-def digest_of(*packages: str) -> str:
+def code_digest(*packages: str) -> str:
     """A hash of the code of some of Ranvier's packages, such as "backends/native".
 
     Where that code is not known, because it cannot be read or has changed since the import, the
@@ -34,7 +34,7 @@ def digest_of(*packages: str) -> str:
     """
     digest = hashlib.sha256()
     with contextlib.suppress(OSError):
-        for name, content in _contents(packages):
+        for name, content in sorted(_contents(packages)):
             digest.update(f"{name} {len(content)}\n".encode() + content)
         if is_intact(*packages):
             return digest.hexdigest()
@@ -61,7 +61,7 @@ def _contents(packages: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
         inside = os.path.relpath(_ROOT, _ZIP).replace(os.sep, "/")
         folders = tuple(f"{inside}/{package}/" for package in packages)
         with zipfile.ZipFile(_ZIP) as archive:
-            for name in sorted(archive.namelist()):
+            for name in archive.namelist():
                 if name.startswith(folders) and name.endswith(_CODE):
                     yield name.removeprefix(inside), archive.read(name)
     elif hasattr(sys, "frozen"):
@@ -75,7 +75,5 @@ def _contents(packages: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
 def _files(packages: tuple[str, ...]) -> Iterator[str]:
     for package in packages:
         for folder, inner, names in os.walk(os.path.join(_ROOT, *package.split("/"))):
-            inner[:] = sorted(set(inner) - {"__pycache__"})
-            yield from (
-                os.path.join(folder, name) for name in sorted(names) if name.endswith(_CODE)
-            )
+            inner[:] = set(inner) - {"__pycache__"}
+            yield from (os.path.join(folder, name) for name in names if name.endswith(_CODE))

@@ -7,17 +7,13 @@ so is known by the graph that it traces to. Only the Ranvier that made that grap
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import warnings
-from collections.abc import Iterator, Mapping
-from importlib import resources
-from importlib.resources.abc import Traversable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ranvier import data, storage
-from ranvier.core import tree
+from ranvier.core import installation, tree
 from ranvier.core.errors import ArgumentError, printable
 from ranvier.core.spec import Spec
 from ranvier.storage.errors import quoted
@@ -144,22 +140,9 @@ def _layout(batch: Any) -> Layout:
     return Layout(structure, tuple(specs))
 
 
-@functools.cache
 def _library() -> str:
-    """A hash of the source that shapes a trace. Installs from git may share a version number."""
-    digest = hashlib.sha256()
-    for package in _TRACING_PACKAGES:
-        for module in _modules_in(resources.files("ranvier") / package):
-            digest.update(module.read_bytes())
-    return digest.hexdigest()
-
-
-def _modules_in(folder: Traversable) -> Iterator[Traversable]:
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.is_dir() and entry.name != "__pycache__":
-            yield from _modules_in(entry)
-        elif entry.name.endswith((".py", ".pyc")):
-            yield entry
+    """A hash of the code that shapes a trace."""
+    return installation.code_digest(*_TRACING_PACKAGES)
 
 
 def _contrast(then: object, now: object) -> str:

@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 def cached(name: object, build: Callable[[], Entry]) -> tuple[Entry, bool]:
     """The entry named by the `repr` of `name`, built if need be, and whether it came from disk."""
-    compiler = installation.digest_of(*_COMPILER), llvmlite.__version__
+    compiler = installation.code_digest(*_COMPILER), llvmlite.__version__
     key = hashlib.sha256(repr((name, compiler)).encode()).digest()
     path = cache_folder("native", f"{key.hex()[:40]}.bin")
     with contextlib.suppress(OSError):
