@@ -5,6 +5,8 @@ import threading
 from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
 
+from ranvier.core import stack
+
 _Item = TypeVar("_Item")
 _END = object()
 
@@ -37,7 +39,7 @@ def read_ahead(items: Iterable[_Item], depth: int) -> Generator[_Item, None, Non
     # The copied context carries `use_backend` into the thread. A daemon, because a source that
     # blocks for ever must not keep the process alive.
     context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=[produce], name="prefetch", daemon=True).start()
+    stack.start(threading.Thread(target=context.run, args=[produce], name="prefetch", daemon=True))
     try:
         while True:
             item, error = ready.get()

@@ -8,7 +8,7 @@ from ranvier.backends.native import abi
 from ranvier.backends.native.runtime import disk
 from ranvier.backends.native.system.library import Library, function_address
 from ranvier.backends.native.target import Target
-from ranvier.core import compilation
+from ranvier.core import compilation, stack
 
 
 class Pool:
@@ -39,7 +39,7 @@ class Pool:
                 target=serve, args=(self.address, thread), name=f"ranvier-{thread}", daemon=True
             )
             try:
-                worker.start()
+                stack.start(worker)
             except RuntimeError:  # No more threads can be had. Those there are do the work.
                 break
 

@@ -1,0 +1,61 @@
+"""Threads with room for Ranvier's work. Compiled libraries crash when their stack runs out."""
+
+import os
+import sys
+import threading
+
+from ranvier.core.errors import BackendError
+
+# LLVM and LAPACK both overrun 48 KiB. musl gives its threads 128.
+_LEAST_BYTES = 96 << 10
+_OWN_BYTES = 8 << 20
+
+_starting = threading.RLock()
+
+
+def require_room() -> None:
+    """Raise if this thread's stack is too small."""
+    if threading.get_ident() == threading.main_thread().ident:
+        return
+    if (size := _size()) is not None and size < _LEAST_BYTES:
+        raise BackendError(
+            f"This thread has a stack of {size >> 10} KiB, and Ranvier needs {_LEAST_BYTES >> 10}. "
+            "Call threading.stack_size(0), for the default, before starting the thread."
+        )
+
+
+def start(thread: threading.Thread) -> None:
+    """Start a thread of Ranvier's own, however small `threading.stack_size` has been set."""
+    with _starting:
+        theirs = threading.stack_size()  # Reading it also restores the default.
+        try:
+            threading.stack_size(max(theirs, _OWN_BYTES) if theirs else 0)
+            thread.start()
+        finally:
+            threading.stack_size(theirs)
+
+
+def _size() -> int | None:
+    """The bytes in this thread's stack, where the system tells."""
+    import ctypes
+
+    if sys.platform not in ("linux", "darwin"):
+        return None
+    libc, thread = ctypes.CDLL(None), ctypes.c_void_p(threading.get_ident())
+    if sys.platform == "darwin":
+        libc.pthread_get_stacksize_np.restype = ctypes.c_size_t
+        return int(libc.pthread_get_stacksize_np(thread))
+    attributes, size = (ctypes.c_uint64 * 16)(), ctypes.c_size_t()
+    if libc.pthread_getattr_np(thread, attributes):
+        return None
+    libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+    libc.pthread_attr_destroy(attributes)
+    return size.value
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_starting.acquire,
+        after_in_parent=_starting.release,
+        after_in_child=_starting.release,
+    )
