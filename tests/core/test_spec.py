@@ -12,7 +12,6 @@ def test_equal_specs_are_one_object():
     for same in (
         rv.Spec(3, "float32"),
         rv.Spec([np.int8(3)], np.float32),
-        rv.Spec((3,), float),
         rv.ones(3).spec,
         pickle.loads(pickle.dumps(spec)),
         copy.deepcopy(spec),

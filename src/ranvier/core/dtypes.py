@@ -134,6 +134,11 @@ def complex_dtype(dtype: DType) -> DType:
     return complex128 if dtype in (float64, complex128) else complex64
 
 
+def doubled(dtype: DType) -> DType:
+    """The type in which a long sum loses nothing: double precision, unless `dtype` is exact."""
+    return {"f": float64, "c": complex128}.get(KINDS[dtype], dtype)
+
+
 def limits(dtype: DType) -> tuple[Scalar, Scalar]:
     """The least and greatest value of a real dtype, infinities included."""
     if dtype == bool_:

@@ -87,7 +87,9 @@ def _write(x: Tensor, index: Any, values: TensorLike, op: Literal["set", "add"])
     if plan.picks:
         at = plan.coordinates()
         rows = p.reshape_to(updates, at[0].shape + plan.shape[len(at) :])
-        return p.reshape_to(p.scatter(p.reshape_to(x, plan.shape), rows, *at, op=op), x.shape)
+        operands = p.reshape_to(x, plan.shape), rows, *at
+        changed = p.scatter_add(*operands) if op == "add" else p.scatter(*operands, op=op)
+        return p.reshape_to(changed, x.shape)
     if not updates.size:
         return x
     region = p.reshape_to(updates, plan.counts)

@@ -247,7 +247,7 @@ def _count(n: int) -> Tensor:
 
 
 def _frequencies(cycles: Tensor, duration: float, dtype: DTypeLike | None) -> Tensor:
-    dtype = dtypes.as_dtype(float if dtype is None else dtype)
+    dtype = dtypes.as_dtype(dtypes.float32 if dtype is None else dtype)
     dtypes.require("A table of frequencies", dtype, "f")
     return p.cast(p.cast(cycles, dtypes.promote(dtype, dtypes.float32)) / duration, dtype)
 

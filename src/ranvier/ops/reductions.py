@@ -19,6 +19,7 @@ from ranvier.ops.arguments import AxisLike, as_axes, as_axis, only_axis
 from ranvier.ops.elementwise import isclose, isfinite
 from ranvier.ops.manipulation import concat
 from ranvier.ops.padding import padded
+from ranvier.ops.transcendental import guarded_sqrt
 
 
 def sum(
@@ -158,10 +159,14 @@ def cumulative_sum(
 ) -> Tensor:
     """The running sum along `axis`, in the dtype of `sum`. `include_initial` starts it with 0.
 
+    Unlike NumPy's, the total is carried in double precision, so that it does not drift.
+
     >>> rv.cumulative_sum([1, 2, 3]).tolist()
     [1, 3, 6]
     """
-    return _running(summable(x, dtype), "add", axis, include_initial)
+    x = summable(x, dtype)
+    wide = p.cast(x, dtypes.doubled(x.dtype))
+    return p.cast(_running(wide, "add", axis, include_initial), x.dtype)
 
 
 def cumulative_prod(
@@ -233,6 +238,24 @@ def summable(x: TensorLike, dtype: DTypeLike | None) -> Tensor:
     if dtypes.is_inexact(x.dtype):
         return x
     return p.cast(x, dtypes.uint64 if dtypes.KINDS[x.dtype] == "u" else dtypes.int64)
+
+
+def length(x: Tensor, axes: tuple[int, ...], divisor: Tensor | float = 1.0) -> Tensor:
+    """`sqrt(sum(abs(x) ** 2) / divisor)` over `axes` as float64, with a gradient of zero at zero.
+
+    No square overflows or vanishes: that of a narrower type cannot in float64, and the rest are
+    scaled by a power of two if they need it, which is exact.
+    """
+    wide = p.cast(x, dtypes.doubled(x.dtype))
+    unit: Tensor | None = None
+    if wide.dtype == x.dtype and x.size:
+        top = _reduced(p.abs_(p.stop_gradient(x)), "max", axes, keepdims=True)
+        unit = where(top < 2.0**-400, 2.0**-600, p.filled(1, top.spec))
+        unit = where((top > 2.0**400) & isfinite(top), 2.0**600, unit)
+        wide = wide / unit
+    squares = p.cast(wide * p.conjugate(wide), dtypes.float64)
+    root = guarded_sqrt(_reduced(squares, "add", axes, keepdims=False) / divisor)
+    return root if unit is None else root * p.reshape_to(unit, root.shape)
 
 
 def restored(result: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:

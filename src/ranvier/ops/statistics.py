@@ -13,7 +13,6 @@ from ranvier.ops import reductions
 from ranvier.ops.arguments import AxisLike, as_axes
 from ranvier.ops.elementwise import conj, isnan, real
 from ranvier.ops.sorting import sort
-from ranvier.ops.transcendental import guarded_sqrt
 
 
 def mean(x: TensorLike, /, axis: AxisLike = None, *, keepdims: bool = False) -> Tensor:
@@ -36,7 +35,10 @@ def var(
     4.0
     """
     x = to_inexact(x)
-    return p.cast(_variance(widened(x), axis, correction, keepdims), dtypes.real_dtype(x.dtype))
+    wide = widened(x)
+    deviations = wide - mean(wide, axis, keepdims=True)
+    total = reductions.sum(real(deviations * conj(deviations)), axis, keepdims=keepdims)
+    return p.cast(total / _freedom(_count(x, axis), correction), dtypes.real_dtype(x.dtype))
 
 
 def std(
@@ -48,8 +50,10 @@ def std(
     2.0
     """
     x = to_inexact(x)
-    spread = guarded_sqrt(_variance(widened(x), axis, correction, keepdims))
-    return p.cast(spread, dtypes.real_dtype(x.dtype))
+    wide, axes = widened(x), as_axes(axis, x.ndim)
+    deviations = wide - mean(wide, axes, keepdims=True)
+    spread = reductions.length(deviations, axes, _freedom(_count(x, axes), correction))
+    return reductions.restored(p.cast(spread, dtypes.real_dtype(x.dtype)), x, axes, keepdims)
 
 
 def median(x: TensorLike, /, axis: AxisLike = None, *, keepdims: bool = False) -> Tensor:
@@ -90,12 +94,6 @@ def cov(x: TensorLike, /, *, rowvar: bool = True, correction: float = 1.0) -> Te
     deviations = rows - mean(rows, -1, keepdims=True)
     products = deviations @ conj(deviations).mT
     return p.cast(products / _freedom(rows.shape[-1], correction), x.dtype)
-
-
-def _variance(x: Tensor, axis: AxisLike, correction: float, keepdims: bool) -> Tensor:
-    deviations = x - mean(x, axis, keepdims=True)
-    total = reductions.sum(real(deviations * conj(deviations)), axis, keepdims=keepdims)
-    return total / _freedom(_count(x, axis), correction)
 
 
 def _count(x: Tensor, axis: AxisLike) -> int:

@@ -7,6 +7,7 @@ from ranvier.core import dtypes, tree
 from ranvier.core.arguments import finite
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
+from ranvier.ops.reductions import length
 from ranvier.ops.transcendental import guarded_sqrt
 from ranvier.optim.settings import TUNABLE, Number, factory, number, run_time
 from ranvier.optim.transform import Context, Scalar, Transform, map_leaves, scaled
@@ -67,10 +68,13 @@ def global_norm(values: Tree) -> Tensor:
 
 
 def _norm(values: Tree) -> Tensor:
+    leaves = [ops.asarray(leaf) for leaf in tree.leaves(values)]
+    if any(leaf.dtype == dtypes.float64 for leaf in leaves):
+        return length(ops.stack([length(x.flatten(), (0,)) for x in leaves]), (0,))
     # In float64 the square of a float32 neither overflows, just when clipping is needed, nor turns
     # subnormal.
     total = ops.zeros((), dtype=dtypes.float64)
-    for leaf in tree.leaves(values):
+    for leaf in leaves:
         wide = ops.astype(leaf, dtypes.float64)
         total = total + ops.sum(wide * wide)
     return guarded_sqrt(total)

@@ -113,7 +113,7 @@ class StepSums:
             return p.dot(p.matrix_transpose(left), _steps_as_rows(self._stack(inputs[1], stacks)))
         operands = [self._stack(var, stacks) for var in self._per_step(equation)]
         if primitive is p.scatter:
-            return p.scatter(p.filled(0, output.spec), *operands, op="add")
+            return p.scatter_add(p.filled(0, output.spec), *operands)
         return p.reduce(*operands, op="add", axes=(0, *[axis + 1 for axis in params["axes"]]))
 
 

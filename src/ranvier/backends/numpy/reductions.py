@@ -12,6 +12,9 @@ from ranvier.core.primitives.layout import Axes
 from ranvier.core.primitives.products import Geometry
 from ranvier.core.primitives.reductions import identity
 
+_SHORT_SUM = 1024
+_PRODUCT_BLOCK = 4096
+
 _UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
     "mul": np.multiply,
@@ -29,10 +32,27 @@ def _order_zeros(result: Array, x: Array, op: str, any_of: Callable[[Array], Arr
     return np.where(result == 0, np.where(present, winner, -winner), result)
 
 
+def _drifts(x: Array, axes: Axes) -> bool:
+    """Whether NumPy would lose digits in a sum. It adds pairwise only along adjacent elements."""
+    if x.ndim - 1 not in axes:
+        return True
+    is_one_run = axes[0] == x.ndim - len(axes) and x.flags.c_contiguous
+    return not is_one_run and math.prod(x.shape[axis] for axis in axes) > _SHORT_SUM
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`. BLAS may add term by term, so a long product is given to it in blocks."""
+    length, wide = a.shape[-1], dtypes.doubled(a.dtype)
+    if length <= 4 * _PRODUCT_BLOCK or wide == a.dtype:
+        return np.matmul(a, b)  # type: ignore[no-any-return]
+    total = np.zeros((*a.shape[:-1], b.shape[-1]), wide)
+    for start in range(0, length, _PRODUCT_BLOCK):
+        total += a[..., start : start + _PRODUCT_BLOCK] @ b[..., start : start + _PRODUCT_BLOCK, :]
+    return total.astype(a.dtype)
+
+
 def reduce(x: Array, *, op: str, axes: Axes, first: bool = False) -> Array:
-    # NumPy adds along an outer axis one row at a time, which loses digits in a long float32 sum.
-    is_outer_sum = op == "add" and x.dtype == dtypes.float32 and x.ndim - 1 not in axes
-    dtype = dtypes.float64 if is_outer_sum else x.dtype
+    dtype = dtypes.doubled(x.dtype) if op == "add" and _drifts(x, axes) else x.dtype
     result = _UFUNCS[op].reduce(x, axes, dtype, initial=identity(op, x.dtype)).astype(x.dtype)
     return _order_zeros(result, x, op, lambda found: np.asarray(found.any(axes)))
 
@@ -68,7 +88,7 @@ def conv(image: Array, kernel: Array, *, geometry: Geometry) -> Array:
 
 
 def conv_kernel_grad(image: Array, output: Array, *, geometry: Geometry) -> Array:
-    kernel: Array = _patches(image, geometry).mT @ _by_group(output, geometry.groups)
+    kernel = matmul(_patches(image, geometry).mT, _by_group(output, geometry.groups))
     channels = (image.shape[-1] // geometry.groups, output.shape[-1])
     return kernel.transpose(1, 0, 2).reshape(geometry.window + channels)
 
@@ -90,7 +110,7 @@ def conv_image_grad(output: Array, kernel: Array, *, geometry: Geometry) -> Arra
 KERNELS: dict[str, Kernel] = {
     "reduce": in_float32(reduce),
     "cumulative": in_float32(cumulative),
-    "dot": in_float32(np.matmul),
+    "dot": in_float32(matmul),
     "conv": in_float32(conv),
     "conv_image_grad": in_float32(conv_image_grad),
     "conv_kernel_grad": in_float32(conv_kernel_grad),

@@ -17,6 +17,8 @@ from ranvier.core.spec import Shape
 # By default GPUs and TPUs round float32 factors to 11 or 8 bits.
 _PRECISION = lax.Precision.HIGHEST
 
+_LONG_PRODUCT = 1 << 14
+
 _CUMULATIVE = {"add": lax.cumsum, "mul": lax.cumprod, "max": lax.cummax, "min": lax.cummin}
 
 
@@ -48,9 +50,13 @@ def cumulative(x: Array, *, op: str, axis: int) -> Array:
 
 
 def dot(a: Array, b: Array) -> Array:
+    total = dtypes.float32 if dtypes.is_half(a.dtype) else a.dtype
+    if a.shape[-1] > _LONG_PRODUCT and 1 in (a.shape[-2], b.shape[-1]) and total == dtypes.float32:
+        # XLA multiplies by a vector term by term, which drifts, and reduces as a tree.
+        terms = a.astype(total)[..., None] * b.astype(total)[..., None, :, :]
+        return reduce(terms, op="add", axes=(a.ndim - 1,)).astype(a.dtype)
     batch = range(a.ndim - 2)
     axes = (((a.ndim - 1,), (b.ndim - 2,)), (batch, batch))
-    total = dtypes.float32 if dtypes.is_half(a.dtype) else a.dtype
     return lax.dot_general(a, b, axes, _PRECISION, total).astype(a.dtype)
 
 

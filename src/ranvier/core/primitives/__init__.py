@@ -65,6 +65,7 @@ from ranvier.core.primitives.indexed import (
     gather,
     provided,
     scatter,
+    scatter_add,
     take_along,
 )
 from ranvier.core.primitives.layout import (
@@ -172,6 +173,7 @@ __all__ = [
     "reshape_to",
     "round_",
     "scatter",
+    "scatter_add",
     "select",
     "shift_left",
     "shift_right",

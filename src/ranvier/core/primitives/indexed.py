@@ -18,6 +18,9 @@ from ranvier.core.primitives.layout import (
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
+# A float32 sum of this many terms, one after another, may be wrong in its fourth digit.
+_LONG_SUM = 1 << 14
+
 
 class CheckIndex(Primitive):
     """Indices as int64 in `range(size)`, or an `OutOfRangeError` that calls them `what`.
@@ -41,7 +44,7 @@ class Gather(Linear):
         return _selection(self.name, x, indices)
 
     def transpose(self, cotangent: Tensor, x: Spec, *indices: Tensor) -> Tangents:
-        return [scatter(filled(0, x), cotangent, *indices, op="add"), *[None] * len(indices)]
+        return [scatter_add(filled(0, x), cotangent, *indices), *[None] * len(indices)]
 
     def batch(
         self, operands: Sequence[Tensor], batched: Sequence[bool], params: Mapping[str, Any]
@@ -109,6 +112,16 @@ check_index = CheckIndex("check_index")
 gather = Gather("gather")
 scatter = Scatter("scatter")
 argsort = Argsort("argsort")
+
+
+def scatter_add(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+    """`scatter` by addition, in double precision where very many updates may share a place.
+
+    A target far larger than its updates stays narrow: copying it would cost more than they do.
+    """
+    is_long = indices[0].size > _LONG_SUM and x.size <= 4 * updates.size
+    wide = dtypes.doubled(x.dtype) if is_long else x.dtype
+    return cast(scatter(cast(x, wide), cast(updates, wide), *indices, op="add"), x.dtype)
 
 
 def provided(is_valid: Tensor | bool, x: Tensor, message: str) -> Tensor:

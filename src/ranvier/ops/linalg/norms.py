@@ -12,8 +12,7 @@ from ranvier.core.primitives import decompositions, matrices
 from ranvier.core.promotion import promote, to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.ops.arguments import AxisLike, as_axes
-from ranvier.ops.reductions import restored
-from ranvier.ops.transcendental import guarded_sqrt
+from ranvier.ops.reductions import length, restored
 
 _MATRIX_ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
 
@@ -24,7 +23,7 @@ def vector_norm(
     """`sum(abs(x) ** ord) ** (1 / ord)` over `axis`, by default over every axis.
 
     An `ord` of inf or -inf gives the greatest or least size, and 0 counts the nonzero elements.
-    Unlike JAX's, the gradient at zero is zero. Half types are summed in float32.
+    Unlike JAX's, the gradient at zero is zero. No square or power overflows or vanishes.
 
     >>> float(rv.linalg.vector_norm(rv.asarray([3.0, -4.0])))
     5.0
@@ -71,7 +70,7 @@ def _vector_norm(x: Tensor, axes: tuple[int, ...], order: float) -> Tensor:
         return p.reduce(values, op=op, axes=axes) if axes else values
 
     if order == 2:
-        return guarded_sqrt(reduced(matrices.real_part(x * p.conjugate(x))))
+        return length(x, axes)
     sizes = p.abs_(x)
     if order == 0:
         return reduced(p.cast(sizes != 0, sizes.dtype))
