@@ -1,11 +1,12 @@
 """Compiled code for the CPU, made with LLVM. See docs/architecture.md for its stages."""
 
 import os
+from collections.abc import Sequence
 
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.core.backend import Executable
 from ranvier.core.errors import BackendError
-from ranvier.core.graph import Graph
+from ranvier.core.graph import Equation, Graph
 
 
 class NativeBackend(NumpyBackend):
@@ -20,6 +21,13 @@ class NativeBackend(NumpyBackend):
         from ranvier.backends.native.target import current_target
 
         return load_or_compile(graph, current_target())
+
+    def with_packing(self, equation: Equation, is_constant: Sequence[bool]) -> Graph | None:
+        _require_posix()
+        from ranvier.backends.native.panels import with_packing
+        from ranvier.backends.native.target import current_target
+
+        return with_packing(equation, is_constant, current_target())
 
     def describe(self) -> dict[str, str]:
         _require_posix()

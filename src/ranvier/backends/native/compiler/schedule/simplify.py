@@ -19,7 +19,7 @@ _MOVES = frozenset(
 )
 _COMBINES = frozenset(
     {"reduce", "cumulative", "overlap_add", "argsort"}
-    | {"dot", "conv", "conv_image_grad", "conv_kernel_grad"}
+    | {"dot", "conv", "conv_image_grad", "conv_kernel_grad", "panel_dot", "panel_conv"}
 )
 
 
