@@ -1,14 +1,25 @@
-"""Fitting targets and sample weights to predictions, for losses and metrics. Nothing broadcasts."""
+"""What every loss and metric is given: targets that fit the predictions, and checked values.
 
-from typing import Any
+Nothing broadcasts, and nothing is asked of an example of weight 0.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ranvier import ops
-from ranvier.core import dtypes
+from ranvier.core import dtypes, tracing, tree
 from ranvier.core.errors import ShapeError
-from ranvier.core.primitives import check_index
-from ranvier.core.promotion import to_full_precision
-from ranvier.core.spec import Shape
+from ranvier.core.primitives import check_index, provided
+from ranvier.core.promotion import to_full_precision, widened
 from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Tree
+from ranvier.nn.sample_weights import cleared, examples_shape, finite_where_absent, without_absent
+
+#: How far rounding may take a probability, or a sum of them, from 1. A bfloat16 step is 0.008.
+_NEAR_ONE = 0.02
+_NEAR_ZERO = 1e-4
 
 
 def aligned(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
@@ -29,30 +40,26 @@ def aligned(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
     return ops.reshape(true, shape), ops.reshape(pred, shape)
 
 
-def paired(y_true: Any, y_pred: Any, sample_weight: Any = None) -> tuple[Tensor, Tensor]:
-    """As `aligned`, with the targets in the predictions' dtype.
-
-    A missing target of weight 0 becomes 0. Leaving it out of the loss is not enough: its gradient
-    would still be `0 * NaN`.
-    """
+def paired(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
+    """As `aligned`, with the targets in the predictions' dtype, and absent examples finite."""
     true, pred = aligned(y_true, y_pred)
     true = ops.astype(true, pred.dtype)
-    if sample_weight is not None:
-        unused = spread_weights(sample_weight, true.shape, true.dtype) == 0
-        true = ops.where(unused & ~ops.isfinite(true), 0, true)
-    return true, pred
+    return finite_where_absent(true, sample_weight), finite_where_absent(pred, sample_weight)
 
 
-def binary_paired(y_true: Any, y_pred: Any, sample_weight: Any = None) -> tuple[Tensor, Tensor]:
-    """As `paired`. A label below 0 or above 1 is an IndexError."""
+def binary_paired(
+    y_true: Any, y_pred: Any, sample_weight: Any, what: str = "binary label"
+) -> tuple[Tensor, Tensor]:
+    """As `paired`. A label below 0 or above 1 is an IndexError, which calls it `what`."""
     true, pred = paired(y_true, y_pred, sample_weight)
+    true = cleared(true, sample_weight, (true < 0) | (true > 1))
     stray = ops.where(true < 0, ops.floor(true), ops.where(true > 1, ops.ceil(true), 0))
-    zero = check_index(ops.astype(stray, dtypes.int64), size=2, wrap=False, what="binary label")
+    zero = check_index(ops.astype(stray, dtypes.int64), size=2, wrap=False, what=what)
     # Using the check's result keeps it in a compiled graph.
     return true + ops.astype(zero, true.dtype), pred
 
 
-def class_scores(y_pred: Any) -> Tensor:
+def class_scores(y_pred: Any, sample_weight: Any) -> Tensor:
     """Predictions of shape `(..., classes)`."""
     pred = to_full_precision(y_pred)
     if not pred.shape or pred.shape[-1] < 2:
@@ -60,18 +67,18 @@ def class_scores(y_pred: Any) -> Tensor:
             f"Predictions of shape {pred.shape} need a last axis of two classes or more. "
             "For a single output, use sigmoid and binary_cross_entropy."
         )
-    return pred
+    return finite_where_absent(pred, sample_weight)
 
 
-def class_distribution(y_true: Any, scores: Tensor) -> Tensor:
+def class_distribution(y_true: Any, scores: Tensor, sample_weight: Any) -> Tensor:
     """One-hot labels, soft labels or class indices, in the shape and dtype of `scores`."""
     true = ops.asarray(y_true)
     if true.shape == scores.shape:
-        return ops.astype(true, scores.dtype)
-    return one_hot(class_indices(true, scores), scores.shape[-1], scores.dtype)
+        return finite_where_absent(ops.astype(true, scores.dtype), sample_weight)
+    return one_hot(class_indices(true, scores, sample_weight), scores.shape[-1], scores.dtype)
 
 
-def class_indices(y_true: Any, scores: Tensor) -> Tensor:
+def class_indices(y_true: Any, scores: Tensor, sample_weight: Any, what: str = "label") -> Tensor:
     """One-hot labels or class indices, as checked indices of shape `scores.shape[:-1]`."""
     true, rows = ops.asarray(y_true), scores.shape[:-1]
     if true.shape == scores.shape:
@@ -81,19 +88,37 @@ def class_indices(y_true: Any, scores: Tensor) -> Tensor:
             f"Labels of shape {true.shape} do not match predictions of shape {scores.shape}. "
             f"Give class indices of shape {rows}, or one-hot labels of shape {scores.shape}."
         )
-    return checked_labels(ops.reshape(true, rows), scores.shape[-1])
+    return checked_labels(ops.reshape(true, rows), scores.shape[-1], sample_weight, what)
 
 
-def checked_labels(labels: Tensor, classes: int) -> Tensor:
+def checked_labels(labels: Tensor, classes: int, sample_weight: Any, what: str = "label") -> Tensor:
     """Labels of any dtype as integers. All but the whole numbers below `classes` are refused."""
-    what = "label"
     if dtypes.is_floating(labels.dtype):
         labels = ops.where(labels == ops.floor(labels), labels, -1)
-        what = "label (-1 stands for any fraction or NaN)"
-    checked: Tensor = check_index(
-        ops.astype(labels, dtypes.int64), size=classes, wrap=False, what=what
-    )
+        what += " (-1 stands for any fraction or NaN)"
+    labels = ops.astype(labels, dtypes.int64)
+    if sample_weight is not None:
+        labels = cleared(labels, sample_weight, (labels < 0) | (labels >= classes))
+    checked: Tensor = check_index(labels, size=classes, wrap=False, what=what)
     return checked
+
+
+def probabilities(
+    pred: Tensor, sample_weight: Any, taker: str, remedy: str, labels: Tensor | None = None
+) -> Tensor:
+    """`pred`, or an error for values that cannot be probabilities. NaN passes, to give NaN.
+
+    With `labels`, the last axis is a distribution. It need not sum to 1, since clipping and masks
+    change the sum. But one that does not, and gives its label nothing, is a dropout's or a relu's.
+    """
+    stray = (pred < -_NEAR_ZERO) | (pred > 1 + _NEAR_ONE)
+    fault = "lie outside 0 to 1"
+    if labels is not None:
+        is_off = ops.abs(ops.sum(pred, axis=-1, keepdims=True) - 1) > _NEAR_ONE
+        stray = stray | (is_off & (pred == 0) & (labels > 0.5))
+        fault += ", or are 0 at the label in a row that does not sum to 1"
+    message = f"{taker} takes probabilities, but some predictions {fault}. {remedy}"
+    return provided(~ops.any(cleared(stray, sample_weight)), pred, message)
 
 
 def one_hot(indices: Tensor, classes: int, dtype: Any) -> Tensor:
@@ -101,21 +126,99 @@ def one_hot(indices: Tensor, classes: int, dtype: Any) -> Tensor:
     return ops.astype(indices[..., None] == ops.arange(classes, dtype=indices.dtype), dtype)
 
 
-def spread_weights(sample_weight: Any, shape: Shape, dtype: Any) -> Tensor:
-    """Weights for the leading axes of `shape`, repeated along the others. None gives ones."""
-    if sample_weight is None:
-        return ops.ones(shape, dtype=dtype)
-    weights = ops.asarray(sample_weight, dtype=dtype)
-    leading = weights.shape
-    if leading != shape[: len(leading)] and len(leading) > 1 and leading[-1] == 1:
-        leading = leading[:-1]
-    if leading != shape[: len(leading)]:
-        raise ShapeError(
-            f"sample_weight of shape {weights.shape} does not match values of shape {shape}. "
-            f"Give one weight for each example, {shape[:1]}, or for more of the leading axes."
-        )
-    padded = leading + (1,) * (len(shape) - len(leading))
-    return ops.broadcast_to(ops.reshape(weights, padded), shape)
+class Operands(NamedTuple):
+    """The arguments of a user's loss or metric."""
+
+    y_true: Tree
+    y_pred: Tree
+    sample_weight: Tensor | None
+
+    def passed_to(self, function: Callable[..., Any]) -> Any:
+        """What `function` gives. It gets `sample_weight=` only if there are weights."""
+        weighting = {} if self.sample_weight is None else {"sample_weight": self.sample_weight}
+        return function(self.y_true, self.y_pred, **weighting)
+
+
+def takes_weights(function: Callable[..., Any]) -> bool:
+    """Whether a user's function has a `sample_weight` argument."""
+    try:
+        return "sample_weight" in inspect.signature(function).parameters
+    except ValueError:  # Some extension types have no signature.
+        return False
+
+
+def for_users(
+    function: Callable[..., Any], y_true: Any, y_pred: Any, sample_weight: Any
+) -> Operands:
+    """What a user's `function` is to get: no half types, absent examples or unmeant broadcasting.
+
+    Targets of shape `(n,)` must become `(n, 1)` for `t - p`, and must stay as they are for
+    `t - p[:, 0]`. Either mistake makes an `(n, n)` tensor. So where shapes differ by a trailing
+    axis of 1, the function is traced with each form, and gets the one in which least grows.
+    """
+    true, pred = _tensors(y_true), _tensors(y_pred)
+    weights = None if sample_weight is None else widened(ops.asarray(sample_weight))
+    if weights is not None:
+        true, pred = without_absent((true, pred), weights)
+    is_weighted = takes_weights(function)
+    forms = [
+        Operands(targets, pred, weighting)
+        for targets in _target_forms(true, pred)
+        for weighting in (_weight_forms(weights, pred) if is_weighted else [None])
+    ]
+    best = min(forms, key=lambda form: _growth(function, form)) if forms[1:] else forms[0]
+    return best if is_weighted else best._replace(sample_weight=weights)
+
+
+def _tensors(values: Any) -> Tree:
+    """A tensor for each array in `values`. A list of numbers is one array."""
+
+    def is_array(node: Any) -> bool:
+        return isinstance(node, list) and not any(hasattr(x, "shape") for x in tree.leaves(node))
+
+    return tree.map(lambda x: widened(ops.asarray(x)), values, is_leaf=is_array)
+
+
+def _target_forms(true: Tree, pred: Tree) -> list[Tree]:
+    """The targets as they are, then in the shapes of the predictions that they nearly match."""
+
+    def fitted(own: Tensor, other: Tensor) -> Tensor:
+        is_near = other.shape == (*own.shape, 1) or own.shape == (*other.shape, 1)
+        return ops.reshape(own, other.shape) if is_near else own
+
+    (given, structure), (outputs, outputs_structure) = tree.flatten(true), tree.flatten(pred)
+    if structure != outputs_structure:
+        return [true]
+    changed = list(map(fitted, given, outputs))
+    is_same = all(new is old for new, old in zip(changed, given, strict=True))
+    return [true] if is_same else [true, structure.unflatten(changed)]
+
+
+def _weight_forms(weights: Tensor | None, pred: Tree) -> list[Tensor | None]:
+    """The weights as they are, then with one for each example, then with the predictions' axes."""
+    if weights is None:
+        return [None]
+    examples = examples_shape(weights)
+    padded = examples + (1,) * (tree.leaves(pred)[0].ndim - len(examples))
+    shapes = dict.fromkeys([weights.shape, examples, padded])
+    return [ops.reshape(weights, shape) for shape in shapes]
+
+
+def _growth(function: Callable[..., Any], operands: Operands) -> float:
+    """The size of all that `function` makes that is larger than its operands. Nothing is run."""
+    leaves, structure = tree.flatten(operands)
+
+    def flat(*stand_ins: Tensor) -> list[Tensor]:
+        results = tree.leaves(structure.unflatten(stand_ins).passed_to(function))
+        return [result for result in results if isinstance(result, Tensor)]
+
+    try:
+        graph = tracing.trace(flat, [leaf.spec for leaf in leaves]).graph
+    except Exception:  # If no form works, the call with the first reports why.
+        return math.inf
+    largest = max(leaf.size for leaf in leaves)
+    sizes = (math.prod(var.spec.shape) for step in graph.walk() for var in step.outputs)
+    return sum(size for size in sizes if size > largest)
 
 
 def ratio(top: Tensor, bottom: Tensor) -> Tensor:

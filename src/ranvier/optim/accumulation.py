@@ -1,10 +1,13 @@
 """Gradient accumulation: several small batches that act as one big one."""
 
+import functools
 from dataclasses import field
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.arguments import whole_number
+from ranvier.core.errors import ArgumentError
+from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
@@ -12,6 +15,7 @@ from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
 from ranvier.optim.settings import TUNABLE, Settings
 from ranvier.optim.transform import (
     Context,
+    State,
     Transform,
     as_transform,
     map_leaves,
@@ -50,12 +54,42 @@ class MultiSteps(Transform):
         Settings.__init__(self, as_transform(opt), every, bool(use_grad_mean))
         self._made_by(MultiSteps, self.opt, every_k_schedule, use_grad_mean)
 
+    def split_by_term(self, state: State, terms: int) -> State:
+        """`state`, set to take a list of gradients and a vector of weights: one for each term.
+
+        A loss of several outputs is a sum of means, each over weights of its own. To equal one
+        large batch, each must be gathered apart.
+
+        :meta private:
+        """
+        memory = state["memory"]
+        self._expect(memory, "gathered")
+        if not self.use_grad_mean or self.gathers_by_term(state):
+            return state
+        share = tree.map(lambda total: total / terms**2, memory["sum"])
+        parts = {"sum": [share] * terms, "weight": ops.stack([memory["weight"] / terms] * terms)}
+        return state | {"memory": memory | parts}
+
+    def gathers_by_term(self, state: State) -> bool:
+        """Whether `state` is from `split_by_term`.
+
+        :meta private:
+        """
+        return bool(state["memory"]["weight"].ndim)
+
     def _init(self, params: Tree) -> Tree:
-        return self._emptied(params, self.opt._init(params), new_count())
+        return self._emptied(params, (), self.opt._init(params), new_count())
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
         self._expect(memory, "gathered")
-        weighted = scaled(grads, context.weight) if self.use_grad_mean else grads
+        if not self.use_grad_mean:
+            context = context._replace(weight=ops.sum(context.weight))
+        if context.weight.shape != memory["weight"].shape:
+            raise ArgumentError(
+                "Outputs with sample weights of their own can be accumulated only if MultiSteps is "
+                "the whole optimizer. Put the rest inside it: MultiSteps(optim.chain(...), k)."
+            )
+        weighted = _scaled_by_term(grads, context.weight) if self.use_grad_mean else grads
         memory = memory | {
             "sum": map_leaves(ops.add, memory["sum"], weighted),
             "weight": memory["weight"] + context.weight,
@@ -65,13 +99,13 @@ class MultiSteps(Transform):
         def emit(memory: Tree) -> tuple[Tree, Tree]:
             total, weight = memory["sum"], memory["weight"]
             if self.use_grad_mean:
-                total = scaled(total, 1 / ops.where(weight == 0, 1, weight))
-            whole_batch = context._replace(weight=weight)
-            updates, inner = self.opt._update(total, memory["inner"], whole_batch)
-            return updates, self._emptied(total, inner, memory["count"] + 1)
+                total = _scaled_by_term(total, 1 / ops.where(weight == 0, 1, weight))
+            whole_batch = context._replace(weight=ops.sum(weight))
+            updates, inner = self.opt._update(_joined(total, weight), memory["inner"], whole_batch)
+            return updates, self._emptied(total, weight.shape, inner, memory["count"] + 1)
 
         def wait(memory: Tree) -> tuple[Tree, Tree]:
-            return tree.map(ops.zeros_like, memory["sum"]), memory
+            return tree.map(ops.zeros_like, _joined(memory["sum"], memory["weight"])), memory
 
         due = memory["gathered"] >= self.every_k_schedule._at(memory["count"])
         result: tuple[Tree, Tree] = cond(due, emit, wait, memory)
@@ -82,11 +116,23 @@ class MultiSteps(Transform):
         return self.opt._rate(memory["inner"])
 
     @staticmethod
-    def _emptied(like: Tree, inner: Tree, count: Tensor) -> Tree:
+    def _emptied(like: Tree, terms: Shape, inner: Tree, count: Tensor) -> Tree:
         return {
             "sum": moments.filled_like(like),
-            "weight": ops.zeros((), dtype=dtypes.float64),
+            "weight": ops.zeros(terms, dtype=dtypes.float64),
             "gathered": new_count(),
             "count": count,
             "inner": inner,
         }
+
+
+def _scaled_by_term(values: Tree, factors: Tensor) -> Tree:
+    if not factors.ndim:
+        return scaled(values, factors)
+    return [scaled(term, factor) for term, factor in zip(values, factors, strict=True)]
+
+
+def _joined(values: Tree, weights: Tensor) -> Tree:
+    return (
+        functools.reduce(functools.partial(map_leaves, ops.add), values) if weights.ndim else values
+    )

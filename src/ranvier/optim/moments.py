@@ -12,6 +12,7 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
+from ranvier.core.errors import ArgumentError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim.transform import map_leaves
@@ -73,11 +74,19 @@ def stored(moments: Tree, dtype: Any) -> Tree:
     return moments if dtype is None else tree.map(lambda x: ops.astype(x, dtype), moments)
 
 
-def storage_dtype(name: str, dtype: Any) -> dtypes.DType | None:
-    """The checked value of an option such as `mu_dtype`."""
+def storage_dtype(name: str, dtype: Any, decay: float) -> dtypes.DType | None:
+    """The checked value of an option such as `mu_dtype`, for an average that decays by `decay`."""
     if dtype is None:
         return None
     dtypes.require(name, found := dtypes.as_dtype(dtype), "f")
+    # A step moves an average by `1 - decay` of its distance from the gradient. It stalls where that
+    # rounds away, and these are the decays at which it can stall a tenth short.
+    slowest = {"bfloat16": 0.96, "float16": 0.995}.get(found.name, math.inf)
+    if decay > slowest:
+        raise ArgumentError(
+            f"{name}={found} is too coarse for a decay of {decay}: the average would stop moving. "
+            f"Leave {name} out, or use a decay of at most {slowest}."
+        )
     return found
 
 

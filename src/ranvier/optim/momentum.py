@@ -56,8 +56,9 @@ def trace(decay: float, nesterov: bool = False, accumulator_dtype: Any = None) -
     >>> [round(x, 3) for x in updates.tolist()]
     [4.5, -6.0]
     """
-    kept = moments.storage_dtype("accumulator_dtype", accumulator_dtype)
-    return Trace(finite("decay", decay, least=0), bool(nesterov), kept)
+    decay = finite("decay", decay, least=0)
+    kept = moments.storage_dtype("accumulator_dtype", accumulator_dtype, decay)
+    return Trace(decay, bool(nesterov), kept)
 
 
 @factory
@@ -68,5 +69,6 @@ def ema(decay: float, debias: bool = True, accumulator_dtype: Any = None) -> Tra
     >>> smooth.update(rv.asarray(8.0), smooth.init(rv.asarray(0.0)))[0].item()
     4.0
     """
-    kept = moments.storage_dtype("accumulator_dtype", accumulator_dtype)
-    return Ema(fraction("decay", decay), bool(debias), kept)
+    decay = fraction("decay", decay)
+    kept = moments.storage_dtype("accumulator_dtype", accumulator_dtype, decay)
+    return Ema(decay, bool(debias), kept)

@@ -146,7 +146,7 @@ def scale_by_adam(
     >>> [round(x, 3) for x in updates.tolist()]
     [1.0, -1.0]
     """
-    kept = moments.storage_dtype("mu_dtype", mu_dtype)
+    kept = moments.storage_dtype("mu_dtype", mu_dtype, fraction("b1", b1))
     return ScaleByAdam(*_checked(b1, b2, eps, eps_root), bool(nesterov), kept)
 
 

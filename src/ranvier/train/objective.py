@@ -3,12 +3,12 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ranvier import nn
+from ranvier import nn, ops
 from ranvier.core import devices
 from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
@@ -16,9 +16,10 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import Model, activations, losses
 from ranvier.nn.execution import Pass
+from ranvier.nn.sample_weights import rows_present, usable_features
 from ranvier.nn.scope import Logits
 from ranvier.nn.structure import Pack
-from ranvier.train.tally import Means
+from ranvier.train.tally import LogProbabilities, Means
 from ranvier.train.task import figure_name
 
 
@@ -33,10 +34,11 @@ class Term(NamedTuple):
 class Score(NamedTuple):
     """How a model did on a batch."""
 
-    loss: Tensor
-    #: How much the batch counts, against others, when gradients are accumulated.
-    weight: Tensor
+    #: The value of each term, and how much it counts against that of other batches.
+    terms: Means
     figures: dict[str, Means]
+    #: The outputs, as metrics are to get them.
+    y_pred: Tree
 
 
 def output_names(model: Model) -> tuple[str, ...]:
@@ -117,9 +119,18 @@ def check_sample_weights(sample_weight: Tree) -> None:
         )
 
 
+def present_inputs(model: Model, x: Tree, sample_weight: Tree) -> Tree:
+    """The inputs, with nothing in a row of weight 0 that could reach a gradient as `0 * NaN`."""
+    if isinstance(sample_weight, dict):
+        present = rows_present([sample_weight.get(name) for name in output_names(model)])
+    else:
+        present = rows_present([sample_weight])
+    return x if present is None else usable_features(x, present)
+
+
 def score(terms: tuple[Term, ...], result: Pass, y_true: Tree, sample_weight: Tree) -> Score:
     """The loss of a forward pass, and its figures: "loss", and one for each of several outputs."""
-    values, weights, by_output = [], [], {}
+    values, weights, by_output, measured = [], [], {}, result.output
     for output, loss, factor in terms:
         target, y_pred, logits, weighting = y_true, result.output, result.logits, sample_weight
         if output is not None:
@@ -130,19 +141,35 @@ def score(terms: tuple[Term, ...], result: Pass, y_true: Tree, sample_weight: Tr
                     raise unknown_name("output among the sample weights", name, result.output)
                 weighting = sample_weight.get(output)
         if isinstance(logits, Logits):
-            exact = losses.logits_form(loss, activations.get(logits.activation))
-            loss, y_pred = (loss, y_pred) if exact is None else (exact, logits.values)
+            if logits.activation == "log_softmax" and losses.takes_probabilities(loss):
+                logs = LogProbabilities(y_pred)
+                measured = logs if output is None else {**measured, output: logs}
+                y_pred = ops.exp(y_pred)
+            loss, y_pred = _through_head(loss, y_pred, logits)
         value, weight = losses.mean_and_weight(loss, target, y_pred, weighting)
         if output is not None:
             by_output[figure_name("loss", output)] = Means((value,), (weight,))
         values.append(value if factor == 1 else value * factor)
         weights.append(weight)
-    figures = {"loss": Means(tuple(values), tuple(weights)), **by_output}
-    return Score(_total(values), _total(weights), figures)
+    means = Means(tuple(values), tuple(weights))
+    return Score(means, {"loss": means, **by_output} if terms else {}, measured)
 
 
-def _total(tensors: list[Tensor]) -> Tensor:
-    return functools.reduce(operator.add, tensors)
+def _through_head(loss: Any, y_pred: Tensor, logits: Logits) -> tuple[Any, Tensor]:
+    """A loss and its predictions, in the form that is exact for the head that made them."""
+    if logits.activation != "sigmoid" and logits.values.shape[-1:] == (1,):
+        raise ShapeError(
+            f"The model ends in a {logits.activation} of one output, which is the same for every "
+            "input. Use sigmoid for a yes or no, or give the layer an output for each class."
+        )
+    exact = losses.logits_form(loss, activations.get(logits.activation))
+    return (loss, y_pred) if exact is None else (exact, logits.values)
+
+
+def total(tensors: Iterable[Any]) -> Tensor:
+    """The sum of the terms' values, or of their weights."""
+    summed: Tensor = functools.reduce(operator.add, tensors)
+    return summed
 
 
 def _entry(values: Any, output: str, what: str) -> Any:

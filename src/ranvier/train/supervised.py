@@ -3,10 +3,10 @@
 import functools
 import math
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from ranvier import nn, optim, transforms
+from ranvier import nn, ops, optim, transforms
 from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.core.tensor import Tensor
@@ -15,15 +15,17 @@ from ranvier.nn import Model, Weights
 from ranvier.nn.description import describe
 from ranvier.nn.execution import forward
 from ranvier.train import carry as carries
-from ranvier.train import loss_scaling
+from ranvier.train import loss_scaling, remainders
 from ranvier.train.errors import NonFiniteError
 from ranvier.train.objective import (
     check_heads,
     check_sample_weights,
     output_names,
+    present_inputs,
     score,
     split_batch,
     terms_of,
+    total,
 )
 from ranvier.train.tally import Watch
 from ranvier.train.task import Outputs, Stall, Task, figure_name
@@ -72,9 +74,10 @@ class Evaluation(Task):
 
     def evaluate(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         x, y, sample_weight = split_batch(batch)
+        x = present_inputs(self._model, x, sample_weight)
         result = forward(self._model.plan, carry["weights"], x)
-        figures = score(self._terms, result, y, sample_weight).figures if self._terms else {}
-        return carry, _outputs(figures, y, result.output, sample_weight)
+        _, figures, y_pred = score(self._terms, result, y, sample_weight)
+        return carry, _outputs(figures, y, y_pred, sample_weight)
 
     @functools.cached_property
     def cache_key(self) -> Hashable | None:
@@ -114,7 +117,10 @@ class Evaluation(Task):
 
 
 class Training(Evaluation):
-    """Training a model. The carry has "weights", "optimizer" and, in float16, "loss_scale"."""
+    """Training a model. The carry has "weights" and "optimizer".
+
+    It also has "loss_scale" in float16, and "remainders" for half-precision weights.
+    """
 
     learns = True
 
@@ -138,7 +144,10 @@ class Training(Evaluation):
             )
         leaves, structure = carries.flatten(weights, "The weights")
         weights = structure.unflatten(leaves)
-        carry = {"weights": weights, "optimizer": self._optimizer.init(weights.trainable)}
+        optimizer = self._for_terms(self._optimizer.init(weights.trainable))
+        carry = {"weights": weights, "optimizer": optimizer}
+        if dtypes.is_half(weights.dtype):
+            carry["remainders"] = remainders.initial(weights.trainable)
         if dtypes.float16 in (self._model.compute_dtype, weights.dtype):
             carry["loss_scale"] = loss_scaling.initial()
         return carry
@@ -151,7 +160,7 @@ class Training(Evaluation):
             )
         fresh = self.start(batch, _checked(carry["weights"]))
         adopted = fresh | {name: carry[name] for name in fresh.keys() & carry.keys()}
-        adopted["optimizer"] = self._retuned(carry["optimizer"])
+        adopted["optimizer"] = self._for_terms(self._retuned(carry["optimizer"]))
         complaint = (
             "The state does not fit this trainer's optimizer. To start a fresh optimizer on its "
             "weights, use run(batches, state.weights)."
@@ -162,21 +171,32 @@ class Training(Evaluation):
     def step(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         x, y, sample_weight = split_batch(batch)
         weights, scale = carry["weights"], carry.get("loss_scale")
-        params = weights.trainable
+        params, x = weights.trainable, present_inputs(self._model, x, sample_weight)
+        by_term = self._gathers_by_term(carry["optimizer"])
 
-        def objective(params: Tree) -> tuple[Tensor, Any]:
+        def objective(params: Tree) -> tuple[Tree, Any]:
             result = forward(self._model.plan, weights.merge(params=params), x, key)
-            loss, weight, figures = score(self._terms, result, y, sample_weight)
-            extras = weight, figures, result.output, result.weights.buffers
-            return loss if scale is None else loss * scale["scale"], extras
+            scored = score(self._terms, result, y, sample_weight)
+            loss = list(scored.terms.values) if by_term else total(scored.terms.values)
+            if scale is not None:
+                loss = tree.map(lambda term: term * scale["scale"], loss)
+            return loss, (scored, result.weights.buffers)
 
-        gradients, extras = transforms.grad(objective, has_aux=True)(params)
-        weight, figures, y_pred, buffers = extras
+        differentiate = _gradient_of_each if by_term else _gradient
+        gradients, ((terms, figures, y_pred), buffers) = differentiate(objective, params)
         if scale is not None:
             gradients, finite = loss_scaling.unscaled(gradients, scale)
+        # A MultiSteps inside another transform must learn of weights that it cannot honour.
+        is_unequal = isinstance(sample_weight, dict) and len(self._terms) > 1
+        apart = by_term or (is_unequal and not isinstance(self._optimizer, optim.MultiSteps))
+        weight = ops.stack(terms.weights) if apart else total(terms.weights)
         updates, optimizer = self._optimizer.advance(gradients, carry["optimizer"], params, weight)
-        trained = weights.merge(params=optim.apply_updates(params, updates), buffers=buffers)
-        new = {**carry, "weights": trained, "optimizer": optimizer}
+        new = {**carry, "optimizer": optimizer}
+        if "remainders" in carry:
+            params, new["remainders"] = remainders.updated(params, carry["remainders"], updates)
+        else:
+            params = optim.apply_updates(params, updates)
+        new["weights"] = weights.merge(params=params, buffers=buffers)
         if scale is not None:
             new = loss_scaling.kept_if(finite, new, carry)
             new["loss_scale"] = loss_scaling.adjusted(scale, finite)
@@ -203,6 +223,17 @@ class Training(Evaluation):
             settings["choice of frozen parameters"] = _checked(weights).frozen
         return settings
 
+    def _for_terms(self, state: Tree) -> Tree:
+        """An optimizer's state, fit for a loss with this many terms."""
+        if len(self._terms) > 1 and isinstance(self._optimizer, optim.MultiSteps):
+            return self._optimizer.split_by_term(state, len(self._terms))
+        return state
+
+    def _gathers_by_term(self, state: Tree) -> bool:
+        if len(self._terms) > 1 and isinstance(self._optimizer, optim.MultiSteps):
+            return self._optimizer.gathers_by_term(state)
+        return False
+
     def _retuned(self, state: Tree) -> Tree:
         """An optimizer's state with this one's rates and limits."""
         retuned = self._optimizer.retune(state)
@@ -215,6 +246,17 @@ class Training(Evaluation):
 
     def _traced_parts(self) -> object:
         return self._terms, self._optimizer.structure()
+
+
+def _gradient(objective: Callable[[Tree], Any], params: Tree) -> Any:
+    return transforms.grad(objective, has_aux=True)(params)
+
+
+def _gradient_of_each(objective: Callable[[Tree], Any], params: Tree) -> Any:
+    """As `_gradient`, for a list of losses: one forward pass, and a backward pass for each."""
+    losses, pullback, extras = transforms.vjp(objective, params, has_aux=True)
+    seeds = ([ops.full_like(loss, loss is chosen) for loss in losses] for chosen in losses)
+    return [pullback(seed)[0] for seed in seeds], extras
 
 
 def _outputs(figures: Outputs, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Outputs:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -12,9 +11,10 @@ from ranvier import ops
 from ranvier.core import dtypes, tracing, tree
 from ranvier.core.conversion import to_tensor
 from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.nn import losses
+from ranvier.nn import activations, losses
 from ranvier.train import carry as carries
 
 if TYPE_CHECKING:
@@ -62,6 +62,12 @@ class Means(NamedTuple):
     weights: tuple[Tensor | int, ...]
 
 
+class LogProbabilities(NamedTuple):
+    """A `y_pred` from a `log_softmax` head, whose loss reads it as the probabilities."""
+
+    values: Tensor
+
+
 class Watch(NamedTuple):
     """A metric attached to a loop."""
 
@@ -90,10 +96,10 @@ class Tally:
                 raise ArgumentError(
                     f"Two figures are called {watch.name!r}. Give the metric another name."
                 )
-            y_true, y_pred, _ = _operands(watch, outputs)
+            metric, y_true, y_pred, _ = _operands(watch, outputs)
             types = tree.map(lambda tensor: tensor.spec, (y_true, y_pred))
             with tracing.suspended():
-                start = watch.metric.init_for(*types)
+                start = metric.init_for(*types)
                 sums[watch.name], structure = carries.flatten(start, f"The state of {watch.name}")
             self._structures.append(structure)
         self._mean_names = list(means)
@@ -114,9 +120,9 @@ class Tally:
                 weight = to_tensor(weight, dtypes.float64)
                 added += [total + to_tensor(value, dtypes.float64) * weight, count + weight]
         for watch, structure in zip(self._watches, self._structures, strict=True):
-            y_true, y_pred, weighting = _operands(watch, outputs)
+            metric, *batch = _operands(watch, outputs)
             before = sums[watch.name]
-            after = watch.metric.update(structure.unflatten(before), y_true, y_pred, **weighting)
+            after = metric.after_batch(structure.unflatten(before), *batch)
             flat = carries.flatten_like(after, structure, before)
             complaint = f"The metric {watch.name!r} must keep the shapes and dtypes of its state."
             carries.check_fit(flat, (before, structure), complaint)
@@ -154,8 +160,8 @@ def _pairs(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
     return list(zip(tensors[::2], tensors[1::2], strict=True))
 
 
-def _operands(watch: Watch, outputs: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-    """The targets, the predictions and the keyword arguments for one metric."""
+def _operands(watch: Watch, outputs: Mapping[str, Any]) -> tuple[Metric, Any, Any, Any]:
+    """The form of a metric that suits the predictions, then the targets, those and the weights."""
     y_true, y_pred, weight = (outputs.get(name) for name in _METRIC_INPUTS)
     if y_true is None or y_pred is None:
         raise ArgumentError(
@@ -170,8 +176,12 @@ def _operands(watch: Watch, outputs: Mapping[str, Any]) -> tuple[Any, Any, dict[
             )
         y_true, y_pred = y_true[watch.output], y_pred[watch.output]
         weight = weight.get(watch.output) if isinstance(weight, dict) else weight
-    if watch.metric.wants_probabilities:
-        y_pred = losses.to_probabilities(watch.loss, y_pred)
-    # A user's metric that takes no weights counts every example alike.
-    takes_weights = "sample_weight" in inspect.signature(watch.metric.update).parameters
-    return y_true, y_pred, {"sample_weight": weight} if takes_weights and weight is not None else {}
+    metric, head = watch.metric, losses.logits_head(watch.loss)
+    if isinstance(y_pred, LogProbabilities):
+        y_pred, head = y_pred.values, activations.softmax
+    if head is not None:
+        if (exact := metric.on_logits(head)) is not None:
+            metric = exact
+        elif metric.wants_probabilities:
+            y_pred = head(to_full_precision(y_pred))
+    return metric, y_true, y_pred, weight

@@ -112,6 +112,8 @@ def test_no_nan_at_ordinary_edges(name):
     true = np.float32([[0, 0], [1, 0], [0, 1], [1, 0], [1, 0]])
     true = true[:, 0] if name == "margin_ranking" else true
     pred = np.float32([[0, 0], [1, 0], [1, 0], [0, 0], [1e-30, 1e15]])
+    if losses.takes_probabilities(name):
+        pred = np.float32([[0, 0], [1, 0], [1, 0], [0, 1], [1e-30, 1]])
     value, slope = rv.value_and_grad(loss, argnums=1)(true, pred)
     assert np.isfinite(value)
     assert np.isfinite(slope).all()
@@ -189,7 +191,7 @@ def test_logits_are_told_from_probabilities():
     assert losses.logits_form("huber", None) is None
     assert losses.takes_logits(partial(smoothed, from_logits=True))
     assert not losses.takes_logits(smoothed)
-    probabilities = losses.to_probabilities(BINARY_LOGITS, [0.2, 0.4, -1, 3])
+    probabilities = losses.logits_head(BINARY_LOGITS)([0.2, 0.4, -1, 3])
     assert metrics.accuracy([1, 1, 0, 1], probabilities).item() == 1
 
 

@@ -141,7 +141,7 @@ def test_areas_stay_close_beyond_the_exact_limit(squash):
     ]:
         wanted = theirs(bits, scores)
         assert in_batches(metrics.get(name), 30_000, bits, scores) == pytest.approx(
-            wanted, abs=1e-3
+            wanted, abs=1e-4
         )
         roomy = metrics.get(partial(getattr(metrics, name), exact_up_to=bits.size))
         assert in_batches(roomy, 30_000, bits, scores) == pytest.approx(wanted, rel=1e-12)
@@ -162,7 +162,7 @@ def test_undefined_figures():
     assert np.isnan(metrics.auc([1, 1], [0.1, 0.2]))
     assert np.isnan(metrics.auc([0, 1], [np.nan, 0.2]))
     assert np.isnan(in_batches(metrics.get("auc"), 1, np.array([0, 1]), np.float32([np.nan, 0.2])))
-    assert metrics.top_k_categorical_accuracy([0], [[np.nan, 0.1]]).item() == 0
+    assert np.isnan(metrics.top_k_categorical_accuracy([0], [[np.nan, 0.1]]))
     flat = np.full(7, 0.1)
     assert (metrics.r2(flat, flat).item(), in_batches(metrics.get("r2"), 3, flat, flat + 1)) == (
         1,

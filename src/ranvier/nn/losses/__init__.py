@@ -24,11 +24,12 @@ from ranvier.nn.losses.regression import (
 # The names that are repeated with `as` serve the training loop, and are not public.
 from ranvier.nn.losses.selection import get
 from ranvier.nn.losses.selection import logits_form as logits_form
+from ranvier.nn.losses.selection import logits_head as logits_head
 from ranvier.nn.losses.selection import mean_and_weight as mean_and_weight
 from ranvier.nn.losses.selection import missing_head as missing_head
 from ranvier.nn.losses.selection import name_of as name_of
 from ranvier.nn.losses.selection import takes_logits as takes_logits
-from ranvier.nn.losses.selection import to_probabilities as to_probabilities
+from ranvier.nn.losses.selection import takes_probabilities as takes_probabilities
 
 __all__ = [
     "binary_cross_entropy",

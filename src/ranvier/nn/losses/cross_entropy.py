@@ -10,9 +10,11 @@ from ranvier.core.errors import ArgumentError, ShapeError, index_out_of_range
 from ranvier.core.tensor import Tensor
 from ranvier.nn.activations import log_softmax
 from ranvier.nn.losses.reduction import EPSILON, Reduction, reduce_examples, reduce_outputs
-from ranvier.nn.targets import binary_paired, class_distribution, class_scores, ratio
+from ranvier.nn.targets import binary_paired, class_distribution, class_scores, probabilities, ratio
 
 ClassWeight = Mapping[int, float] | Sequence[float] | Tensor | None
+
+_REMEDY = "End the model in {}, with no layer after it, or for logits pass from_logits=True."
 
 
 def binary_cross_entropy(
@@ -41,6 +43,7 @@ def binary_cross_entropy(
         slope = ops.where(positive, 1 - true, -true)
         terms = pred * slope + ops.log1p(ops.exp(ops.where(positive, -pred, pred)))
     else:
+        pred = probabilities(pred, sample_weight, "binary_cross_entropy", _REMEDY.format("sigmoid"))
         held = ops.clip(pred, EPSILON, 1 - EPSILON)
         terms = -(true * ops.log(held) + (1 - true) * ops.log1p(-held))
     weights = None
@@ -70,15 +73,17 @@ def categorical_cross_entropy(
     >>> round(nn.losses.categorical_cross_entropy([0, 2], probabilities).item(), 4)
     0.2899
     """
-    pred = class_scores(y_pred)
+    pred = class_scores(y_pred, sample_weight)
     classes = pred.shape[-1]
-    labels = class_distribution(y_true, pred)
+    labels = class_distribution(y_true, pred, sample_weight)
     true = _smoothed(labels, label_smoothing, classes)
     if from_logits:
         logs = log_softmax(pred)
         # A class that is masked with -inf and is not the label costs nothing, rather than NaN.
         logs = ops.where((logs == -math.inf) & (true == 0), 0, logs)
     else:
+        remedy = _REMEDY.format("softmax")
+        pred = probabilities(pred, sample_weight, "categorical_cross_entropy", remedy, labels)
         scaled = ratio(pred, ops.sum(pred, axis=-1, keepdims=True))
         logs = ops.log(ops.clip(scaled, EPSILON, 1 - EPSILON))
     weights = None
@@ -97,8 +102,11 @@ def kl_divergence(
     >>> nn.losses.kl_divergence([[0.5, 0.5]], [[0.5, 0.5]]).item()
     0.0
     """
-    pred = class_scores(y_pred)
-    true = ops.clip(class_distribution(y_true, pred), EPSILON, 1.0)
+    pred = class_scores(y_pred, sample_weight)
+    labels = class_distribution(y_true, pred, sample_weight)
+    remedy = "End the model in softmax, with no layer after it."
+    pred = probabilities(pred, sample_weight, "kl_divergence", remedy, labels)
+    true = ops.clip(labels, EPSILON, 1.0)
     terms = true * ops.log(true / ops.clip(pred, EPSILON, 1.0))
     return reduce_examples(ops.sum(terms, axis=-1), reduction, sample_weight)
 

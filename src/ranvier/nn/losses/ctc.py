@@ -11,6 +11,7 @@ from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn.activations import log_softmax
 from ranvier.nn.losses.reduction import Reduction, reduce_examples
+from ranvier.nn.sample_weights import finite_where_absent
 from ranvier.nn.targets import checked_labels
 
 # Stands for log(0). It is finite so that no gradient meets inf - inf, and so far below any real
@@ -53,7 +54,8 @@ def connectionist_temporal_classification(
         used = ended == 0
     else:
         used = _within("label length", label_lengths, batch, labels.shape[1])
-    labels = checked_labels(ops.where(used, labels, blank), classes)
+    labels = checked_labels(ops.where(used, labels, blank), classes, sample_weight)
+    logits = finite_where_absent(logits, sample_weight)
     running = ops.ones((batch, frames), dtype=dtypes.bool_)
     if input_lengths is not None:
         running = _within("input length", input_lengths, batch, frames)

@@ -48,8 +48,8 @@ def categorical_hinge(
     >>> nn.losses.categorical_hinge([0], [[1.0, 0.5, 0.25]]).item()
     0.5
     """
-    pred = class_scores(y_pred)
-    true = class_distribution(y_true, pred)
+    pred = class_scores(y_pred, sample_weight)
+    true = class_distribution(y_true, pred, sample_weight)
     right = ops.sum(true * pred, axis=-1)
     wrong = ops.max((1 - true) * pred, axis=-1)
     return reduce_examples(relu(1 + wrong - right), reduction, sample_weight)

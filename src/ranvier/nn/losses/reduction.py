@@ -7,7 +7,8 @@ from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.errors import unknown_name
 from ranvier.core.tensor import Tensor
-from ranvier.nn.targets import ratio, spread_weights
+from ranvier.nn.sample_weights import spread_weights
+from ranvier.nn.targets import ratio
 
 Reduction = Literal["mean", "sum", "none", "weight"]
 

@@ -1,19 +1,20 @@
 """What a training loop asks of a loss, be it a name, a function or a `functools.partial`."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from ranvier import ops, transforms
 from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
+from ranvier.core.primitives import provided
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations
 from ranvier.nn.losses import cross_entropy, ctc, margin, regression
 from ranvier.nn.losses.reduction import reduce_examples
-from ranvier.nn.targets import ratio
+from ranvier.nn.sample_weights import examples_shape, one_by_one
+from ranvier.nn.targets import Operands, for_users, ratio, takes_weights
 
 Loss = Callable[..., Any]
 
@@ -49,6 +50,11 @@ def get(loss: str | Loss) -> Loss:
     True
     """
     if isinstance(loss, str):
+        if loss.lower().replace("_", "").removesuffix("loss") in ("crossentropy", "ce"):
+            raise ArgumentError(
+                f"Unknown loss {loss!r}. Use 'categorical_cross_entropy' for one class of several "
+                "(softmax), or 'binary_cross_entropy' for yes-or-no outputs (sigmoid)."
+            )
         if loss not in BY_NAME:
             raise unknown_name("loss", loss, BY_NAME)
         return BY_NAME[loss]
@@ -88,12 +94,19 @@ def takes_logits(loss: str | Loss) -> bool:
     return built_in_name(loss) in _HEADS and bool(unwrap(get(loss))[1].get("from_logits"))
 
 
+def takes_probabilities(loss: str | Loss) -> bool:
+    """Whether `loss` is a built-in one whose predictions are probabilities."""
+    return built_in_name(loss) in (*_HEADS, "kl_divergence") and not takes_logits(loss)
+
+
 def logits_form(loss: str | Loss, head: Callable[..., Any] | None) -> Loss | None:
     """`loss` as a function of the input of the activation `head`, or None if it has no such form.
 
     That form stays exact where the activation saturates.
     """
     name = built_in_name(loss)
+    if name == "categorical_cross_entropy" and head is activations.log_softmax:
+        return functools.partial(get(loss), from_logits=True)  # Log-probabilities are logits too.
     if name not in _HEADS or head is not _HEADS[name]:
         return None
     if takes_logits(loss):
@@ -110,11 +123,9 @@ def missing_head(loss: str | Loss) -> str | None:
     return name_of(_HEADS[name]) if name in _HEADS and not takes_logits(loss) else None
 
 
-def to_probabilities(loss: str | Loss | None, y_pred: Any) -> Any:
-    """`y_pred` after sigmoid or softmax if `loss` takes logits, and otherwise as it is."""
-    if loss is None or not takes_logits(loss):
-        return y_pred
-    return _HEADS[name_of(loss)](to_full_precision(y_pred))
+def logits_head(loss: str | Loss | None) -> activations.Activation | None:
+    """The sigmoid or softmax that `loss` applies itself, if it takes logits."""
+    return _HEADS[name_of(loss)] if loss is not None and takes_logits(loss) else None
 
 
 def mean_and_weight(
@@ -125,40 +136,37 @@ def mean_and_weight(
     A user's function may return the batch's mean, or a value for each example.
     """
     function = get(loss)
+    if not built_in_name(loss):
+        return _users_mean_and_weight(function, y_true, y_pred, sample_weight)
     weighting = {} if sample_weight is None else {"sample_weight": sample_weight}
-    if built_in_name(loss):
-        value = function(y_true, y_pred, **weighting)
-        weight = function(y_true, y_pred, reduction="weight", **weighting)
-        if value.ndim:
-            value = ratio(ops.sum(value), ops.astype(weight, value.dtype))
-        return value, weight
+    value = function(y_true, y_pred, **weighting)
+    weight = function(y_true, y_pred, reduction="weight", **weighting)
+    if value.ndim:
+        value = ratio(ops.sum(value), ops.astype(weight, value.dtype))
+    return value, weight
 
-    rows = ops.asarray(tree.leaves(y_pred)[0]).shape[:1]
-    if weighting and _takes_sample_weight(function):
-        value = _checked(loss, function(y_true, y_pred, **weighting), rows)
-        weight = ops.sum(ops.asarray(sample_weight, dtype=dtypes.float64))
+
+def _users_mean_and_weight(
+    function: Loss, y_true: Any, y_pred: Any, sample_weight: Any
+) -> tuple[Tensor, Tensor]:
+    operands = for_users(function, y_true, y_pred, sample_weight)
+    true, pred, weights = operands
+    rows = tree.leaves(pred)[0].shape[:1]
+    if weights is not None and takes_weights(function):
+        value = _checked(function, operands.passed_to(function), rows)
         if value.ndim:
             raise ShapeError(
-                f"{name_of(loss)} takes sample_weight, so it must return the weighted mean, "
+                f"{name_of(function)} takes sample_weight, so it must return the weighted mean, "
                 f"but it returned shape {value.shape}."
             )
-        return value, weight
-    values = _checked(loss, function(y_true, y_pred), rows)
-    if not values.ndim:
-        values = _row_by_row(function, y_true, y_pred) if weighting else values
+        weight = ops.sum(ops.astype(weights, dtypes.float64))
+        return ops.where(weight == 0, 0, value), weight
+    values = _checked(function, function(true, pred), rows)
+    if not values.ndim and weights is not None:
+        values = _example_by_example(function, operands, values)
     if not values.ndim:
         return values, ops.full((), rows[0] if rows else 1, dtype=dtypes.float64)
-    return (
-        reduce_examples(values, "mean", sample_weight),
-        reduce_examples(values, "weight", sample_weight),
-    )
-
-
-def _takes_sample_weight(function: Loss) -> bool:
-    try:
-        return "sample_weight" in inspect.signature(function).parameters
-    except ValueError:  # Some extension types have no signature.
-        return False
+    return reduce_examples(values, "mean", weights), reduce_examples(values, "weight", weights)
 
 
 def _checked(loss: str | Loss, result: Any, rows: tuple[int, ...]) -> Tensor:
@@ -173,7 +181,19 @@ def _checked(loss: str | Loss, result: Any, rows: tuple[int, ...]) -> Tensor:
     return values
 
 
-def _row_by_row(function: Loss, y_true: Any, y_pred: Any) -> Tensor:
-    """The loss of each example, from a function that only gives a batch's mean."""
-    batches_of_one = tree.map(lambda x: ops.asarray(x)[:, None], (y_true, y_pred))
-    return to_full_precision(transforms.vmap(function)(*batches_of_one))
+def _example_by_example(function: Loss, operands: Operands, mean: Tensor) -> Tensor:
+    """The loss of each example, from a function that only gives the batch's `mean`."""
+    true, pred, weights = operands
+    assert weights is not None
+    examples = examples_shape(weights)
+    if not examples:
+        return mean
+    values = to_full_precision(transforms.vmap(function)(*one_by_one((true, pred), examples)))
+    # A root or a ratio of sums is another function when it is taken of one example at a time.
+    slack = 1e-3 * ops.mean(ops.abs(values)) + 1e-6
+    is_mean = ~ops.isfinite(mean) | (ops.abs(ops.mean(values) - mean) <= slack)
+    message = (
+        f"{name_of(function)} is not a mean over examples, so sample weights cannot be applied to "
+        "it. Return a value for each example, or give it a sample_weight argument and weigh them."
+    )
+    return ops.reshape(provided(is_mean, values, message), examples)

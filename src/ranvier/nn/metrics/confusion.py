@@ -10,9 +10,9 @@ from ranvier.core.errors import ArgumentError, unknown_name
 from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.nn.metrics.correctness import is_binary
-from ranvier.nn.metrics.metric import Metric, as_rows, by_column, zero_sums
-from ranvier.nn.targets import binary_paired, class_indices, class_scores, one_hot, ratio
+from ranvier.nn.metrics.correctness import is_binary, label_of, yes_or_no
+from ranvier.nn.metrics.metric import BuiltIn, as_rows, by_column, spoiler, zero_sums
+from ranvier.nn.targets import class_indices, class_scores, one_hot, probabilities, ratio
 
 _AVERAGES = ("auto", "binary", "macro", "micro", "weighted")
 
@@ -38,16 +38,17 @@ _RATES: dict[str, Callable[[_Counts], Tensor]] = {
 NAMES = (*_RATES, *_Counts._fields)
 
 
-class Confusion(Metric, Frozen):
+class Confusion(BuiltIn, Frozen):
     wants_probabilities = True
 
     name: str
-    threshold: float = 0.5
+    threshold: float | None = None
     average: str = "auto"
     multilabel: bool = False
 
     def __post_init__(self) -> None:
-        finite("threshold", self.threshold)
+        if self.threshold is not None:
+            finite("threshold", self.threshold)
         if self.average not in _AVERAGES:
             raise unknown_name("average", self.average, _AVERAGES)
         object.__setattr__(self, "mode", "min" if self.name.startswith("false") else "max")
@@ -56,12 +57,13 @@ class Confusion(Metric, Frozen):
         return zero_sums(*_Counts._fields)
 
     def update(self, state: Tree, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tree:
-        actual, predicted = self._decisions(y_true, y_pred)
+        actual, predicted = self._decisions(y_true, y_pred, sample_weight)
         yes, weights = by_column(actual, sample_weight)
         said = as_rows(predicted)
         cases = _Counts(yes & said, ~yes & ~said, ~yes & said, yes & ~said)
+        spoiled = spoiler(sample_weight, y_true, y_pred)
         return {
-            name: state[name] + ops.sum(ops.where(case, weights, 0), axis=0)
+            name: state[name] + ops.sum(ops.where(case, weights, 0), axis=0) + spoiled
             for name, case in cases._asdict().items()
         }
 
@@ -79,19 +81,19 @@ class Confusion(Metric, Frozen):
             weights = ops.astype(seen | (self.multilabel or weights.size == 1), dtypes.float64)
         return ratio(ops.sum(rate(counts) * weights), ops.sum(weights))
 
-    def _decisions(self, y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
+    def _decisions(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
         """What is so and what is predicted, with a column for each class that counts."""
         if is_binary(y_pred, self.multilabel):
-            true, pred = binary_paired(y_true, y_pred)
-            actual, predicted = true > 0.5, pred > self.threshold
-            has_two_classes = pred.shape[-1] == 1
+            actual, predicted = yes_or_no(self.name, y_true, y_pred, sample_weight, self.threshold)
+            has_two_classes = predicted.shape[-1] == 1
         else:
-            scores = class_scores(y_pred)
-            labels, classes = class_indices(y_true, scores), scores.shape[-1]
+            scores = class_scores(y_pred, sample_weight)
+            labels = class_indices(y_true, scores, sample_weight, label_of(self.name))
+            classes = scores.shape[-1]
             has_two_classes = classes == 2
             if has_two_classes:
                 actual = (labels == 1)[..., None]
-                predicted = _second_wins(scores, self.threshold)[..., None]
+                predicted = self._second_wins(scores, sample_weight)[..., None]
             else:
                 actual = one_hot(labels, classes, dtypes.bool_)
                 predicted = one_hot(ops.argmax(scores, axis=-1), classes, dtypes.bool_)
@@ -104,10 +106,12 @@ class Confusion(Metric, Frozen):
             actual, predicted = (ops.concat([~x, x], axis=-1) for x in (actual, predicted))
         return actual, predicted
 
-
-def _second_wins(scores: Tensor, threshold: float) -> Tensor:
-    # For probabilities this is `second > threshold`. At 0.5 it is argmax, for raw scores too.
-    return scores[..., 1] * (1 - threshold) > scores[..., 0] * threshold
+    def _second_wins(self, scores: Tensor, sample_weight: Any) -> Tensor:
+        if self.threshold is None or self.threshold == 0.5:  # This holds for raw scores too.
+            return scores[..., 1] > scores[..., 0]
+        taker = f"With a threshold for two classes, the metric {self.name}"
+        scores = probabilities(scores, sample_weight, taker, "End the model in softmax.")
+        return scores[..., 1] * (1 - self.threshold) > scores[..., 0] * self.threshold
 
 
 def _rate_function(name: str, summary: str, example: str) -> Callable[..., Tensor]:
@@ -115,7 +119,7 @@ def _rate_function(name: str, summary: str, example: str) -> Callable[..., Tenso
         y_true: Any,
         y_pred: Any,
         *,
-        threshold: float = 0.5,
+        threshold: float | None = None,
         average: str = "auto",
         multilabel: bool = False,
         sample_weight: Any = None,
@@ -134,7 +138,7 @@ def _count_function(name: str, summary: str, example: str) -> Callable[..., Tens
         y_true: Any,
         y_pred: Any,
         *,
-        threshold: float = 0.5,
+        threshold: float | None = None,
         multilabel: bool = False,
         sample_weight: Any = None,
     ) -> Tensor:

@@ -9,8 +9,8 @@ from ranvier.core.errors import ArgumentError
 from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
 from ranvier.nn.checks import is_integer
-from ranvier.nn.metrics.metric import WeightedMean, weighted_sums
-from ranvier.nn.targets import binary_paired, class_indices, class_scores, one_hot
+from ranvier.nn.metrics.metric import WeightedMean, spoiler, weighted_sums
+from ranvier.nn.targets import binary_paired, class_indices, class_scores, one_hot, probabilities
 
 
 def is_binary(y_pred: Any, multilabel: bool) -> bool:
@@ -19,25 +19,44 @@ def is_binary(y_pred: Any, multilabel: bool) -> bool:
     return multilabel or len(shape) < 2 or shape[-1] == 1
 
 
+def label_of(metric: str) -> str:
+    """What an error calls a label that is out of range, which is often a regression's target."""
+    return f"metric {metric} is for classes (for a regression, use r2 or a loss), and the label"
+
+
+def yes_or_no(
+    metric: str, y_true: Any, y_pred: Any, sample_weight: Any, threshold: float | None
+) -> tuple[Tensor, Tensor]:
+    """What is so and what is predicted. With no `threshold`, predictions must be probabilities."""
+    true, pred = binary_paired(y_true, y_pred, sample_weight, label_of(metric))
+    actual = true > 0.5
+    if threshold is not None:
+        return actual, pred > threshold
+    remedy = "Say where they part, with functools.partial: threshold=0 for logits."
+    return actual, probabilities(pred, sample_weight, f"The metric {metric}", remedy) > 0.5
+
+
 class Accuracy(WeightedMean, Frozen):
     name = "accuracy"
     mode = "max"
     wants_probabilities = True
 
-    threshold: float = 0.5
+    threshold: float | None = None
     multilabel: bool = False
 
     def __post_init__(self) -> None:
-        finite("threshold", self.threshold)
+        if self.threshold is not None:
+            finite("threshold", self.threshold)
 
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
         if is_binary(y_pred, self.multilabel):
-            true, pred = binary_paired(y_true, y_pred)
-            right = (pred > self.threshold) == (true > 0.5)
+            actual, predicted = yes_or_no(self.name, y_true, y_pred, sample_weight, self.threshold)
         else:
-            scores = class_scores(y_pred)
-            right = ops.argmax(scores, axis=-1) == class_indices(y_true, scores)
-        return weighted_sums(right, sample_weight)
+            scores = class_scores(y_pred, sample_weight)
+            actual = class_indices(y_true, scores, sample_weight, label_of(self.name))
+            predicted = ops.argmax(scores, axis=-1)
+        total, weight = weighted_sums(predicted == actual, sample_weight)
+        return total + spoiler(sample_weight, y_true, y_pred), weight
 
 
 class TopK(WeightedMean, Frozen):
@@ -51,28 +70,30 @@ class TopK(WeightedMean, Frozen):
             raise ArgumentError(f"k must be an integer of at least 1, but got {self.k!r}.")
 
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
-        scores = class_scores(y_pred)
-        labels, classes = class_indices(y_true, scores), scores.shape[-1]
+        scores = class_scores(y_pred, sample_weight)
+        labels = class_indices(y_true, scores, sample_weight, label_of(self.name))
+        classes = scores.shape[-1]
         is_label = one_hot(labels, classes, dtypes.bool_)
         own = ops.sum(ops.where(is_label, scores, 0), axis=-1, keepdims=True)
-        # Counting the classes that do not beat the label needs no sort, and a NaN is never right.
+        # Counting the classes that do not beat the label needs no sort.
         beaten = (scores < own) | ((scores == own) & (ops.arange(classes) <= labels[..., None]))
         right = ops.sum(ops.astype(beaten, dtypes.int64), axis=-1) > max(classes - self.k, 0)
-        return weighted_sums(right, sample_weight)
+        total, weight = weighted_sums(right, sample_weight)
+        return total + spoiler(sample_weight, y_true, y_pred), weight
 
 
 def accuracy(
     y_true: Any,
     y_pred: Any,
     *,
-    threshold: float = 0.5,
+    threshold: float | None = None,
     multilabel: bool = False,
     sample_weight: Any = None,
 ) -> Tensor:
     """The share of examples whose highest score is at the label, a class index or a one-hot row.
 
-    A single output is a yes where it is above `threshold`. With `multilabel` each output is one,
-    and each counts on its own.
+    A single output is a yes where it is above `threshold`, which for probabilities is 0.5 by
+    default. With `multilabel` each output is one, and each counts on its own.
 
     >>> nn.metrics.accuracy([0, 1], [[0.7, 0.2, 0.1], [0.1, 0.1, 0.8]]).item()
     0.5

@@ -1,19 +1,21 @@
 """The `Metric` protocol, and the mean of a function's values."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
-from ranvier import ops
+from ranvier import ops, transforms
 from ranvier.core import dtypes, tree
+from ranvier.core.errors import ShapeError
 from ranvier.core.frozen import Frozen
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import losses
 from ranvier.nn.layer import snake_case
-from ranvier.nn.targets import spread_weights
-from ranvier.transforms import eval_shape
+from ranvier.nn.sample_weights import cleared, examples_shape, one_by_one, spread_weights
+from ranvier.nn.targets import for_users, takes_weights
 
 Mode: TypeAlias = Literal["min", "max"] | None
 
@@ -23,6 +25,7 @@ class Metric(ABC):
 
     The state is a tree of tensors. A scalar from `init` may grow to any shape or wider dtype in the
     first `update`. `update` is compiled, and gets `sample_weight=` only if the batch has weights.
+    Without that argument, it is not shown the examples of weight 0 and counts the others alike.
 
     >>> class WorstError(nn.Metric):
     ...     mode = "min"
@@ -63,25 +66,87 @@ class Metric(ABC):
     def result(self, state: Tree) -> Tensor:
         """The scalar figure of all batches so far."""
 
+    def on_logits(self, head: Callable[..., Tensor]) -> "Metric | None":
+        """This metric for the input of the activation `head`, if that form is more exact.
+
+        :meta private:
+        """
+        return None
+
+    def after_batch(self, state: Tree, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tree:
+        """`update` as a loop calls it, with the arguments that a user's code needs.
+
+        :meta private:
+        """
+        update = functools.partial(self.update, state)
+        operands = for_users(update, y_true, y_pred, sample_weight)
+        true, pred, weights = operands
+        if weights is None or takes_weights(update):
+            return operands.passed_to(update)
+        return self._without_weights(_grown(state, update(true, pred)), true, pred, weights)
+
     def init_for(self, y_true: Any, y_pred: Any) -> Tree:
         """`init()`, in the shapes and dtypes that it has after updates with batches like this.
 
         :meta private:
         """
-
-        def grown(start: Any, spec: Spec) -> Tensor:
-            return ops.broadcast_to(ops.asarray(start, dtype=spec.dtype), spec.shape)
-
-        specs = eval_shape(lambda *batch: self.update(self.init(), *batch), y_true, y_pred)
-        return tree.map(grown, self.init(), specs)
+        first = transforms.eval_shape(
+            lambda *batch: self.after_batch(self.init(), *batch), y_true, y_pred
+        )
+        return _grown(self.init(), first)
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         """The figure of one batch."""
-        weighting = {} if sample_weight is None else {"sample_weight": sample_weight}
-        return self.result(self.update(self.init(), y_true, y_pred, **weighting))
+        return self.result(self.after_batch(self.init(), y_true, y_pred, sample_weight))
+
+    def _without_weights(self, state: Tree, true: Tree, pred: Tree, weights: Tensor) -> Tree:
+        """The state after a batch. One that has absent examples is shown an example at a time."""
+        present = ops.reshape(weights != 0, (-1,))
+        singles = one_by_one((true, pred), examples_shape(weights))
+
+        def one(state: Tree, example: Tree) -> tuple[Tree, None]:
+            is_present, operands = example
+            after = _grown(self.update(state, *operands), state)
+            return tree.map(functools.partial(ops.where, is_present), after, state), None
+
+        def shapes(*batch: Tree) -> Tree:
+            first = transforms.eval_shape(lambda *each: self.update(self.init(), *each), *batch)
+            return tree.map(lambda spec: spec.shape, first)
+
+        single = tree.map(lambda x: x.spec.with_shape(x.shape[1:]), singles)
+        if shapes(*single) != shapes(true, pred):
+            raise ShapeError(
+                f"The state of the metric {self.name!r} has an axis that the sample weights cover, "
+                "so those of weight 0 cannot be left out. Give its update a sample_weight argument."
+            )
+        return transforms.cond(
+            ops.all(present),
+            lambda state: _grown(self.update(state, true, pred), state),
+            lambda state: transforms.scan(one, state, (present, singles))[0],
+            state,
+        )
 
 
-class WeightedMean(Metric):
+def _grown(state: Tree, like: Tree) -> Tree:
+    """`state` in the shapes and dtypes of the tensors or specs in `like`."""
+
+    def grown(start: Any, model: Any) -> Tensor:
+        spec = model if isinstance(model, Spec) else ops.asarray(model).spec
+        return ops.broadcast_to(ops.asarray(start, dtype=spec.dtype), spec.shape)
+
+    return tree.map(grown, state, like)
+
+
+class BuiltIn(Metric):
+    """A metric whose `update` fits and checks its own arguments, through `nn.targets`."""
+
+    name: str
+
+    def after_batch(self, state: Tree, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tree:
+        return self.update(state, y_true, y_pred, sample_weight)
+
+
+class WeightedMean(BuiltIn):
     """The mean of a value for each example."""
 
     name: str
@@ -109,7 +174,21 @@ class FunctionMean(WeightedMean, Frozen):
 
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
         mean, weight = losses.mean_and_weight(self.function, y_true, y_pred, sample_weight)
-        return ops.astype(mean, dtypes.float64) * weight, weight
+        # The function may pick or threshold, which would make a class of a NaN.
+        outputs = [y_pred] if isinstance(y_pred, list) else tree.leaves(y_pred)
+        return ops.astype(mean, dtypes.float64) * weight + spoiler(sample_weight, *outputs), weight
+
+
+def spoiler(sample_weight: Any, *operands: Any) -> Tensor:
+    """NaN if a present example has a NaN in these arrays, and else 0.
+
+    It is added to sums of comparisons, which would otherwise take a NaN for some class.
+    """
+    found = ops.zeros((), dtype=dtypes.bool_)
+    for values in map(ops.asarray, operands):
+        if dtypes.is_floating(values.dtype):
+            found = found | ops.any(cleared(ops.isnan(values), sample_weight))
+    return ops.where(found, float("nan"), ops.zeros((), dtype=dtypes.float64))
 
 
 def zero_sums(*names: str) -> dict[str, Tensor]:

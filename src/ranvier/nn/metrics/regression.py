@@ -8,13 +8,14 @@ from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn.metrics.metric import (
-    Metric,
+    BuiltIn,
     WeightedMean,
     as_rows,
     by_column,
     weighted_sums,
     zero_sums,
 )
+from ranvier.nn.sample_weights import cleared
 from ranvier.nn.targets import aligned, ratio
 
 
@@ -24,7 +25,9 @@ class MeanAbsoluteError(WeightedMean, Frozen):
     wants_probabilities = True
 
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
-        return weighted_sums(ops.abs(_targets_and_errors(y_true, y_pred)[1]), sample_weight)
+        return weighted_sums(
+            ops.abs(_targets_and_errors(y_true, y_pred, sample_weight)[1]), sample_weight
+        )
 
 
 class RootMeanSquaredError(WeightedMean, Frozen):
@@ -33,14 +36,16 @@ class RootMeanSquaredError(WeightedMean, Frozen):
     wants_probabilities = True
 
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
-        errors, weights = by_column(_targets_and_errors(y_true, y_pred)[1], sample_weight)
+        errors, weights = by_column(
+            _targets_and_errors(y_true, y_pred, sample_weight)[1], sample_weight
+        )
         return ops.sum(weights * errors * errors, axis=0), ops.sum(weights, axis=0)
 
     def result(self, state: Tree) -> Tensor:
         return ops.mean(ops.sqrt(super().result(state)))
 
 
-class R2(Metric, Frozen):
+class R2(BuiltIn, Frozen):
     name = "r2"
     mode = "max"
     wants_probabilities = True
@@ -49,15 +54,16 @@ class R2(Metric, Frozen):
         return zero_sums("weight", "mean", "spread", "residual")
 
     def update(self, state: Tree, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tree:
-        targets, errors = _targets_and_errors(y_true, y_pred)
+        targets, errors = _targets_and_errors(y_true, y_pred, sample_weight)
         errors, weights = by_column(errors, sample_weight)
         targets = as_rows(targets)
         weight = state["weight"] + ops.sum(weights, axis=0)
         # Welford's update, a batch at a time: sums of raw squares would cancel for targets far
-        # from 0. Until there is a mean, any target serves as the point to measure from.
+        # from 0. Until there is a mean, any present target serves as the point to measure from.
         origin = state["mean"]
         if targets.shape[0]:
-            origin = ops.where(state["weight"] == 0, targets[0], origin)
+            first = ops.take_along_axis(targets, ops.argmax(weights, axis=0, keepdims=True), axis=0)
+            origin = ops.where(state["weight"] == 0, first[0], origin)
         offsets = targets - origin
         shift = ratio(ops.sum(weights * offsets, axis=0), weight)
         added = ops.sum(weights * ops.square(offsets - shift), axis=0)
@@ -75,8 +81,10 @@ class R2(Metric, Frozen):
         return ops.mean(ops.where(state["weight"] == 0, float("nan"), scores))
 
 
-def _targets_and_errors(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
-    true, pred = (ops.astype(x, dtypes.float64) for x in aligned(y_true, y_pred))
+def _targets_and_errors(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
+    true, pred = (
+        cleared(ops.astype(x, dtypes.float64), sample_weight) for x in aligned(y_true, y_pred)
+    )
     return true, pred - true
 
 

@@ -22,9 +22,10 @@ _RUNNING: dict[Callable[..., Any], Any] = {
     **{getattr(ranking, name): ranking.Ranking(name) for name in ranking.NAMES},
 }
 _BY_NAME = LOSSES | {function.__name__: function for function in _RUNNING}
-_PROBABILITY_LOSSES = ("binary_cross_entropy", "categorical_cross_entropy", "kl_divergence")
+# Under a built-in loss, outputs cannot be logits without the loop knowing.
+_AS_THEY_ARE: dict[str, Any] = {"threshold": 0.5, "from_logits": False}
 # What a loss tells of the outputs: each is a yes or no, and a margin's scores part at 0.
-_IMPLIED: dict[str | None, dict[str, Any]] = {
+_IMPLIED: dict[str, dict[str, Any]] = {
     "binary_cross_entropy": {"multilabel": True},
     "hinge": {"multilabel": True, "threshold": 0.0},
     "soft_margin": {"multilabel": True, "threshold": 0.0},
@@ -63,8 +64,7 @@ def get(
     name = built_in_name(metric)
     if name is None:
         return FunctionMean(metric, losses.name_of(metric).strip("<>"), None, False)
-    wants_probabilities = name in _PROBABILITY_LOSSES and not losses.takes_logits(metric)
-    return FunctionMean(metric, name, "min", wants_probabilities)
+    return FunctionMean(metric, name, "min", losses.takes_probabilities(metric))
 
 
 def _with_options(running: Any, options: dict[str, Any], loss: Any) -> Metric:
@@ -74,7 +74,8 @@ def _with_options(running: Any, options: dict[str, Any], loss: Any) -> Metric:
             f"The metric {running.name} has no option {min(unknown)!r}. "
             f"Its options are: {', '.join(sorted(known)) or 'none'}."
         )
-    implied = {} if loss is None else _IMPLIED.get(built_in_name(loss), {})
+    loss_name = None if loss is None else built_in_name(loss)
+    implied = {} if loss_name is None else _AS_THEY_ARE | _IMPLIED.get(loss_name, {})
     options = {name: value for name, value in implied.items() if name in known} | options
     configured: Metric = dataclasses.replace(running, **options)
     return configured
