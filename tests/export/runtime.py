@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 
 import ranvier as rv
+from ranvier import nn
 
 
 def floats(*shape, dtype=np.float32):
@@ -14,6 +15,14 @@ def floats(*shape, dtype=np.float32):
 
 def ids(count, *shape):
     return lambda batch: np.random.default_rng(batch).integers(0, count, (batch, *shape))
+
+
+def applying(fn):
+    return nn.Input("x") >> nn.Lambda(fn)
+
+
+def rows_of(values, dtype):
+    return lambda batch: np.tile(np.array(values).astype(dtype), (batch, 1))
 
 
 def open_session(path, threads=1):

@@ -8,11 +8,6 @@ from ranvier import nn
 from tests.export.runtime import check, floats, ids, open_session
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.onnx"
-
-
 def chain(*layers):
     model = nn.Input("x")
     for layer in layers:

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier import nn
-from tests.export.runtime import check, floats, ids, open_session
+from tests.export.runtime import applying, check, floats, ids, open_session, rows_of
 
 UNARY = """abs acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp expm1 floor isfinite
 isinf isnan log log10 log1p log2 negative reciprocal round rsqrt sigmoid sign signbit sin sinh sqrt
@@ -13,19 +12,6 @@ logaddexp equal not_equal less less_equal greater greater_equal"""
 WHOLE = """add subtract multiply floor_divide remainder maximum minimum less bitwise_and bitwise_or
 bitwise_xor bitwise_left_shift bitwise_right_shift"""
 EDGES = [0.0, -0.0, 1e-9, 0.3, -0.7, 1, -1, 2.5, -3.5, 20, np.inf, -np.inf]
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.onnx"
-
-
-def applying(fn):
-    return nn.Input("x") >> nn.Lambda(fn)
-
-
-def rows_of(values, dtype):
-    return lambda batch: np.tile(np.array(values).astype(dtype), (batch, 1))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -117,7 +117,7 @@ class Builder:
     def number(self, value: Any, dtype: DType) -> Operand:
         """A scalar in the carrier of `dtype`, which may depend on the batch size."""
         if isinstance(value, Polynomial):
-            return self.cast(self.op("Squeeze", self.vector([value])), carrier(dtype))
+            return self.cast(self.op("Squeeze", self._size(value)), carrier(dtype))
         if isinstance(value, Power):
             batch = self.number(BATCH, dtypes.float64)
             power = self.op("Pow", batch, np.array(value.exponent, np.float64))
@@ -126,12 +126,16 @@ class Builder:
             return np.array(value, dtype).astype(carrier(dtype))
 
     def vector(self, sizes: Iterable[Size]) -> Operand:
-        """A shape or the like, as int64."""
+        """A shape or the like, as int64. A size such as `batch - 3` stops at zero."""
         sizes = list(sizes)
         fixed = [size for size in sizes if isinstance(size, int)]
         if len(fixed) == len(sizes):
             return integers(fixed)
         parts = [self._size(size) for size in sizes]
+        for place, size in enumerate(sizes):
+            if isinstance(size, Polynomial) and min(size.coefficients) < 0:
+                is_negative = self.op("Less", parts[place], integers(0))
+                parts[place] = self.op("Where", is_negative, integers(0), parts[place])
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
 
     def graph(

@@ -11,7 +11,7 @@ from ranvier.core.errors import Error, ShapeError, UnsupportedError, unknown_nam
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
 from ranvier.core.structure import Path
-from ranvier.export import extremes, program
+from ranvier.export import instances, program, suspects
 from ranvier.export.program import FIXED_BATCH_ADVICE, Program, cannot_export
 from ranvier.nn import Model, Weights
 
@@ -34,21 +34,22 @@ class Inference:
         self.program: Program
         if self.batched:
             self.program, graph = program.for_any_batch(self._trace_batch)
-            self._check_other_batches()
+            self._check_other_batches(model, graph)
         else:
             self.program = program.merge({0: graph})
         paths, leaves, _ = tree.flatten_with_paths(weights)
         self.constants = [("", np.asarray(constant)) for constant in graph.constants]
         self.constants += [(_joined(p), np.asarray(x)) for p, x in zip(paths, leaves, strict=True)]
 
-    def _check_other_batches(self) -> None:
+    def _check_other_batches(self, model: Model, fitted: Graph) -> None:
         example = self.specs[self.batched[0]].shape[0]
-        for batch in sorted({example, *extremes.BATCHES} - {0}):
+        for batch in sorted({example, *suspects.suspect_batches(model, self.program)} - {0}):
             try:
                 graph = self._trace_batch(batch)
             except UnsupportedError:
                 continue  # The model itself has no result for this size.
-            extremes.require_instance(self.program, batch, program.merge({batch: graph}))
+            instances.require_instance(self.program, batch, program.merge({batch: graph}))
+            program.require_same_constants(self.program, [fitted, graph])
 
     def _trace(self, specs: list[Spec]) -> Graph:
         def infer(weights: Weights, inputs: list[Any]) -> list[Any]:
@@ -67,7 +68,7 @@ class Inference:
         ]
         try:
             return self._trace(specs)
-        except (Error, ValueError, IndexError) as error:
+        except (Error, ArithmeticError, AssertionError, LookupError, ValueError) as error:
             reason = f"it fails on a batch of {batch}. {error} {FIXED_BATCH_ADVICE}"
             raise cannot_export("", reason) from error
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ranvier.core import devices, primitives
 from ranvier.core.graph import Var
+from ranvier.core.primitives.reductions import identity
 from ranvier.export import control, patterns
 from ranvier.export.builder import Builder, Inexpressible, Value, carrier
 from ranvier.export.program import Program, Step, cannot_export
@@ -16,6 +17,11 @@ from ranvier.storage.arrays import host_tensor
 _FOLDED_ELEMENTS = 1 << 16
 _MAKERS = (primitives.full, primitives.iota)
 _PUT_OFF = (primitives.full, primitives.broadcast)
+# Given an empty operand, each of these fills its result with one number.
+_FILLERS = (
+    *(primitives.reduce, primitives.pad, primitives.overlap_add),
+    *(primitives.dot, primitives.conv, primitives.conv_image_grad),
+)
 
 
 def lower(b: Builder, program: Program, inputs: Sequence[Value]) -> list[Value]:
@@ -46,6 +52,8 @@ def _apply(b: Builder, step: Step, operands: list[Value]) -> list[Any]:
         params = {**params, "dtype": step.outputs[0].spec.dtype}
     if _folds(step, operands):
         return _folded(b, step, operands)
+    if (empty := _of_empty_tensors(b, step, operands)) is not None:
+        return empty
     if name not in RULES and name not in control.RULES:
         raise Inexpressible(f"it applies {name!r} to its input, and ONNX has no such operator.")
     if step.primitive not in _PUT_OFF:
@@ -55,6 +63,21 @@ def _apply(b: Builder, step: Step, operands: list[Value]) -> list[Any]:
         return control.RULES[name](lower, b, step.shapes, *operands, **params)
     results = RULES[name](b, step.shapes[0], *operands, **params)
     return results if isinstance(results, list) else [results]
+
+
+def _of_empty_tensors(b: Builder, step: Step, operands: list[Value]) -> list[Value] | None:
+    """The results, if they are empty or come from no elements. Runtimes get many such wrong."""
+    primitive = step.primitive
+    is_from_nothing = primitive in _FILLERS and any(0 in x.shape for x in operands)
+    if not (is_from_nothing or all(0 in shape for shape in step.shapes)):
+        return None
+    results = []
+    for var, shape in zip(step.outputs, step.shapes, strict=True):
+        dtype = var.spec.dtype
+        is_reduced = primitive is primitives.reduce
+        value = identity(step.params["op"], dtype) if is_reduced else step.params.get("value", 0)
+        results.append(RULES["full"](b, shape, value=value, dtype=dtype))
+    return results
 
 
 def _folds(step: Step, operands: list[Value]) -> bool:

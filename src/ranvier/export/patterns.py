@@ -1,8 +1,9 @@
 """Runs of primitives that are one operator in ONNX, or that it can express only together."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
@@ -10,7 +11,7 @@ from ranvier.core.graph import Var
 from ranvier.core.primitive import Primitive
 from ranvier.export.builder import Builder, Value
 from ranvier.export.program import Program, Step
-from ranvier.export.rules import elementwise, sliding
+from ranvier.export.rules import elementwise, sliding, transcendental
 
 
 class Match(NamedTuple):
@@ -23,7 +24,7 @@ class Match(NamedTuple):
 def find(program: Program) -> dict[Var, Match]:
     """The matches in `program`, by the result that each gives."""
     steps = _Steps({var: step for step in program.steps for var in step.outputs})
-    finders = {p.reduce: _pool, p.select: _relu, p.lt: _signbit}
+    finders = {p.reduce: _pool, p.select: _relu, p.lt: _signbit, p.mul: _gelu}
     return {
         step.outputs[0]: match
         for step in program.steps
@@ -39,11 +40,19 @@ class _Steps(NamedTuple):
         step = self.by_result.get(var)
         return step if step and step.primitive in primitives else None
 
-    def is_zero(self, var: Var) -> bool:
+    def literal(self, var: Var) -> Any:
+        """The number that fills `var`, or None."""
         while spread := self.maker(var, p.broadcast):
             var = spread.inputs[0]
-        literal = self.maker(var, p.full)
-        return literal is not None and literal.params["value"] == 0
+        full = self.maker(var, p.full)
+        return full and full.params["value"]
+
+    def unscaled(self, var: Var, factor: float) -> Var | None:
+        """The `x` for which `var` is `x * factor`."""
+        product = self.maker(var, p.mul)
+        found = product and self.literal(product.inputs[1])
+        is_scaled = isinstance(found, float) and math.isclose(found, factor, rel_tol=1e-6)
+        return product.inputs[0] if product and is_scaled else None
 
 
 def _pool(steps: _Steps, step: Step) -> Match | None:
@@ -64,11 +73,21 @@ def _relu(steps: _Steps, step: Step) -> Match | None:
     if (
         test is not None
         and test.inputs[0] is x
-        and steps.is_zero(test.inputs[1])
-        and steps.is_zero(zero)
+        and steps.literal(test.inputs[1]) == 0
+        and steps.literal(zero) == 0
         and dtypes.is_floating(x.spec.dtype)
     ):
         return Match(x, lambda b, value: b.op("Relu", b.dense(value)))
+    return None
+
+
+def _gelu(steps: _Steps, step: Step) -> Match | None:
+    """`x * (erfc(x * -sqrt(0.5)) * 0.5)`, where the tail of `erfc` is not worth its 30 nodes."""
+    x, share = step.inputs
+    doubled = steps.unscaled(share, 0.5)
+    erfc = doubled and steps.maker(doubled, p.erfc)
+    if erfc and steps.unscaled(erfc.inputs[0], -math.sqrt(0.5)) is x and x.spec.dtype.itemsize < 8:
+        return Match(x, transcendental.gelu)
     return None
 
 
@@ -77,7 +96,7 @@ def _signbit(steps: _Steps, step: Step) -> Match | None:
     bits = steps.maker(step.inputs[0], p.bitcast)
     if (
         bits is not None
-        and steps.is_zero(step.inputs[1])
+        and steps.literal(step.inputs[1]) == 0
         and dtypes.is_floating(bits.inputs[0].spec.dtype)
         and dtypes.KINDS[bits.outputs[0].spec.dtype] == "i"
     ):

@@ -76,15 +76,19 @@ def for_any_batch(trace: Callable[[int], Graph]) -> tuple[Program, Graph]:
 def merge(graphs: dict[int, Graph]) -> Program:
     """One program from graphs by batch size. It has the variables of the first."""
     program = _Merger(list(graphs)).program(list(graphs.values()), "")
-    first, *others = graphs.values()
-    for place, constant in enumerate(first.constants):
-        values = [np.asarray(graph.constants[place]) for graph in (first, *others)]
-        if any(graph.constants[place] is not constant for graph in others) and (
-            len({(value.shape, value.tobytes()) for value in values}) > 1
-        ):
-            user = next((s.layer for s in program.steps if first.inputs[place] in s.inputs), "")
-            raise _depends_on_batch(user, "an array that it makes outside the graph changes")
+    require_same_constants(program, list(graphs.values()))
     return program
+
+
+def require_same_constants(program: Program, graphs: Sequence[Graph]) -> None:
+    """Raise unless the traces close over equal arrays. `program` has the first's variables."""
+    columns = zip(*[graph.constants for graph in graphs], strict=True)
+    for var, constants in zip(program.inputs, columns, strict=False):
+        if len(set(map(id, constants))) > 1 and (
+            len({(array.shape, array.tobytes()) for array in map(np.asarray, constants)}) > 1
+        ):
+            user = next((step.layer for step in program.steps if var in step.inputs), "")
+            raise _depends_on_batch(user, "an array that it makes outside the graph changes")
 
 
 class _Merger:

@@ -74,7 +74,7 @@ def watching(*roots: object) -> Iterator[Reads]:
     """
     reads, before = Reads(), _Search(roots)
     yield reads
-    if before.found_code:
+    if before.code:
         written = {
             where
             for where, place in before.places.items()
@@ -84,14 +84,20 @@ def watching(*roots: object) -> Iterator[Reads]:
         reads.settle()  # An attribute that is made anew for each reader would always differ.
 
 
+def reachable(*roots: object) -> tuple[list[types.CodeType], list[object]]:
+    """The user's code in `roots`, and the values that they hold or that the code can read."""
+    search = _Search(roots)
+    return search.code, list(search.met.values())
+
+
 class _Search:
     """Finds the places that the code in some objects can read."""
 
     def __init__(self, roots: Iterable[object]) -> None:
         self.places: dict[Hashable, _Place] = {}
-        self.found_code = False
+        self.code: list[types.CodeType] = []
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
-        self._met: dict[Hashable, object] = {}
+        self.met: dict[Hashable, object] = {}
         self._items_left = _MOST_ITEMS
         # Once an object is passed on or given another name, any code may read it. So every
         # attribute that is read from something unknown is looked for in every such object.
@@ -106,12 +112,12 @@ class _Search:
 
     def _meet(self, value: object, name: str, is_ours: bool = False) -> None:
         """Look into all of `value`. It `is_ours` if Ranvier holds it, and so never changes it."""
-        if not issubclass(type(value), _OPAQUE) and self._is_new((id(value), is_ours), value):
+        if self._is_new((id(value), is_ours), value) and not issubclass(type(value), _OPAQUE):
             self._pending.append(functools.partial(self._open, value, name, is_ours))
 
     def _is_new(self, key: Hashable, held: object) -> bool:
-        is_new = key not in self._met
-        self._met[key] = held  # Or its address could be used again.
+        is_new = key not in self.met
+        self.met[key] = held  # Or its address could be used again.
         return is_new
 
     def _open(self, value: Any, name: str, is_ours: bool) -> None:
@@ -194,7 +200,7 @@ class _Search:
                     self._meet(_cell_contents(cell, _ABSENT), "", is_ours=True)
             self._meet(vars(function).get("__wrapped__"), "")
             return
-        self.found_code = True
+        self.code.append(code)
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._meet(default, f"a default of {code.co_name}")
         first = code.co_varnames[0] if code.co_argcount and owner is not _ABSENT else None

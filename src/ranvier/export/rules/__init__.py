@@ -8,11 +8,20 @@ or `Value`s. Primitives with nested graphs are in `lowering`.
 from collections.abc import Callable
 from typing import Any
 
-from ranvier.export.rules import elementwise, layout, reductions, sliding
+from ranvier.export.rules import (
+    convolutions,
+    elementwise,
+    layout,
+    reductions,
+    sliding,
+    transcendental,
+)
 
 RULES: dict[str, Callable[..., Any]] = {
+    **convolutions.RULES,
     **elementwise.RULES,
     **layout.RULES,
     **reductions.RULES,
     **sliding.RULES,
+    **transcendental.RULES,
 }

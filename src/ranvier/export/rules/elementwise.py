@@ -1,84 +1,34 @@
-"""Elementwise primitives."""
+"""Elementwise primitives that are exact."""
 
-import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType
-from ranvier.export.builder import Builder, Operand, Value, carrier, integers
+from ranvier.export.builder import Builder, Value, carrier, integers
+from ranvier.export.rules.formula import Formula, as_rule, is_negative, operator
 from ranvier.export.sizes import Shape, Size
-
-# ONNX Runtime has these for float32 alone.
-_SINGLE_ONLY = frozenset(
-    ["Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Erf"]
-)
-
-
-class _Formula:
-    """Writes operators on operands of one dtype, among which Python's numbers may stand."""
-
-    def __init__(self, builder: Builder, dtype: DType) -> None:
-        self.builder = builder
-        self.dtype = dtype
-
-    def __call__(self, kind: str, *operands: Operand | float, **attributes: Any) -> str:
-        wide = carrier(self.dtype)
-        named = [np.array(x, wide) if isinstance(x, int | float) else x for x in operands]
-        if wide == dtypes.float64 and kind in _SINGLE_ONLY:
-            single = self.builder.cast(named[0], dtypes.float32)
-            return self.builder.cast(self.builder.op(kind, single), wide)
-        return self.builder.op(kind, *named, **attributes)
-
-
-def _rule(
-    formula: Callable[..., str], *, result: DType | None = None, wraps: bool = False
-) -> Callable[..., Value]:
-    """A rule that works on operands as they are stored, and puts off the rest of a broadcast."""
-
-    def rule(b: Builder, shape: Shape, *operands: Value, **params: Any) -> Value:
-        dtype = operands[-1].dtype
-        name = formula(_Formula(b, dtype), *[operand.name for operand in operands], **params)
-        if wraps and dtypes.is_integer(dtype):
-            name = b.narrowed(name, dtype)
-        stored = common_shape(*[operand.stored for operand in operands])
-        return Value(name, params.get("dtype", result or dtype), shape, stored)
-
-    return rule
-
-
-def common_shape(*shapes: Shape) -> Shape:
-    """The shape to which ONNX broadcasts `shapes`."""
-    rank = max(map(len, shapes))
-    padded: list[tuple[Size, ...]] = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    return tuple(next((s for s in sizes if s != 1), 1) for sizes in zip(*padded, strict=True))
-
-
-def _operator(kind: str, for_booleans: str = "") -> Callable[..., str]:
-    def formula(f: _Formula, *operands: str) -> str:
-        return f(for_booleans if f.dtype == dtypes.bool_ else kind, *operands)
-
-    return formula
 
 
 def _comparison(kind: str) -> Callable[..., Value]:
-    def formula(f: _Formula, *operands: str) -> str:
+    def formula(f: Formula, *operands: str) -> str:
         if f.dtype == dtypes.bool_:
             operands = tuple(f.builder.cast(x, dtypes.int64) for x in operands)
         return f(kind, *operands)
 
-    return _rule(formula, result=dtypes.bool_)
+    return as_rule(formula, result=dtypes.bool_)
 
 
-def _select(f: _Formula, condition: str, x: str, y: str) -> str:
+def _select(f: Formula, condition: str, x: str, y: str) -> str:
     if f.dtype == dtypes.bool_:
         return f("Or", f("And", condition, x), f("And", f("Not", condition), y))
     return f("Where", condition, x, y)
 
 
-def _convert(f: _Formula, x: str, *, dtype: DType) -> str:
+def _convert(f: Formula, x: str, *, dtype: DType) -> str:
     b = f.builder
     if not (dtypes.is_floating(f.dtype) and dtypes.is_integer(dtype)):
         wide = x if carrier(dtype) == carrier(f.dtype) else b.cast(x, carrier(dtype))
@@ -90,7 +40,7 @@ def _convert(f: _Formula, x: str, *, dtype: DType) -> str:
     return b.op("Where", too_large, integers(info.max), b.cast(inside, carrier(dtype)))
 
 
-def _divide(f: _Formula, x: str, y: str) -> str:
+def _divide(f: Formula, x: str, y: str) -> str:
     if dtypes.is_floating(f.dtype):
         return f("Div", x, y)
     # A zero divisor, and the least integer over -1, would stop the runtime.
@@ -98,13 +48,13 @@ def _divide(f: _Formula, x: str, y: str) -> str:
     return f("Where", is_awkward, f("Mul", x, y), f("Div", x, f("Where", is_awkward, 1, y)))
 
 
-def _remainder(f: _Formula, x: str, y: str) -> str:
+def _remainder(f: Formula, x: str, y: str) -> str:
     if dtypes.is_floating(f.dtype):
         return f("Mod", x, y, fmod=1)
     return f("Where", f("Equal", y, 0), 0, f("Sub", x, f("Mul", _divide(f, x, y), y)))
 
 
-def _shift(f: _Formula, x: str, y: str, direction: str) -> str:
+def _shift(f: Formula, x: str, y: str, direction: str) -> str:
     """A logical shift, which gives zero for a distance outside the width."""
     b = f.builder
     unsigned = [b.cast(operand, dtypes.uint64) for operand in (x, f("BitwiseAnd", y, 63))]
@@ -112,39 +62,33 @@ def _shift(f: _Formula, x: str, y: str, direction: str) -> str:
     return f("Where", f("Or", f("Less", y, 0), f("Greater", y, 63)), 0, shifted)
 
 
-def _shift_right(f: _Formula, x: str, y: str) -> str:
+def _shift_right(f: Formula, x: str, y: str) -> str:
     sign = f("Where", f("Less", x, 0), -1, 0)
     return f("BitwiseXor", _shift(f, f("BitwiseXor", x, sign), y, "RIGHT"), sign)
 
 
-def _log1p(f: _Formula, x: str) -> str:
-    """Kahan's correction for the rounding of `1 + x`."""
-    total = f("Add", x, 1)
-    rounded = f("Sub", total, 1)
-    corrected = f("Mul", f("Log", total), f("Div", x, rounded))
-    return f("Where", f("Or", f("Equal", rounded, 0), f("Equal", x, math.inf)), x, corrected)
+def _extreme(f: Formula, x: str, y: str, *, kind: str) -> str:
+    if dtypes.is_integer(f.dtype):
+        # Before 1.32, ONNX Runtime's Max and Min compare the low half of an int64 as signed.
+        return f("Where", f("Greater" if kind == "Max" else "Less", x, y), x, y)
+    return operator(kind, "Or" if kind == "Max" else "And")(f, x, y)
 
 
-def _expm1(f: _Formula, x: str) -> str:
-    near_zero = f("Mul", f("Tanh", f("Mul", x, 0.5)), f("Add", f("Exp", x), 1))
-    return f("Where", f("Less", f("Abs", x), 0.5), near_zero, f("Sub", f("Exp", x), 1))
-
-
-def _is_negative(f: _Formula, x: str) -> str:
-    return f("Or", f("Less", x, 0), f("Less", f("Div", 1, x), 0))
+def _power(f: Formula, x: str, y: str) -> str:
+    if dtypes.is_floating(f.dtype):
+        return f("Pow", x, y)
+    # ONNX Runtime's Pow goes through doubles, so square and multiply, a bit of `y` at a time.
+    is_lost = f("And", f("Less", y, 0), f("Not", f("Equal", f("Abs", x), 1)))
+    total = f("Where", is_lost, 0, 1)
+    for bit in range(int(np.iinfo(f.dtype).max).bit_length()):
+        total = f("Where", f("Equal", f("BitwiseAnd", y, 2**bit), 0), total, f("Mul", total, x))
+        x = f("Mul", x, x)
+    return total
 
 
 def signbit(b: Builder, x: Value) -> str:
     """Whether the sign bit is set. That of a NaN is unspecified."""
-    return _is_negative(_Formula(b, x.dtype), b.dense(x))
-
-
-def _atan2(f: _Formula, y: str, x: str) -> str:
-    rise, run = f("Abs", y), f("Abs", x)
-    slope = f("Where", f("Equal", rise, run), f("Sign", rise), f("Div", rise, run))
-    angle = f("Atan", slope)
-    angle = f("Where", _is_negative(f, x), f("Sub", math.pi, angle), angle)
-    return f("Where", _is_negative(f, y), f("Neg", angle), angle)
+    return is_negative(Formula(b, x.dtype), b.dense(x))
 
 
 def _check_index(
@@ -157,52 +101,28 @@ def _check_index(
     return b.op("Gather", b.op("Range", integers(0), count, integers(1)), name)
 
 
-_SAME_NAME = (
-    *("floor", "round", "sqrt", "exp", "log", "sigmoid", "erf"),
-    *(
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-    ),
-)
-
 RULES: dict[str, Callable[..., Any]] = {
-    **{name: _rule(_operator(name.title())) for name in _SAME_NAME},
+    **{name: as_rule(operator(name.title())) for name in ("floor", "round", "sqrt")},
     **{
-        name: _rule(_operator(name.title()), wraps=True)
-        for name in ("neg", "abs", "add", "sub", "mul", "pow")
+        name: as_rule(operator(name.title()), wraps=True)
+        for name in ("neg", "abs", "add", "sub", "mul")
     },
     **{
-        name: _rule(_operator(f"Bitwise{name.title()}", name.title()), wraps=name == "not")
+        name: as_rule(operator(f"Bitwise{name.title()}", name.title()), wraps=name == "not")
         for name in ("not", "and", "or", "xor")
     },
-    "max": _rule(_operator("Max", "Or")),
-    "min": _rule(_operator("Min", "And")),
-    "div": _rule(_divide, wraps=True),
-    "rem": _rule(_remainder),
-    "shift_left": _rule(lambda f, x, y: _shift(f, x, y, "LEFT"), wraps=True),
-    "shift_right": _rule(_shift_right),
+    "max": as_rule(partial(_extreme, kind="Max")),
+    "min": as_rule(partial(_extreme, kind="Min")),
+    "pow": as_rule(_power, wraps=True),
+    "div": as_rule(_divide, wraps=True),
+    "rem": as_rule(_remainder),
+    "shift_left": as_rule(lambda f, x, y: _shift(f, x, y, "LEFT"), wraps=True),
+    "shift_right": as_rule(_shift_right),
     "eq": _comparison("Equal"),
     "lt": _comparison("Less"),
     "le": _comparison("LessOrEqual"),
-    "select": _rule(_select),
-    "convert": _rule(_convert),
+    "select": as_rule(_select),
+    "convert": as_rule(_convert),
     "stop_gradient": lambda _b, _shape, x: x,
-    "log1p": _rule(_log1p),
-    "expm1": _rule(_expm1),
-    "log2": _rule(lambda f, x: f("Div", f("Log", x), math.log(2))),
-    "log10": _rule(lambda f, x: f("Div", f("Log", x), math.log(10))),
-    "erfc": _rule(lambda f, x: f("Sub", 1, f("Erf", x))),
-    "cbrt": _rule(lambda f, x: f("Mul", f("Sign", x), f("Pow", f("Abs", x), 1 / 3))),
-    "atan2": _rule(_atan2),
     "check_index": _check_index,
 }

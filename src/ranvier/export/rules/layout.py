@@ -12,6 +12,7 @@ from ranvier.export.program import FIXED_BATCH_ADVICE
 from ranvier.export.sizes import Polynomial, Power, Shape, Size
 
 _BEFORE_THE_START = -(2**63) + 1
+_PAST_THE_END = 2**63 - 1
 
 
 def fixed(what: str, sizes: Sequence[Size]) -> list[int]:
@@ -35,6 +36,20 @@ def flipped(b: Builder, name: str) -> str:
     return b.op("Slice", name, *map(integers, ([-1], [_BEFORE_THE_START], [0], [-1])))
 
 
+def padded(b: Builder, name: str, widths: Sequence[tuple[Size, Size]], fill: Operand) -> str:
+    """`name` with `fill` before and after each of its axes."""
+    edges = [pair[side] for side in (0, 1) for pair in widths]
+    # ONNX Runtime takes a Pad that lists no axes for a pooling's own padding, which is not zero,
+    # and moves a Transpose past one that lists only some as if it listed all.
+    axes = integers(range(len(widths)))
+    return b.op("Pad", name, b.vector(edges), fill, axes) if any(edges) else name
+
+
+def along(rank: int, axis: int, before: int, after: int) -> list[tuple[Size, Size]]:
+    """The widths that pad one axis."""
+    return [(before, after) if each == axis else (0, 0) for each in range(rank)]
+
+
 def _range(b: Builder, count: Size) -> str:
     return b.op("Range", integers(0), b.number(count, dtypes.int64), integers(1))
 
@@ -56,8 +71,6 @@ def _iota(b: Builder, shape: Shape, *, axis: int, dtype: DType) -> Value:
 def _slice(
     b: Builder, _shape: Shape, x: Value, *, start: Shape, step: Shape, shape: Shape
 ) -> Operand:
-    if 0 in shape:
-        return b.op("Expand", b.number(0, x.dtype), b.vector(shape))
     starts, steps = b.vector(start), b.vector(step)
     ends = b.op("Add", starts, b.op("Mul", steps, b.vector(shape)))
     if any(stride < 0 for stride in fixed("a step", step)):  # A negative end would wrap round.
@@ -74,12 +87,11 @@ def _pad(b: Builder, _shape: Shape, x: Value, *, widths: tuple[Shape, ...], valu
         # Give each element its gap along a new axis, merge that in, and cut off the last gap.
         size, gap = fixed("padding between elements", [sizes[axis], between])
         apart = b.op("Unsqueeze", name, integers([axis + 1]))
-        apart = b.op("Pad", apart, integers([0, gap]), fill, integers([axis + 1]))
+        apart = padded(b, apart, along(rank + 1, axis + 1, 0, gap), fill)
         sizes[axis] = size * (gap + 1)
         name = b.op("Slice", reshaped(b, apart, sizes), *map(integers, ([0], [-gap], [axis])))
         sizes[axis] = size * (gap + 1) - gap
-    edges = [widths[axis][side] for side in (0, 1) for axis in range(rank)]
-    return b.op("Pad", name, b.vector(edges), fill) if any(edges) else name
+    return padded(b, name, [(before, after) for before, after, _ in widths], fill)
 
 
 def _split(b: Builder, _shape: Shape, x: Value, *, sizes: Shape, axis: int) -> list[str]:
@@ -97,8 +109,17 @@ def scattered(b: Builder, matrix: str, places: str, updates: str, rank: int, op:
     """`matrix` with `updates` set in or added to the rows at `places`, which has `rank` axes."""
     # ONNX Runtime's ScatterND shares the places among threads, which race where one repeats.
     rows, column = (b.op("Flatten", name, axis=rank) for name in (updates, places))
+    if op == "set":
+        rows = b.op("Gather", rows, _last_writers(b, matrix, reshaped(b, places, [-1])))
     spread = b.op("Expand", column, b.op("Shape", rows))
     return b.op("ScatterElements", matrix, spread, rows, reduction="none" if op == "set" else op)
+
+
+def _last_writers(b: Builder, matrix: str, places: str) -> str:
+    """For each of `places`, the last that equals it. ONNX lets any of them win."""
+    order = b.op("Range", integers(0), b.op("Size", places), integers(1))
+    zeros = b.op("Expand", integers(0), b.op("Shape", matrix, end=1))
+    return b.op("Gather", b.op("ScatterElements", zeros, places, order, reduction="max"), places)
 
 
 def _scatter(b: Builder, shape: Shape, x: Value, updates: Value, *indices: Value, op: str) -> str:
@@ -111,9 +132,21 @@ def _scatter(b: Builder, shape: Shape, x: Value, updates: Value, *indices: Value
     return b.narrowed(total, x.dtype) if op == "add" and dtypes.is_integer(x.dtype) else total
 
 
+def top(b: Builder, name: str, shape: Shape, axis: int, count: Size, largest: bool) -> list[str]:
+    """The `count` largest or smallest values along `axis`, in stable order, and their indices."""
+    # ONNX Runtime 1.22 crashes on a TopK of no rows, so there is always a spare one.
+    varying = [a for a, size in enumerate(shape) if a != axis and not isinstance(size, int)]
+    name = padded(b, name, [(int(a in varying), 0) for a in range(len(shape))], "")
+    results = b.ops("TopK", [name, b.vector([count])], 2, axis=axis, largest=int(largest))
+    if not varying:
+        return results
+    bounds = [integers([1] * len(varying)), integers([_PAST_THE_END] * len(varying))]
+    return [b.op("Slice", result, *bounds, integers(varying)) for result in results]
+
+
 def _argsort(b: Builder, shape: Shape, x: Value) -> str:
     def order(keys: str) -> str:
-        return b.ops("TopK", [keys, b.vector(shape[-1:])], 2, largest=0)[1]
+        return top(b, keys, shape, len(shape) - 1, shape[-1], largest=False)[1]
 
     keys = b.dense(x)
     if not dtypes.is_floating(x.dtype):

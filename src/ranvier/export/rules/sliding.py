@@ -1,4 +1,4 @@
-"""Convolutions and windows. ONNX puts channels first, and runtimes cancel the transposes."""
+"""Windows and pooling. ONNX puts channels first, and runtimes cancel the transposes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,65 +6,23 @@ from typing import Any
 import numpy as np
 
 from ranvier.core import dtypes
-from ranvier.core.primitives import Geometry
-from ranvier.export.builder import Builder, Value, carrier, integers
+from ranvier.export.builder import Builder, Value, integers
+from ranvier.export.rules.formula import Formula
 from ranvier.export.rules.layout import fixed, permuted, reshaped, scattered
 from ranvier.export.sizes import Shape
 
 _Axes = tuple[int, ...]
 
 
-def _single(b: Builder, name: str, x: Value) -> str:
-    """Runtimes convolve in float32 alone."""
-    return name if carrier(x.dtype) == dtypes.float32 else b.cast(name, dtypes.float32)
-
-
-def _channels_first(b: Builder, x: Value) -> str:
+def channels_first(b: Builder, x: Value) -> str:
+    """An image in ONNX's layout."""
     last = len(x.shape) - 1
-    return _single(b, permuted(b, b.dense(x), (0, last, *range(1, last))), x)
+    return permuted(b, b.dense(x), (0, last, *range(1, last)))
 
 
-def _channels_last(b: Builder, name: str, like: Value) -> str:
-    name = permuted(b, name, (0, *range(2, len(like.shape)), 1))
-    name = name if carrier(like.dtype) == dtypes.float32 else b.cast(name, carrier(like.dtype))
-    return b.narrowed(name, like.dtype) if dtypes.is_integer(like.dtype) else name
-
-
-def _kernel(b: Builder, kernel: Value) -> str:
-    """`(*window, in, out)` as `(out, in, *window)`."""
-    last = len(kernel.shape) - 1
-    axes = (last, last - 1, *range(last - 1))
-    if kernel.array is not None and kernel.stored == kernel.shape:
-        return _single(b, b.known(kernel.array.transpose(axes), f"{kernel.name}/T").name, kernel)
-    return _single(b, permuted(b, b.dense(kernel), axes), kernel)
-
-
-def _settings(geometry: Geometry) -> dict[str, Any]:
-    return {
-        "kernel_shape": fixed("a convolution", geometry.window),
-        "strides": fixed("a convolution", geometry.strides),
-        "dilations": fixed("a convolution", geometry.dilation),
-        "group": fixed("a convolution", [geometry.groups])[0],
-    }
-
-
-def _conv(b: Builder, _shape: Shape, image: Value, kernel: Value, *, geometry: Geometry) -> str:
-    pads = fixed("a convolution", [pad[side] for side in (0, 1) for pad in geometry.padding])
-    operands = _channels_first(b, image), _kernel(b, kernel)
-    return _channels_last(b, b.op("Conv", *operands, pads=pads, **_settings(geometry)), image)
-
-
-def _conv_image_grad(
-    b: Builder, _shape: Shape, output: Value, kernel: Value, *, geometry: Geometry
-) -> str:
-    operands = _channels_first(b, output), _kernel(b, kernel)
-    covered = b.op("ConvTranspose", *operands, **_settings(geometry))
-    # That is the part of the padded image that windows reach. Extend it, and cut the image out.
-    size = fixed("a convolution", geometry.size)
-    starts, axes = [low for low, _ in geometry.padding], integers(range(2, len(size) + 2))
-    extended = b.op("Pad", covered, integers([*[0] * len(size), *geometry.strides]), "", axes)
-    image = b.op("Slice", extended, integers(starts), np.add(starts, size), axes)
-    return _channels_last(b, image, output)
+def channels_last(b: Builder, name: str, like: Value) -> str:
+    """An image in Ranvier's layout."""
+    return permuted(b, name, (0, *range(2, len(like.shape)), 1))
 
 
 def _places(b: Builder, width: Any, count: Any, stride: int, gap: int) -> str:
@@ -76,7 +34,7 @@ def _places(b: Builder, width: Any, count: Any, stride: int, gap: int) -> str:
     return b.op("Add", b.op("Unsqueeze", within, integers([1])), between)
 
 
-def _windows(
+def windows(
     b: Builder, shape: Shape, x: Value, *, window: Shape, strides: _Axes, dilation: _Axes
 ) -> str:
     name, rank = b.dense(x), len(window)
@@ -90,7 +48,7 @@ def _windows(
     return permuted(b, name, [*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)])
 
 
-def _overlap_add(
+def overlap_add(
     b: Builder, _shape: Shape, x: Value, *, shape: Shape, strides: _Axes, dilation: _Axes
 ) -> str:
     rank = len(shape)
@@ -105,7 +63,7 @@ def _overlap_add(
         matrix = scattered(b, b.op("Flatten", zeros, axis=1), places, name, 2, "add")
         merged = reshaped(b, matrix, [size, *rest])
         name, sizes = permuted(b, merged, [*range(1, len(rest) + 1), 0]), [*rest, size]
-    return name
+    return b.narrowed(name, x.dtype) if dtypes.is_integer(x.dtype) else name
 
 
 def is_pool(dtype: dtypes.DType, op: str, window: Shape, strides: Shape, dilation: Shape) -> bool:
@@ -122,15 +80,20 @@ def is_pool(dtype: dtypes.DType, op: str, window: Shape, strides: Shape, dilatio
 def pool(b: Builder, x: Value, op: str, window: _Axes, strides: _Axes, dilation: _Axes) -> str:
     """The greatest or the sum of each window of a channels-last image."""
     settings = {"kernel_shape": window[1:-1], "strides": strides[1:-1], "dilations": dilation[1:-1]}
-    if op == "max":
-        return _channels_last(b, b.op("MaxPool", _channels_first(b, x), **settings), x)
-    mean = _channels_last(b, b.op("AveragePool", _channels_first(b, x), **settings), x)
-    return b.op("Mul", mean, np.array(np.prod(window), np.float32))
+    image = channels_first(b, x)
+    if op == "add":
+        mean = channels_last(b, b.op("AveragePool", image, **settings), x)
+        return b.op("Mul", mean, np.array(np.prod(window), np.float32))
+    # MaxPool may skip a NaN, and gives the least finite number for -inf. Lifted, every other
+    # number is positive, so the logarithm of a window's mean is NaN or -inf just where it is due.
+    f = Formula(b, x.dtype)
+    lifted = f("Relu", f("Add", f("Mul", image, 0.5), 2e38))
+    mean = f("AveragePool", lifted, **settings)
+    greatest = f("Where", f("Greater", mean, 0), f("MaxPool", image, **settings), f("Log", mean))
+    return channels_last(b, greatest, x)
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    "conv": _conv,
-    "conv_image_grad": _conv_image_grad,
-    "windows": _windows,
-    "overlap_add": _overlap_add,
+    "windows": windows,
+    "overlap_add": overlap_add,
 }
