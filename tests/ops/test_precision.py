@@ -52,6 +52,36 @@ def test_a_running_sum_has_the_bits_of_the_exact_one_in_double_precision(backend
     np.testing.assert_array_equal(rv.jit(rv.cumulative_sum, backend=backend)(x), wanted)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "steps", "backend"), [("bfloat16", 400, "numpy"), ("float32", MANY, "native")]
+)
+def test_a_gradient_does_not_drift_over_the_steps_of_a_scan(dtype, steps, backend):
+    xs = rv.full(steps, 0.1, dtype=dtype)
+
+    def total(weight):
+        return rv.scan(lambda so_far, x: (so_far + (weight * x).astype("f4"), None), 0.0, xs)[0]
+
+    slope = rv.jit(rv.grad(total), backend=backend)(rv.ones((), dtype=dtype))
+    assert float(slope) == pytest.approx(steps / 10, rel=1e-4)
+
+
+def test_a_running_product_does_not_drift():
+    factor = np.float32(1.000001)
+    last = rv.cumulative_prod(np.full(MANY, factor))[-1]
+    assert float(last) == pytest.approx(float(factor) ** MANY, rel=1e-6)
+
+
+def test_more_ties_than_float16_can_count_share_the_gradient():
+    shares = rv.grad(rv.max)(rv.ones(2**17, dtype=rv.float16))
+    assert float(rv.sum(shares)) == 1
+
+
+def test_the_gradient_of_an_angle_holds_at_any_scale():
+    for unit in (1e19, 1e-25):
+        slope = rv.grad(lambda x: rv.atan2(x[0], x[1]))(np.float32([3 * unit, 4 * unit]))
+        np.testing.assert_allclose(slope, [0.16 / unit, -0.12 / unit], rtol=1e-6)
+
+
 LENGTHS = {
     "vector": rv.linalg.vector_norm,
     "complex": lambda x: rv.linalg.vector_norm(x * 1j),

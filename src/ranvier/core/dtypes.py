@@ -62,6 +62,9 @@ NAMES = _Table(lambda dtype: dtype.name)  # `dtype.name` takes microseconds.
 DEFAULTS: dict[type, DType] = {bool: bool_, int: int64, float: float32, complex: complex64}
 WIDEST: dict[type, DType] = {bool: bool_, int: int64, float: float64, complex: complex128}
 
+# A float32 sum of this many terms, one after another, may be wrong in its fourth digit.
+_LONG_SUM = 1 << 14
+
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 _CANONICAL = _Table(lambda dtype: np.dtype(dtype.name))
 _KIND_NAMES = {
@@ -137,6 +140,13 @@ def complex_dtype(dtype: DType) -> DType:
 def doubled(dtype: DType) -> DType:
     """The type in which a long sum loses nothing: double precision, unless `dtype` is exact."""
     return {"f": float64, "c": complex128}.get(KINDS[dtype], dtype)
+
+
+def for_sum(dtype: DType, terms: int) -> DType:
+    """The type in which to add up this many `terms`, one after another."""
+    if terms > _LONG_SUM:
+        return doubled(dtype)
+    return float32 if is_half(dtype) else dtype
 
 
 def limits(dtype: DType) -> tuple[Scalar, Scalar]:

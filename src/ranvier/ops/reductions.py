@@ -164,9 +164,7 @@ def cumulative_sum(
     >>> rv.cumulative_sum([1, 2, 3]).tolist()
     [1, 3, 6]
     """
-    x = summable(x, dtype)
-    wide = p.cast(x, dtypes.doubled(x.dtype))
-    return p.cast(_running(wide, "add", axis, include_initial), x.dtype)
+    return _running(summable(x, dtype), "add", axis, include_initial)
 
 
 def cumulative_prod(
@@ -287,4 +285,5 @@ def _position(x: Tensor, op: str, axis: int | None, keepdims: bool) -> Tensor:
 def _running(x: Tensor, op: str, axis: int | None, include_initial: bool) -> Tensor:
     axis = only_axis(axis, x)
     widths = tuple((int(include_initial and a == axis), 0) for a in range(x.ndim))
-    return padded(p.cumulative(x, op=op, axis=axis), widths, int(op == "mul"))
+    wide = p.cast(x, dtypes.doubled(x.dtype)) if op in ("add", "mul") else x
+    return padded(p.cast(p.cumulative(wide, op=op, axis=axis), x.dtype), widths, int(op == "mul"))

@@ -8,6 +8,7 @@ tall matrix product, and not a thin one in each step.
 from collections.abc import Sequence
 from itertools import compress
 
+from ranvier.core import dtypes
 from ranvier.core import primitives as p
 from ranvier.core.graph import Equation, Graph, Var, has_effects
 from ranvier.core.primitive import Tangents
@@ -98,13 +99,17 @@ class ReversedScan:
             found = graphs.compute(sweeps.backward, self._fixed | dict(given), self._wanted)
             reached = [var is not None for var in self._of_carry]
             earlier, terms, rows = graphs.cut(found, sum(reached), len(sums.carried))
-            totals = [total + term for total, term in zip(carry[count:], terms, strict=True)]
+            pairs = zip(carry[count:], terms, strict=True)
+            totals = [total + p.cast(term, total.dtype) for total, term in pairs]
             return dense(graphs.expand(earlier, reached), of_last, [True] * count) + totals + rows
 
-        start = of_last + [p.filled(0, var.spec) for var in sums.carried]
+        specs = [var.spec for var in sums.carried]
+        wide = [spec.with_dtype(dtypes.for_sum(spec.dtype, self._length)) for spec in specs]
+        start = of_last + [p.filled(0, spec) for spec in wide]
         xs = [stacks[var] for var in row_vars]
         found = flat.scan(step, start, xs, self._length, not self._reverse)
         of_first, totals, rows = graphs.cut(found, count, len(sums.carried))
+        totals = [p.cast(total, spec.dtype) for total, spec in zip(totals, specs, strict=True)]
         stacks.update(zip(self._emitted, rows, strict=True))
         return [
             *sums.finish(totals, stacks),

@@ -270,8 +270,11 @@ erfinv = _unary("erfinv", "f", lambda x, out: exp(out * out) / _ERF_SLOPE)
 
 def _over_squared_radius(part: Tensor, y: Tensor, x: Tensor) -> Tensor:
     """`part / (x**2 + y**2)`, but zero at the origin, where an angle has no slope."""
-    squares = x * x + y * y
-    return part / (squares + cast((x == 0) & (y == 0), x.dtype))
+    # In units of the larger, the squares neither overflow nor vanish.
+    larger = stop_gradient(max_(abs_(x), abs_(y)))
+    unit = select((larger > 0) & (larger < math.inf), larger, filled(1, x.spec))
+    x, y = x / unit, y / unit
+    return part / unit / (x * x + y * y + cast(larger == 0, x.dtype)) / unit
 
 
 atan2 = Elementwise(

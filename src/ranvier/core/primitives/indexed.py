@@ -18,9 +18,6 @@ from ranvier.core.primitives.layout import (
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
-# A float32 sum of this many terms, one after another, may be wrong in its fourth digit.
-_LONG_SUM = 1 << 14
-
 
 class CheckIndex(Primitive):
     """Indices as int64 in `range(size)`, or an `OutOfRangeError` that calls them `what`.
@@ -119,8 +116,9 @@ def scatter_add(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
 
     A target far larger than its updates stays narrow: copying it would cost more than they do.
     """
-    is_long = indices[0].size > _LONG_SUM and x.size <= 4 * updates.size
-    wide = dtypes.doubled(x.dtype) if is_long else x.dtype
+    wide = dtypes.for_sum(x.dtype, indices[0].size)
+    if wide == dtypes.float32 or x.size > 4 * updates.size:  # Backends widen half types themselves.
+        return scatter(x, updates, *indices, op="add")
     return cast(scatter(cast(x, wide), cast(updates, wide), *indices, op="add"), x.dtype)
 
 

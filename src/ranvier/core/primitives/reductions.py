@@ -57,8 +57,10 @@ class Reduce(Primitive):
         if first:
             chosen = positions(x, axes) == _restore(first_position(x, out, axes), x, axes)
             return self(select(chosen, t, filled(0, t.spec)), op="add", axes=axes)
-        ties = cast(x == _restore(out, x, axes), x.dtype)
-        return self(t * ties, op="add", axes=axes) / self(ties, op="add", axes=axes)
+        wide = dtypes.float32 if dtypes.is_half(x.dtype) else x.dtype  # float16 cannot count far.
+        ties = cast(x == _restore(out, x, axes), wide)
+        total = self(cast(t, wide) * ties, op="add", axes=axes)
+        return cast(total / self(ties, op="add", axes=axes), x.dtype)
 
     def transpose(self, cotangent: Tensor, x: Spec, *, op: Combiner, axes: Axes) -> Tangents:
         return [_restore(cotangent, x, axes)]
