@@ -1,19 +1,21 @@
 """The function that runs a whole program: its loops, branches and calls of kernels."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import assert_never
 
 from ranvier.backends.native import abi
-from ranvier.backends.native.compiler.emit import processor
+from ranvier.backends.native.compiler.emit import outside, polling, processor
 from ranvier.backends.native.compiler.emit.loops import emit_loops
 from ranvier.backends.native.compiler.emit.matmul import Product
+from ranvier.backends.native.compiler.emit.polling import Poll, cycles_of, is_long
 from ranvier.backends.native.compiler.emit.sort import sort_function
 from ranvier.backends.native.compiler.emit.steps import WORKSPACE_BYTES, KernelFunction
 from ranvier.backends.native.compiler.emit.tiling import is_tiled
-from ranvier.backends.native.compiler.ir import Function, Index, Module, Pointer, Value, Variable
+from ranvier.backends.native.compiler.ir import Function, Index, Module, Pointer, Variable
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.program import (
     Block,
@@ -21,6 +23,7 @@ from ranvier.backends.native.compiler.schedule.program import (
     Call,
     Fence,
     HostCall,
+    Instruction,
     Loop,
     Place,
     Program,
@@ -29,14 +32,14 @@ from ranvier.backends.native.compiler.schedule.program import (
 )
 from ranvier.backends.native.compiler.schedule.views import Buffer, Row, View
 from ranvier.backends.native.target import Target
-from ranvier.core.dtypes import bool_, int32, int64
+from ranvier.core.dtypes import bool_, int64
 
 # LLVM's time grows faster than a function's length, so longer blocks are split.
 _LONGEST_BLOCK = 64
 
 
 class ProgramCode:
-    """The IR of a program. Its `main` takes the table that `layout` describes.
+    """The IR of a program. Its `main` takes the table that `abi` describes.
 
     With `timed`, each call in `timed_work` adds its nanoseconds and a count to two counters.
     """
@@ -47,19 +50,45 @@ class ProgramCode:
         self.host_keys: list[str] = []
         self.timed_work: list[tuple[Kernel | Call, Kernel | Call]] = []
         self.is_parallel = False
-        self.arena_size = program.arena_size + target.threads * WORKSPACE_BYTES
+        # Each thread has its private buffers, then its countdown, and then its workspace.
+        extra = polling.COUNTDOWN_BYTES + WORKSPACE_BYTES
+        self.thread_size = program.scratch_size + extra
+        self.arena_size = program.arena_size + target.threads * extra
+        self.state = {carry.current for carry in program.state}
         self._kernels: dict[object, str] = {}
         # One buffer for each parameter and rough size, which is all that a kernel's code knows.
         self._stand_in = functools.cache(lambda parameter, size: Buffer(size))
 
         body = _Caller(self)
-        body.block(program.body)
+        if self.state:
+            body.note_written(False)
+        if is_long(program.body):
+            polling.start(body.arena)
+        body.block(program.body, is_long(program.body))
         main = Function(self.module, optimize=False)
         table = main.pointer_parameter()
         mode = processor.enter_ieee_mode(main, target)
         main.call(self.module.define(body.function, "program"), table)
         processor.set_mode(main, target, mode)
         self.module.define(main, "main", exported=True)
+
+    def look_function(self, work: Instruction) -> str | None:
+        """The function with which `work` polls, if it is long."""
+        return self.look if is_long(work) else None
+
+    @functools.cached_property
+    def look(self) -> str:
+        """The function that a `Poll` calls."""
+        program = self.program
+        return polling.look_function(self.module, program.scratch_offset + program.scratch_size)
+
+    @functools.cached_property
+    def call_host(self) -> str:
+        """The function of `(table, words)` that passes the address of `words` to Python."""
+        caller = _Caller(self)
+        words, host = caller.function.pointer_parameter(), caller.table.load_pointer(abi.HOST)
+        outside.call_python(caller.function, caller.arena, host, words.address)
+        return self.module.define(caller.function, "host")
 
     def kernel_function(self, kernel: Kernel) -> tuple[str, list[Place]]:
         """The function for `kernel`, and the places to call it with.
@@ -84,7 +113,7 @@ class ProgramCode:
         key = (kernel.shape, kernel.steps, kernel.reduction, kernel.ordered)
         if key not in self._kernels:
             kernel = kernel.arranged()
-            code = KernelFunction(Function(self.module), kernel)
+            code = KernelFunction(Function(self.module), kernel, self.look_function(kernel))
             if is_tiled(kernel):
                 Product(code, kernel, self.target).emit()
             else:
@@ -101,9 +130,15 @@ class _Caller:
         self.function = Function(code.module, optimize=False)
         self.table = self.function.pointer_parameter()
         self.arena = self.table.load_pointer(abi.ARENA)
-        # This thread's private buffers, which its workspace follows.
-        self.scratch = self.arena.at(code.program.scratch_offset)
+        self.scratch = self.arena.at(code.program.scratch_offset)  # This thread's part.
         self._on_stack: dict[Buffer, Pointer] = {}
+
+    @property
+    def poll(self) -> Poll:
+        return Poll(self.code.look, self.arena, self.scratch.at(self.code.program.scratch_size))
+
+    def note_written(self, is_written: bool) -> None:
+        self.arena.at(abi.WRITTEN, int64).store(self.function.index(int(is_written)))
 
     def address(self, buffer: Buffer) -> Pointer:
         buffer = buffer.storage
@@ -116,81 +151,130 @@ class _Caller:
             return self.table.load_pointer(abi.TENSORS + buffer.slot)
         return (self.scratch if buffer.is_private else self.arena).at(buffer.offset)
 
-    def block(self, block: Block) -> None:
+    def block(self, block: Block, polls: bool, uncounted: int = 0) -> None:
+        """Run `block`. If it `polls`, it counts its cycles, and `uncounted` more."""
         if len(block) > _LONGEST_BLOCK:
             length = max(_LONGEST_BLOCK, len(block) // _LONGEST_BLOCK + 1)
             for start in range(0, len(block), length):
                 part = _Caller(self.code)
-                part.block(block[start : start + length])
+                part.block(block[start : start + length], polls, 0 if start else uncounted)
                 self.function.call(self.code.module.define(part.function, "part"), self.table)
-                self._stop_if_failed()
+                self._return_if_stopped()
             return
+        unwritten = self.code.state
         for instruction in block:
-            match instruction:
-                case Kernel():
-                    self.kernel(instruction, 0, instruction)
-                case Region():
-                    self._region(instruction)
-                case Loop():
-                    self._loop(instruction)
-                case Branch():
-                    buffer, offset = instruction.condition
-                    holds = self.address(buffer).at(offset).load(bool_)
-                    for condition, branch in zip((holds, ~holds), instruction.blocks, strict=True):
-                        with self.function.when(condition):
-                            self.block(branch)
-                case Sort():
-                    sort = sort_function(self.code.module, instruction.rows, instruction.length)
-                    with self._timing(instruction, instruction):
-                        self.function.call(sort, *self._operands(instruction))
-                case HostCall():
-                    self._host_call(instruction)
-                case Fence():
-                    pass
-                case _:
-                    assert_never(instruction)
+            if unwritten and _overwrites(instruction, unwritten):
+                self.note_written(True)
+                unwritten = set()
+            self._instruction(instruction)
+            if polls:
+                uncounted = self._count(instruction, uncounted)
+        if polls and uncounted:
+            self.poll.count(uncounted)
+
+    def _instruction(self, instruction: Instruction) -> None:
+        match instruction:
+            case Kernel():
+                self.kernel(instruction, 0, instruction)
+            case Region():
+                self._region(instruction)
+            case Loop():
+                self._loop(instruction)
+            case Branch():
+                buffer, offset = instruction.condition
+                holds = self.address(buffer).at(offset).load(bool_)
+                for condition, branch in zip((holds, ~holds), instruction.blocks, strict=True):
+                    with self.function.when(condition):
+                        self.block(branch, is_long(instruction))
+            case Sort():
+                look = self.code.look_function(instruction)
+                sort = sort_function(self.code.module, instruction.rows, instruction.length, look)
+                self._call(sort, self._operands(instruction), instruction, instruction)
+            case HostCall():
+                self._host_call(instruction)
+            case Fence():
+                pass
+            case _:
+                assert_never(instruction)
+
+    def _count(self, done: Instruction, uncounted: int) -> int:
+        """Count `done` with the `uncounted` cycles before it, or give their sum to count later."""
+        uncounted += 0 if is_long(done) else cycles_of(done)
+        if uncounted < polling.PIECE_CYCLES:
+            return uncounted
+        self.poll.count(uncounted)
+        return 0
 
     def kernel(self, kernel: Kernel, chunk: Index, row: Kernel) -> None:
         name, places = self.code.kernel_function(kernel)
         pointers = [self.address(buffer).at(offset) for buffer, offset in places]
-        with self._timing(kernel, row):
-            workspace = self.scratch.at(self.code.program.scratch_size)
-            self.function.call(name, *pointers, workspace, chunk)
+        workspace = self.scratch.at(self.code.thread_size - WORKSPACE_BYTES)
+        self._call(name, [*pointers, workspace, chunk], kernel, row)
+
+    def _call(
+        self,
+        name: str,
+        arguments: Sequence[Pointer | Index],
+        work: Kernel | Sort,
+        row: Kernel | Sort,
+    ) -> None:
+        extra = [self.arena, self.poll.countdown] if is_long(work) else []
+        with self._timing(work, row):
+            self.function.call(name, *arguments, *extra)
+        if extra:  # What it left unwritten may be offsets, which nothing may then follow.
+            self._return_if_stopped()
 
     def _region(self, region: Region, loop: Loop | None = None) -> None:
         """Run a region once, or each of its chunks for all the rounds of `loop`."""
-        code, task = self.code, _Caller(self.code)
-        chunk, task.scratch = task.function.index_parameter(), task.function.pointer_parameter()
-        whole = region.chunks - bool(region.last)
-        if loop:
-            task._on_stack[loop.control] = task.function.allocate(int64.itemsize)
-        for stages, applies in ((region.stages, chunk < whole), (region.last, chunk >= whole)):
-            rounds = task._counting(loop) if loop and stages else contextlib.nullcontext()
-            with task.function.when(applies), rounds:
-                for stage, row in zip(stages, region.stages, strict=False):
-                    task.kernel(stage, chunk, row)
-        name = code.module.define(task.function, "task")
+        code, polls = self.code, is_long(loop or region)
+        name = code.module.define(_Caller(code).task(region, loop, polls), "task")
         if code.target.threads == 1:
             with self.function.loop(region.chunks) as number:
                 self.function.call(name, self.table, number, self.scratch)
-            return
-        code.is_parallel = True
-        self.function.call(
-            self.table.load_pointer(abi.SHARE),
-            self.table.load_pointer(abi.POOL),
-            Pointer(self.function, name),
-            self.table,
-            region.chunks,
-            self.scratch,
-            code.program.scratch_size + WORKSPACE_BYTES,
-        )
+        else:
+            code.is_parallel = True
+            wait = _Caller(code)
+            if polls:
+                wait.poll.look()
+            self.function.call(
+                self.table.load_pointer(abi.SHARE),
+                self.table.load_pointer(abi.POOL),
+                Pointer(self.function, name),
+                Pointer(self.function, code.module.define(wait.function, "wait")),
+                self.table,
+                region.chunks,
+                self.scratch,
+                code.thread_size,
+            )
+        if polls:
+            self._return_if_stopped()
+
+    def task(self, region: Region, loop: Loop | None, polls: bool) -> Function:
+        """Make this the function of `(table, chunk, scratch)` that runs one chunk."""
+        function = self.function
+        chunk, self.scratch = function.index_parameter(), function.pointer_parameter()
+        whole = region.chunks - bool(region.last)
+        if loop:
+            self._on_stack[loop.control] = function.allocate(int64.itemsize)
+        if polls:
+            self._return_if_stopped()
+        for stages, applies in ((region.stages, chunk < whole), (region.last, chunk >= whole)):
+            rounds = self._counting(loop) if loop and stages else contextlib.nullcontext()
+            with function.when(applies), rounds:
+                uncounted = 0
+                for stage, row in zip(stages, region.stages, strict=False):
+                    self.kernel(stage, chunk, row)
+                    uncounted = self._count(stage, uncounted) if polls else 0
+                if uncounted:
+                    self.poll.count(uncounted)
+        return function
 
     def _loop(self, loop: Loop) -> None:
         if region := loop.lone_region:
             self._region(region, loop)
         elif loop.length is not None:
             with self._counting(loop):
-                self.block(loop.body)
+                self.block(loop.body, is_long(loop), 1)
         else:
             self._while(loop)
 
@@ -204,27 +288,26 @@ class _Caller:
 
     def _while(self, loop: Loop) -> None:
         function, control = self.function, self.address(loop.control)
-        go_on = Variable(function.constant(True, bool_))
+        go_on, test_polls = Variable(function.constant(True, bool_)), is_long(loop.test)
         with function.repeat(lambda: go_on.value):
-            self.block(loop.test)
+            self.block(loop.test, test_polls)
             go_on.value = control.load(bool_)
             with function.when(go_on.value):
-                self.block(loop.body)
+                self.block(loop.body, True, 1 if test_polls else 1 + cycles_of(loop.test))
 
     def _host_call(self, call: HostCall) -> None:
         operands, keys = self._operands(call), self.code.host_keys
-        addresses = self.function.allocate(8 * len(operands))
-        for place, operand in enumerate(operands):
-            addresses.store_pointer(place, operand)
+        words = self.function.allocate(8 * (1 + len(operands)))
+        words.store(self.function.index(len(keys)))
         keys.append(call.key)
-        self.arena.store(self.function.index(1))
+        for place, operand in enumerate(operands, 1):
+            words.store_pointer(place, operand)
         with self._timing(call, call):
-            host = self.table.load_pointer(abi.HOST)
-            self.function.call(host, self.arena, len(keys) - 1, addresses)
-        self._stop_if_failed()
+            self.function.call(self.code.call_host, self.table, words)
+        self._return_if_stopped()
 
-    def _stop_if_failed(self) -> None:
-        self.function.return_if(self.arena.load(int64) != 0)
+    def _return_if_stopped(self) -> None:
+        outside.return_if_stopped(self.function, self.arena)
 
     def _operands(self, call: Call) -> list[Pointer]:
         inputs = [self.address(buffer).at(offset) for buffer, offset in call.inputs]
@@ -236,16 +319,19 @@ class _Caller:
         if not self.code.timed:
             yield
             return
-        start = self._now()
+        start = outside.now(self.function)
         yield
-        elapsed = self._now() - start
+        elapsed = outside.now(self.function) - start
         counters = self.table.load_pointer(abi.COUNTERS).at(2 * len(self.code.timed_work), int64)
         counters.fetch_add(elapsed)
         counters.at(1, int64).fetch_add(1)
         self.code.timed_work.append((work, row))
 
-    def _now(self) -> Value:
-        function, moment = self.function, self.function.allocate(16)
-        function.module.declare("void", "clock_gettime", ["i32", "ptr"])
-        function.call("@clock_gettime", function.constant(time.CLOCK_MONOTONIC, int32), moment)
-        return moment.load(int64) * 10**9 + moment.at(1, int64).load(int64)
+
+def _overwrites(instruction: Instruction, state: set[Buffer]) -> bool:
+    """Whether `instruction` itself, and not a block that it runs, writes to `state`."""
+    if isinstance(instruction, Loop) and instruction.lone_region:
+        instruction = instruction.lone_region
+    if isinstance(instruction, Loop | Branch | Fence):
+        return False
+    return any(buffer.whole in state for buffer in instruction.writes)

@@ -1,11 +1,13 @@
 """Elementwise kernels and reductions: a nest of loops with one axis in vectors."""
 
+import functools
 import math
 
 from ranvier.backends.native.compiler import ir
 from ranvier.backends.native.compiler.emit.arithmetic import OPERATIONS
-from ranvier.backends.native.compiler.emit.blocks import blocks
-from ranvier.backends.native.compiler.emit.steps import KernelFunction, Lanes, vectors
+from ranvier.backends.native.compiler.emit.blocks import blocks, longest_block
+from ranvier.backends.native.compiler.emit.polling import PIECE_CYCLES
+from ranvier.backends.native.compiler.emit.steps import KernelFunction, Lanes, MakeLoop, vectors
 from ranvier.backends.native.compiler.ir import Index, Value, Variable
 from ranvier.backends.native.compiler.schedule.formula import Steps
 from ranvier.backends.native.compiler.schedule.kernel import LANES, Kernel, Reduction
@@ -25,6 +27,7 @@ def emit_loops(code: KernelFunction, kernel: Kernel, target: Target) -> None:
     """Fill in the function of `kernel`."""
     vector_axis, width = _choose_vectors(kernel, target)
     reduce = _dot_rows if _pairs_rows(kernel) else _reduce
+    loops = _loops(code, kernel)
 
     def nest(index: list[Index], lanes: Lanes) -> None:
         axis = len(index)
@@ -32,13 +35,26 @@ def emit_loops(code: KernelFunction, kernel: Kernel, target: Target) -> None:
             total = reduce(code, kernel.reduction, index, lanes) if kernel.reduction else None
             code.run(kernel.steps, index, lanes, total)
         elif axis == vector_axis:
-            for position, part in vectors(code.function, axis, kernel.shape[axis], width):
+            parts = vectors(code.function, axis, kernel.shape[axis], width, loop=loops[axis])
+            for position, part in parts:
                 nest([*index, position], part)
         else:
-            with code.function.loop(kernel.shape[axis]) as position:
+            with loops[axis](kernel.shape[axis]) as position:
                 nest([*index, position], lanes)
 
     nest([], Lanes())
+
+
+def _loops(code: KernelFunction, kernel: Kernel) -> list[MakeLoop]:
+    """The loop for each axis. In a long kernel, the outermost whose steps are short polls."""
+    loops: list[MakeLoop] = [code.function.loop] * len(kernel.shape)
+    cycles = float(kernel.cycles)
+    for axis, size in enumerate(kernel.shape):
+        cycles /= size
+        if code.poll and (cycles <= PIECE_CYCLES or axis == len(loops) - 1):
+            loops[axis] = functools.partial(code.poll.loop, cycles=cycles)
+            break
+    return loops
 
 
 def _pairs_rows(kernel: Kernel) -> bool:
@@ -94,6 +110,8 @@ def _reduce(code: KernelFunction, reduction: Reduction, index: list[Index], lane
                 term = code.run(reduction.steps, [*index, *place], lanes)[-1]
                 chain.value = OPERATIONS[reduction.op](chain.value, term)
         total.value = total.value + chain.value if reduction.block else chain.value
+        if code.poll and math.prod(reduction.shape) > PIECE_CYCLES:
+            code.poll.count(longest_block(reduction))
     return total.value
 
 

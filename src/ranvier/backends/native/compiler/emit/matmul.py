@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ranvier.backends.native.compiler import ir
-from ranvier.backends.native.compiler.emit.blocks import TermBlock, at_most, blocks
+from ranvier.backends.native.compiler.emit.blocks import TermBlock, at_most, blocks, longest_block
 from ranvier.backends.native.compiler.emit.factors import Elements, stepped
 from ranvier.backends.native.compiler.emit.packing import pack_panel
 from ranvier.backends.native.compiler.emit.steps import KernelFunction, Lanes, vectors
@@ -61,6 +61,10 @@ class Product:
                     start = (band.first + place) * plan.strip
                     for columns in self._cases(start, plan.shape[-1], plan.strip):
                         self._strip([*index, start], columns, place, stack, block)
+                    if self.code.poll:
+                        results = plan.stack * plan.tile.rows * plan.strip
+                        terms = longest_block(plan.reduction)
+                        self.code.poll.count(results * terms // plan.width)
 
     @contextlib.contextmanager
     def _parts(self, total: int, size: int) -> Iterator[_Part]:

@@ -1,11 +1,14 @@
 """Computing a kernel's steps for one vector of elements."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TypeAlias
 
 from ranvier.backends.native.compiler import ir
 from ranvier.backends.native.compiler.emit import arithmetic
 from ranvier.backends.native.compiler.emit.factors import Elements, moved
+from ranvier.backends.native.compiler.emit.polling import Poll
 from ranvier.backends.native.compiler.ir import Function, Index, Pointer, Value
 from ranvier.backends.native.compiler.schedule.formula import Step, Steps
 from ranvier.backends.native.compiler.schedule.kernel import Factor, Kernel
@@ -14,6 +17,9 @@ from ranvier.core.dtypes import DType, int64
 
 # Each thread's room for a kernel's own use. A thread's stack may be smaller than this.
 WORKSPACE_BYTES = 512 << 10
+
+# `Function.loop`, or one like it.
+MakeLoop: TypeAlias = Callable[..., AbstractContextManager[Index]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +36,12 @@ class Lanes:
 
 
 def vectors(
-    function: Function, axis: int, extent: int, width: int, start: Index = 0
+    function: Function,
+    axis: int,
+    extent: int,
+    width: int,
+    start: Index = 0,
+    loop: MakeLoop | None = None,
 ) -> Iterator[tuple[Index, Lanes]]:
     """Cover `extent` elements: a loop over whole vectors, and then the rest.
 
@@ -38,16 +49,19 @@ def vectors(
     """
     rest = extent % width
     if extent >= width:
-        with function.loop(extent - rest, step=width) as index:
+        with (loop or function.loop)(extent - rest, step=width) as index:
             yield start + index, Lanes(axis, width, width)
     if rest:
         yield start + (extent - rest), Lanes(axis, rest, ir.lanes_for(rest))
 
 
 class KernelFunction:
-    """The function of one kernel: `(*buffers in order of first use, workspace, chunk)`."""
+    """The function of one kernel: `(*buffers in order of first use, workspace, chunk)`.
 
-    def __init__(self, function: Function, kernel: Kernel) -> None:
+    If it is to poll with the function `look`, the arena and the thread's countdown follow.
+    """
+
+    def __init__(self, function: Function, kernel: Kernel, look: str | None) -> None:
         self.function = function
         written = kernel.writes
         self._pointers = {
@@ -56,6 +70,9 @@ class KernelFunction:
         }
         self.workspace = function.pointer_parameter(unaliased=True)
         self._chunk = function.index_parameter()
+        self.poll = None
+        if look is not None:
+            self.poll = Poll(look, function.pointer_parameter(), function.pointer_parameter())
 
     def address(self, view: View, dtype: DType, index: Sequence[Index]) -> Pointer:
         """Where the element at `index` is. Axes beyond those given are at 0."""

@@ -6,11 +6,12 @@ the others'. The caller is thread 0 and can do all the work alone: it never wait
 that is asleep or has no core, only for a chunk that has been started.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from ranvier.backends.native import abi
 from ranvier.backends.native.compiler import ir
-from ranvier.backends.native.compiler.emit import processor
+from ranvier.backends.native.compiler.emit import outside, processor
 from ranvier.backends.native.compiler.ir import Function, Index, Module, Pointer, Value, Variable
 from ranvier.backends.native.target import Target
 from ranvier.core.dtypes import bool_, int32, int64
@@ -22,9 +23,12 @@ _PATIENCE = 100 * _SPINS
 
 
 def pool_module(target: Target) -> Module:
-    """The functions `share(pool, task, table, chunks, scratch, size)` and `serve(pool, thread)`."""
+    """The functions `share(pool, task, wait, table, chunks, scratch, size)` and `serve(pool, n)`.
+
+    `task(table, chunk, scratch)` runs a chunk. `wait(table)` runs now and then on the calling
+    thread, while others finish theirs.
+    """
     module = Module()
-    module.declare("void", "sched_yield", [])
     work = module.define(_work(module, target), "work")
     module.define(_share(module, target, work), "share", exported=True)
     module.define(_serve(module, target, work), "serve", exported=True)
@@ -68,7 +72,7 @@ def _work(module: Module, target: Target) -> Function:
 
 def _share(module: Module, target: Target, work: str) -> Function:
     function, threads = Function(module), target.threads
-    pool, task, table = (function.pointer_parameter() for _ in range(3))
+    pool, task, wait, table = (function.pointer_parameter() for _ in range(4))
     chunks, scratch = function.index_parameter(), function.pointer_parameter()
     size = function.index_parameter()
     is_free = _word(pool, abi.OWNER).compare_exchange(0, 1)
@@ -91,7 +95,8 @@ def _share(module: Module, target: Target, work: str) -> Function:
             lock = _thread(pool, thread).load_pointer(abi.LOCK)
             function.call(pool.load_pointer(abi.RELEASE), lock)
     function.call(work, pool, 0)
-    _spin(function, target, lambda _: _word(pool, abi.DONE).load_atomic() < chunks)
+    with _spinning(function, target, lambda _: _word(pool, abi.DONE).load_atomic() < chunks):
+        function.call(wait, table)
     _word(pool, abi.OWNER).exchange(0)
     return function
 
@@ -104,7 +109,8 @@ def _serve(module: Module, target: Target, work: str) -> Function:
     with function.repeat(lambda: function.constant(True, bool_)):
         seen = epoch.load_atomic()
         function.call(work, pool, me)
-        _spin(function, target, lambda spins: (epoch.load_atomic() == seen) & (spins < _PATIENCE))
+        with _spinning(function, target, lambda n: (epoch.load_atomic() == seen) & (n < _PATIENCE)):
+            pass
         with function.when(epoch.load_atomic() == seen):
             asleep.exchange(1)
             # If work came meanwhile, take the flag back. Whoever clears it decides: if the caller
@@ -118,7 +124,11 @@ def _serve(module: Module, target: Target, work: str) -> Function:
     return function
 
 
-def _spin(function: Function, target: Target, waiting: Callable[[Value], Value]) -> None:
+@contextlib.contextmanager
+def _spinning(
+    function: Function, target: Target, waiting: Callable[[Value], Value]
+) -> Iterator[None]:
+    """Spin for as long as `waiting`, and run the block each time that the core is offered."""
     spins = Variable(function.index(0))
     with (
         function.when(waiting(spins.value)),
@@ -127,4 +137,5 @@ def _spin(function: Function, target: Target, waiting: Callable[[Value], Value])
         processor.pause(function, target)
         spins.value = spins.value + 1
         with function.when(spins.value % _SPINS == 0):
-            function.call("@sched_yield")
+            outside.yield_core(function)
+            yield

@@ -126,6 +126,14 @@ class Function:
         name = callee if isinstance(callee, str) else callee.ref
         self.effect(f"call void {name}({', '.join(typed)})")
 
+    def call_c(self, name: str, *arguments: Pointer | Index) -> None:
+        """Call a C function that the process has, and ignore what it returns."""
+        self.effect(self._c_call("void", name, arguments))
+
+    def result_of_c(self, dtype: DType, name: str, *arguments: Pointer | Index) -> Value:
+        """The integer or address that a C function of the process returns."""
+        return Value(self, self.result(self._c_call(type_name(dtype), name, arguments)), dtype)
+
     @contextlib.contextmanager
     def loop(
         self, stop: Index, *, start: Index = 0, step: int = 1, changing: Sequence[Variable] = ()
@@ -183,6 +191,11 @@ class Function:
         head = f"({', '.join(self._parameters)}) {self._attributes} {{\nentry:"
         tail = "  br label %exit\nexit:\n  ret void\n}"
         return "\n".join([head, *self._allocations, *self._lines, tail])
+
+    def _c_call(self, result: str, name: str, arguments: Sequence[Pointer | Index]) -> str:
+        typed = [str(x if isinstance(x, Pointer) else self.index(x)) for x in arguments]
+        self.module.declare(result, name, [argument.split()[0] for argument in typed])
+        return f"call {result} @{name}({', '.join(typed)})"
 
     def _name(self, prefix: str) -> str:
         self._names += 1

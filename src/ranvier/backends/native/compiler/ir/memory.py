@@ -42,6 +42,11 @@ class Pointer:
     def __str__(self) -> str:
         return f"ptr {self.ref}"
 
+    @property
+    def address(self) -> Value:
+        """The address as an int64."""
+        return Value(self.function, self.function.pure(f"ptrtoint {self} to i64"), dtypes.int64)
+
     def at(self, index: Index, dtype: DType = dtypes.uint8) -> Pointer:
         """The address `index` elements of `dtype` further on."""
         if isinstance(index, int) and index == 0:

@@ -14,7 +14,7 @@ from ranvier.backends.native.compiler.schedule.program import (
 )
 from ranvier.backends.native.compiler.schedule.views import Buffer, Row
 
-# The arena's first line holds the status of host calls.
+# The arena's first line holds the words that `abi` describes.
 _HEADER = ALIGNMENT
 
 

@@ -8,6 +8,7 @@ import collections
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from ranvier.backends.native.abi import host_key
 from ranvier.backends.native.compiler.schedule import lower_indexed, lower_layout, lower_sums, order
 from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of, view_of
 from ranvier.backends.native.compiler.schedule.formula import (
@@ -29,7 +30,6 @@ from ranvier.backends.native.compiler.schedule.program import (
 )
 from ranvier.backends.native.compiler.schedule.simplify import runs_on_host
 from ranvier.backends.native.compiler.schedule.views import Buffer, Row, View, dense
-from ranvier.backends.native.runtime.host import host_key
 from ranvier.core import dtypes, passes
 from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.spec import Spec
