@@ -381,7 +381,9 @@ def run_in_place(graph, arguments, target, overwrites, copy=True):
     outputs = [np.empty(spec.shape, spec.dtype) for spec in graph.output_specs]
     for old, new in overwrites:
         outputs[new] = inputs[old]
-    NativeExecutable(graph, target, entry).run([x.ctypes.data for x in inputs + outputs], 0)
+    addresses = [x.ctypes.data for x in inputs + outputs]
+    if stop := NativeExecutable(graph, target, entry).run(addresses, 0):
+        raise stop.error
     return outputs
 
 

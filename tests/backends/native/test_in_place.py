@@ -143,3 +143,20 @@ def test_a_call_that_fails_leaves_its_state_as_it_was(fn):
     with pytest.raises((rv.Error, KeyError), match=r"range|refused"):
         run_in_place(graph, arguments, make_target(None, 1), ((len(constants), 0),), copy=False)
     assert not state.any()
+
+
+def test_a_donated_tensor_outlives_a_failure_only_if_it_was_not_written():
+    def write_and_follow(c, i):
+        new = put(c, i)
+        return new, new[0, new[0, i, 0].astype(rv.int64)]
+
+    write = rv.jit(write_and_follow, backend="native", donate=0)
+    cache = rv.jit(lambda: rv.zeros((3, 5, 4)), backend="native")()
+    with pytest.raises(IndexError, match="index 9"):
+        write(cache, rv.asarray(9))
+    assert not np.asarray(rv.any(cache != 0))
+    cache = rv.jit(lambda: rv.zeros((3, 5, 9999)), backend="native")()
+    with pytest.raises(IndexError, match="index 7"):
+        write(cache, rv.asarray(1))
+    with pytest.raises(rv.Error, match="donated"):
+        cache.tolist()

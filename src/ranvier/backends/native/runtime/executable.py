@@ -5,7 +5,7 @@ import functools
 import struct
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +48,13 @@ def load_or_compile(graph: Graph, target: Target) -> "NativeExecutable":
     return executable
 
 
+class Stop(NamedTuple):
+    """Why a run ended early, and whether it had begun to overwrite its state."""
+
+    error: BaseException
+    has_written: bool
+
+
 class NativeExecutable(BoundFirst):
     """A graph's machine code, loaded into this process."""
 
@@ -68,7 +75,7 @@ class NativeExecutable(BoundFirst):
     def bind(self, constants: Sequence[Tensor]) -> Bound:
         return _NativeBound(self, constants)
 
-    def run(self, addresses: list[int], counters: int) -> None:
+    def run(self, addresses: list[int], counters: int) -> Stop | None:
         """Call the code, which trusts that the memory at `addresses` has the graph's types."""
         pool = share = 0
         if self._is_parallel:
@@ -78,8 +85,10 @@ class NativeExecutable(BoundFirst):
         host = self._host.address
         self._main(self._pack(arena.address, pool, share, host, counters, *addresses))
         if arena.status.value:
-            raise self._host.error(arena.address)
+            written = ctypes.c_int64.from_address(arena.address + 8 * abi.WRITTEN)
+            return Stop(self._host.error(arena.address), bool(written.value))
         memory.return_arena(arena)
+        return None
 
     def explain(self) -> str:
         from ranvier.backends.native.compiler import explain
@@ -142,18 +151,22 @@ class _NativeBound(Bound):
         given = _addresses(fresh, self._fresh_specs, kept)
         results = Outputs(executable.results, placement)
         if not executable.roles.state:
-            executable.run(self._addresses + given + results.addresses, self._counters)
+            if stop := executable.run(self._addresses + given + results.addresses, self._counters):
+                raise stop.error
             return state, results.tensors()
         written = self._writable(state, placement, spent)
         addresses = self._addresses + written.addresses + given + written.addresses
+        stop = None
         try:
-            executable.run(addresses + results.addresses, self._counters)
+            if stop := executable.run(addresses + results.addresses, self._counters):
+                raise stop.error
+            return written, results.tensors()
         except BaseException:
-            for tensor, address in zip(state, written.addresses, strict=True):
-                if tensor._address == address:
-                    ownership.give_up(tensor)
+            if stop is None or stop.has_written:
+                for tensor, address in zip(state, written.addresses, strict=True):
+                    if tensor._address == address:
+                        ownership.give_up(tensor)
             raise
-        return written, results.tensors()
 
     def _writable(self, state: Tensors, placement: str | None, spent: bool) -> Outputs:
         arrangement = self.executable.state
