@@ -47,14 +47,14 @@ def test_a_bad_column_is_named(library, values, message):
     frame = library.DataFrame({"good": [1, 2, 3], "bad": values})
     for source in frame, (np.ones(3), frame["bad"]):
         with pytest.raises(rv.Error, match=message):
-            data.batches(source, 2)
+            next(iter(data.batches(source, 2)))
 
 
 def test_a_polars_column_of_arrays_goes_on_its_own():
     frame = pl.DataFrame({"pixels": np.ones((3, 2)), "label": [0, 1, 2]})
     assert data.batches(frame["pixels"], 2).tensors().shape == (3, 2)
     with pytest.raises(rv.Error, match=r"'pixels'.*on its own"):
-        data.batches(frame, 2)
+        next(iter(data.batches(frame, 2)))
 
 
 @libraries

@@ -54,10 +54,10 @@ def with_document(text):
 
 def signed(node, arrays):
     """A file with a right checksum around any JSON, as a forger would make it."""
-    return b"".join(container.serialize("forged", "tree", node, arrays))
+    return b"".join(container.serialize("forged", container.Document(1, "tree", node), arrays))
 
 
-GOOD = signed(*encoding.encode(everything()))
+GOOD = signed(*encoding.encode(everything())[:2])
 BAD = {
     "empty": (b"", "is empty"),
     "text": (b"a,b\n1,2\n3,4\n", r"no \.safetensors, \.npy or \.npz"),
@@ -89,7 +89,7 @@ BAD = {
     "deep header": (safetensors_bytes(b'{"a":' + b"[" * 10**5), "limit of 200"),
     "deep document": (with_document("[" * 10**5 + "]" * 10**5), "limit of 200"),
     "deep after escapes": (with_document('["\\\\","\\"",' + "[" * 300), "limit of 200"),
-    "newer": (with_document('{"version":2}'), "version 2.*Upgrade"),
+    "newer": (with_document('{"version":3}'), "version 3.*Upgrade"),
     "no version": (with_document("{}"), "'version' is missing"),
     "truncated": (GOOD[:-1], "damaged"),
     "extended": (GOOD + b"\0", "damaged"),
@@ -214,7 +214,7 @@ def places(node):
 
 def test_fuzzed_json_with_a_right_checksum_loads_or_raises_our_error(path):
     rng = random.Random(0)
-    node, arrays = encoding.encode(everything())
+    node, arrays, _ = encoding.encode(everything())
     parts = [parent[key] for parent, key in places(node)] + [-1, 2**80, "", [], {}]
     loads = 0
     for _ in range(ROUNDS):

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import numbers
 import struct
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,9 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ranvier.core import devices, dtypes, primitives, tracing
+from ranvier.core import devices, dtypes, intake, primitives, tracing
 from ranvier.core.dtypes import DType, Scalar
-from ranvier.core.errors import AllocationError, ArgumentError, DTypeError, ShapeError, TraceError
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -99,38 +98,10 @@ def from_array(array: NDArray[Any]) -> Tensor:
     return Tensor(spec, backend.put(array, device), devices.implied_placement(device))
 
 
-def host_array(value: object, dtype: DType | None = None) -> NDArray[Any]:
+def host_array(value: object, dtype: DType | None = None, where: str = "the data") -> NDArray[Any]:
     """A new C-ordered array of `value`. Nested lists get `dtype`; arrays keep their own."""
     is_python = isinstance(value, list | tuple | range | int | float | complex)
-    # Only someone who has imported numpy.ma, which is slow to import, can hold a masked array.
-    if (masked := sys.modules.get("numpy.ma")) and masked.is_masked(value):
-        raise DTypeError("A tensor has no mask. Fill the masked elements first, with .filled().")
-    try:
-        with np.errstate(over="ignore"):
-            array = np.array(value, order="C")
-            # Given a dtype at once, NumPy would parse text and make NaN of None.
-            if is_python and dtype is not None and _holds_numbers(array):
-                array = np.array(value, dtype, order="C")
-    except MemoryError as error:
-        raise AllocationError(f"There is not enough memory to copy the data: {error}") from None
-    except OverflowError as error:
-        raise ArgumentError(f"{error}. Choose a wider dtype.") from None
-    except TraceError:
-        raise
-    except (TypeError, ValueError) as error:
-        if "inhomogeneous" not in str(error):
-            raise DTypeError(f"Cannot make a tensor of {dtype} from this data: {error}") from None
-        raise ShapeError(
-            f"The nested lists are ragged, so they form no tensor. Pad them to one length. {error}"
-        ) from None
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
-    if not dtypes.is_supported(array.dtype):
-        raise DTypeError(
-            f"Cannot make a tensor from this {type(value).__name__}, whose elements NumPy reads "
-            f"as {array.dtype}. Tensors hold only booleans and numbers of up to 64 bits: convert "
-            "or drop text, None and other objects first."
-        )
+    array = intake.contiguous(intake.read(value, where, dtype), copy=not is_python)
     if not is_python or dtype is not None or array.dtype not in _DOUBLES:
         return array
     # NumPy has chosen double precision, which the elements themselves may not call for.
@@ -139,15 +110,9 @@ def host_array(value: object, dtype: DType | None = None) -> NDArray[Any]:
     if not dtypes.is_inexact(common):
         if samples.keys() <= {int, bool}:
             raise ArgumentError("Some integers do not fit int64. Pass dtype=, such as uint64.")
-        return host_array(value, common)
+        return host_array(value, common, where)
     with np.errstate(over="ignore"):
         return array.astype(common, copy=False)
-
-
-def _holds_numbers(array: NDArray[Any]) -> bool:
-    if array.dtype.hasobject:  # As integers of more than 64 bits are held.
-        return all(isinstance(item, numbers.Number) for item in array.flat)
-    return array.dtype.kind not in "SUmM"
 
 
 def _samples(value: object) -> dict[str | type, object]:

@@ -38,6 +38,8 @@ class Primitive:
 
     def bind(self, operands: Sequence[Tensor], params: Mapping[str, Any]) -> list[Tensor]:
         """Record the operation if a function is being traced, and otherwise run it."""
+        if (watcher := tracing.state.watcher) is not None:
+            return watcher(self, operands, params)
         inferred = self.infer(*[operand.spec for operand in operands], **params)
         specs = (inferred,) if isinstance(inferred, Spec) else inferred
         trace = tracing.state.trace

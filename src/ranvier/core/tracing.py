@@ -27,6 +27,8 @@ class _ThreadState(threading.local):
     trace: Trace | None = None
     origin = Origin()
     records_lines = False
+    #: Takes the place of `Primitive.bind`, for a model that follows what becomes of its inputs.
+    watcher: Callable[..., list[Tensor]] | None = None
 
 
 state = _ThreadState()

@@ -9,10 +9,11 @@ import numpy as np
 from ranvier import ops
 from ranvier.core.arguments import require_function, whole_number
 from ranvier.core.errors import ArgumentError, DTypeError, OutOfRangeError
+from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
 from ranvier.data import shuffling
 from ranvier.data.background import read_ahead
-from ranvier.data.sources import Indices, Source
+from ranvier.data.sources import Column, Indices, Source
 
 #: The process's number, how many there are, and what the rows of each must be a multiple of.
 Share = tuple[int, int, int]
@@ -98,11 +99,26 @@ class Batches:
     def tensors(self) -> Any:
         """The whole source as tensors, from which a loop can gather batches in compiled code.
 
-        None if batches must be made one at a time: for memory maps, datasets and `map`.
+        None if batches must be made one at a time: for memory maps, windows, datasets and `map`.
 
         :meta private:
         """
         return None if self._maps else self._source.tensors()
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether a function changes the source's batches.
+
+        :meta private:
+        """
+        return bool(self._maps)
+
+    def with_columns(self, change: Callable[[Path, Column], Column]) -> "Batches":
+        """These batches, with `change(path, column)` in place of each part of the source.
+
+        :meta private:
+        """
+        return replace(self, _source=self._source.with_columns(change))
 
     def identity(self) -> dict[str, int | bool | str]:
         """What decides these batches, by name and equal in every process, for a resume to check.

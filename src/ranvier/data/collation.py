@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ranvier.core import dtypes, tree
-from ranvier.core.errors import DTypeError, ShapeError
+from ranvier.core import intake, tree
+from ranvier.core.errors import ShapeError
 
 _Array = NDArray[Any]
 
@@ -37,17 +37,15 @@ def collate(examples: Sequence[Any], indices: Sequence[int], where: str) -> Any:
     return _stack(examples, indices, where)
 
 
-def check_numeric(array: _Array, where: str) -> None:
-    """Refuse an array that could not become a tensor."""
-    dtype = array.dtype
-    if not dtypes.is_supported(dtype if dtype.isnative else dtype.newbyteorder("=")):
-        example = f", such as {str(array.flat[0])[:60]!r}" if array.size else ""
-        held = "text" if dtype.kind in "SUT" else f"values of dtype {dtype}"
-        raise DTypeError(
-            f"Batches need numbers, but {where} holds {held}{example}. Convert it to a numeric "
-            "array: .astype('float32') converts numbers, np.unique(labels, return_inverse=True) "
-            "numbers text labels, and sequences of unequal length need padding."
-        )
+def narrowed(doubles: _Array, numbers: Any) -> _Array:
+    """Python's `numbers`, read as `doubles`, in float32 unless that would change an integer."""
+    with np.errstate(over="ignore"):
+        singles = doubles.astype(np.float32)
+    if np.any((singles != doubles) & (np.abs(doubles) > 2**24)):
+        integers = [leaf for leaf in tree.leaves(numbers) if type(leaf) is int]
+        if np.array(integers, np.float32).tolist() != integers:
+            return doubles
+    return singles
 
 
 def _layout(example: Any) -> frozenset[Any] | int | None:
@@ -67,7 +65,12 @@ def _describe(example: Any) -> str:
 
 
 def _stack(examples: Sequence[Any], indices: Sequence[int], where: str) -> _Array:
-    arrays = [_as_array(e, index, where) for e, index in zip(examples, indices, strict=True)]
+    if columns := intake.columns_of(examples[0]):
+        examples = [intake.select(e, columns, f"an example of {where}") for e in examples]
+    arrays = [
+        intake.read(example, f"example {index} of {where}", finite=True)
+        for example, index in zip(examples, indices, strict=True)
+    ]
     for index, array in zip(indices, arrays, strict=True):
         if array.shape != arrays[0].shape:
             raise ShapeError(
@@ -77,17 +80,9 @@ def _stack(examples: Sequence[Any], indices: Sequence[int], where: str) -> _Arra
                 "(x, y).)"
             )
     stacked = np.stack(arrays)
-    check_numeric(stacked, where)
     if stacked.dtype == np.float64 and _is_python(examples):
-        return stacked.astype(np.float32)  # As rv.asarray makes Python's floats.
+        return narrowed(stacked, examples)
     return stacked
-
-
-def _as_array(example: Any, index: int, where: str) -> _Array:
-    try:
-        return np.asarray(example)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise DTypeError(f"Example {index} of {where} is no array of numbers: {error}") from error
 
 
 def _is_python(examples: Sequence[Any]) -> bool:

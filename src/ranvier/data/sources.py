@@ -1,19 +1,22 @@
 """A source is a tree of columns of equal length, each an array or a dataset."""
 
+import copy
+import functools
 import hashlib
 import mmap
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ranvier.core import tree
+from ranvier.core import intake, tree
+from ranvier.core.columns import Table
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
-from ranvier.data import frames
-from ranvier.data.collation import check_numeric, collate
+from ranvier.data.collation import collate
 from ranvier.storage.arrays import host_tensor, memory_of
 
 Indices = NDArray[np.int64]
@@ -33,7 +36,15 @@ class ArrayColumn:
         return self.values.shape[0]
 
     @property
-    def in_memory(self) -> bool:
+    def fits_one_tensor(self) -> bool:
+        """Whether it is in memory, and is no view that repeats it, as sliding windows do."""
+        if isinstance(self.values, Tensor):
+            return True
+        start, end = np.lib.array_utils.byte_bounds(self.values)
+        return self._in_memory and self.values.nbytes <= end - start + _CHUNK_BYTES
+
+    @property
+    def _in_memory(self) -> bool:
         owner: object = self.values
         while isinstance(owner, np.ndarray) and owner.base is not None:
             owner = owner.base
@@ -46,7 +57,7 @@ class ArrayColumn:
     def digest(self) -> str:
         array = np.asarray(self.values)
         row_bytes = max(array[0].nbytes, 1)
-        if not self.in_memory and array.nbytes > _MAPPED_BYTES_TO_READ:
+        if not self._in_memory and array.nbytes > _MAPPED_BYTES_TO_READ:
             samples = min(max(_CHUNK_BYTES // row_bytes, 2), 1024)
             chunks = [array[np.arange(samples) * (len(array) - 1) // (samples - 1)]]
         else:
@@ -54,14 +65,39 @@ class ArrayColumn:
             chunks = [array[start : start + rows] for start in range(0, len(array), rows)]
         checksum = 0
         for chunk in chunks:
-            checksum = zlib.crc32(memory_of(_native(chunk)), checksum)
+            checksum = zlib.crc32(memory_of(intake.contiguous(chunk)), checksum)
         return f"{array.dtype.name} {array.shape} {checksum}"
+
+
+class FrameColumn:
+    """Rows of a frame. It is read on first use, so that a loop can first leave columns out."""
+
+    fits_one_tensor = True
+
+    def __init__(self, where: str, frame: Any) -> None:
+        self.where = where
+        self.frame = frame
+        self.columns = intake.columns_of(frame) or ()
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    @functools.cached_property
+    def values(self) -> NDArray[Any]:
+        return intake.contiguous(intake.read(self.frame, self.where, finite=True))
+
+    def reader(self) -> Callable[[Indices], Any]:
+        values = self.values
+        return lambda indices: Table(host_tensor(values[indices]), self.columns)
+
+    def digest(self) -> str:
+        return ArrayColumn(self.where, self.values).digest()
 
 
 class DatasetColumn:
     """Examples that an object with `__len__` and `__getitem__` gives one at a time."""
 
-    in_memory = False
+    fits_one_tensor = False
 
     def __init__(self, where: str, values: Any) -> None:
         self.where = where
@@ -92,12 +128,15 @@ class DatasetColumn:
         return tree.map(as_tensor, collate(examples, numbers, self.where))
 
 
+Column: TypeAlias = ArrayColumn | FrameColumn | DatasetColumn
+
+
 class Source:
     """The checked columns of whatever was passed to `batches`."""
 
     def __init__(self, source: Any) -> None:
-        self._tree = _columns(source, "the source")
-        self._columns: list[ArrayColumn | DatasetColumn] = tree.leaves(self._tree)
+        frames: dict[str, Any] = {}
+        self._tree = _columns(source, "the source", frames)
         lengths = [len(column) for column in self._columns]
         if len(set(lengths)) > 1:
             listed = ", ".join(f"{column.where} has {len(column):,}" for column in self._columns)
@@ -106,11 +145,23 @@ class Source:
             )
         if not any(lengths):
             raise _empty("the source")
+        intake.require_paired_rows(frames)
         self.examples = lengths[0]
 
+    @property
+    def _columns(self) -> list[Column]:
+        return tree.leaves(self._tree)
+
+    def with_columns(self, change: Callable[[Path, Column], Column]) -> "Source":
+        """This source with `change(path, column)`, of the same length, in place of each column."""
+        paths, columns, structure = tree.flatten_with_paths(self._tree)
+        changed = copy.copy(self)
+        changed._tree = structure.unflatten(map(change, paths, columns))
+        return changed
+
     def tensors(self) -> Any:
-        """The whole source as tensors, or None if part of it is not in memory."""
-        if not all(column.in_memory for column in self._columns):
+        """The whole source as tensors, or None if part of it must be read a batch at a time."""
+        if not all(column.fits_one_tensor for column in self._columns):
             return None
         return tree.map(lambda column: as_tensor(column.values), self._tree)
 
@@ -131,33 +182,31 @@ class Source:
 
 def as_tensor(values: NDArray[Any] | Tensor) -> Tensor:
     """`values` as a tensor, sharing their memory if its layout allows."""
-    return values if isinstance(values, Tensor) else host_tensor(_native(values))
+    return values if isinstance(values, Tensor) else host_tensor(intake.contiguous(values))
 
 
-def _native(array: NDArray[Any]) -> NDArray[Any]:
-    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
-        return array
-    return np.array(array, array.dtype.newbyteorder("="), order="C")
-
-
-def _columns(source: Any, where: str) -> Any:
+def _columns(source: Any, where: str, frames: dict[str, Any]) -> Any:
+    """The tree of the columns of `source`. Its frames and series join `frames`."""
     if source is None:
         return None
     if isinstance(source, Mapping):
-        return {key: _columns(part, f"{where}[{key!r}]") for key, part in source.items()}
+        return {key: _columns(part, f"{where}[{key!r}]", frames) for key, part in source.items()}
     if isinstance(source, tuple):
-        parts = [_columns(part, f"{where}[{place}]") for place, part in enumerate(source)]
+        parts = [_columns(part, f"{where}[{place}]", frames) for place, part in enumerate(source)]
         return type(source)(*parts) if hasattr(source, "_fields") else tuple(parts)
     if type(source) in (list, range):  # Already in memory, so it may as well be arrays.
         if not source:
             raise _empty(where)
-        return _columns(collate(source, range(len(source)), where), where)
-    if isinstance(source, np.ndarray | Tensor):
+        return _columns(collate(source, range(len(source)), where), where, frames)
+    if intake.is_frame(source):
+        frames[where] = source
+        if not len(source):
+            raise _empty(where)
+        if intake.columns_of(source):
+            return FrameColumn(where, intake.snapshot(source))
         return _array_column(source, where)
-    if frames.library_of(source):
-        return _array_column(frames.to_array(source, where), where)
-    if hasattr(source, "__dlpack__") and hasattr(source, "__array__"):
-        return _array_column(_foreign_array(source, where), where)
+    if intake.is_lazy(source) or (hasattr(source, "__dlpack__") and hasattr(source, "__array__")):
+        return _array_column(source, where)
     if hasattr(source, "toarray"):
         raise DTypeError(f"Tensors are dense, but {where} is sparse. Call its toarray() first.")
     is_indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
@@ -170,21 +219,10 @@ def _columns(source: Any, where: str) -> Any:
     )
 
 
-def _foreign_array(source: Any, where: str) -> NDArray[Any]:
-    try:
-        return np.asarray(source)
-    except (TypeError, RuntimeError) as error:
-        raise DTypeError(f"NumPy cannot read {where}: {error}") from error
-
-
-def _array_column(values: NDArray[Any] | Tensor, where: str) -> ArrayColumn:
+def _array_column(source: Any, where: str) -> ArrayColumn:
+    values = source if isinstance(source, Tensor) else intake.read(source, where, finite=True)
     if not values.shape:
         raise ShapeError(f"A source needs one row an example, but {where} has the shape ().")
-    if isinstance(values, np.ndarray):
-        if type(values) is not np.ndarray and np.ma.is_masked(values):
-            raise ArgumentError(f"There are masked values in {where}. Call its filled() first.")
-        values = np.asarray(values)
-        check_numeric(values, where)
     return ArrayColumn(where, values)
 
 

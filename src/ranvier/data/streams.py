@@ -3,9 +3,9 @@
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
+from ranvier.core import intake
 from ranvier.core.arguments import require_function, whole_number
 from ranvier.core.errors import ArgumentError, DTypeError
-from ranvier.data import frames
 from ranvier.data.background import read_ahead
 from ranvier.data.batching import Batches
 
@@ -27,7 +27,7 @@ def open_epoch(source: Any, epoch: int, start: int = 0) -> Generator[Any, None, 
     """
     if isinstance(source, Batches):
         return source.epoch(epoch, start)
-    stream = _call(source, epoch) if _is_function(source) else source
+    stream = call_source(source, epoch) if is_function(source) else source
     if isinstance(stream, Batches):
         return stream.epoch(epoch, start)
     _check_iterable(stream)
@@ -46,8 +46,8 @@ def prefetch(source: Any, depth: int = 2) -> Any:
     depth = whole_number("depth", depth, 1)
     if isinstance(source, Batches):
         return source.prefetch(depth)
-    if _is_function(source):
-        return lambda epoch: prefetch(_call(source, epoch), depth)
+    if is_function(source):
+        return lambda epoch: prefetch(call_source(source, epoch), depth)
     _check_iterable(source)
     return read_ahead(source, depth) if is_one_shot(source) else _Prefetched(source, depth)
 
@@ -61,11 +61,13 @@ class _Prefetched:
         return read_ahead(self._source, self._depth)
 
 
-def _is_function(source: object) -> bool:
+def is_function(source: object) -> bool:
+    """Whether `source` is a function from the epoch to its batches."""
     return callable(source) and not isinstance(source, Iterable)
 
 
-def _call(function: Any, epoch: int) -> Any:
+def call_source(function: Any, epoch: int) -> Any:
+    """The batches that such a function gives for `epoch`."""
     try:
         return function(epoch)
     except TypeError:  # Reading a signature is slow, so it waits for a failure.
@@ -74,7 +76,7 @@ def _call(function: Any, epoch: int) -> Any:
 
 
 def _is_array(value: object) -> bool:
-    return hasattr(value, "__array__") or frames.library_of(value) is not None
+    return hasattr(value, "__array__") or intake.is_frame(value)
 
 
 def _check_iterable(source: object) -> None:

@@ -6,11 +6,12 @@ import inspect
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 
 from ranvier import ops
+from ranvier.core import intake
 from ranvier.core.errors import ArgumentError, unknown_name
 from ranvier.nn import activations, initializers
 from ranvier.nn.layer import Layer
@@ -167,10 +168,6 @@ def _takes(layer: Layer, option: str, wanted: str, count: int) -> None:
 
 def tensor(layer: Layer, option: str) -> None:
     """An array, copied so that the layer cannot change."""
-    value: Any = getattr(layer, option)
     # Through NumPy, so that Python floats keep their precision for a float64 model.
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise bad_option(layer, option, "an array, with rows of one length") from None
+    array = intake.read(getattr(layer, option), f"{type(layer).__name__}'s {option}")
     store(layer, option, ops.asarray(array))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from ranvier.core.errors import ArgumentError, DTypeError, Error, ShapeError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import named_scope
+from ranvier.nn import narrowing
 from ranvier.nn.feeding import bind_inputs
 from ranvier.nn.graph import Node
 from ranvier.nn.hooks import watch
@@ -59,14 +61,14 @@ def forward(
 ) -> Pass:
     """Run a model: in training mode if there is a `key`, else in inference mode."""
     run = Run(plan, check_type(weights), key, debug)
-    inputs = bind_inputs(plan, x, weights.dtype)
+    inputs = bind_inputs(plan, x, weights.names)
     try:
-        output = run.steps(plan, inputs)[-1]
+        output = run.whole(plan, inputs)[-1]
     finally:
         # Also after an error: a stand-in for a missing weight may be what led to it.
         _check_fit(run, plan, inputs)
     if key is not None:
-        weights = Weights(weights.params, nest(run.tensors["buffers"]), weights.frozen, run.dtype)
+        weights = dataclasses.replace(weights, buffers=nest(run.tensors["buffers"]))
     return Pass(cast_floats(output, run.dtype), tree.map(run.logits_of, output), weights)
 
 
@@ -77,7 +79,7 @@ def survey(plan: Plan, inputs: Mapping[str, Any], dtype: DType, debug: bool) -> 
     def trace(inputs: dict[str, Any], key: Tensor) -> list[Any]:
         run = Run(plan, Weights({}, {}, (), dtype), key, debug)
         needs.update(run.asked)
-        return run.steps(plan, bind_inputs(plan, inputs, dtype))
+        return run.whole(plan, bind_inputs(plan, inputs))
 
     outputs = transforms.eval_shape(trace, dict(inputs), KEY)
     return Survey(needs, outputs)
@@ -104,6 +106,11 @@ class Run:
         self.skipped: set[str] = set()
         self.finished = False
         self._logits: dict[int, tuple[Tensor, Logits]] = {}
+
+    def whole(self, plan: Plan, inputs: Mapping[str, Tensor]) -> list[Any]:
+        """The result of every step of a model, whose floating inputs are cast to the weights'."""
+        with narrowing.watching(inputs.values(), self.compute_dtype):
+            return self.steps(plan, cast_floats(dict(inputs), self.dtype))
 
     def steps(self, plan: Plan, inputs: Mapping[str, Any], prefix: str = "") -> list[Any]:
         """The result of every step."""

@@ -8,24 +8,87 @@ from typing import Any
 import numpy as np
 
 from ranvier import ops
-from ranvier.core.dtypes import DType
+from ranvier.core import intake
+from ranvier.core.columns import Columns, listed, require_distinct
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
+from ranvier.core.tracing import Tracer
+from ranvier.nn.names import NO_NAMES, Names
 from ranvier.nn.plan import Plan
-from ranvier.nn.scope import cast_floats
+
+_PLAIN = frozenset({np.ndarray, Tensor, Tracer, Spec})
 
 
-def by_name(plan: Plan, x: Any) -> dict[str, Any]:
-    """The arrays or specs in `x` by input name, without the absent ones."""
+def by_name(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Any]:
+    """The arrays, tensors or specs in `x` by input name, with a frame's columns matched."""
+    given = _assigned(plan, x)
+    if not _PLAIN.issuperset(map(type, given.values())):
+        intake.require_paired_rows({_where(name): value for name, value in given.items()})
+        for name, wanted in wanted_columns(plan, names).items():
+            if name in given:
+                given[name] = intake.select(given[name], wanted, _where(name))
+    return {name: _as_input(value, name) for name, value in given.items()}
+
+
+def bind_inputs(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Tensor]:
+    """The tensors in `x` by input name, with their columns matched and their shapes checked."""
+    inputs = plan.inputs
+    bound = {}
+    for name, value in by_name(plan, x, names).items():
+        inputs[name].check(tuple(value.shape))
+        bound[name] = ops.asarray(value)
+    return bound
+
+
+def names_for(plan: Plan, example: Any) -> Names:
+    """The names of weights that are made for `example`."""
+    found = {}
+    wanted = wanted_columns(plan, NO_NAMES)
+    for name, value in _assigned(plan, example).items():
+        if name not in wanted and (columns := intake.columns_of(value)):
+            require_distinct(columns, columns, _where(name))
+            found[name] = columns
+    return NO_NAMES.filled(inputs=wanted_columns(plan, NO_NAMES.filled(inputs=found)))
+
+
+def wanted_columns(plan: Plan, names: Names) -> dict[str, Columns]:
+    """By input: the columns of the weights, or else those of a layer that was made from a frame."""
+    wanted = dict(names.inputs)
+    expecting = [
+        (step, own) for step in plan.steps if (own := getattr(step.layer, "input_columns", None))
+    ]
+    for step, own in expecting:
+        if (source := plan.steps[step.inputs[0]].path) in plan.inputs:
+            wanted.setdefault(source, own)
+    for step, own in expecting:
+        for name, columns in wanted.items():
+            is_direct = plan.steps[step.inputs[0]].path == name
+            if columns != own and (is_direct or set(columns) == set(own)):
+                raise ArgumentError(
+                    f"Layer {step.path!r} was made from the columns {listed(own)}, but "
+                    f"{_where(name)} has {listed(columns)}. Make it from the same columns in the "
+                    "same order, or from an array if a layer before it moves them."
+                )
+    return wanted
+
+
+def sole_input(plan: Plan) -> str | None:
+    """The input that takes an array which is given outside a dict."""
+    inputs = [name for name, layer in plan.inputs.items() if not layer.optional] or [*plan.inputs]
+    return inputs[0] if len(inputs) == 1 else None
+
+
+def _assigned(plan: Plan, x: Any) -> dict[str, Any]:
+    """The parts of `x` by input name, without the absent ones."""
     inputs = plan.inputs
     required = [name for name, layer in inputs.items() if not layer.optional]
     if isinstance(x, Mapping):
         given = {name: v for name, v in x.items() if v is not None and name not in plan.spare}
     elif x is None:
         given = {}
-    elif len(required or inputs) == 1:
-        given = {next(iter(required or inputs)): x}
+    elif (sole := sole_input(plan)) is not None:
+        given = {sole: x}
     else:
         raise ArgumentError(
             f"This model has the inputs {list(inputs)}, so it takes a dict with those keys, "
@@ -40,43 +103,24 @@ def by_name(plan: Plan, x: Any) -> dict[str, Any]:
             if names
         ]
         raise ArgumentError(f"This model has the inputs {list(inputs)}; {'; '.join(faults)}.")
-    return {name: as_array(value, name) for name, value in given.items()}
+    return given
 
 
-def bind_inputs(plan: Plan, x: Any, dtype: DType) -> dict[str, Tensor]:
-    """The tensors in `x` by input name, with their shapes checked and their floats in `dtype`."""
-    inputs = plan.inputs
-    bound = {}
-    for name, value in by_name(plan, x).items():
-        inputs[name].check(tuple(value.shape))
-        bound[name] = cast_floats(ops.asarray(value), dtype)
-    return bound
-
-
-def as_array(value: Any, name: str) -> Tensor | Spec | np.ndarray[Any, Any]:
-    """One input as a tensor, spec or NumPy array. Python floats keep their precision."""
+def _as_input(value: Any, name: str) -> Tensor | Spec | np.ndarray[Any, Any]:
+    """Python's floats keep their precision here, since the model's dtype may be float64."""
     if isinstance(value, Tensor | Spec):
         return value
     if isinstance(value, tuple | list) and any(isinstance(item, Tensor) for item in value):
         return ops.asarray(value)
     try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ShapeError(
-            f"Input {name!r} is not one array: its rows differ in shape. Pad them to one length; "
-            "and give a model its input alone, without the targets."
-        ) from error
-    if array.dtype.hasobject and _has_numeric_columns(value):
-        array = array.astype(np.float64)
-    if array.dtype.kind in "OSUMm":
-        raise DTypeError(
-            f"Input {name!r} must be an array of numbers, but this {type(value).__name__} holds "
-            f"{array.dtype}. Convert it first. For a shape alone, init takes an rv.Spec."
-        )
-    return array
+        return intake.read(value, _where(name), finite=True)
+    except (ShapeError, DTypeError) as error:
+        if isinstance(value, tuple):
+            error.add_note(
+                "A model takes its input without the targets, and init a shape as rv.Spec."
+            )
+        raise
 
 
-def _has_numeric_columns(frame: Any) -> bool:
-    """Whether this is a pandas frame of numbers and booleans, a mix that NumPy reads as objects."""
-    kinds = list(frame.dtypes) if hasattr(frame, "columns") else [None]
-    return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in kinds)
+def _where(name: str) -> str:
+    return f"input {name!r}"

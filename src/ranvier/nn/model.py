@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, execution, hooks
 from ranvier.nn.description import Description, describe
+from ranvier.nn.feeding import by_name, names_for
 from ranvier.nn.graph import Hook, Node
 from ranvier.nn.initialization import initial_weights
 from ranvier.nn.layer import Layer, not_a_layer
@@ -71,6 +73,7 @@ class Model:
     ) -> Weights:
         """Fresh weights for inputs like `example`: an array, a `Spec`, or a dict of them by name.
 
+        The weights keep the names of a frame's columns, and later frames are matched to them.
         Each tensor depends only on its path and on `seed`, an integer or a random key. With
         `debug=True`, an error gives the line that made the layer.
         """
@@ -79,7 +82,8 @@ class Model:
             found = execution.survey(self.plan, specs_of(self.plan, example), resolved, debug)
         else:
             found = self._programs.survey(example, resolved)
-        return initial_weights(self.plan, found.needs, seed, resolved)
+        weights = initial_weights(self.plan, found.needs, seed, resolved)
+        return dataclasses.replace(weights, names=names_for(self.plan, example))
 
     def predict(self, weights: Weights, x: Any, batch_size: int | None = None) -> Any:
         """Compiled inference on `x`, at most `batch_size` rows at a time.
@@ -88,6 +92,8 @@ class Model:
         """
         if batch_size is None and type(x) is np.ndarray and x.dtype.kind in "biuf":
             return to_numpy(self._programs.infer(weights, x))
+        if execution.check_type(weights).names.inputs:
+            x = by_name(self.plan, x, weights.names)
         return self._programs.predict(weights, x, batch_size)
 
     def build(
@@ -117,7 +123,8 @@ class Model:
 
     def check(self, weights: Weights, example: Any) -> None:
         """Raise unless `weights` fit inputs like `example`, listing every path that does not."""
-        execution.check_weights(self.plan, weights, specs_of(self.plan, example))
+        inputs = by_name(self.plan, example, execution.check_type(weights).names)
+        execution.check_weights(self.plan, weights, specs_of(self.plan, inputs))
 
     @property
     def layers(self) -> dict[str, Layer]:

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from ranvier import ops
-from ranvier.core import dtypes, tree
+from ranvier.core import dtypes, intake, tree
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, printable
 from ranvier.core.tensor import Tensor
+from ranvier.nn.names import NO_NAMES, Names
 
 _MOST_LISTED = 12
 
@@ -24,7 +25,8 @@ class Weights:
     """The tensors of a model, as nested dicts by layer name. It is a tree, and it pickles.
 
     `params` are trained; `buffers` are statistics that layers keep. `frozen` lists the `/`-joined
-    paths that training leaves alone, and floating inputs are cast to `dtype`.
+    paths that training leaves alone, and floating inputs are cast to `dtype`. `names` keeps the
+    `columns`, `target_columns` and `classes` that the weights were made for and trained on.
 
     >>> weights = (nn.Input("x") >> nn.Dense(3)).init(np.zeros((1, 2)))
     >>> weights.params["dense_0"]["kernel"].shape
@@ -35,6 +37,34 @@ class Weights:
     buffers: dict[str, Any]
     frozen: tuple[str, ...] = ()
     dtype: DType = dtypes.float32
+    names: Names = dataclasses.field(default=NO_NAMES, metadata={"format version": 2})
+
+    @property
+    def columns(self) -> dict[str, tuple[str, ...]]:
+        """By input, the columns that a frame is matched to. An input given as an array has none.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"age": [30], "pay": [1.5]})
+        >>> (nn.Input("x") >> nn.Dense(1)).init(frame).columns
+        {'x': ('age', 'pay')}
+        """
+        return dict(self.names.inputs)
+
+    @property
+    def target_columns(self) -> tuple[str, ...] | dict[str, tuple[str, ...]]:
+        """The columns of the frame of targets that was trained on, or a dict of them by output."""
+        by_output = dict(self.names.targets)
+        return by_output.get("", by_output or ())
+
+    @property
+    def classes(self) -> tuple[str, ...] | dict[str, tuple[str, ...]]:
+        """The name of each label that was trained on, or a dict of them by output."""
+        by_output = dict(self.names.classes)
+        return by_output.get("", by_output or ())
+
+    def without_names(self) -> Weights:
+        """These weights with no columns or classes, to use on others. Training names them anew."""
+        return dataclasses.replace(self, names=NO_NAMES)
 
     @property
     def trainable(self) -> dict[str, Any]:
@@ -111,6 +141,7 @@ class Weights:
             "buffers": self.buffers,
             "frozen": list(self.frozen),
             "dtype": self.dtype.name,
+            "names": self.names.to_tree(),
         }
 
     @classmethod
@@ -123,7 +154,8 @@ class Weights:
             nest({path: ops.asarray(value) for path, value in by_path(plain[group]).items()})
             for group in ("params", "buffers")
         )
-        return cls(params, buffers, tuple(map(str, plain["frozen"])), float_dtype(plain["dtype"]))
+        frozen, names = tuple(map(str, plain["frozen"])), NO_NAMES.filled(**plain.get("names", {}))
+        return cls(params, buffers, frozen, float_dtype(plain["dtype"]), names)
 
     def __repr__(self) -> str:
         params, buffers, trainable = (
@@ -155,7 +187,7 @@ class Weights:
         return found
 
 
-tree.register_dataclass(Weights, static=("frozen", "dtype"))
+tree.register_dataclass(Weights, static=("frozen", "dtype", "names"))
 
 
 class Faults:
@@ -218,12 +250,8 @@ def float_dtype(dtype: object) -> DType:
 
 def _like(current: Tensor, value: Any, path: str) -> Tensor:
     if not isinstance(value, Tensor):
-        try:
-            value = np.asarray(value)  # Python floats keep their precision until the cast.
-        except ValueError:
-            raise ShapeError(f"The value for {path} has rows of unequal lengths.") from None
-        if value.dtype.kind in "OSU":
-            raise DTypeError(f"The value for {path} is not an array of numbers.")
+        # Python floats keep their precision until the cast.
+        value = intake.read(value, f"the value for {path}")
     tensor = ops.asarray(value)
     if dtypes.is_complex(tensor.dtype) and not dtypes.is_complex(current.dtype):
         raise DTypeError(f"The value for {path} is complex, but the weights are {current.dtype}.")

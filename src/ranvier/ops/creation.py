@@ -7,12 +7,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from ranvier.core import devices, dtypes, operators
+from ranvier.core import devices, dtypes, intake, operators
 from ranvier.core import primitives as p
 from ranvier.core.arguments import whole_number
 from ranvier.core.conversion import TensorLike, checked_scalar, from_array, to_tensor
 from ranvier.core.dtypes import DType, DTypeLike
-from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
+from ranvier.core.errors import ArgumentError, DLPackError, DTypeError, ShapeError, unknown_name
 from ranvier.core.promotion import promote
 from ranvier.core.spec import Spec, as_shape
 from ranvier.core.tensor import Tensor
@@ -29,7 +29,7 @@ def asarray(
     device: str | None = None,
     copy: bool | None = None,
 ) -> Tensor:
-    """A tensor of `obj`: a tensor, an array, a buffer, a Python scalar or nested lists of these.
+    """A tensor of `obj`: a tensor, array, frame, buffer or Python scalar, or nested lists.
 
     Python floats become float32 and integers int64, while arrays keep their dtype. The data is
     copied, unless `copy=False` lends an array's memory, which nobody may change afterwards.
@@ -46,7 +46,7 @@ def asarray(
 
 def _borrowed(obj: Any, dtype: DType | None) -> Tensor:
     with contextlib.suppress(ValueError):
-        source = obj if isinstance(obj, Tensor) else np.asarray(obj, copy=False).view()
+        source = obj if isinstance(obj, Tensor) else intake.borrow(obj)
         if dtypes.is_supported(source.dtype) and (dtype is None or dtype == source.dtype):
             return source if isinstance(source, Tensor) else from_array(source)
     raise ArgumentError(
@@ -62,7 +62,13 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     """
     if not hasattr(x, "__dlpack__"):
         raise DTypeError(f"A {type(x).__name__} does not support DLPack. Try rv.asarray.")
-    source = x if isinstance(x, Tensor) else np.from_dlpack(x, device="cpu")
+    # NumPy takes no bfloat16 through DLPack, but `asarray` reads it from PyTorch and JAX.
+    source = x
+    if not isinstance(x, Tensor) and "bfloat16" not in str(getattr(x, "dtype", "")):
+        try:
+            source = np.from_dlpack(x, device="cpu")
+        except (BufferError, RuntimeError, TypeError) as error:
+            raise DLPackError(f"Cannot take over this {type(x).__name__}: {error}") from error
     return asarray(source, device=device, copy=copy)
 
 

@@ -20,6 +20,12 @@ def field_names(cls: Any) -> tuple[str, ...] | None:
     return None
 
 
+def later_fields(cls: Any) -> dict[str, Any]:
+    """The fields that format version 2 added, with the value for which a file leaves each out."""
+    fields = dataclasses.fields(cls) if cls in DATACLASSES else ()
+    return {field.name: field.default for field in fields if "format version" in field.metadata}
+
+
 def module_of(cls: type) -> str:
     """The module that a file records. Ranvier's private modules may move, so they are left out."""
     return next(
@@ -39,7 +45,7 @@ def find(module: str, name: str, fields: Iterable[str], preferred: Iterable[type
     wanted = set(fields)
     for candidates in (preferred, (*_subclasses(tuple), *DATACLASSES)):
         named = [cls for cls in candidates if cls.__name__ == name]
-        fitting = [c for c in named if (own := field_names(c)) is not None and set(own) == wanted]
+        fitting = [cls for cls in named if _has_fields(cls, wanted)]
         if fitting:
             return ([cls for cls in fitting if module_of(cls) == module] or fitting)[-1]
     return None
@@ -47,7 +53,13 @@ def find(module: str, name: str, fields: Iterable[str], preferred: Iterable[type
 
 def rebuild(cls: type, fields: dict[str, Any]) -> Any:
     """An instance of `cls` with these fields, which a file may hold in another order."""
+    fields = later_fields(cls) | fields
     return record(cls, {name: fields[name] for name in field_names(cls) or ()})
+
+
+def _has_fields(cls: type, wanted: set[str]) -> bool:
+    own = field_names(cls)
+    return own is not None and set(own) == wanted | later_fields(cls).keys()
 
 
 def _subclasses(cls: type) -> list[type]:

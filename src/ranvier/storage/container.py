@@ -1,4 +1,4 @@
-"""Format version 1: a safetensors file with one metadata key of canonical, checksummed JSON."""
+"""The format: a safetensors file with one metadata key of canonical, checksummed JSON."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from ranvier.storage.atomic import Part
 from ranvier.storage.encoding import canonical_json
 from ranvier.storage.errors import DamagedFileError, StrPath, quoted
 
-VERSION = 1
+VERSION = 2
 _KEY = "ranvier"
 _OPENING = '{"checksum":"sha256:'
 
@@ -24,10 +24,9 @@ class Document(NamedTuple):
     tree: Any
 
 
-def serialize(path: StrPath, kind: str, tree: Any, arrays: dict[str, Array]) -> list[Part]:
+def serialize(path: StrPath, document: Document, arrays: dict[str, Array]) -> list[Part]:
     """The parts of a file. One that the reader would refuse is refused here instead."""
-    document = {"checksum": "", "kind": kind, "tree": tree, "version": VERSION}
-    unsigned = canonical_json(document)
+    unsigned = canonical_json({"checksum": "", **document._asdict()})
     limits.check_header_size(path, len(unsigned))
     limits.check_json(path, unsigned.encode())
     text = unsigned.replace('""', f'"{_checksum(unsigned, arrays)}"', 1)

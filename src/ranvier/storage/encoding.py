@@ -18,10 +18,10 @@ _Path = tuple[object, ...]
 _EXACT_IN_JSON = 2**53  # Other languages read JSON's numbers as doubles.
 
 
-def encode(tree: Any) -> tuple[Any, dict[str, Array]]:
-    """The JSON for `tree`, and the arrays to which it refers by name."""
+def encode(tree: Any) -> tuple[Any, dict[str, Array], int]:
+    """The JSON for `tree`, the arrays that it names, and the first format version to hold it."""
     encoder = _Encoder()
-    return encoder.encode(tree, ()), encoder.arrays
+    return encoder.encode(tree, ()), encoder.arrays, encoder.version
 
 
 def canonical_json(value: Any) -> str:
@@ -32,6 +32,7 @@ def canonical_json(value: Any) -> str:
 class _Encoder:
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
+        self.version = 1
 
     def encode(self, value: Any, path: _Path) -> Any:
         kind = type(value)
@@ -74,7 +75,13 @@ class _Encoder:
         names = classes.field_names(kind)
         if names is None:
             raise _unsupported(value, path)
-        fields = {name: self.encode(getattr(value, name), (*path, name)) for name in names}
+        values = {name: getattr(value, name) for name in names}
+        for name, absent in classes.later_fields(kind).items():
+            if values[name] is absent:
+                del values[name]
+            else:
+                self.version = 2
+        fields = {name: self.encode(item, (*path, name)) for name, item in values.items()}
         return {"record": [classes.module_of(kind), kind.__name__, fields]}
 
     def _array(self, value: Any, path: _Path) -> Any:

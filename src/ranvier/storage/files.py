@@ -94,7 +94,10 @@ def write(path: StrPath, kind: str, tree: Any) -> None:
                 f"Ranvier saves safetensors, which NumPy could not read from {quoted(path)}. "
                 "End the name in .safetensors, or use np.save or np.savez."
             )
-        parts = container.serialize(path, kind, *encode(tree))
+        node, arrays, needed = encode(tree)
+        # Models and states have changed layout. A plain tree stays open to older releases.
+        version = needed if kind == "tree" else container.VERSION
+        parts = container.serialize(path, container.Document(version, kind, node), arrays)
     write_atomically(path, *parts)
 
 

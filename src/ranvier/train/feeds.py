@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ranvier import data
-from ranvier.core import dtypes, tree
+from ranvier.core import dtypes, intake, tree
 from ranvier.core.conversion import host_array
 from ranvier.core.spec import Spec
 from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.data import frames
+from ranvier.data.collation import narrowed
+from ranvier.data.matching import Matcher
+from ranvier.storage.arrays import host_tensor
 from ranvier.train.placement import Placement
 
 if TYPE_CHECKING:
@@ -45,6 +47,8 @@ class Feed(abc.ABC):
     one_shot = False
     #: What the run's states must keep alive for a later run to find its place in the source.
     bookmark: object = None
+    #: What matches the columns of batches that could not be matched ahead of time.
+    matcher: Matcher | None = None
     _epoch: int | None = None
 
     def tensors(self) -> list[Tensor]:
@@ -128,7 +132,9 @@ class _ArrayFeed(Feed):
         # Not the copies on the device, which would all have to come back from it.
         *arrays, order = map(np.asarray, [*self._arrays, self.arguments[-1]])
         rows = order[self.first_row : self.first_row + self.layout.batch[0].shape[0]]
-        return self.layout.structure.unflatten(_as_tensor(array[rows]) for array in arrays)
+        return self.layout.structure.unflatten(
+            host_tensor(intake.contiguous(array[rows])) for array in arrays
+        )
 
 
 class _Cursor:
@@ -198,7 +204,7 @@ class IterableFeed(Feed):
         if cursor.held is None:
             assert self._batches is not None
             for batch in self._batches:
-                cursor.held = _copied_like(self._flat, batch) or flatten_batch(batch)
+                cursor.held = _copied_like(self._flat, batch) or self._flattened(batch)
                 self._check(batch)
                 break
             if self.ledger is not None:
@@ -213,6 +219,11 @@ class IterableFeed(Feed):
             self._flat = self.layout if structure == tree.flatten(specs)[1] else None
         self.arguments = self._placement.passing(tensors)
         return 1
+
+    def _flattened(self, batch: Tree) -> tuple[list[Tensor], Structure]:
+        if self.matcher is not None and not isinstance(self.source, data.Batches):
+            batch = self.matcher.batch(batch)
+        return flatten_batch(batch)
 
     def example(self) -> Tree:
         assert self.layout is not None
@@ -241,7 +252,7 @@ def flatten_batch(batch: Tree) -> tuple[list[Tensor], Structure]:
     leaves, structure = tree.flatten(batch)
     if leaves and not _SCALARS.isdisjoint(map(type, leaves)):
         leaves, structure = tree.flatten(batch, _is_list_of_numbers)
-    return [leaf if type(leaf) is Tensor else _as_tensor(leaf) for leaf in leaves], structure
+    return [leaf if type(leaf) is Tensor else _copied(leaf) for leaf in leaves], structure
 
 
 def _copied_like(flat: Layout | None, batch: Tree) -> tuple[list[Tensor], Structure] | None:
@@ -266,10 +277,12 @@ def _is_list_of_numbers(value: object) -> bool:
     return all(type(item) in _SCALARS or _is_list_of_numbers(item) for item in value)
 
 
-def _as_tensor(value: Any) -> Tensor:
-    # Always a copy: an iterator may refill its array while a device is still reading it.
-    is_ready = type(value) is np.ndarray and dtypes.is_supported(value.dtype)
-    if not is_ready and frames.library_of(value):
-        value = frames.to_array(value, "a batch")
-    array = value.copy() if is_ready else host_array(value)
-    return Tensor(Spec(array.shape, array.dtype), array)
+def _copied(value: Any) -> Tensor:
+    """Always a copy: an iterator may refill its array while a device is still reading it."""
+    if type(value) in _SCALARS or type(value) is list:
+        array = host_array(value, where="a batch")
+        if array.dtype == dtypes.float32 and type(value) is list:
+            array = narrowed(intake.read(value), value)
+    else:
+        array = intake.contiguous(intake.read(value, "a batch", finite=True), copy=True)
+    return host_tensor(array)

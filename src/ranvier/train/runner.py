@@ -28,7 +28,7 @@ from ranvier.train.placement import Placement
 from ranvier.train.program import Program
 from ranvier.train.progress import Progress
 from ranvier.train.recipe import Options, Recipe
-from ranvier.train.starting import find_start
+from ranvier.train.starting import find_origin, find_start
 from ranvier.train.state import State, copied
 from ranvier.train.stepper import Stepper
 from ranvier.train.tally import NOTHING_YET
@@ -50,7 +50,6 @@ class Run:
         self.program = recipe.program
         self.resources = resources
         self.strategy = recipe.strategy
-        self.options = options
         self.interrupts = Interrupts()
         self._has_monitors = bool(recipe.monitors)
         self._epochs = NEVER if options.epochs is None else options.epochs
@@ -58,9 +57,6 @@ class Run:
         self._has_ended = False
         # Whether the state's carry came from the last call, and nothing else has been shown it.
         self._is_unseen = False
-        self._feed = self.strategy.feed(options.batches)
-        self._feed.check_with(self.program.task.check)
-        resources.callback(self._feed.close)
 
         writes = self.strategy.is_writer
         saving = next((h for h in recipe.handlers if h.rank is Rank.CHECKPOINT), None)
@@ -69,7 +65,14 @@ class Run:
             if saving is None
             else cast("Checkpointing", saving).claim(resources, writes, options.overwrite)
         )
-        self.state, self.placement = find_start(recipe, options, self._feed, self.folder)
+        origin = find_origin(recipe, options, self.folder)
+        self.options = options = options._replace(batches=origin.matcher.source(options.batches))
+        self._feed = self.strategy.feed(options.batches)
+        self._feed.matcher = origin.matcher
+        self._feed.check_with(self.program.task.check)
+        resources.callback(self._feed.close)
+        start = find_start(recipe, options, self._feed, self.folder, origin)
+        self.state, self.placement, recipe = start
         self.is_resumed = options.resume and bool(self.state._event)
         self._first_position = self.state.step, self.state.epoch
         guarded = self.program.task.learns and not recipe.keeps_going
@@ -336,7 +339,9 @@ class Run:
                 (new._leaves, new._structure), (old._leaves, old._structure), complaint
             )
             self.guard.after_handler(new, old)
-            new = new._evolve(_leaves=self.placement.resident(new._leaves))
+            # The old structure has the names of the columns, which the new weights may lack.
+            leaves = self.placement.resident(new._leaves)
+            new = new._evolve(_leaves=leaves, _structure=old._structure)
         for key in self._owned:
             if key in old.memory and key not in new.memory:
                 new = new._evolve(memory={**new.memory, key: old.memory[key]})

@@ -75,12 +75,16 @@ def digest_of(arrays: Iterable[Any]) -> str:
 
 def _chosen(owner: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that are not defaults. A user's layer may hold lists that change as it runs."""
-    defaults = {field.name: spelled(field.default) for field in dataclasses.fields(owner)}
+    fields = dataclasses.fields(owner)
+    defaults = {field.name: spelled(field.default) for field in fields}
+    # Such as the names of columns, which decide no result once the data has been matched.
+    remarks = {field.name for field in fields if not field.compare and is_built_in(type(owner))}
     return {
         name: value
         for name, value in options.items()
         if (is_built_in(type(owner)) or type(value) in _PLAIN)
         and spelled(value) != defaults.get(name)
+        and name not in remarks
     }
 
 

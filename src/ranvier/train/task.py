@@ -33,9 +33,15 @@ class Task(abc.ABC):
 
     #: Whether a bad step spoils those after it. If not, a loss of NaN is only a measurement.
     learns = True
+    _model: nn.Model | None = None
 
     def __init__(self, seed: int) -> None:
         self.seed = whole_number("seed", seed)
+
+    @property
+    def model(self) -> nn.Model | None:
+        """The model to which each step gives `x` of a batch `(x, y)`. A custom step has none."""
+        return self._model
 
     @abc.abstractmethod
     def start(self, batch: Tree, weights: Any) -> Tree:

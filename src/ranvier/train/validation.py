@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING
 
 from ranvier import data
 from ranvier.core.errors import DTypeError, Error
+from ranvier.data.matching import Matcher
 from ranvier.train.errors import WAY_ON, NonFiniteError
 from ranvier.train.events import OPENED, Handler, Listener, Rank, at_epoch_end
 from ranvier.train.feeds import Source
@@ -32,10 +34,20 @@ class Validation(Handler):
             data.open_epoch(batches, 0).close()
         self.batches = batches
         self.name = name
+        self._matcher: Matcher | None = None
+
+    def matched(self, matcher: Matcher) -> Validation:
+        """This pass, with its columns and classes matched to those of one run's training data."""
+        matched = copy.copy(self)
+        matched._matcher = matcher
+        with self._named_in_errors():
+            matched.batches = matched._matcher.source(self.batches)
+        return matched
 
     def attach(self, run: Run) -> Iterable[Listener]:
-        feed = run.strategy.feed(self.batches)
         with self._named_in_errors():
+            feed = run.strategy.feed(self.batches)
+            feed.matcher = self._matcher
             feed.check_with(run.program.task.check)
         run.resources.callback(feed.close)
         stepper = Stepper(run.program, feed, run.placement, run.stepper.guarded, validating=True)

@@ -34,7 +34,7 @@ def _differences(before: Signature, now: Signature) -> Iterator[str]:
         yield f"(args, kwargs) was {before[0]} and is now {now[0]}"
     else:
         for index, (old, new) in enumerate(zip(before[1], now[1], strict=True)):
-            if old is not new:
+            if old != new:
                 yield f"{argument_name(now[0], index)} was {_show(old)} and is now {_show(new)}"
     for place, value in now[2]:
         if (place, value) not in before[2]:

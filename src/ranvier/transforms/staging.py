@@ -4,8 +4,11 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ranvier.core import dtypes, tracing, tree
+import numpy as np
+
+from ranvier.core import dtypes, intake, tracing, tree
 from ranvier.core.arguments import whole_number
+from ranvier.core.columns import TableTracer, TableType
 from ranvier.core.conversion import scalar_type, to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.graph import Graph
@@ -16,8 +19,8 @@ from ranvier.core.tree import Tree
 
 Function: TypeAlias = Callable[..., Any]
 
-# What a trace knows of a leaf: a tensor's spec, or the type of a Python scalar.
-LeafType: TypeAlias = Spec | type
+# What a trace knows of a leaf: a tensor's spec, a frame's, or the type of a Python scalar.
+LeafType: TypeAlias = Spec | TableType | type
 
 
 class Staged(NamedTuple):
@@ -47,19 +50,34 @@ def stage(
     structures = []
 
     def flat(*tracers: tracing.Tracer) -> list[Tensor]:
-        leaves = [
-            tracer
-            if isinstance(kind, Spec)
-            else tracing.ScalarTracer(tracer.trace, tracer.variable)
-            for tracer, kind in zip(tracers, types, strict=True)
-        ]
+        leaves = [_stand_in(tracer, kind) for tracer, kind in zip(tracers, types, strict=True)]
         results, returned = flatten(fn(*structure.unflatten(leaves)), "result", convert)
         structures.append(returned)
         return results
 
-    specs = [kind if isinstance(kind, Spec) else Spec((), dtypes.WIDEST[kind]) for kind in types]
+    specs = list(map(_spec_of, types))
     graph, captured = tracing.trace(flat, specs, values, record)
     return Staged(graph, captured, structures[0])
+
+
+def leaf_type(leaf: object, operand: Tensor) -> LeafType:
+    """What a trace knows of `leaf`, which has become `operand`."""
+    if type(leaf) is np.ndarray:
+        return operand.spec
+    columns = intake.columns_of(leaf)
+    return TableType(operand.spec, columns) if columns else scalar_type(leaf) or operand.spec
+
+
+def _spec_of(kind: LeafType) -> Spec:
+    if isinstance(kind, TableType):
+        return kind.spec
+    return kind if isinstance(kind, Spec) else Spec((), dtypes.WIDEST[kind])
+
+
+def _stand_in(tracer: tracing.Tracer, kind: LeafType) -> Tensor:
+    if isinstance(kind, TableType):
+        return TableTracer(tracer, kind.columns)
+    return tracer if isinstance(kind, Spec) else tracing.ScalarTracer(tracer.trace, tracer.variable)
 
 
 def flatten(
@@ -103,6 +121,11 @@ def flat_arguments(count: int) -> Structure:
 
 def not_a_tensor(name: str, leaf: object, advice: str = "") -> DTypeError:
     """The error for a leaf that a graph cannot hold."""
+    if intake.is_frame(leaf):
+        try:
+            intake.read(leaf, name)
+        except DTypeError as error:  # It names the column.
+            return error
     kind = type(leaf).__name__ + (f" of {leaf.dtype}" if hasattr(leaf, "dtype") else "")
     return DTypeError(
         f"{name} is a {kind}, but only tensors, numeric arrays and numbers can be traced, alone "
@@ -120,7 +143,7 @@ def operands_of(values: Tree, name: str) -> tuple[list[Tensor], list[LeafType], 
     """The leaves of `values` as a graph's operands, their types, and the structure."""
     operands, structure = flatten(values, name, to_operand)
     pairs = zip(tree.leaves(values), operands, strict=True)
-    return operands, [scalar_type(leaf) or operand.spec for leaf, operand in pairs], structure
+    return operands, [leaf_type(leaf, operand) for leaf, operand in pairs], structure
 
 
 def adapt(leaf: object, spec: Spec) -> Tensor:

@@ -1,14 +1,16 @@
 """Layers that prepare a model's input, with statistics that are taken from the data once."""
 
+from dataclasses import KW_ONLY, field
 from typing import Any, Self
 
 import numpy as np
 
 from ranvier import ops, transforms
-from ranvier.core import dtypes
+from ranvier.core import dtypes, intake
+from ranvier.core.columns import require_distinct
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.tensor import Tensor
-from ranvier.nn import checks, functional
+from ranvier.nn import checks, functional, narrowing
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Scope
 
@@ -17,6 +19,8 @@ class Normalize(Layer):
     """`(x - mean) / std` with fixed statistics, which are saved with the model.
 
     They broadcast against the last axes. A `std` of zero, from a constant feature, counts as one.
+    The mean comes off before the input is narrowed to the model's dtype, so Unix times stay apart.
+    `columns` names the last axis, and a frame that the layer is applied to is matched to them.
 
     >>> rows = np.array([[1.0, 5.0], [3.0, 5.0]])
     >>> model = nn.Input("x") >> nn.Normalize.from_data(rows)
@@ -26,6 +30,8 @@ class Normalize(Layer):
 
     mean: Any
     std: Any
+    _: KW_ONLY
+    columns: tuple[str, ...] | None = field(default=None, compare=False)
 
     full_precision = True
 
@@ -39,23 +45,39 @@ class Normalize(Layer):
                 )
         if (np.asarray(self.std) < 0).any():
             raise ArgumentError("Normalize's std must not be negative.")
+        if self.columns is not None:
+            columns = tuple(map(str, self.columns))
+            require_distinct(columns, columns, "Normalize's data")
+            checks.store(self, "columns", columns)
+
+    @property
+    def input_columns(self) -> tuple[str, ...] | None:
+        """The columns that a model gives this layer of a frame.
+
+        :meta private:
+        """
+        return self.columns
 
     @classmethod
     def from_data(cls, x: Any, *, name: str | None = None) -> Self:
-        """The layer with the statistics of each channel of `x`, over all its other axes."""
-        data = ops.asarray(np.asarray(x))
+        """The layer with the statistics of each channel of `x`, over all its other axes.
+
+        A channel that varies only by rounding is constant, as in scikit-learn. A frame gives the
+        layer its `columns`.
+        """
+        data = ops.asarray(intake.read(x, "Normalize's data", finite=True))
         if data.ndim < 2 or not data.size:
             raise ShapeError(f"Expected rows of shape (count, ..., channels), not {data.shape}.")
-        return cls(*_statistics(data), name=name)
+        return cls(*_statistics(data), columns=intake.columns_of(x), name=name)
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        x = scope.floating(x)
-        mean, std = scope.floating(self.mean), scope.floating(self.std)
+        x = narrowing.undone(scope.floating(x))
+        mean, std = (ops.astype(statistic, x.dtype) for statistic in (self.mean, self.std))
         for shape in (mean.shape, std.shape):
             pairs = zip(reversed(shape), reversed(x.shape), strict=False)
             if len(shape) > x.ndim or any(size not in (1, full) for size, full in pairs):
                 raise ShapeError(f"Statistics of shape {shape} do not fit the input's last axes.")
-        return (x - mean) / ops.where(std == 0, 1, std)
+        return scope.floating((x - mean) / ops.where(std == 0, 1, std))
 
 
 @transforms.jit  # So that the sums are added in the same order on every CPU.
@@ -64,4 +86,9 @@ def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
     # Measured from the first row, a constant feature has a variance of exactly zero.
     first = wide[(0,) * (x.ndim - 1)]
     mean, variance = functional.batch_statistics(wide - first)
-    return first + mean, ops.sqrt(variance)
+    mean, std = first + mean, ops.sqrt(variance)
+    # What rounding alone can give: scikit-learn's bound, or one step of float32 data.
+    noise = x.size // x.shape[-1] * 2.0**-52
+    if x.dtype == dtypes.float32:
+        noise = max(noise, 2.0**-24)
+    return mean, ops.where(std <= noise * abs(mean), 0, std)
