@@ -1,5 +1,6 @@
 """Traced code gives what it would without `jit`, after a value that it reads has changed."""
 
+import collections
 import dataclasses
 import functools
 import logging
@@ -93,6 +94,8 @@ READERS = {
     "jitted attribute": lambda: lambda x: Base.jitted(x),
     "object made inside": lambda: lambda x: Base().helper(x),
     "module attribute": lambda: lambda x: x * THIS.scale,
+    "by name": lambda: lambda x: x * globals()["scale"],
+    "computed name": lambda: (lambda o, name: lambda x: getattr(o, name)(x))(Base(), "helper"),
     "backward rule": with_rule,
 }
 
@@ -150,6 +153,8 @@ HOLDERS = {
     "nested": (lambda: {"a": [space()]}, lambda h: h["a"][0].k, lambda h: set_k(h["a"][0])),
     "dict": (lambda: {"k": 2.0}, lambda h: h.get("k"), set_item("k")),
     "dict with attributes": (lambda: Dotted(k=2.0), lambda h: h.k, set_item("k")),
+    "defaultdict": (lambda: collections.defaultdict(int, k=2.0), lambda h: h["k"], set_item("k")),
+    "mapping": (lambda: collections.ChainMap({"k": 2.0}), lambda h: h["k"], set_item("k")),
     "list": (lambda: [2.0], lambda h: h[0], set_item(0)),
     "longer list": (lambda: [2.0], sum, lambda h: h.append(1.0)),
     "array": (lambda: np.full(9, 2.0), lambda h: h[4], set_item(4)),

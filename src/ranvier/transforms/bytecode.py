@@ -33,8 +33,10 @@ class Chain(NamedTuple):
 def chains_in(code: types.CodeType) -> tuple[Chain, ...]:
     """All that `code` reads, with the functions and comprehensions that are defined in it."""
     chains = _own_chains(code)
+    names = [text for text in code.co_consts if isinstance(text, str) and text.isidentifier()]
+    if "globals" in code.co_names:
+        chains += [Chain("global", name) for name in names]
     if _BY_STRING.intersection(code.co_names):
-        names = [text for text in code.co_consts if isinstance(text, str) and text.isidentifier()]
         chains += [Chain("string", "").then(("attribute", name)) for name in names or ["__dict__"]]
     if _WHOLESALE.intersection(code.co_names):
         chains.append(Chain("string", "").then(("attribute", "__dict__")))

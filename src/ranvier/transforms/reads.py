@@ -12,7 +12,7 @@ import itertools
 import operator
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +27,12 @@ from ranvier.transforms.bytecode import Link, chains_in
 _MOST_ITEMS = 4096
 _WHOLE_ARRAY_BYTES = 1 << 18
 _SAMPLES = 1021
+_LONGEST_NAME = 80
 
 _ABSENT = object()
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.number, np.bool_)
-_CONTAINERS = (list, dict, set, collections.deque)
+_DICTS = (dict, collections.defaultdict, collections.OrderedDict)
+_CONTAINERS = (list, set, collections.deque, *_DICTS)
 _NEVER_TRACED = frozenset(["__init__", "__post_init__", "__new__", "__repr__", "__setattr__"])
 
 
@@ -153,6 +155,8 @@ class _Search:
                 self._items_left -= len(value) + 1
                 look = functools.partial(_container_contents, most)
                 items = self._watch(value, look, value, name)
+        elif issubclass(type(value), Mapping | Sequence) and not is_ours:
+            items = _fields(value)
         for item in items:
             self._meet(item, name, is_ours)
 
@@ -178,8 +182,13 @@ class _Search:
             self._loose(value, name, *loose)
 
     def _loose(self, value: object, name: str, attribute: str, may_appear: bool) -> None:
+        if len(self.places) > _MOST_ITEMS:
+            return
         if may_appear or attribute in _instance_dict(value) or _definitions(value, attribute):
             self._follow(value, [("attribute", attribute)], name)
+        if attribute == "__dict__":  # The code picks attributes by names that it computes.
+            for cls in itertools.filterfalse(self._is_library, type(value).__mro__):
+                self._loosen([("attribute", key) for key in vars(cls) if key[:2] != "__"])
 
     def _method(self, function: Any, owner: object) -> None:
         if type(function) is types.FunctionType and self._is_users(function):
@@ -230,10 +239,10 @@ class _Search:
 
     def _follow(self, value: Any, links: Iterable[Link], name: str) -> None:
         """Watch each place along a chain, as far as it can be followed without running code."""
-        remaining = collections.deque(links)
+        remaining, name = collections.deque(links), name[-_LONGEST_NAME:]
         while remaining and not self._is_library(value):
             kind, key = remaining[0]
-            if kind == "item" and type(value) is dict:
+            if kind == "item" and type(value) in _DICTS:
                 name = f"{name}[{key!r}]"
                 value = self._watch(value, value.get, key, name)
             elif kind == "attribute" and _has_own_attributes(value):
