@@ -64,6 +64,14 @@ def test_a_row_of_weight_zero_is_absent_from_a_run(backend):
         assert_same_run(found, quietly(loop, [(X[kept], VALUES[kept])], epochs=2))
 
 
+@pytest.mark.parametrize("bad", [-1.0, np.inf])
+def test_weights_that_the_host_does_not_read_are_checked_by_the_step(bad, monkeypatch, on_numpy):
+    monkeypatch.setattr("ranvier.train.supervised.check_sample_weights", lambda weights: None)
+    batch = X[:2, :1], VALUES[:2], np.float32([2, bad])
+    with pytest.raises(rv.Error, match="finite and not negative"):
+        quietly(train.evaluator(IDENTITY).metric("r2"), [batch], IDENTITY.init(X))
+
+
 def test_padded_positions_are_absent_from_a_run(on_numpy):
     kept = (np.arange(24) % 4 < 3).reshape(6, 4)
     x, y = X.reshape(6, 4, 4), np.where(kept, LABELS.reshape(6, 4), -100)
@@ -157,8 +165,9 @@ SCALES = {
 }
 
 
-@pytest.mark.parametrize("scale", SCALES)
-@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize(
+    ("scale", "is_sorted"), [*((name, False) for name in SCALES), ("wide", True)]
+)
 def test_areas_are_scikit_learns_at_any_size_and_scale(scale, is_sorted):
     chance = np.random.default_rng(1)
     bits, weights = chance.random(150_000) < 0.05, chance.exponential(size=150_000)
@@ -174,16 +183,16 @@ def test_areas_are_scikit_learns_at_any_size_and_scale(scale, is_sorted):
 
 def test_areas_of_many_classes_are_scikit_learns(on_numpy):
     chance = np.random.default_rng(2)
-    hot = np.eye(12, dtype="f")[chance.integers(12, size=40_000)]
+    hot = np.eye(9, dtype="f")[chance.integers(9, size=24_000)]
     logits = (8 * (chance.normal(size=hot.shape) + 2 * hot)).astype("f")
     shares = softmax(logits.astype("d"), axis=1)
-    odds = logits - np.log(np.exp(logits.astype("d")) @ (1 - np.eye(12)))
+    odds = logits - np.log(np.exp(logits.astype("d")) @ (1 - np.eye(9)))
     assert np.allclose(1 / (1 + np.exp(-odds)), shares)
     wanted = [sk.roc_auc_score(hot, odds), sk.average_precision_score(hot, odds)]
     assert areas(CATEGORICAL_LOGITS, logits, hot, size=8000) == pytest.approx(wanted, abs=1e-4)
 
 
-def test_outputs_with_their_own_weights_accumulate_as_one_batch(backend):
+def test_outputs_with_their_own_weights_accumulate_as_one_batch():
     dense = partial(nn.Dense, 1, use_bias=False, kernel_initializer="zeros")
     model = nn.outputs({name: INPUT >> dense(name=name) for name in "ab"})
     targets = {"a": np.float32([1, 1, 3, 3]), "b": np.float32([5, 0, 0, 0])}

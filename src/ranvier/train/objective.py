@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ranvier import nn, ops
-from ranvier.core import devices
+from ranvier.core import devices, dtypes, tree
 from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
+from ranvier.core.primitives import provided
 from ranvier.core.tensor import Tensor
+from ranvier.core.tracing import Tracer
 from ranvier.core.tree import Tree
 from ranvier.nn import Model, activations, losses
 from ranvier.nn.execution import Pass
@@ -91,12 +93,20 @@ def check_heads(model: Model, terms: tuple[Term, ...]) -> None:
 def split_batch(batch: Tree) -> tuple[Tree, Tree, Tree]:
     """The inputs, the targets, and the sample weights or None."""
     if isinstance(batch, tuple | list) and len(batch) in (2, 3):
-        return batch[0], batch[1], batch[2] if len(batch) == 3 else None
+        return batch[0], batch[1], tree.map(_checked_in_step, batch[2]) if len(batch) == 3 else None
     size = f" of {len(batch)}" if isinstance(batch, tuple | list | dict) else ""
     raise DTypeError(
         f"A batch must be (x, y) or (x, y, sample_weight), but this is a {type(batch).__name__}"
         f"{size}. For arrays, use data.batches((x, y), size)."
     )
+
+
+def _checked_in_step(weights: Any) -> Any:
+    """The check for weights that `check_sample_weights` leaves unread, on a device."""
+    if not isinstance(weights, Tracer) or dtypes.KINDS[weights.dtype] not in "if":
+        return weights
+    message = "Sample weights must be finite and not negative, but a batch has others."
+    return provided(ops.all((weights >= 0) & ops.isfinite(weights)), weights, message)
 
 
 def check_sample_weights(sample_weight: Tree) -> None:

@@ -168,8 +168,18 @@ class Ranking(BuiltIn, Frozen):
         return {"table": table, "used": used, "spoiler": spoiled}
 
     def result(self, state: Tree) -> Tensor:
-        result: Tensor = self._area(state["table"]) + state["spoiler"]
-        return result
+        table = state["table"]
+        if not table.scores.ndim:
+            return self._area(table)
+        # A loop asks after every call, and sorting is most of the cost, so unused rows are spared.
+        few = len(table.scores) // 4
+        area = transforms.cond(
+            state["used"] <= few,
+            lambda table: self._area(tree.map(lambda x: x[:few], table)),
+            self._area,
+            table,
+        )
+        return ops.add(area, state["spoiler"])
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         area = self._area(self._entries(y_true, y_pred, sample_weight))
