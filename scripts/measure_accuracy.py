@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 import ranvier as rv
-from tests.backends.native.elementary.accuracy import RANGES, arguments, errors
+from tests.backends.native.compiler.elementary.accuracy import RANGES, arguments, errors
 
 QUICK = ("exp", "sigmoid", "tanh", "log", "log1p", "erf")
 

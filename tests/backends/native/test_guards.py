@@ -13,8 +13,9 @@ import pytest
 
 import ranvier as rv
 from ranvier.backends import native
-from ranvier.backends.native import target
+from ranvier.backends.native import system, target
 from ranvier.backends.native.runtime.executable import load_or_compile
+from ranvier.backends.native.system import cores
 from ranvier.core import bfloat, dtypes
 from tests.backends.native.random_graphs import assert_same_bits, other_cpu, random_graph, run
 
@@ -69,7 +70,7 @@ def test_threads_follow_affinity_and_container_quotas(tmp_path, monkeypatch, fil
     for name, text in {"sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert target.usable_cores(str(tmp_path)) == expected
+    assert cores.usable_cores(str(tmp_path)) == expected
 
 
 @pytest.mark.parametrize(
@@ -285,7 +286,7 @@ print(os.wait()[1])
 
 
 def test_windows_gets_an_error_that_names_the_other_backends(monkeypatch):
-    monkeypatch.setattr(native, "os", types.SimpleNamespace(name="nt"))
+    monkeypatch.setattr(system, "os", types.SimpleNamespace(name="nt"))
     with pytest.raises(rv.Error, match="Set RANVIER_BACKEND to numpy or xla"):
         native.NativeBackend().compile(rv.make_graph(rv.exp)(1.0), "native")
 

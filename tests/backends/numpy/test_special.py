@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from tests.backends.native.elementary.accuracy import arguments, errors
+from tests.backends.native.compiler.elementary.accuracy import arguments, errors
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

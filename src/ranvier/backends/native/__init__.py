@@ -1,11 +1,10 @@
 """Compiled code for the CPU, made with LLVM. See docs/architecture.md for its stages."""
 
-import os
 from collections.abc import Sequence
 
+from ranvier.backends.native.system import require_posix
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.core.backend import Executable
-from ranvier.core.errors import BackendError
 from ranvier.core.graph import Equation, Graph
 
 
@@ -16,21 +15,21 @@ class NativeBackend(NumpyBackend):
     """
 
     def compile(self, graph: Graph, device: str) -> Executable:
-        _require_posix()
+        require_posix()
         from ranvier.backends.native.runtime.executable import load_or_compile
         from ranvier.backends.native.target import current_target
 
         return load_or_compile(graph, current_target())
 
     def with_packing(self, equation: Equation, is_constant: Sequence[bool]) -> Graph | None:
-        _require_posix()
+        require_posix()
         from ranvier.backends.native.panels import with_packing
         from ranvier.backends.native.target import current_target
 
         return with_packing(equation, is_constant, current_target())
 
     def describe(self) -> dict[str, str]:
-        _require_posix()
+        require_posix()
         from ranvier.backends.native.target import current_target
 
         target = current_target()
@@ -38,11 +37,3 @@ class NativeBackend(NumpyBackend):
             "CPU target": f"{target.cpu}, {8 * target.vector_bytes}-bit vectors",
             "threads": str(target.threads),
         }
-
-
-def _require_posix() -> None:
-    if os.name != "posix":
-        raise BackendError(
-            "The native backend compiles only on Linux and other POSIX systems. "
-            "Set RANVIER_BACKEND to numpy or xla."
-        )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ranvier.backends.xla import disk_cache
 from ranvier.backends.xla.failures import refuse_after_fork, translated
-from ranvier.backends.xla.program import Program, XlaExecutable
+from ranvier.backends.xla.program import XlaCode, XlaExecutable
 from ranvier.core import primitives
 from ranvier.core.backend import Backend, Executable
 from ranvier.core.cache import BoundedCache
@@ -38,7 +38,7 @@ class XlaBackend(Backend):
             for number, device in enumerate(devices):
                 placed = jax.device_put(np.zeros(0, np.uint8), device)
                 self._shardings[f"{platform}:{number}"] = placed.sharding
-        self._programs: BoundedCache[object, Program] = BoundedCache(2048)
+        self._programs: BoundedCache[object, XlaCode] = BoundedCache(2048)
 
     def devices(self) -> list[str]:
         return [f"{self.name}:{device}" for device in self._shardings]
@@ -83,7 +83,7 @@ class XlaBackend(Backend):
         program = self._programs.get(key)
         if program is None:
             graph = _graph_of(primitive, [Spec(*pair) for pair in types], params)
-            program = self._programs.put(key, Program(graph, self._sharding(device)))
+            program = self._programs.put(key, XlaCode(graph, self._sharding(device)))
         return program(buffers)
 
     def compile(self, graph: Graph, device: str) -> Executable:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ranvier.backends.xla import disk_cache
 from ranvier.backends.xla.failures import translated
-from ranvier.backends.xla.program import Program
+from ranvier.backends.xla.program import XlaCode
 from ranvier.backends.xla.rule import Array
 from ranvier.core import devices
 from ranvier.core.backend import Executable
@@ -114,7 +114,7 @@ class MeshExecutable(Executable):
 
         # With JAX 0.12, two processes deadlock in their collectives if one read this from disk.
         with disk_cache.switched_off():
-            self._program = Program(graph, mesh.everywhere, inputs, without_padding)
+            self._program = XlaCode(graph, mesh.everywhere, inputs, without_padding)
 
     def __call__(self, arguments: Sequence[Tensor], placement: str | None) -> list[Tensor]:
         mesh = self._mesh

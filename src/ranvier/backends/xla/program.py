@@ -19,7 +19,7 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
 
-class Program:
+class XlaCode:
     """Machine code for a graph. It takes buffers or NumPy arrays, and gives buffers.
 
     Outputs have `sharding`. So have the arguments, unless `inputs` gives other types and shardings
@@ -85,7 +85,7 @@ class XlaExecutable(BoundFirst):
 
     def __init__(self, graph: Graph, device: str, sharding: Sharding) -> None:
         donated = [place for place, _ in graph.roles.overwrites]
-        build = functools.partial(Program, graph, sharding, donated=donated)
+        build = functools.partial(XlaCode, graph, sharding, donated=donated)
         self.program, self.from_disk = disk_cache.through(graph, build)
         self.roles = graph.roles
         self.device = device

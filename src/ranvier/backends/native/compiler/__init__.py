@@ -5,7 +5,7 @@ from ranvier.backends.native.compiler.machine import assemble
 from ranvier.backends.native.compiler.schedule import schedule
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.lower import Overwrites
-from ranvier.backends.native.runtime.disk import Entry
+from ranvier.backends.native.disk import Entry
 from ranvier.backends.native.target import Target
 from ranvier.core.graph import Graph
 

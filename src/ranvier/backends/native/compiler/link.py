@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ranvier.backends.native.runtime.disk import Entry
+from ranvier.backends.native.disk import Entry
 from ranvier.core.errors import BackendError
 
 _HEADER = struct.Struct("<18xH20xQ12xH")  # The machine, and the sections' place and number.

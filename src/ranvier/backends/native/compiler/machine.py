@@ -6,21 +6,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from ranvier.backends.native.compiler.link import link
-from ranvier.backends.native.runtime.disk import Entry
+from ranvier.backends.native.disk import Entry
 from ranvier.backends.native.target import Target
-
-
-def host_name() -> str:
-    """LLVM's name for this CPU."""
-    return str(llvm.get_host_cpu_name())
-
-
-def host_features() -> dict[str, bool]:
-    """Whether this CPU has each feature that LLVM can detect."""
-    try:
-        return dict(llvm.get_host_cpu_features())
-    except RuntimeError:  # Some systems do not tell, and then the CPU's name has to do.
-        return {}
 
 
 @functools.cache

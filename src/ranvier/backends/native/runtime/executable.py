@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ranvier.backends.native import abi
-from ranvier.backends.native.runtime import disk, memory
+from ranvier.backends.native import abi, disk
+from ranvier.backends.native.runtime import memory
 from ranvier.backends.native.runtime.host import HostCalls
 from ranvier.backends.native.runtime.pool import pool_for
 from ranvier.backends.native.runtime.results import (

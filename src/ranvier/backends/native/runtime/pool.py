@@ -4,8 +4,7 @@ import ctypes
 import os
 import threading
 
-from ranvier.backends.native import abi
-from ranvier.backends.native.runtime import disk
+from ranvier.backends.native import abi, disk
 from ranvier.backends.native.system.library import Library, function_address
 from ranvier.backends.native.target import Target
 from ranvier.core import compilation, stack

@@ -10,7 +10,7 @@ import os
 import sys
 from typing import NamedTuple
 
-from ranvier.backends.native.runtime import disk
+from ranvier.backends.native import disk
 from ranvier.backends.native.system.library import Library
 from ranvier.core.errors import BackendError
 
@@ -54,9 +54,13 @@ def host_cpu() -> Cpu:
 
 
 def _ask_llvm() -> disk.Entry:
-    from ranvier.backends.native.compiler import machine
+    import llvmlite.binding as llvm
 
-    return disk.Entry(b"", {"name": machine.host_name(), "features": machine.host_features()})
+    try:
+        features = dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # Some systems do not tell, and then the CPU's name has to do.
+        features = {}
+    return disk.Entry(b"", {"name": str(llvm.get_host_cpu_name()), "features": features})
 
 
 def _x86_signature() -> list[str]:

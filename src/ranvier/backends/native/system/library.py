@@ -7,7 +7,7 @@ import os
 import struct
 import sys
 
-from ranvier.backends.native.runtime.disk import Entry
+from ranvier.backends.native.disk import Entry
 from ranvier.core.errors import AllocationError, BackendError, Error
 
 _process = ctypes.CDLL(None, use_errno=True)

@@ -20,7 +20,6 @@ from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.program import (
     Block,
     Branch,
-    Call,
     Fence,
     HostCall,
     Instruction,
@@ -28,6 +27,7 @@ from ranvier.backends.native.compiler.schedule.program import (
     Place,
     Program,
     Region,
+    Routine,
     Sort,
 )
 from ranvier.backends.native.compiler.schedule.views import Buffer, Row, View
@@ -48,7 +48,7 @@ class ProgramCode:
         self.module = Module(masks_are_slow=target.masks_are_slow)
         self.program, self.target, self.timed = program, target, timed
         self.host_keys: list[str] = []
-        self.timed_work: list[tuple[Kernel | Call, Kernel | Call]] = []
+        self.timed_work: list[tuple[Kernel | Routine, Kernel | Routine]] = []
         self.is_parallel = False
         # Each thread has its private buffers, then its countdown, and then its workspace.
         extra = polling.COUNTDOWN_BYTES + WORKSPACE_BYTES
@@ -309,12 +309,12 @@ class _Caller:
     def _return_if_stopped(self) -> None:
         outside.return_if_stopped(self.function, self.arena)
 
-    def _operands(self, call: Call) -> list[Pointer]:
+    def _operands(self, call: Routine) -> list[Pointer]:
         inputs = [self.address(buffer).at(offset) for buffer, offset in call.inputs]
         return inputs + [self.address(buffer) for buffer in call.outputs]
 
     @contextlib.contextmanager
-    def _timing(self, work: Kernel | Call, row: Kernel | Call) -> Iterator[None]:
+    def _timing(self, work: Kernel | Routine, row: Kernel | Routine) -> Iterator[None]:
         """Count the time of `work`, which belongs to the profile's row for `row`."""
         if not self.code.timed:
             yield

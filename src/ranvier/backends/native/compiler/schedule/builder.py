@@ -26,11 +26,11 @@ class BlockBuilder:
         self.invariant = invariant or set()
         # The layer of the equation being lowered, and where its results should end up.
         self.scope = ""
-        self.homes: list[Buffer | None] = []
+        self.destinations: list[Buffer | None] = []
 
     def result(self, spec: Spec, index: int = 0) -> Formula:
         """Memory for a result of the equation being lowered."""
-        return in_buffer(self.homes[index] or Buffer(spec.nbytes), spec)
+        return in_buffer(self.destinations[index] or Buffer(spec.nbytes), spec)
 
     def store(
         self,
@@ -54,9 +54,9 @@ class BlockBuilder:
         steps = (Step("total", target.dtype), Step("store", target.dtype, (0,), view_of(target)))
         self.block.append(Kernel(target.shape, steps, reduction, (), self.scope))
 
-    def copy(self, value: Formula, home: Buffer | None = None) -> Formula:
-        """`value` in row-major order in `home`, or in a new buffer."""
-        result = in_buffer(home or Buffer(value.spec.nbytes), value.spec)
+    def copy(self, value: Formula, destination: Buffer | None = None) -> Formula:
+        """`value` in row-major order in `destination`, or in a new buffer."""
+        result = in_buffer(destination or Buffer(value.spec.nbytes), value.spec)
         if result != value:
             self.store(value, result)
         return result

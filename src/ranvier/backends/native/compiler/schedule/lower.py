@@ -107,24 +107,24 @@ class _Lowering:
     def run(self, inputs: Sequence[Formula], targets: Sequence[Buffer]) -> None:
         builder, graph = self.builder, self.graph
         values = dict(zip(graph.inputs, inputs, strict=True))
-        homes: dict[Var, Buffer] = dict(zip(graph.outputs, targets, strict=True))
+        destinations: dict[Var, Buffer] = dict(zip(graph.outputs, targets, strict=True))
         pairs = list(zip(graph.outputs, targets, strict=True))
         state = order.versions(graph, [var for var, target in pairs if target.is_state])
-        homes |= {var: target for var, target in pairs if target.is_state}
+        destinations |= {var: target for var, target in pairs if target.is_state}
         graph = order.reorder(graph, state) if self.fused else graph
         for equation, dying in zip(graph.equations, passes.last_uses(graph), strict=True):
             builder.scope = equation.origin.scope
             self._save_parts(equation, values)
-            builder.homes = [
-                homes.get(var) or Buffer(var.spec.nbytes, is_state=var in state)
+            builder.destinations = [
+                destinations.get(var) or Buffer(var.spec.nbytes, is_state=var in state)
                 for var in equation.outputs
             ]
             results = self._equation(equation, [values[var] for var in equation.inputs])
             for var, value in zip(equation.outputs, results, strict=True):
                 if not var.spec.size:
                     value = in_buffer(Buffer(0), var.spec)
-                elif self._needs_memory(var, value, var in homes):
-                    value = builder.copy(value, homes.get(var))
+                elif self._needs_memory(var, value, var in destinations):
+                    value = builder.copy(value, destinations.get(var))
                 values[var] = value
             for var in dying:
                 del values[var]
@@ -191,7 +191,7 @@ class _Lowering:
         # As unsigned numbers, negative ones are too large as well.
         unsigned = [apply("bitcast", dtypes.uint64, x) for x in (number(size), wide)]
         outside = apply("le", dtypes.bool_, *unsigned)
-        builder.homes = [None]
+        builder.destinations = [None]
         axes = tuple(range(len(index.shape)))
         failed = lower_sums.RULES["reduce"](builder, Spec((), bool), outside, op="max", axes=axes)
         report = BlockBuilder()

@@ -21,7 +21,7 @@ class Place(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Call:
+class Routine:
     """An instruction that sees whole tensors in memory, and so fuses with nothing."""
 
     inputs: list[Place]
@@ -37,7 +37,7 @@ class Call:
 
 
 @dataclasses.dataclass(eq=False)
-class HostCall(Call):
+class HostCall(Routine):
     """A primitive that NumPy runs. `key` names the equation."""
 
     key: str
@@ -47,7 +47,7 @@ class HostCall(Call):
 
 
 @dataclasses.dataclass(eq=False)
-class Sort(Call):
+class Sort(Routine):
     """The stable order of each row of uint64 keys. Its second output is its working space."""
 
     rows: int
@@ -57,7 +57,7 @@ class Sort(Call):
         return f"int64[{self.rows}, {self.length}] argsort"
 
 
-class Fence(Call):
+class Fence(Routine):
     """No work. It counts as writing what it reads, so nothing that uses those moves above it."""
 
     def __str__(self) -> str:

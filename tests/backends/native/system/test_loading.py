@@ -16,7 +16,7 @@ import pytest
 import ranvier as rv
 from ranvier.backends.native.compiler import machine
 from ranvier.backends.native.compiler.link import link
-from ranvier.backends.native.runtime.disk import Entry
+from ranvier.backends.native.disk import Entry
 from ranvier.backends.native.system import cpu, library
 from ranvier.backends.native.system.library import Library
 from ranvier.backends.native.target import make_target
@@ -165,13 +165,16 @@ def pretend(monkeypatch, machine_name, llvm_name, cpuinfo):
     uname = os.uname_result(("", "", "", "", machine_name))
     monkeypatch.setattr(os, "uname", lambda: uname)
     monkeypatch.setattr(cpu, "open", open_cpuinfo, raising=False)
-    monkeypatch.setattr(machine, "host_name", functools.partial(str, llvm_name))
+    monkeypatch.setattr(llvm, "get_host_cpu_name", functools.partial(str, llvm_name))
 
 
 def test_the_remembered_cpu_is_llvms(new_process):
     first, second = new_process(), new_process()
     assert first == second
-    assert (second.name, second.features) == (llvm.get_host_cpu_name(), machine.host_features())
+    assert (second.name, second.features) == (
+        llvm.get_host_cpu_name(),
+        llvm.get_host_cpu_features(),
+    )
 
 
 def test_machines_that_share_a_cache_keep_their_own_cpus(new_process, monkeypatch):

@@ -11,7 +11,7 @@ from ranvier.backends.native.compiler import ir, machine
 from ranvier.backends.native.compiler.elementary import FUNCTIONS
 from ranvier.backends.native.system.library import Library
 from ranvier.backends.native.target import make_target
-from tests.backends.native.elementary.accuracy import arguments
+from tests.backends.native.compiler.elementary.accuracy import arguments
 
 # It has no vector wider than 128 bits, and on x86 no fused multiply-add.
 OLDEST_CPU = "x86-64" if platform.machine() == "x86_64" else "generic"

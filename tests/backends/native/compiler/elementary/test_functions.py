@@ -9,7 +9,7 @@ import pytest
 
 import ranvier as rv
 from ranvier.backends.native.compiler.elementary import FUNCTIONS
-from tests.backends.native.elementary.accuracy import RANGES, arguments, errors, in_float64
+from tests.backends.native.compiler.elementary.accuracy import RANGES, arguments, errors, in_float64
 
 DTYPES = [np.float32, np.float64]
 
