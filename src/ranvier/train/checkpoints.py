@@ -15,8 +15,10 @@ from ranvier.train import files, identity
 from ranvier.train.events import OPENED, Handler, Listener, Rank, at_epoch_end
 from ranvier.train.feeds import Layout
 from ranvier.train.files import Checkpoint
+from ranvier.train.ledger import Record
 from ranvier.train.monitors import Monitor
 from ranvier.train.recipe import Options, Recipe
+from ranvier.train.replay import Resume, Sources
 from ranvier.train.state import State
 
 if TYPE_CHECKING:
@@ -40,6 +42,9 @@ class Folder:
         from ranvier.train.locking import locked  # Slow to import, and only a run needs it.
 
         self.path = path.absolute()  # A handler may change the working directory.
+        self.sources = Sources()
+        #: The records of the checkpoint that the run goes on from. A new run has none.
+        self.records: dict[str, Record] | None = {}
         self._settings: dict[str, Any] = {}
         self._keep = keep
         self._writes = writes
@@ -83,6 +88,7 @@ class Folder:
             self._settings = identity.of_new_run(recipe, options, start, layout)
         else:
             self._settings = identity.of_resumed_run(recipe, options, start, self.path)
+            self.records = start.sources
             self._set_aside_after(start.state)
 
     def _set_aside_after(self, state: State) -> None:
@@ -97,7 +103,7 @@ class Folder:
         if not self._writes:
             return None
         path = (self.path / files.file_name((state.step, state.epoch))).with_suffix(".stopped")
-        files.write(path, Checkpoint(state, self._settings))
+        files.write(path, self._checkpoint(state))
         return path
 
     def save(self, state: State, is_sound: bool) -> None:
@@ -106,7 +112,7 @@ class Folder:
             return
         self._require_held()
         path = self.path / files.file_name((state.step, state.epoch))
-        files.write(path, Checkpoint(state, self._settings))
+        files.write(path, self._checkpoint(state))
         self._saved = state
         # A state that is not finite displaces no checkpoint, and gives way to the next.
         self._delete([self._unsound] if self._unsound and self._unsound != path else [])
@@ -127,6 +133,9 @@ class Folder:
             *files.best_positions(state.memory.get(files.BEST, {})),
         }
         self._delete(path for position, path in found.items() if position not in kept)
+
+    def _checkpoint(self, state: State) -> Checkpoint:
+        return Checkpoint(state, self._settings, self.sources.records(state))
 
     def _delete(self, paths: Iterable[Path]) -> None:
         for path in paths:
@@ -160,6 +169,9 @@ class Checkpointing(Handler):
     def attach(self, run: Run) -> Iterable[Listener]:
         folder = run.folder
         assert folder is not None
+        # This handler is attached last, so the run has all its sources by now.
+        resume = Resume(run.state, run.options, run.placement, folder.path)
+        folder.sources.catch_up(folder.records, resume)
 
         def save(state: State) -> None:
             folder.save(state, run.guard.is_sound(state))
@@ -178,6 +190,7 @@ class Checkpointing(Handler):
                 state.memory[files.BEST] = {"best": None, "earlier": kept}
 
         listeners = [Listener(OPENED, forget_if_foreign), *at_epoch_end(save)]
+        listeners.append(Listener(OPENED, lambda _: folder.sources.before_first_step()))
         if self.every is not None:
             listeners.append(Listener("iteration_completed", save, self.every))
         if self.best is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import enum
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -41,6 +42,8 @@ class Listener(NamedTuple):
     once: int | None = None
     when: Callable[[State], object] | None = None
     built_in: bool = True
+    #: What a later run knows it by, if it may change the state in the order of chaining.
+    name: str = ""
 
     def next_due(self, after: int) -> int:
         """The first occurrence later than `after` that the counting filters let through."""
@@ -96,4 +99,11 @@ class UserHandler(Handler):
         self._listener = listener
 
     def attach(self, run: Run) -> Iterable[Listener]:
-        return [self._listener]
+        return [self._listener._replace(name=_name_of(self._listener.call))]
+
+
+def _name_of(call: Callback) -> str:
+    function = call.func if isinstance(call, functools.partial) else call
+    name: str = getattr(function, "__qualname__", type(function).__qualname__)
+    # Lambdas are told apart by the names that they use.
+    return " ".join([name, *function.__code__.co_names]) if name.endswith("<lambda>") else name

@@ -13,6 +13,7 @@ from ranvier import storage
 from ranvier.core.errors import ArgumentError, DTypeError, FormatError, MissingFileError
 from ranvier.storage.errors import LimitError, StrPath, accessing, quoted
 from ranvier.train.arguments import as_path
+from ranvier.train.ledger import Record
 from ranvier.train.state import State, from_tree, to_tree
 
 #: A checkpoint's step and epoch. Both only grow in a run, so this orders its checkpoints.
@@ -31,6 +32,8 @@ class Checkpoint(NamedTuple):
     state: State
     #: What the run was made of, for a resume to check. Empty in a file from `save_state`.
     settings: dict[str, Any]
+    #: What each source has given, by name. None in a file of format version 1.
+    sources: dict[str, Record] | None
 
 
 def save_state(path: StrPath, state: State) -> None:
@@ -44,7 +47,7 @@ def save_state(path: StrPath, state: State) -> None:
     """
     if not isinstance(state, State):
         raise DTypeError(f"save_state takes a path and then a State, not {type(state).__name__}.")
-    write(path, Checkpoint(state, {}))
+    write(path, Checkpoint(state, {}, {}))
 
 
 def load_state(path: StrPath, *, best: bool = False) -> State:
@@ -75,14 +78,19 @@ def load_state(path: StrPath, *, best: bool = False) -> State:
 
 def write(path: StrPath, checkpoint: Checkpoint) -> None:
     """Write a state with its settings."""
-    storage.write(path, _KIND, {**to_tree(checkpoint.state), "settings": checkpoint.settings})
+    state, settings, sources = checkpoint
+    records = sources and {name: record.to_tree() for name, record in sources.items()}
+    storage.write(path, _KIND, {**to_tree(state), "settings": settings, "sources": records})
 
 
 def read(path: StrPath) -> Checkpoint:
     """Read a state with its settings."""
     data = storage.read(path, _KIND)
     with storage.interpreting(path):
-        return Checkpoint(from_tree(data), dict(data["settings"]))
+        sources = data.get("sources")
+        if sources is not None:
+            sources = {name: Record.from_tree(record) for name, record in sources.items()}
+        return Checkpoint(from_tree(data), dict(data["settings"]), sources)
 
 
 def file_name(position: Position) -> str:

@@ -1,20 +1,23 @@
 """What a source has given a run, in a few numbers an epoch, for a resume to compare.
 
 Checkpoints hold these checksums, so how they are made is part of the file format. It is integer
-arithmetic on bytes, which every CPU does alike.
+arithmetic on bytes, which every CPU does alike. A source's own arithmetic may round otherwise on
+another machine, and for that case each first batch also has a sketch that rounding hardly moves.
 """
 
 from __future__ import annotations
 
 import array
 import enum
+import functools
+import platform
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ranvier.core import tree
+from ranvier.core import devices, tree
 from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.storage.arrays import Array, memory_of
@@ -22,6 +25,8 @@ from ranvier.storage.arrays import Array, memory_of
 # A CRC of a large batch takes about as long as a step on it, and two sums take a fifth of that.
 _FOLDED_FROM = 1 << 15
 _WORDS_IN_A_ROW = 509  # A prime, so that the rows of a batch do not line up with these.
+_SAMPLES = 1024
+_ROUNDING = 1e-4
 
 
 class After(enum.IntEnum):
@@ -35,11 +40,21 @@ class After(enum.IntEnum):
 class Pass(NamedTuple):
     """One epoch's reading of a source."""
 
-    used: int
-    after: int
+    used: int = 0
+    after: int = After.NOT_ASKED
     #: The checksums of the first batch and of all of them.
-    first: int
-    whole: int
+    first: int = 0
+    whole: int = 0
+    #: A checksum of what decides how the source's own arithmetic rounds.
+    machine: int = 0
+    #: A weighted sum of a sample of the first batch's values, and the norm of its terms.
+    sketch: float = 0.0
+    scale: float = 0.0
+
+    def is_rounded_from(self, other: Pass) -> bool:
+        """Whether the first batches differ, by no more than two machines may round apart."""
+        is_close = abs(self.sketch - other.sketch) <= _ROUNDING * min(self.scale, other.scale)
+        return self.machine != other.machine and self.first != other.first and is_close
 
 
 class Start(NamedTuple):
@@ -62,7 +77,7 @@ class Record(NamedTuple):
 
     def to_tree(self) -> dict[str, Any]:
         """This record as a file holds it."""
-        passes = np.array(self.passes, np.int64)
+        passes = np.array(self.passes, np.float64)
         return {
             "start": list(self.start),
             "passes": passes,
@@ -73,11 +88,11 @@ class Record(NamedTuple):
     @classmethod
     def from_tree(cls, data: Mapping[str, Any]) -> Record:
         """The inverse of `to_tree`. Data that describes no record raises a built-in error."""
-        start, share, rows = data["start"], data["share"], data["passes"].tolist()
-        counts = [*start, *(count - 1 for count in share or ()), *(n for row in rows for n in row)]
-        if not rows or not all(type(count) is int and 0 <= count < 1 << 62 for count in counts):
+        start, share = data["start"], data["share"]
+        passes = [Pass._make([*map(int, row[:5]), *row[5:]]) for row in data["passes"].tolist()]
+        counts = [*start, *(n - 1 for n in share or ()), *(n for row in passes for n in row[:5])]
+        if not passes or not all(type(count) is int and 0 <= count < 1 << 62 for count in counts):
             raise ValueError("its record of a source is not made of counts")
-        passes = [Pass(*row) for row in rows]
         return cls(Start(*start), passes, share and (share[0], share[1]), bool(data["early"]))
 
 
@@ -91,7 +106,8 @@ class Ledger:
         self._finished: list[Pass] = []
         self._types: tuple[object, ...] = ()
         self._header = b""
-        self._take_up(Pass(0, After.NOT_ASKED, 0, 0))
+        self._host = devices.backend_of("numpy")
+        self._take_up(Pass())
 
     @classmethod
     def continuing(cls, record: Record) -> Ledger:
@@ -105,7 +121,7 @@ class Ledger:
     @property
     def current(self) -> Pass:
         """The pass that was opened last, as far as it has come."""
-        return Pass(self._used, self._after, self._first, self._checksums[-1])
+        return self._opening._replace(used=self._used, after=self._after, whole=self._checksums[-1])
 
     def open(self, epoch: int, iteration: int, position: int) -> None:
         """Note that the source is opened for an epoch, or for the rest of the last one."""
@@ -113,7 +129,7 @@ class Ledger:
             self._start = Start(epoch, iteration, position)
         elif epoch > self._start.epoch + len(self._finished):
             self._finished.append(self.current)
-            self._take_up(Pass(0, After.NOT_ASKED, 0, 0))
+            self._take_up(Pass())
 
     def mark_if_early(self) -> None:
         """Note that the run is about to take its first step."""
@@ -130,11 +146,12 @@ class Ledger:
             self._types, self._header = types, _described(tensors, structure)
         checksum = zlib.crc32(self._header, self._checksums[-1])
         for tensor in tensors:
-            values = np.ascontiguousarray(tensor)
+            values = np.ascontiguousarray(devices.buffer_on(tensor, self._host, "numpy"))
             is_small = values.nbytes < _FOLDED_FROM
             checksum = zlib.crc32(values if is_small else _fold(values), checksum)
         if not self._used:
-            self._first = checksum
+            machine = _machine(devices.default_device())
+            self._opening = Pass(1, After.NOT_ASKED, checksum, checksum, machine, *_sketch(tensors))
         self._used += 1
         self._after = After.NOT_ASKED
         self._checksums.append(checksum)
@@ -153,15 +170,31 @@ class Ledger:
         used = iteration - (record.start.iteration if epoch == record.start.epoch else 0)
         if used > 0:
             checksum = self._checksums[used - self._used - 1]
-            passes.append(Pass(used, After.NOT_ASKED, self._first, checksum))
+            passes.append(self._opening._replace(used=used, after=After.NOT_ASKED, whole=checksum))
         elif record.early and not passes:
-            passes.append(Pass(0, After.BATCH, 0, 0))
+            passes.append(Pass(after=After.BATCH))
         return record._replace(passes=passes) if passes else None
 
     def _take_up(self, reading: Pass) -> None:
-        self._used, self._after, self._first, whole = reading
+        self._opening, self._used, self._after = reading, reading.used, reading.after
         # One for each step of this pass: after an error, the state to save may be any of theirs.
-        self._checksums = array.array("Q", [whole])
+        self._checksums = array.array("Q", [reading.whole])
+
+
+@functools.cache
+def _machine(device: str) -> int:
+    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found")
+    system = platform.system(), platform.machine()
+    return zlib.crc32(ascii((system, np.__version__, extensions, device)).encode())
+
+
+def _sketch(tensors: list[Tensor]) -> tuple[float, float]:
+    samples = [np.asarray(t).ravel()[:: t.size // _SAMPLES | 1].real.astype(float) for t in tensors]
+    values = np.concatenate([np.zeros(0), *samples])
+    values[~(abs(values) < 1e100)] = 0  # NaN too. The squares of the rest cannot overflow.
+    terms = values * (np.arange(len(values)) * 97 % 251 - 125.5)
+    with np.errstate(under="ignore"):
+        return float(terms.sum()), float(np.sqrt(np.square(terms).sum()))
 
 
 def _described(tensors: list[Tensor], structure: Structure) -> bytes:

@@ -105,12 +105,12 @@ class _Patient(Handler):
             return then(state._evolve(memory={**state.memory, key: record}), improved)
 
         def catch_up(state: State) -> State | None:
-            # An earlier handler may have saved this state before the epoch was counted.
+            # The loop that made this state may have lacked this handler, or not got to it.
             counted = state.memory.get(key, {}).get("epoch") == state.epoch
             is_due = state._event in EPOCH_ENDS and judge.name in state.metrics and not counted
             return count(state) if is_due else None
 
-        return [Listener(OPENED, catch_up), *at_epoch_end(count)]
+        return [Listener(OPENED, catch_up), *(c._replace(name=key) for c in at_epoch_end(count))]
 
     def _record(self, state: State) -> dict[str, Any]:
         return dict(state.memory.get(self.memory_key or "", {}))

@@ -8,6 +8,9 @@ from ranvier.train.program import Program
 from ranvier.train.state import State
 from ranvier.train.strategy import Strategy
 
+#: The name of a run's own source. That of a validation pass is "{name} data".
+TRAINING = "data"
+
 
 class Recipe(NamedTuple):
     """What a loop is made of."""

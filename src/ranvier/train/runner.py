@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 from ranvier import data
 from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.train import carry as carries
+from ranvier.train import pending
 from ranvier.train.events import (
     EPOCH_ENDS,
     EVENTS,
@@ -21,13 +22,13 @@ from ranvier.train.events import (
     Rank,
     occurrence,
 )
-from ranvier.train.feeds import Source
+from ranvier.train.feeds import Feed, Source
 from ranvier.train.guard import Guard
 from ranvier.train.interrupts import Interrupts
 from ranvier.train.placement import Placement
 from ranvier.train.program import Program
 from ranvier.train.progress import Progress
-from ranvier.train.recipe import Options, Recipe
+from ranvier.train.recipe import TRAINING, Options, Recipe
 from ranvier.train.starting import find_origin, find_start
 from ranvier.train.state import State, copied
 from ranvier.train.stepper import Stepper
@@ -35,6 +36,7 @@ from ranvier.train.tally import NOTHING_YET
 from ranvier.train.validation import Validation
 
 if TYPE_CHECKING:
+    from ranvier.data.matching import Matcher
     from ranvier.train.checkpoints import Checkpointing
 
 _BETWEEN_EPOCHS = ("", "started", *EPOCH_ENDS)
@@ -67,10 +69,7 @@ class Run:
         )
         origin = find_origin(recipe, options, self.folder)
         self.options = options = options._replace(batches=origin.matcher.source(options.batches))
-        self._feed = self.strategy.feed(options.batches)
-        self._feed.matcher = origin.matcher
-        self._feed.check_with(self.program.task.check)
-        resources.callback(self._feed.close)
+        self._feed = self.feed(TRAINING, options.batches, origin.matcher)
         start = find_start(recipe, options, self._feed, self.folder, origin)
         self.state, self.placement, recipe = start
         self.is_resumed = options.resume and bool(self.state._event)
@@ -94,6 +93,18 @@ class Run:
         for handler in sorted(handlers, key=lambda handler: handler.rank):
             for listener in handler.attach(self):
                 self._listeners[listener.event].append(listener)
+        for event in set(EVENTS) - {"halted", "completed"}:  # Those two end every run anyway.
+            self._listeners[event] = pending.marking(self._listeners[event])
+
+    def feed(self, name: str, source: Source, matcher: Matcher | None) -> Feed:
+        """The feed of one of the run's sources. With checkpoints, what it gives is recorded."""
+        feed = self.strategy.feed(source)
+        feed.matcher = matcher
+        feed.check_with(self.program.task.check)
+        self.resources.callback(feed.close)
+        if self.folder is not None:
+            self.folder.sources.add(name, feed)
+        return feed
 
     def to_the_end(self) -> State:
         """Run all that is left."""
@@ -155,6 +166,10 @@ class Run:
             error.add_note(f"The run's state could not be saved: {failure}")
 
     def _begin(self) -> None:
+        if names := self.state._pending:
+            event = self.state._event
+            left = pending.among(self._listeners[event], names)
+            self._fire(event, self.state._evolve(_pending=()), left)
         self._fire(OPENED, self.state)
         state = self.state
         if self.is_over() and state._event:
@@ -294,9 +309,9 @@ class Run:
         if self.state.step == self.stepper.inspect_at:
             self._show(self.state)
 
-    def _fire(self, event: str, state: State) -> None:
+    def _fire(self, event: str, state: State, only: list[Listener] | None = None) -> None:
         """Call the listeners that are due, and make the result the run's state."""
-        listeners = self._listeners[event]
+        listeners = self._listeners[event] if only is None else only
         if not listeners:
             self.state = state
             return

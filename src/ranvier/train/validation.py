@@ -46,10 +46,7 @@ class Validation(Handler):
 
     def attach(self, run: Run) -> Iterable[Listener]:
         with self._named_in_errors():
-            feed = run.strategy.feed(self.batches)
-            feed.matcher = self._matcher
-            feed.check_with(run.program.task.check)
-        run.resources.callback(feed.close)
+            feed = run.feed(f"{self.name} data", self.batches, self._matcher)
         stepper = Stepper(run.program, feed, run.placement, run.stepper.guarded, validating=True)
 
         def try_first_batch(state: State) -> None:
