@@ -121,6 +121,7 @@ HOLES = {
     "running": nn.Lambda(lambda x: rv.cumulative_max(x, axis=1)),
     "windows": nn.Lambda(lambda x: rv.window_min(x, (1, 2, 2, 1))),
     "pool": nn.MaxPool(2),
+    "pool after relu": nn.Activation("relu") >> nn.MaxPool(2),
     "padded pool": nn.MaxPool(3, strides=2, padding="same"),
     "global pool": nn.GlobalMaxPool(),
     "cnn": nn.Lambda(lambda x: rv.clip(x, -1, 1))

@@ -62,7 +62,10 @@ def _pool(steps: _Steps, step: Step) -> Match | None:
         and step.params["axes"] == tuple(range(len(windows.params["window"])))
         and sliding.is_pool(step.inputs[0].spec.dtype, op, **windows.params)
     ):
-        return Match(windows.inputs[0], partial(sliding.pool, op=op, **windows.params))
+        (image,) = windows.inputs
+        choice = steps.maker(image, p.select)
+        after_relu = bool(choice and _relu(steps, choice))
+        return Match(image, partial(sliding.pool, op=op, after_relu=after_relu, **windows.params))
     return None
 
 

@@ -29,7 +29,7 @@ def suspect_batches(model: Model, program: Program) -> set[int]:
     for offset, per_row, *_ in rules:
         if offset < 0 < per_row:
             batches.update(range(1, -offset // per_row + 2))
-    code, values = reachable(model.plan)
+    code, values = reachable(*[step.layer for step in model.plan.steps])
     found = [*_constants(code), *values]
     if any(isinstance(x, CodeType) and _READS_A_SIZE.intersection(x.co_names) for x in found):
         numbers = [x for x in found if isinstance(x, int | float | np.integer)]

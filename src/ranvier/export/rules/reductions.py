@@ -94,12 +94,10 @@ def dot(b: Builder, shape: Shape, x: Value, y: Value) -> Value:
         for v in (x, y)
     )
     stored = common_shape(x.stored[:-2], y.stored[:-2]) + shape[-2:]
-    if x.dtype != dtypes.float64:
-        return Value(_wrapped(b, b.op("MatMul", x.name, y.name), x), x.dtype, shape, stored)
-    # ONNX Runtime folds a Transpose or a factor into a MatMul beside it. Then it keeps the factor
-    # in float32 or, in 1.22, has no kernel. A Reshape that changes nothing keeps them apart.
-    product = b.op("MatMul", *[reshaped(b, v.name, v.stored) for v in (x, y)])
-    return Value(reshaped(b, product, stored), x.dtype, shape, stored)
+    # ONNX Runtime 1.22 folds a Transpose into a MatMul, and then has no kernel for float64. A
+    # Reshape that changes nothing keeps them apart.
+    names = [reshaped(b, v.name, v.stored) if v.dtype == dtypes.float64 else v.name for v in (x, y)]
+    return Value(_wrapped(b, b.op("MatMul", *names), x), x.dtype, shape, stored)
 
 
 RULES: dict[str, Callable[..., Any]] = {"reduce": _reduce, "cumulative": _cumulative, "dot": dot}

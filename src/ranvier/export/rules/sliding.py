@@ -77,19 +77,25 @@ def is_pool(dtype: dtypes.DType, op: str, window: Shape, strides: Shape, dilatio
     )
 
 
-def pool(b: Builder, x: Value, op: str, window: _Axes, strides: _Axes, dilation: _Axes) -> str:
+def pool(
+    b: Builder, x: Value, op: str, after_relu: bool, window: _Axes, strides: _Axes, dilation: _Axes
+) -> str:
     """The greatest or the sum of each window of a channels-last image."""
     settings = {"kernel_shape": window[1:-1], "strides": strides[1:-1], "dilations": dilation[1:-1]}
     image = channels_first(b, x)
     if op == "add":
         mean = channels_last(b, b.op("AveragePool", image, **settings), x)
         return b.op("Mul", mean, np.array(np.prod(window), np.float32))
-    # MaxPool may skip a NaN, and gives the least finite number for -inf. Lifted, every other
-    # number is positive, so the logarithm of a window's mean is NaN or -inf just where it is due.
+    # MaxPool may skip a NaN, and gives the least finite number for -inf. So it is held under a
+    # bound that is NaN or -inf just where that is due, and otherwise inf.
     f = Formula(b, x.dtype)
-    lifted = f("Relu", f("Add", f("Mul", image, 0.5), 2e38))
-    mean = f("AveragePool", lifted, **settings)
-    greatest = f("Where", f("Greater", mean, 0), f("MaxPool", image, **settings), f("Log", mean))
+    if after_relu:
+        margin = f("Add", f("AveragePool", image, **settings), 1)
+    else:
+        lifted = f("Relu", f("Add", f("Mul", image, 0.5), 2e38))  # 0 for -inf, else huge.
+        margin = f("Sub", f("AveragePool", lifted, **settings), 1)
+    bound = f("Mul", margin, np.inf)
+    greatest = f("Min", f("MaxPool", image, **settings), bound)
     return channels_last(b, greatest, x)
 
 
