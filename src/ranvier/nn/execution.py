@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,10 +22,13 @@ from ranvier.nn.graph import Node
 from ranvier.nn.hooks import watch
 from ranvier.nn.layer import Composite, Layer, not_a_layer
 from ranvier.nn.plan import Plan, ancestors, make_plan
-from ranvier.nn.scope import Logits, Scope, cast_floats
+from ranvier.nn.scope import Logits, Scope, cast_floats, wide
 from ranvier.nn.structure import InputLayer
 from ranvier.nn.weights import Faults, Weights, by_path, nest
 from ranvier.ops.random.keys import KEY
+
+if TYPE_CHECKING:
+    from ranvier.nn.masking import Masks
 
 _GROUPS = ("params", "buffers")
 
@@ -94,6 +97,7 @@ class Run:
     """The state of one pass, which scopes read and change."""
 
     def __init__(self, plan: Plan, weights: Weights, key: Tensor | None, debug: bool) -> None:
+        self._plan = plan
         self.key = key
         self.debug = debug
         self.dtype = weights.dtype
@@ -105,6 +109,8 @@ class Run:
         self.draws: collections.Counter[str] = collections.Counter()
         self.skipped: set[str] = set()
         self.finished = False
+        #: None until there is a mask.
+        self.masks: Masks | None = None
         self._logits: dict[int, tuple[Tensor, Logits]] = {}
 
     def whole(self, plan: Plan, inputs: Mapping[str, Tensor]) -> list[Any]:
@@ -124,7 +130,10 @@ class Run:
                 values.append(self._apply(prefix + path, layer, arguments, named))
             for hook in plan.hooks:
                 if hook.layer is layer and values[-1] is not None:
-                    values[-1] = watch(hook, values[-1])
+                    seen = watch(hook, values[-1])
+                    values[-1] = self.masks.carry(values[-1], seen) if self.masks else seen
+        if self.masks and not prefix:
+            self.masks.check_used()
         self.finished = not prefix
         return values
 
@@ -166,9 +175,20 @@ class Run:
             else:
                 why = f" for {_describe_inputs(x)}"
                 self.faults.misshapen[f"{group}/{path}"] = (value.shape, shape, why)
-            value = ops.zeros(shape, dtype=self.dtype)
+            value = ops.zeros(shape, dtype=wide(self.dtype) if group == "buffers" else self.dtype)
         self.tensors[group][path] = value
         return value
+
+    def start_masks(self) -> Masks:
+        """`masks`, made if this is the first."""
+        from ranvier.nn.masking import Masks  # Most models have no mask.
+
+        def rehearsal(scope: Scope) -> Scope:
+            run = Run(self._plan, Weights({}, {}, tuple(self.frozen), self.dtype), self.key, False)
+            return Scope(run, scope.path, scope.dtype, ())
+
+        self.masks = self.masks or Masks(rehearsal)
+        return self.masks
 
     def remember(self, output: Tensor, logits: Logits) -> None:
         """Note where some probabilities came from. Holding `output` keeps its id its own."""
@@ -189,7 +209,12 @@ class Run:
         try:
             with named_scope(path):
                 cast = cast_floats(inputs, dtype)
-                output = layer.apply(scope, *cast, **cast_floats(keywords, dtype))
+                named = cast_floats(keywords, dtype)
+                if self.masks or "mask" in keywords:
+                    masks = self.start_masks()
+                    output = masks.apply(layer, scope, inputs, cast, named, keywords.get("mask"))
+                else:
+                    output = layer.apply(scope, *cast, **named)
                 if output is None and not layer.takes_absent:
                     raise DTypeError("apply gave None. It must return the layer's output.")
                 if len(inputs) == 1 and (logits := self.logits_of(inputs[0])) is not None:

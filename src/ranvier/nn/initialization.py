@@ -27,7 +27,7 @@ from ranvier.nn import initializers
 from ranvier.nn.description import is_built_in
 from ranvier.nn.execution import Need, check_key
 from ranvier.nn.plan import Plan
-from ranvier.nn.scope import digest_of
+from ranvier.nn.scope import digest_of, wide
 from ranvier.nn.weights import Weights, nest
 from ranvier.ops.random.keys import KEY
 
@@ -48,7 +48,7 @@ def initial_weights(
         need for group in needs.values() for need in group.values() if _is_ours(need)
     )
 
-    def draw(path: str, need: Need) -> Tensor:
+    def draw(path: str, need: Need, dtype: DType) -> Tensor:
         try:
             if host_root is None or not _is_ours(need):
                 return _draw(need, dtype, root ^ digest_of(path))
@@ -63,8 +63,8 @@ def initial_weights(
             raise
 
     params, buffers = (
-        {path: draw(path, need) for path, need in needs[group].items()}
-        for group in ("params", "buffers")
+        {path: draw(path, need, kind) for path, need in needs[group].items()}
+        for group, kind in (("params", dtype), ("buffers", wide(dtype)))
     )
     for hook in plan.hooks:
         if hook.on == "initial":

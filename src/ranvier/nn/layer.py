@@ -11,7 +11,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
-from ranvier.core.errors import ArgumentError, DTypeError, UnsupportedError
+from ranvier.core.errors import ArgumentError, DTypeError, UnsupportedError, unknown_name
 from ranvier.nn.graph import Node
 
 if TYPE_CHECKING:
@@ -87,7 +87,11 @@ def _check_options(cls: type, args: tuple[Any, ...], options: dict[str, Any]) ->
         signature.bind(*args, **options)
     except TypeError as error:
         bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-        raise DTypeError(f"{cls.__name__}: {error}. It takes {inspect.Signature(bare)}.") from None
+        unknown = [option for option in options if option not in signature.parameters]
+        if unknown and all(p.kind is not p.VAR_KEYWORD for p in bare):
+            raise unknown_name(f"{cls.__name__} option", unknown[0], signature.parameters) from None
+        takes = inspect.Signature(bare)
+        raise ArgumentError(f"{cls.__name__}: {error}. It takes {takes}.") from None
 
 
 def _check_name(name: object) -> None:
@@ -187,7 +191,9 @@ class Layer(metaclass=_LayerType):
         self, inputs: tuple[Node, ...], keywords: Mapping[str, Node], within: tuple[Layer, ...]
     ) -> Node:
         """The graph of this layer applied to `inputs`, inside the named blocks `within`."""
-        _check_call(type(self), len(inputs), tuple(keywords))
+        # Any layer can be given a mask, which then travels with its input.
+        passed = tuple(keyword for keyword in keywords if keyword != "mask" or self._takes(keyword))
+        _check_call(type(self), len(inputs), passed)
         return Node(self, inputs, keywords, within)
 
 
@@ -199,15 +205,15 @@ class Composite(Layer):
 
     def _check_keywords(self, keywords: Mapping[str, Node]) -> None:
         for keyword in keywords:
-            if not self._takes(keyword):
-                raise DTypeError(f"No layer in this {type(self).__name__} takes {keyword}=.")
+            if keyword != "mask" and not self._takes(keyword):
+                raise ArgumentError(f"No layer in this {type(self).__name__} takes {keyword}=.")
 
 
 class Block(Composite):
     """Layers applied one after another; `a >> b` makes one.
 
-    A keyword such as `mask=` goes to every member that takes it. A block's name is put before the
-    names of its members, so that they can be frozen or loaded together.
+    `mask=` goes to every member, and another keyword to those that take it. A block's name is put
+    before the names of its members, so that they can be frozen or loaded together.
 
     >>> encoder = nn.Block([nn.Dense(8), nn.Dense(4)], name="encoder")
     >>> list((nn.Input("x") >> encoder >> nn.Dense(1)).layers)
@@ -243,7 +249,7 @@ def attach_member(
     layer: Layer, inputs: tuple[Node, ...], keywords: Mapping[str, Node], within: tuple[Layer, ...]
 ) -> Node:
     """Apply a member of a block, with those of the block's keywords that it takes."""
-    taken = {keyword: node for keyword, node in keywords.items() if layer._takes(keyword)}
+    taken = {name: node for name, node in keywords.items() if name == "mask" or layer._takes(name)}
     return layer._attach(inputs, taken, within)
 
 
@@ -325,7 +331,7 @@ def _check_call(cls: type[Layer], count: int, keywords: tuple[str, ...]) -> None
         _apply_signature(cls).bind(None, None, *[None] * count, **dict.fromkeys(keywords))
     except TypeError as error:
         takes = ", ".join(list(_apply_signature(cls).parameters)[2:])
-        raise DTypeError(
+        raise ArgumentError(
             f"{cls.__name__} takes ({takes}), and cannot be applied to {count} input(s)"
             f"{''.join(f' and {keyword}=' for keyword in keywords)}: {error}."
         ) from None

@@ -45,15 +45,18 @@ class Scope:
         self.path = path
         self.dtype = dtype
         self.training = run.key is not None
+        #: Whether the layer has called `mask_of` or `masked`, and so answers for masks itself.
+        self.knows_masks = False
 
     def param(self, name: str, shape: Sequence[int], init: Initializer) -> Tensor:
         """The trained tensor `name`, which starts as `init(key, shape, dtype)`."""
-        value = self._weight("params", name, shape, init)
+        value: Tensor = cast_floats(self._weight("params", name, shape, init), self.dtype)
         return transforms.stop_gradient(value) if self.is_frozen(name) else value
 
     def buffer(self, name: str, shape: Sequence[int], init: Initializer) -> Tensor:
-        """The untrained tensor `name`, which `update` changes."""
-        return self._weight("buffers", name, shape, init)
+        """The untrained tensor `name`, which `update` changes. It is never of a half type."""
+        value: Tensor = cast_floats(self._weight("buffers", name, shape, init), wide(self.dtype))
+        return value
 
     def update(self, name: str, value: Tensor) -> None:
         """Give a buffer a new value. Does nothing in inference, or if the buffer is frozen."""
@@ -101,6 +104,21 @@ class Scope:
         self._run.remember(output, Logits(kind, logits))
         return output
 
+    def mask_of(self, x: Tensor) -> Tensor | None:
+        """The mask that travels with the input `x`: booleans over its leading axes, or None.
+
+        `x` is zero where it is false. A layer that asks must leave those positions out itself.
+        """
+        self.knows_masks = True
+        return self._run.masks.of(x) if self._run.masks else None
+
+    def masked(self, output: Tensor, mask: Tensor | None) -> Tensor:
+        """`output` with `mask` travelling with it to later layers, or with none."""
+        self.knows_masks = True
+        if mask is None and not self._run.masks:
+            return output
+        return self._run.start_masks().attach(one_tensor(output), mask, self._inputs)
+
     def floating(self, x: Any) -> Tensor:
         """`x` in the layer's dtype, even if it holds integers or booleans."""
         return to_floating(x, self.dtype)
@@ -115,8 +133,12 @@ class Scope:
         if not all(checks.is_integer(size) and size >= 0 for size in sizes):
             raise ShapeError(f"The shape of {name!r} must be a tuple of sizes, but is {shape!r}.")
         path, plain = self._path_of(name), tuple(map(int, sizes))
-        value = self._run.weight(group, path, plain, initializers.get(init), self._inputs)
-        return cast_floats(value, self.dtype)  # type: ignore[no-any-return]
+        return self._run.weight(group, path, plain, initializers.get(init), self._inputs)
+
+
+def wide(dtype: DType) -> DType:
+    """The dtype in which values of `dtype` add up. In a half type, small steps are lost."""
+    return dtypes.float32 if dtypes.is_half(dtype) else dtype
 
 
 def head_kind(function: object) -> str | None:

@@ -7,6 +7,7 @@ so is known by the graph that it traces to. Only the Ranvier that made that grap
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -59,7 +60,8 @@ def of_resumed_run(
         with storage.interpreting(folder):
             layout = _layout(recorded[_BATCH])
         if recorded.get("kind of loop") == settings["kind of loop"]:
-            settings[_CARRY] = _carry_types(recipe, layout)
+            types = _carry_types(recipe, layout)
+            settings[_CARRY] = _with_saved_buffers(types, recorded.get(_CARRY, {}))
     causes = [
         f"the {name} differs{_contrast(recorded[name], value)}"
         for name, value in settings.items()
@@ -126,6 +128,15 @@ def _of_data(source: Source, prefix: str) -> dict[str, Any]:
 
 def _carry_types(recipe: Recipe, layout: Layout) -> dict[str, str]:
     return recipe.program.task.carry_types(layout.structure.unflatten(layout.batch))
+
+
+def _with_saved_buffers(types: dict[str, str], saved: dict[str, str]) -> dict[str, str]:
+    """`types`, with the half types that a checkpoint has for buffers. `init` makes them float32."""
+    return types | {
+        path: old
+        for path, old in saved.items()
+        if ".buffers" in path and re.sub(r"^b?float16", "float32", old) == types.get(path)
+    }
 
 
 def _trace(program: Program, state: State, layout: Layout) -> dict[str, str]:

@@ -7,6 +7,7 @@ no text. A user's function or class goes by its name, and never by its code.
 import dataclasses
 import functools
 import hashlib
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -31,7 +32,10 @@ def outline(model: Model) -> dict[str, str]:
         labels.append(f"{step.path}#{len(parts)}" if parts else step.path)
         parts += [] if parts else [spelled(step.layer)]
         inputs = [labels[index] for index in step.inputs]
-        inputs += [f"{name}={labels[index]}" for name, index in step.keywords]
+        # A block gives its mask to every member. It is spelt where `apply` takes it, as files have.
+        takes = inspect.signature(step.layer.apply).parameters
+        is_open = any(each.kind is each.VAR_KEYWORD for each in takes.values())
+        inputs += [f"{name}={labels[i]}" for name, i in step.keywords if is_open or name in takes]
         parts += [f"({', '.join(inputs)})"] if inputs else []
     texts = {repr(path): " of ".join(parts) for path, parts in layers.items()}
     dtype = model.plan.compute_dtype

@@ -217,9 +217,9 @@ GRAPHS = {
         lambda w, x: recurrent(torch.nn.LSTM)(w, x.flip(1))[1],
     ),
     "self-attention": (X >> nn.MultiHeadAttention(2), {"x": SIGNAL}, attention()),
-    "causal attention with padding": (
+    "causal attention with hidden keys": (
         nn.MultiHeadAttention(2, causal=True)(X, mask=MASK),
-        {"x": SIGNAL, "mask": STEPS & (np.arange(9) > 1)},
+        {"x": SIGNAL, "mask": (STEPS & (np.arange(9) > 1))[:, None]},
         attention(causal=True),
     ),
     "cross-attention": (

@@ -6,6 +6,7 @@ import torch
 
 import ranvier as rv
 from ranvier import nn
+from ranvier.core.errors import ArgumentError
 from tests.nn.layers.harness import assert_close, normal, random_weights, run
 
 X, Y, MASK = nn.Input("x"), nn.Input("y"), nn.Input("mask")
@@ -42,6 +43,14 @@ BAD_OPTIONS = [
     (lambda: nn.LpPool(2, p=0), "p must"),
     (lambda: nn.BatchNorm(momentum=1.5), "momentum"),
     (lambda: nn.LayerNorm(epsilon=-1), "epsilon"),
+    (lambda: nn.LayerNorm(16), "number of features"),
+    (lambda: nn.LayerNorm([4, 16]), "number of features"),
+    (lambda: nn.RMSNorm(16), "number of features"),
+    (lambda: nn.InstanceNorm(np.int64(16)), "number of features"),
+    (lambda: nn.GroupNorm(4, 16), "number of features"),
+    (lambda: nn.BatchNorm(1), "number of features"),
+    (lambda: nn.Dense(4, 16), "activation"),
+    (lambda: nn.MultiHeadAttention(16, 4), "too many positional"),
     (lambda: nn.Normalize([0, np.nan], 1), "finite"),
     (lambda: nn.Normalize(0, -1), "negative"),
     (lambda: nn.Embedding(5, 0), "width"),
@@ -64,6 +73,20 @@ BAD_OPTIONS = [
 @pytest.mark.parametrize(("make", "message"), BAD_OPTIONS)
 def test_a_bad_option_fails_when_the_layer_is_made(make, message):
     with pytest.raises(rv.Error, match=message):
+        make()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nn.Dense(2, activaton="relu"), "Did you mean 'activation'"),
+        (lambda: nn.Conv(2, 3, stride=2), "Did you mean 'strides'"),
+        (lambda: nn.LayerNorm(eps=1e-6), "Did you mean 'epsilon'"),
+        (lambda: nn.GRU(2)(X, state=Y), "initial_state"),
+    ],
+)
+def test_an_unknown_keyword_is_a_bad_argument(make, message):
+    with pytest.raises(ArgumentError, match=message):
         make()
 
 

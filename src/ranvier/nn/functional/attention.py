@@ -7,7 +7,7 @@ from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations
 from ranvier.nn.functional.dropout import dropout
-from ranvier.nn.functional.shapes import as_mask
+from ranvier.nn.functional.masks import as_mask, cleared
 
 
 def attention(
@@ -16,6 +16,7 @@ def attention(
     values: Tensor,
     *,
     mask: Tensor | None = None,
+    bias: Tensor | None = None,
     causal: bool = False,
     dropout_rate: float = 0.0,
     key: Tensor | None = None,
@@ -23,8 +24,9 @@ def attention(
     """`softmax(queries · keys / sqrt(width)) @ values`, each `(batch, steps, heads, width)`.
 
     A mask is true where a query may look: `(batch, keys)`, `(batch, queries, keys)` or
-    `(batch, heads, queries, keys)`. With `causal`, query `i` sees keys up to `i`. A query that may
-    look nowhere gives zeros. Dropping attention weights at `dropout_rate` takes a random `key`.
+    `(batch, heads, queries, keys)`. A `bias` of one of those shapes is added to the scores. With
+    `causal` the queries are the last steps of the keys, and each sees the keys up to its own. A
+    query that may look nowhere gives zeros. Dropping weights at `dropout_rate` takes a `key`.
 
     >>> x = rv.ones((2, 5, 4, 8))
     >>> nn.functional.attention(x, x, x, causal=True).shape
@@ -39,14 +41,25 @@ def attention(
             f"Queries {queries.shape}, keys {keys.shape} and values {values.shape} do not go "
             "together. Each is (batch, steps, heads, width); keys and values have the same steps."
         )
+    full = (queries.shape[0], queries.shape[2], queries.shape[1], keys.shape[1])
+    allowed = None if mask is None else by_head(as_mask(mask), full, "mask")
+    if bias is not None:
+        bias = by_head(ops.asarray(bias, dtype=queries.dtype), full, "bias")
+        allowed = bias != -math.inf if allowed is None else allowed & (bias != -math.inf)
+    if allowed is not None:
+        # A share of zero times NaN would still be NaN.
+        seeing, seen = (ops.moveaxis(ops.any(allowed, axis=axis), 1, 2) for axis in (3, 2))
+        queries, keys, values = cleared(queries, seeing), cleared(keys, seen), cleared(values, seen)
+    can_be_blind = allowed is not None or (causal and full[2] > full[3])
     scaled = ops.permute_dims(queries * (1 / math.sqrt(queries.shape[-1])), (0, 2, 1, 3))
     scores = scaled @ ops.permute_dims(keys, (0, 2, 3, 1))
-    allowed = None if mask is None else _expand(as_mask(mask), scores.shape)
     if causal:
-        earlier = ops.arange(scores.shape[3]) <= ops.arange(scores.shape[2])[:, None]
+        earlier = ops.arange(full[3]) <= ops.arange(full[3] - full[2], full[3])[:, None]
         allowed = earlier if allowed is None else allowed & earlier
+    if bias is not None and allowed is not None:
+        scores = scores + ops.where(allowed, bias, 0)
     blind = None
-    if allowed is not None and mask is not None:
+    if allowed is not None and can_be_blind:
         # Such a row attends everywhere, which keeps its softmax finite, and is zeroed afterwards.
         blind = ~ops.any(allowed, axis=-1, keepdims=True)
         allowed = allowed | blind
@@ -61,8 +74,8 @@ def attention(
     return ops.permute_dims(mixed if blind is None else ops.where(blind, 0, mixed), (0, 2, 1, 3))
 
 
-def _expand(mask: Tensor, full: tuple[int, ...]) -> Tensor:
-    """The mask with an axis for each of batch, heads, queries and keys."""
+def by_head(mask: Tensor, full: tuple[int, ...], what: str) -> Tensor:
+    """A mask or bias with an axis for each of batch, heads, queries and keys."""
     shape = (*mask.shape[:1], *[1] * (4 - mask.ndim), *mask.shape[1:])
     if (
         not 2 <= mask.ndim <= 4
@@ -70,8 +83,14 @@ def _expand(mask: Tensor, full: tuple[int, ...]) -> Tensor:
         or any(size not in (1, whole) for size, whole in zip(shape, full, strict=True))
     ):
         batch, _, queries, keys = full
+        hint = ""
+        if mask.shape == (queries, keys):
+            hint = (
+                f" To hide later steps, use causal=True. To give every example this {what}, "
+                f"reshape it to {(1, queries, keys)}."
+            )
         raise ShapeError(
-            f"The mask must have shape {(batch, keys)}, {(batch, queries, keys)} or {full}, where "
-            f"any axis but the last may be 1. It has shape {mask.shape}."
+            f"The {what} must have shape {(batch, keys)}, {(batch, queries, keys)} or {full}, "
+            f"where any axis but the last may be 1. It has shape {mask.shape}.{hint}"
         )
     return ops.reshape(mask, shape)

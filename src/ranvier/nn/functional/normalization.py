@@ -4,15 +4,17 @@ from ranvier import ops
 from ranvier.core.errors import ShapeError
 from ranvier.core.promotion import to_full_precision, to_inexact
 from ranvier.core.tensor import Tensor
+from ranvier.nn.functional.masks import step_mask
 from ranvier.nn.functional.shapes import channels
 
 
-def batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance of each channel, over all the other axes."""
+def batch_statistics(x: Tensor, *, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance of each channel, where a mask of the other axes is true."""
     axes = tuple(range(x.ndim - 1))
-    wide = to_full_precision(x)
-    mean = ops.mean(wide, axis=axes)
-    return mean, ops.mean(ops.square(wide - mean), axis=axes)
+    kept = None if mask is None else step_mask(mask, x, x.ndim - 1)
+    wide = _kept(to_full_precision(x), kept)
+    mean = _mean(wide, axes, kept, keepdims=False)
+    return mean, _mean(ops.square(wide - mean), axes, kept, keepdims=False)
 
 
 def batch_norm(
@@ -49,14 +51,19 @@ def group_norm(
     bias: Tensor | None = None,
     *,
     epsilon: float = 1e-5,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    """`x` standardized over space and each group of adjacent channels, for each example."""
+    """`x` standardized over space and each group of adjacent channels, for each example.
+
+    Only the places where a `(batch, *space)` mask is true count.
+    """
     if x.ndim < 2 or groups < 1 or channels(x) % groups:
         raise ShapeError(
             f"The channels of {x.shape}, its last axis, make no {groups} equal groups."
         )
     grouped = ops.reshape(to_full_precision(x), (*x.shape[:-1], groups, channels(x) // groups))
-    standard = _standardize(grouped, (*range(1, x.ndim - 1), x.ndim), epsilon)
+    kept = None if mask is None else step_mask(mask, x, x.ndim - 1)[..., None]
+    standard = _standardize(grouped, (*range(1, x.ndim - 1), x.ndim), epsilon, kept)
     return _affine(x, ops.reshape(standard, x.shape), scale, bias)
 
 
@@ -65,13 +72,29 @@ def rms_norm(x: Tensor, scale: Tensor | None = None, *, epsilon: float = 1e-5) -
     return _affine(x, _unit_power(to_full_precision(x), (-1,), epsilon), scale, None)
 
 
-def _standardize(x: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:
+def _standardize(
+    x: Tensor, axes: tuple[int, ...], epsilon: float, kept: Tensor | None = None
+) -> Tensor:
     # Centring first avoids the cancellation in mean(x²) - mean(x)².
-    return _unit_power(x - ops.mean(x, axis=axes, keepdims=True), axes, epsilon)
+    return _unit_power(_kept(x - _mean(x, axes, kept), kept), axes, epsilon, kept)
 
 
-def _unit_power(x: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:
-    return x * ops.rsqrt(ops.mean(ops.square(x), axis=axes, keepdims=True) + epsilon)
+def _unit_power(
+    x: Tensor, axes: tuple[int, ...], epsilon: float, kept: Tensor | None = None
+) -> Tensor:
+    return x * ops.rsqrt(_mean(ops.square(x), axes, kept) + epsilon)
+
+
+def _mean(x: Tensor, axes: tuple[int, ...], kept: Tensor | None, keepdims: bool = True) -> Tensor:
+    if kept is None:
+        return ops.mean(x, axis=axes, keepdims=keepdims)
+    shape = [x.shape[axis] if axis in axes else size for axis, size in enumerate(kept.shape)]
+    count = ops.count_nonzero(ops.broadcast_to(kept, tuple(shape)), axis=axes, keepdims=keepdims)
+    return ops.sum(_kept(x, kept), axis=axes, keepdims=keepdims) / ops.maximum(count, 1)
+
+
+def _kept(x: Tensor, kept: Tensor | None) -> Tensor:
+    return x if kept is None else ops.where(kept, x, 0)
 
 
 def _affine(x: Tensor, y: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:

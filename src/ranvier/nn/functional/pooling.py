@@ -11,13 +11,8 @@ from ranvier.core import dtypes
 from ranvier.core.errors import ShapeError
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
-from ranvier.nn.functional.shapes import (
-    Padding,
-    Sizes,
-    per_axis,
-    spatial_rank,
-    step_mask,
-)
+from ranvier.nn.functional.masks import cleared, extent, span_mask, step_mask
+from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, spatial_rank
 from ranvier.ops.padding import require_fit, window_padding
 
 _Reduce = Callable[..., Tensor]
@@ -62,19 +57,41 @@ def lp_pool(
     return _norm(x, p, lambda powers: ops.window_sum(powers, **windows))
 
 
-def adaptive_max_pool(x: Tensor, output_size: Sizes) -> Tensor:
-    """The maxima of as many windows as `output_size` says, placed as in PyTorch."""
-    return _adaptive(x, output_size, ops.max)
+def adaptive_max_pool(x: Tensor, output_size: Sizes, *, mask: Tensor | None = None) -> Tensor:
+    """The maxima of as many windows as `output_size` says, placed as in PyTorch.
+
+    With a `(batch, *space)` mask they cover each example from its first kept position to its last.
+    One that holds no kept position gives zero.
+    """
+    if mask is None:
+        return _adaptive(x, output_size, ops.max)
+    kept = step_mask(mask, x, x.ndim - 1)
+    greatest = _adaptive_masked(x, kept, output_size, ops.max, -math.inf)
+    return ops.where(_adaptive_masked(kept, kept, output_size, ops.any, False), greatest, 0)
 
 
-def adaptive_avg_pool(x: Tensor, output_size: Sizes) -> Tensor:
-    """The means of as many windows as `output_size` says, placed as in PyTorch."""
-    return _adaptive(x, output_size, ops.mean)
+def adaptive_avg_pool(x: Tensor, output_size: Sizes, *, mask: Tensor | None = None) -> Tensor:
+    """The means of windows that are placed, and masked, as in `adaptive_max_pool`."""
+    if mask is None:
+        return _adaptive(x, output_size, ops.mean)
+    kept = step_mask(mask, x, x.ndim - 1)
+    total, count = (
+        _adaptive_masked(each, kept, output_size, ops.sum, 0)
+        for each in (to_full_precision(x), ops.astype(kept, dtypes.int32))
+    )
+    return ops.astype(total / ops.maximum(count, 1), x.dtype)
 
 
-def adaptive_lp_pool(x: Tensor, output_size: Sizes, p: float = 2.0) -> Tensor:
-    """The `p`-norms of as many windows as `output_size` says, placed as in PyTorch."""
-    return _norm(x, p, lambda powers: _adaptive(powers, output_size, ops.sum))
+def adaptive_lp_pool(
+    x: Tensor, output_size: Sizes, p: float = 2.0, *, mask: Tensor | None = None
+) -> Tensor:
+    """The `p`-norms of windows that are placed, and masked, as in `adaptive_max_pool`."""
+    if mask is None:
+        return _norm(x, p, lambda powers: _adaptive(powers, output_size, ops.sum))
+    kept = step_mask(mask, x, x.ndim - 1)
+    return _norm(
+        cleared(x, kept), p, lambda powers: _adaptive_masked(powers, kept, output_size, ops.sum, 0)
+    )
 
 
 def global_max_pool(x: Tensor, *, mask: Tensor | None = None) -> Tensor:
@@ -154,6 +171,22 @@ def _adaptive(x: Tensor, output_size: Sizes, reduce: _Reduce) -> Tensor:
         spans = [slice(i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
         before = (slice(None),) * axis
         x = ops.stack([reduce(x[(*before, span)], axis=axis) for span in spans], axis=axis)
+    return x
+
+
+def _adaptive_masked(
+    x: Tensor, kept: Tensor, output_size: Sizes, reduce: _Reduce, neutral: float
+) -> Tensor:
+    axes = _space(x)
+    x = ops.where(kept, x, neutral)
+    for axis, count in zip(axes, per_axis(output_size, len(axes), "output size"), strict=True):
+        first, length = extent(kept, axis)
+        cells = []
+        for i in range(count):
+            start, stop = i * length // count, -(-(i + 1) * length // count)
+            inside = span_mask(first + start, stop - start, x.shape, axis)
+            cells.append(reduce(ops.where(inside, x, neutral), axis=axis))
+        x = ops.stack(cells, axis=axis)
     return x
 
 

@@ -2,17 +2,21 @@
 
 Each gives the output of every step, and the final state. Where a `(batch, steps)` mask is false,
 the step is skipped: the state stays, and the output repeats. With `reverse` the steps are read
-from last to first, and the outputs stay in the order of the input.
+from last to first, and the outputs stay in the order of the input. With half types, gates and
+state are float32 from step to step.
 """
 
 from collections.abc import Callable, Sequence
 
 from ranvier import ops, transforms
+from ranvier.core import dtypes
 from ranvier.core.errors import ShapeError
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn.functional.convolution import conv
 from ranvier.nn.functional.linear import dense
-from ranvier.nn.functional.shapes import Padding, Sizes, require_axes, step_mask
+from ranvier.nn.functional.masks import step_mask
+from ranvier.nn.functional.shapes import Padding, Sizes, require_axes
 
 State = tuple[Tensor, ...]
 _Function = Callable[[Tensor], Tensor]
@@ -41,7 +45,7 @@ def lstm(
     require_axes(x, "batch", "steps", "features")
 
     def step(state: State, driven: Tensor) -> State:
-        gates = driven + state[0] @ recurrent_kernel
+        gates = driven + _narrow(state[0], driven) @ recurrent_kernel
         return _lstm_update(gates, state[1], activation, recurrent_activation)
 
     driven = dense(_time_major(x, mask), kernel, bias)
@@ -71,7 +75,9 @@ def gru(
     def step(state: State, driven: Tensor) -> State:
         (hidden,) = state
         x_update, x_reset, x_new = ops.split(driven, 3, axis=-1)
-        recurrent = dense(hidden, recurrent_kernel, recurrent_bias)
+        recurrent = to_full_precision(
+            dense(_narrow(hidden, driven), recurrent_kernel, recurrent_bias)
+        )
         h_update, h_reset, h_new = ops.split(recurrent, 3, axis=-1)
         update = recurrent_activation(x_update + h_update)
         candidate = activation(x_new + recurrent_activation(x_reset + h_reset) * h_new)
@@ -104,7 +110,7 @@ def conv_lstm(
     frame_rank(x)
 
     def step(state: State, driven: Tensor) -> State:
-        gates = driven + conv(state[0], recurrent_kernel, padding="same")
+        gates = driven + conv(_narrow(state[0], driven), recurrent_kernel, padding="same")
         return _lstm_update(gates, state[1], activation, recurrent_activation)
 
     batch, steps = x.shape[:2]
@@ -123,9 +129,13 @@ def frame_rank(x: Tensor) -> int:
 
 
 def _lstm_update(gates: Tensor, cell: Tensor, squash: _Function, gate: _Function) -> State:
-    admit, keep, candidate, emit = ops.split(gates, 4, axis=-1)
+    admit, keep, candidate, emit = ops.split(to_full_precision(gates), 4, axis=-1)
     cell = gate(keep) * cell + gate(admit) * squash(candidate)
     return gate(emit) * squash(cell), cell
+
+
+def _narrow(state: Tensor, driven: Tensor) -> Tensor:
+    return ops.astype(state, driven.dtype) if dtypes.is_half(driven.dtype) else state
 
 
 def _time_major(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -163,8 +173,9 @@ def _recur(
         new = step(state, inputs[0])
         if (kept := inputs[1]) is not None:
             new = tuple(ops.where(kept, a, b) for a, b in zip(new, state, strict=True))
-        return new, new[0]
+        return new, _narrow(new[0], driven)
 
     kept = None if mask is None else ops.moveaxis(step_mask(mask, x, 2), 1, 0)
+    start = tuple(map(to_full_precision, start))
     final, outputs = transforms.scan(body, start, (driven, kept), reverse=reverse)
-    return ops.moveaxis(outputs, 0, 1), final
+    return ops.moveaxis(outputs, 0, 1), tuple(_narrow(part, driven) for part in final)

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from ranvier import ops
-from ranvier.core import dtypes
-from ranvier.core.errors import DTypeError, ShapeError
+from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.ops.padding import Padding as Padding
 from ranvier.ops.windows import Sizes as Sizes
@@ -43,21 +41,3 @@ def per_axis(sizes: Sizes, rank: int, what: str) -> tuple[int, ...]:
             f"{rank}. Inputs are (batch, *space, channels)."
         )
     return tuple(sizes)
-
-
-def as_mask(mask: Tensor) -> Tensor:
-    """A mask of booleans, from booleans or from numbers where zero drops."""
-    if isinstance(mask, tuple | dict):
-        raise DTypeError(f"A mask is one tensor, not a {type(mask).__name__}.")
-    mask = ops.asarray(mask)
-    return mask if mask.dtype == dtypes.bool_ else mask != 0
-
-
-def step_mask(mask: Tensor, x: Tensor, axes: int) -> Tensor:
-    """A mask over the first `axes` axes of `x`, shaped to broadcast against it."""
-    mask = as_mask(mask)
-    if mask.shape not in (x.shape[:axes], (*x.shape[:axes], 1)):
-        raise ShapeError(
-            f"An input of shape {x.shape} takes a mask of shape {x.shape[:axes]}, not {mask.shape}."
-        )
-    return ops.reshape(mask, x.shape[:axes] + (1,) * (x.ndim - axes))

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     )
     from ranvier.nn.layers.preprocessing import Normalize
     from ranvier.nn.layers.recurrent import GRU, LSTM, Bidirectional, ConvLSTM
-    from ranvier.nn.layers.shaping import Flatten, Pad, Reshape, Resize, Split, Transpose
+    from ranvier.nn.layers.shaping import Flatten, Pad, Reshape, Resize, Split, Transpose, Unmask
 
 __all__ = [
     "GRU",
@@ -84,6 +84,7 @@ __all__ = [
     "Split",
     "Subtract",
     "Transpose",
+    "Unmask",
 ]
 
 _LAZY = {
@@ -115,7 +116,7 @@ _LAZY = {
     ),
     "preprocessing": ("Normalize",),
     "recurrent": ("GRU", "LSTM", "Bidirectional", "ConvLSTM"),
-    "shaping": ("Flatten", "Pad", "Reshape", "Resize", "Split", "Transpose"),
+    "shaping": ("Flatten", "Pad", "Reshape", "Resize", "Split", "Transpose", "Unmask"),
 }
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.

@@ -1,14 +1,18 @@
 """Convolution layers. One class serves every number of spatial axes."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, field
 from typing import Any
 
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
+from ranvier.nn.functional.masked_windows import align, enlarged
+from ranvier.nn.functional.masks import position_mask
 from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, spatial_rank
 from ranvier.nn.layers.linear import Affine
 from ranvier.nn.scope import Activation, Scope
+from ranvier.ops.padding import reach_of
 
 
 class _Sliding(Affine):
@@ -25,9 +29,19 @@ class _Sliding(Affine):
         checks.same_rank(self, "kernel_size", "strides", "dilation", "padding")
         checks.activation(self)
 
-    @property
-    def _sliding(self) -> dict[str, Any]:
-        return {"strides": self.strides, "padding": self.padding, "dilation": self.dilation}
+    def _slide(
+        self, scope: Scope, x: Tensor, size: Sizes, convolve: Callable[..., Tensor]
+    ) -> Tensor:
+        """The layer's output, from `convolve(x, strides=, padding=, dilation=)`."""
+        kept, x = position_mask(scope.mask_of(x), x), scope.floating(x)
+        padding = self.padding
+        if kept is not None:
+            reach = reach_of(_window(size, x), per_axis(self.dilation, x.ndim - 2, "dilation"))
+            strides = per_axis(self.strides, x.ndim - 2, "stride")
+            (x, _, kept), padding = align(x, kept, reach, strides, padding), "valid"
+        y = convolve(x, strides=self.strides, padding=padding, dilation=self.dilation)
+        y = scope.activate(self.activation, y)
+        return y if kept is None else scope.masked(y, kept)
 
 
 class _Grouped(_Sliding):
@@ -63,9 +77,10 @@ class Conv(_Grouped):
     """
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        x = scope.floating(x)
-        y = functional.conv(x, *self._weights(scope, x), groups=self.groups, **self._sliding)
-        return scope.activate(self.activation, y)
+        def convolve(x: Tensor, **sliding: Any) -> Tensor:
+            return functional.conv(x, *self._weights(scope, x), groups=self.groups, **sliding)
+
+        return self._slide(scope, x, self.kernel_size, convolve)
 
 
 class ConvTranspose(_Grouped):
@@ -86,12 +101,21 @@ class ConvTranspose(_Grouped):
             checks.below(self, "output_padding", "strides")
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        x = scope.floating(x)
-        weights = self._weights(scope, x)
+        kept, x = position_mask(scope.mask_of(x), x), scope.floating(x)
         y = functional.conv_transpose(
-            x, *weights, output_padding=self.output_padding, groups=self.groups, **self._sliding
+            x,
+            *self._weights(scope, x),
+            strides=self.strides,
+            padding=self.padding,
+            output_padding=self.output_padding,
+            dilation=self.dilation,
+            groups=self.groups,
         )
-        return scope.activate(self.activation, y)
+        y = scope.activate(self.activation, y)
+        if kept is None:
+            return y
+        strides = per_axis(self.strides, x.ndim - 2, "stride")
+        return scope.masked(y, enlarged(kept, y.shape[:-1], strides))
 
 
 class DepthwiseConv(_Sliding):
@@ -105,11 +129,13 @@ class DepthwiseConv(_Sliding):
         checks.counts(self, "multiplier")
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        x = scope.floating(x)
-        kernel = self._kernel(scope, *_window(self.kernel_size, x), x.shape[-1], self.multiplier)
-        bias = self._bias(scope, x.shape[-1] * self.multiplier)
-        y = functional.depthwise_conv(x, kernel, bias, **self._sliding)
-        return scope.activate(self.activation, y)
+        def convolve(x: Tensor, **sliding: Any) -> Tensor:
+            window = _window(self.kernel_size, x)
+            kernel = self._kernel(scope, *window, x.shape[-1], self.multiplier)
+            bias = self._bias(scope, x.shape[-1] * self.multiplier)
+            return functional.depthwise_conv(x, kernel, bias, **sliding)
+
+        return self._slide(scope, x, self.kernel_size, convolve)
 
 
 class SeparableConv(_Sliding):
@@ -128,15 +154,16 @@ class SeparableConv(_Sliding):
         checks.counts(self, "filters", "multiplier")
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        x = scope.floating(x)
-        window = _window(self.kernel_size, x)
-        shape = (*window, x.shape[-1], self.multiplier)
-        depthwise = self._kernel(scope, *shape, name="depthwise_kernel")
-        spread = functional.depthwise_conv(x, depthwise, **self._sliding)
-        shape = (*[1] * len(window), spread.shape[-1], self.filters)
-        pointwise = self._kernel(scope, *shape, name="pointwise_kernel")
-        y = functional.conv(spread, pointwise, self._bias(scope, self.filters))
-        return scope.activate(self.activation, y)
+        def convolve(x: Tensor, **sliding: Any) -> Tensor:
+            window = _window(self.kernel_size, x)
+            shape = (*window, x.shape[-1], self.multiplier)
+            depthwise = self._kernel(scope, *shape, name="depthwise_kernel")
+            spread = functional.depthwise_conv(x, depthwise, **sliding)
+            shape = (*[1] * len(window), spread.shape[-1], self.filters)
+            pointwise = self._kernel(scope, *shape, name="pointwise_kernel")
+            return functional.conv(spread, pointwise, self._bias(scope, self.filters))
+
+        return self._slide(scope, x, self.kernel_size, convolve)
 
 
 def _window(kernel_size: Sizes, x: Tensor) -> tuple[int, ...]:

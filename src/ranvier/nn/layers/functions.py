@@ -1,5 +1,6 @@
 """Layers that apply a function and have no weights."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,8 @@ class Activation(Layer):
 class Lambda(Layer):
     """Applies a pure function of tensors. An absent optional input reaches it as None.
 
+    A function with a further argument named `mask` gets that of its first input, or None.
+
     It is traced as a jitted function is, for each model and shape. To save the model, give a
     function made with `def`, and list it in `nn.load(path, custom=[...])`.
 
@@ -47,7 +50,8 @@ class Lambda(Layer):
     def apply(self, scope: Scope, *inputs: Any) -> Any:
         if len(inputs) == 1 and scopes.head_kind(self.fn):
             return scope.activate(self.fn, *inputs)
-        output = self.fn(*inputs)
+        masks = {"mask": scope.mask_of(inputs[0])} if _wants_mask(self.fn, len(inputs)) else {}
+        output = self.fn(*inputs, **masks)
         if output is None and all(x is not None for x in inputs):
             raise DTypeError("The function gave None. It must return the layer's output.")
         return output
@@ -87,3 +91,16 @@ class Cond(Layer):
             return ops.where(ops.reshape(holds, holds.shape + (1,) * (a.ndim - holds.ndim)), a, b)
 
         return tree.map(choose, if_true, if_false)
+
+
+def _wants_mask(function: Callable[..., Any], count: int) -> bool:
+    """Whether `function` has a parameter `mask` that `count` arguments leave without a value."""
+    try:
+        signature = inspect.signature(function)
+        bound = signature.bind_partial(*[None] * count).arguments
+    except (TypeError, ValueError):  # Some extension types have no signature.
+        return False
+    mask = signature.parameters.get("mask")
+    if mask is None or "mask" in bound:
+        return False
+    return mask.default is None or mask.default is mask.empty

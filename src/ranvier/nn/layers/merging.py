@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ranvier import ops
-from ranvier.core import tree
+from ranvier.core import dtypes, tree
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
+from ranvier.nn.functional.masks import step_mask
 from ranvier.nn.graph import Node
 from ranvier.nn.layer import Composite, Layer, attach_member, not_a_layer
 from ranvier.nn.scope import Scope
@@ -66,7 +67,21 @@ class Concatenate(Layer):
 
     def apply(self, scope: Scope, *inputs: Any) -> Tensor | None:
         present = tree.leaves(inputs)
-        return ops.concat(present, axis=self.axis) if present else None
+        if not present:
+            return None
+        joined = ops.concat(present, axis=self.axis)
+        axis = self.axis % joined.ndim
+        if axis == joined.ndim - 1:
+            return joined
+        masks = [scope.mask_of(x) for x in present]
+        if all(mask is None for mask in masks):
+            return joined
+        rank = max(axis + 1, *(mask.ndim for mask in masks if mask is not None))
+        parts = [
+            step_mask(ops.ones(x.shape[:1], dtype=dtypes.bool_) if mask is None else mask, x, rank)
+            for x, mask in zip(present, masks, strict=True)
+        ]
+        return scope.masked(joined, ops.reshape(ops.concat(parts, axis=axis), joined.shape[:rank]))
 
 
 class Residual(Composite):
@@ -101,6 +116,8 @@ class Residual(Composite):
         within = self._inside(within)
         branch, skip = attach_member(self.block, inputs, keywords, within), inputs[0]
         if self.shortcut is not None:
+            if len(inputs) > 1 and not self.shortcut._takes("mask"):  # It is for the keys.
+                keywords = {name: node for name, node in keywords.items() if name != "mask"}
             skip = attach_member(self.shortcut, inputs[:1], keywords, within)
         add = Add()
         vars(add)["_origin"] = vars(self)["_origin"]

@@ -1,14 +1,23 @@
 """Normalization layers. Channels are the last axis; scales start at one and biases at zero."""
 
+import math
 from dataclasses import KW_ONLY
 
-from ranvier.core.errors import ShapeError
+from ranvier import ops
+from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.primitives import provided
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
+from ranvier.nn.functional.masks import position_mask, step_mask
 from ranvier.nn.functional.shapes import channels, spatial_rank
 from ranvier.nn.layer import Layer
 from ranvier.nn.layers.preprocessing import Normalize as Normalize  # Older pickles look here.
 from ranvier.nn.scope import Initializer, Scope
+
+_ONE_VALUE = (
+    "The BatchNorm {!r} got one value for each channel, which has no variance, and it has no "
+    "statistics from earlier batches. Train on batches of several rows, or use LayerNorm."
+)
 
 
 class _Scaled(Layer):
@@ -19,6 +28,7 @@ class _Scaled(Layer):
     full_precision = True
 
     def __post_init__(self) -> None:
+        _refuse_width(self, "epsilon")
         checks.number(self, "epsilon", 0, ends="()")
         checks.flags(self, "use_scale")
         checks.initializer(self, "scale_initializer")
@@ -45,7 +55,8 @@ class BatchNorm(_Shifted):
     """Standardizes each channel: by the batch in training, else by the buffers `mean`, `variance`.
 
     `momentum` weighs the buffers' old values, and the variance is biased, both as in Keras. Once
-    frozen, the layer uses its buffers in training too, and keeps them.
+    frozen, the layer uses its buffers in training too, and keeps them. So it does for a batch with
+    one value a channel, which has no variance; before any larger batch, that is an error.
 
     >>> init, apply = (nn.Input("x") >> nn.BatchNorm()).build("train")
     >>> x = np.array([[2.0], [6.0]])
@@ -59,22 +70,41 @@ class BatchNorm(_Shifted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _refuse_width(self, "momentum")
         checks.number(self, "momentum", 0, 1, ends="[]")
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        x = scope.floating(x)
+        kept, x = scope.mask_of(x), scope.floating(x)
         if x.ndim < 2:
             raise ShapeError(f"Expected shape (batch, ..., channels), but got {x.shape}.")
         mean = scope.buffer("mean", x.shape[-1:], "zeros")
         variance = scope.buffer("variance", x.shape[-1:], "ones")
         # An empty batch has no statistics, and must not turn the buffers into NaN.
         if scope.training and x.size and not scope.is_frozen("mean"):
-            old_mean, old_variance = mean, variance
-            mean, variance = functional.batch_statistics(x)
-            scope.update("mean", self.momentum * old_mean + (1 - self.momentum) * mean)
-            scope.update("variance", self.momentum * old_variance + (1 - self.momentum) * variance)
+            mean, variance = self._learn(scope, x, kept, mean, variance)
         affine = self._affine(scope, x)
         return functional.batch_norm(x, mean, variance, *affine, epsilon=self.epsilon)
+
+    def _learn(
+        self, scope: Scope, x: Tensor, kept: Tensor | None, old_mean: Tensor, old_variance: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Update the buffers, and give the statistics that this batch is standardized by."""
+        mean, variance = functional.batch_statistics(x, mask=kept)
+        new_mean = self.momentum * old_mean + (1 - self.momentum) * mean
+        new_variance = self.momentum * old_variance + (1 - self.momentum) * variance
+        if kept is not None or math.prod(x.shape[:-1]) == 1:
+            count = ops.count_nonzero(1 if kept is None else step_mask(kept, x, x.ndim - 1))
+            if self.momentum < 1:
+                has_learnt = ops.any((old_mean != 0) | (old_variance != 1))
+                complaint = _ONE_VALUE.format(scope.path).replace("{", "{{").replace("}", "}}")
+                count = provided(has_learnt | (count != 1), count, complaint)
+            mean, new_mean = (ops.where(count > 1, each, old_mean) for each in (mean, new_mean))
+            variance, new_variance = (
+                ops.where(count > 1, each, old_variance) for each in (variance, new_variance)
+            )
+        scope.update("mean", new_mean)
+        scope.update("variance", new_variance)
+        return mean, variance
 
 
 class LayerNorm(_Shifted):
@@ -98,8 +128,9 @@ class GroupNorm(_Shifted):
         checks.counts(self, "groups")
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        x = scope.floating(x)
-        return functional.group_norm(x, self.groups, *self._affine(scope, x), epsilon=self.epsilon)
+        kept, x = position_mask(scope.mask_of(x), x), scope.floating(x)
+        affine = self._affine(scope, x)
+        return functional.group_norm(x, self.groups, *affine, epsilon=self.epsilon, mask=kept)
 
 
 class InstanceNorm(_Shifted):
@@ -108,9 +139,10 @@ class InstanceNorm(_Shifted):
     epsilon: float = 1e-5
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        x = scope.floating(x)
+        kept, x = position_mask(scope.mask_of(x), x), scope.floating(x)
         spatial_rank(x)
-        return functional.group_norm(x, x.shape[-1], *self._affine(scope, x), epsilon=self.epsilon)
+        affine = self._affine(scope, x)
+        return functional.group_norm(x, x.shape[-1], *affine, epsilon=self.epsilon, mask=kept)
 
 
 class RMSNorm(_Scaled):
@@ -121,3 +153,14 @@ class RMSNorm(_Scaled):
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
         x = scope.floating(x)
         return functional.rms_norm(x, self._scale(scope, x), epsilon=self.epsilon)
+
+
+def _refuse_width(layer: Layer, option: str) -> None:
+    """PyTorch's norms take the number of features where ours take a fraction."""
+    value = getattr(layer, option)
+    sizes = value if isinstance(value, tuple | list) else [value]
+    if all(checks.is_integer(size) and size > 0 for size in sizes):
+        raise ArgumentError(
+            f"{type(layer).__name__}'s {option} must be a float, but is {value!r}. If that is the "
+            "number of features, as in PyTorch, leave it out: the layer takes it from its input."
+        )

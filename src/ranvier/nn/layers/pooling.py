@@ -1,10 +1,15 @@
 """Pooling layers for `(batch, *space, channels)`. One class serves every number of spatial axes."""
 
+import math
 from dataclasses import KW_ONLY
 
+from ranvier import ops
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
-from ranvier.nn.functional.shapes import Padding, Sizes
+from ranvier.nn.functional.masked_windows import align
+from ranvier.nn.functional.masks import cleared, example_mask, position_mask
+from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, spatial_rank
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Scope
 
@@ -21,6 +26,25 @@ class _Pool(Layer):
         checks.same_rank(self, "size", "strides", "padding")
         checks.below(self, "padding", "size")  # Or some windows would hold only padding.
 
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        kept, x = position_mask(scope.mask_of(x), x), scope.floating(x)
+        if kept is None:
+            return self._pool(x, self.padding)
+        window = per_axis(self.size, spatial_rank(x), "window")
+        strides = per_axis(self.strides or self.size, len(window), "stride")
+        values, inside, windows = align(x, kept, window, strides, self.padding)
+        inside = inside[..., None]
+        count = ops.window_sum(inside, (1, *window, 1), strides=(1, *strides, 1))
+        windows = windows & (count[..., 0] > 0)
+        return scope.masked(cleared(self._pool_kept(values, inside, count), windows), windows)
+
+    def _pool(self, x: Tensor, padding: Padding) -> Tensor:
+        raise NotImplementedError
+
+    def _pool_kept(self, x: Tensor, inside: Tensor, count: Tensor) -> Tensor:
+        """Pool an input that is padded, and zero but for `count` places `inside` each window."""
+        return self._pool(x, "valid")
+
 
 class MaxPool(_Pool):
     """The maximum of each window. `strides` defaults to `size`; `padding` is as for `Conv`.
@@ -31,9 +55,11 @@ class MaxPool(_Pool):
     (1, 14, 14, 3)
     """
 
-    def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        x = scope.floating(x)
-        return functional.max_pool(x, self.size, strides=self.strides, padding=self.padding)
+    def _pool(self, x: Tensor, padding: Padding) -> Tensor:
+        return functional.max_pool(x, self.size, strides=self.strides, padding=padding)
+
+    def _pool_kept(self, x: Tensor, inside: Tensor, count: Tensor) -> Tensor:
+        return self._pool(ops.where(inside, x, -math.inf), "valid")
 
 
 class AvgPool(_Pool):
@@ -46,14 +72,20 @@ class AvgPool(_Pool):
         super().__post_init__()
         checks.flags(self, "count_padding")
 
-    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+    def _pool(self, x: Tensor, padding: Padding) -> Tensor:
         return functional.avg_pool(
-            scope.floating(x),
-            self.size,
-            strides=self.strides,
-            padding=self.padding,
-            count_padding=self.count_padding,
+            x, self.size, strides=self.strides, padding=padding, count_padding=self.count_padding
         )
+
+    def _pool_kept(self, x: Tensor, inside: Tensor, count: Tensor) -> Tensor:
+        if self.count_padding:
+            return self._pool(x, "valid")
+        window, strides = (
+            (1, *per_axis(sizes, x.ndim - 2, "window"), 1)
+            for sizes in (self.size, self.strides or self.size)
+        )
+        total = ops.window_sum(to_full_precision(x), window, strides=strides)
+        return ops.astype(total / ops.maximum(count, 1), x.dtype)
 
 
 class LpPool(_Pool):
@@ -66,9 +98,8 @@ class LpPool(_Pool):
         super().__post_init__()
         checks.number(self, "p", 1)
 
-    def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        x = scope.floating(x)
-        return functional.lp_pool(x, self.size, self.p, strides=self.strides, padding=self.padding)
+    def _pool(self, x: Tensor, padding: Padding) -> Tensor:
+        return functional.lp_pool(x, self.size, self.p, strides=self.strides, padding=padding)
 
 
 class _AdaptivePool(Layer):
@@ -77,19 +108,28 @@ class _AdaptivePool(Layer):
     def __post_init__(self) -> None:
         checks.sizes(self, "output_size")
 
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        kept = scope.mask_of(x)
+        return scope.masked(
+            self._pool(scope.floating(x), position_mask(kept, x)), example_mask(kept)
+        )
+
+    def _pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
 
 class AdaptiveMaxPool(_AdaptivePool):
     """Max pooling to `output_size`, whatever the size of the input."""
 
-    def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        return functional.adaptive_max_pool(scope.floating(x), self.output_size)
+    def _pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return functional.adaptive_max_pool(x, self.output_size, mask=mask)
 
 
 class AdaptiveAvgPool(_AdaptivePool):
     """Average pooling to `output_size`, whatever the size of the input."""
 
-    def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        return functional.adaptive_avg_pool(scope.floating(x), self.output_size)
+    def _pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return functional.adaptive_avg_pool(x, self.output_size, mask=mask)
 
 
 class AdaptiveLpPool(_AdaptivePool):
@@ -102,8 +142,8 @@ class AdaptiveLpPool(_AdaptivePool):
         super().__post_init__()
         checks.number(self, "p", 1)
 
-    def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        return functional.adaptive_lp_pool(scope.floating(x), self.output_size, self.p)
+    def _pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return functional.adaptive_lp_pool(x, self.output_size, self.p, mask=mask)
 
 
 class GlobalMaxPool(Layer):

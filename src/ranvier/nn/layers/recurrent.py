@@ -9,8 +9,9 @@ from ranvier.core.dtypes import DType
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations, checks, functional, initializers
+from ranvier.nn.functional.masks import example_mask, step_mask
 from ranvier.nn.functional.recurrent import State, frame_rank
-from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, require_axes, step_mask
+from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, require_axes
 from ranvier.nn.layer import Layer
 from ranvier.nn.layers.linear import Affine
 from ranvier.nn.scope import Activation, Initializer, Scope
@@ -48,6 +49,8 @@ class _Recurrent(Affine):
             activation=activations.get(self.activation),
             recurrent_activation=activations.get(self.recurrent_activation),
         )
+        # A state has no steps, though one of its axes may be as long.
+        state = tuple(scope.masked(part, example_mask(scope.mask_of(x))) for part in state)
         return (output, *state) if self.return_state else output
 
     def _run(self, scope: Scope, x: Tensor, **options: Any) -> tuple[Tensor, State]:
@@ -224,4 +227,6 @@ class Bidirectional(Layer):
         output = _MERGES[self.merge](ahead, behind)  # type: ignore[no-untyped-call]
         if mask is not None and self.layer.return_sequences:
             output = ops.where(step_mask(mask, output, 2), output, 0)
+        elif not self.layer.return_sequences:
+            output = scope.masked(output, example_mask(scope.mask_of(x)))
         return (output, *ahead_state, *behind_state) if self.layer.return_state else output

@@ -10,7 +10,9 @@ from ranvier import ops
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
-from ranvier.nn.functional.resizing import METHODS
+from ranvier.nn.functional.masked_windows import enlarged
+from ranvier.nn.functional.masks import example_mask, position_mask
+from ranvier.nn.functional.resizing import CONVENTIONS, METHODS
 from ranvier.nn.functional.shapes import Sizes, spatial_rank
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Scope, one_tensor
@@ -18,12 +20,23 @@ from ranvier.ops.padding import window_padding
 
 
 class Flatten(Layer):
-    """Makes each example one row: `(batch, ...)` becomes `(batch, features)`."""
+    """Makes each example one row: `(batch, ...)` becomes `(batch, features)`.
+
+    Masked positions become zeros among the features.
+    """
 
     rearranges = True
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        return ops.reshape(x, (*one_tensor(x).shape[:1], math.prod(x.shape[1:])))
+        rows = ops.reshape(x, (*one_tensor(x).shape[:1], math.prod(x.shape[1:])))
+        return scope.masked(rows, example_mask(scope.mask_of(x)))
+
+
+class Unmask(Layer):
+    """Ends the mask that travels with its input. Later layers see zeros where it was false."""
+
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        return x if scope.mask_of(one_tensor(x)) is None else scope.masked(x, None)
 
 
 class Reshape(Layer):
@@ -92,10 +105,15 @@ class Pad(Layer):
         checks.number(self, "value", -math.inf, ends="[]")
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        # Other modes would read the padding, and so are refused like any layer that mixes.
+        kept = position_mask(scope.mask_of(x), x) if self.mode == "constant" else None
         x = scope.floating(x)
         ones = (1,) * spatial_rank(x)
         widths = ((0, 0), *window_padding(self.padding, x.shape[1:-1], ones, ones), (0, 0))
-        return ops.pad(x, widths, self.mode, constant_values=self.value)
+        if kept is None:
+            return ops.pad(x, widths, self.mode, constant_values=self.value)
+        y = ops.pad(ops.where(kept[..., None], x, self.value), widths, constant_values=self.value)
+        return scope.masked(y, enlarged(kept, y.shape[:-1], ones))
 
 
 class Resize(Layer):
@@ -105,15 +123,24 @@ class Resize(Layer):
     _: KW_ONLY
     method: str = "linear"
     antialias: bool = False
+    convention: str = "keras"
+    align_corners: bool = False
 
     def __post_init__(self) -> None:
         checks.sizes(self, "size")
         checks.choice(self, "method", METHODS)
-        checks.flags(self, "antialias")
+        checks.choice(self, "convention", CONVENTIONS)
+        checks.flags(self, "antialias", "align_corners")
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        x = scope.floating(x)
-        return functional.resize(x, self.size, self.method, antialias=self.antialias)
+        return functional.resize(
+            scope.floating(x),
+            self.size,
+            self.method,
+            antialias=self.antialias,
+            convention=self.convention,
+            align_corners=self.align_corners,
+        )
 
 
 class Split(Layer):

@@ -1,0 +1,341 @@
+"""Masks that travel with values from layer to layer.
+
+What lies under a mask is replaced before a layer sees it. A layer that asks for the mask answers
+for the rest itself. Any other is traced first, to prove that it keeps positions apart.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ranvier import ops
+from ranvier.core import dtypes, tracing, tree
+from ranvier.core.errors import ShapeError, UnsupportedError
+from ranvier.core.graph import Graph
+from ranvier.core.tensor import Tensor
+from ranvier.nn import mixing
+from ranvier.nn.description import describe, is_built_in
+from ranvier.nn.functional.masks import as_mask, cleared, extent, with_rank
+from ranvier.nn.layer import Layer
+from ranvier.nn.scope import Scope
+from ranvier.nn.structure import Pack, Select
+
+_REMEDY = (
+    "Put nn.Unmask() before it to treat masked positions as zeros. A layer or function of your "
+    "own can take a `mask` argument, and leave them out itself."
+)
+
+
+class _Mark(NamedTuple):
+    """What travels with a tensor. A mask that was given as `mask=` is known by its id."""
+
+    mask: Tensor | None = None
+    #: The given masks that `mask` came from. A block gives its mask to every member, and after a
+    #: stride it is the one that travelled which is right.
+    origins: frozenset[int] = frozenset()
+    #: The given masks that are not for this tensor: their axes are gone, or are another input's.
+    spent: frozenset[int] = frozenset()
+
+
+class Masks:
+    """The masks of one pass. `rehearsal` gives a scope like another, whose changes are lost."""
+
+    def __init__(self, rehearsal: Callable[[Scope], Scope]) -> None:
+        self._rehearsal = rehearsal
+        # Both hold their tensors, which keeps the ids their own.
+        self._marks: dict[int, tuple[Tensor, _Mark]] = {}
+        self._given: dict[int, Tensor] = {}
+        self._unfit: dict[int, str] = {}
+        self._used: set[int] = set()
+
+    def of(self, x: Any) -> Tensor | None:
+        """The mask that travels with this very tensor."""
+        return self._mark_of(x).mask
+
+    def attach(self, x: Tensor, mask: Tensor | None, inputs: Any) -> Tensor:
+        """`x` with this mask, for a layer that has these `inputs`, which others may read too."""
+        if mask is not None:
+            shape, mask = as_mask(mask).shape, _fitted(as_mask(mask), x)
+            if mask is None:
+                raise ShapeError(f"A mask of shape {shape} does not lead the shape {x.shape}.")
+            if any(x is each for each in tree.leaves(inputs)):
+                x = cleared(x, mask)
+        self._set(x, mask)
+        return x
+
+    def _set(self, x: Tensor, mask: Tensor | None) -> None:
+        self._marks[id(x)] = x, _Mark(mask)
+
+    def carry(self, old: Any, new: Any) -> Any:
+        """`new`, a tree like `old`, with the same masks."""
+        for before, after in zip(tree.leaves(old), tree.leaves(new), strict=True):
+            if id(before) in self._marks:
+                self._marks[id(after)] = after, self._mark_of(before)
+        return new
+
+    def check_used(self) -> None:
+        """Raise if a mask fitted none of the layers that it was given to."""
+        for given, complaint in self._unfit.items():
+            if given not in self._used:
+                raise ShapeError(complaint)
+
+    def apply(
+        self,
+        layer: Layer,
+        scope: Scope,
+        raw: Any,
+        inputs: Any,
+        keywords: dict[str, Any],
+        given: Any,
+    ) -> Any:
+        """A layer's output for `inputs`, which were cast from `raw`, with the mask `given`."""
+        takes = layer._takes("mask")
+        keywords = keywords if takes else {k: v for k, v in keywords.items() if k != "mask"}
+        sources, (leaves, structure) = tree.leaves(raw), tree.flatten(self.carry(raw, inputs))
+        is_masked = given is not None or any(id(x) in self._marks for x in leaves)
+        if not leaves or not is_masked or isinstance(layer, Pack | Select):
+            return layer.apply(scope, *inputs, **keywords)
+        is_alone = len(set(map(id, sources))) == 1
+        marks = [self._mark_of(x) for x in sources]
+        if given is not None:
+            self._given[id(given)] = given
+            marks = [
+                self._offer(given, layer, scope, x, mark, is_alone)
+                for x, mark in zip(leaves, marks, strict=True)
+            ]
+        masks = [mark.mask for mark in marks]
+        if takes and is_alone and (own := masks[0]) is not None:
+            if given is None:
+                keywords = keywords | {"mask": own}
+            elif id(given) in marks[0].origins:
+                keywords = keywords | {"mask": _in_the_form_of(keywords["mask"], own)}
+
+        def call(scope: Scope, leaves: Sequence[Any]) -> Any:
+            return layer.apply(scope, *structure.unflatten(leaves), **keywords)
+
+        is_told = keywords.get("mask") is not None or any(
+            id(x) in mark.origins for x in sources for mark in marks
+        )
+        graph = None
+        if not is_told and any(mask is not None for mask in masks):
+            graph = self._unless_asked(call, scope, leaves)
+        if graph is None:
+            output = self._trusted(call, scope, leaves, marks)
+        else:
+            output = self._proven(call, scope, leaves, masks, graph, describe(layer).exact)
+        return self._inherit(output, leaves, marks)
+
+    def _mark_of(self, x: Any) -> _Mark:
+        return self._marks.get(id(x), (x, _Mark()))[1]
+
+    def _offer(
+        self, given: Any, layer: Layer, scope: Scope, x: Any, mark: _Mark, is_alone: bool
+    ) -> _Mark:
+        """The mark of the input `x` of a layer that was given a mask."""
+        name = id(given)
+        if layer._takes("mask"):
+            self._used.add(name)
+            # Only such a layer knows which of its inputs a mask is for, or what its numbers mean.
+            is_plain = getattr(given, "dtype", None) == dtypes.bool_ or is_built_in(type(layer))
+            if not is_alone or not is_plain:
+                return mark._replace(spent=mark.spent if is_alone else mark.spent | {name})
+        elif name in mark.spent:
+            return mark
+        if name in mark.origins:
+            return mark
+        mask = _fitted(as_mask(given), x)
+        if mask is None:
+            self._unfit.setdefault(
+                name,
+                f"The mask of shape {given.shape} does not fit the input of layer {scope.path!r}, "
+                f"of shape {x.shape}. A mask covers the leading axes, such as (batch, steps).",
+            )
+            return mark
+        self._used.add(name)
+        return _Mark(_both(mark.mask, mask), mark.origins | {name}, mark.spent - {name})
+
+    def _unless_asked(self, call: Any, scope: Scope, leaves: Sequence[Any]) -> Graph | None:
+        """The graph of a layer, or None if it asks its scope about masks."""
+        stand_in = self._rehearsal(scope)
+        specs = [x.spec for x in leaves]
+        graph, _ = tracing.trace(lambda *xs: _tensors(call(stand_in, xs)), specs)
+        return None if stand_in.knows_masks else graph
+
+    def _trusted(
+        self, call: Any, scope: Scope, leaves: Sequence[Any], marks: Sequence[_Mark]
+    ) -> Any:
+        """Apply a layer that deals with masks. Outputs like its first input keep that one's."""
+        clean = []
+        for x, mark in zip(leaves, marks, strict=True):
+            clean.append(x if mark.mask is None else cleared(x, mark.mask))
+            if mark.mask is not None:
+                self._marks[id(clean[-1])] = clean[-1], mark
+        output, mask = call(scope, clean), marks[0].mask
+        for y in _tensors(output):
+            is_new = id(y) not in self._marks and not any(y is x for x in leaves)
+            if mask is not None and is_new and y.shape[: mask.ndim] == mask.shape:
+                self._set(y, mask if y.ndim > mask.ndim or mask.ndim == 1 else None)
+        return output
+
+    def _proven(
+        self,
+        call: Any,
+        scope: Scope,
+        leaves: Sequence[Any],
+        masks: Sequence[Tensor | None],
+        graph: Graph,
+        is_ours: bool,
+    ) -> Any:
+        """Apply a layer that knows nothing of masks, if its graph keeps positions apart."""
+        clean = list(leaves)
+        found = []
+        for index, mask in enumerate(masks):
+            if mask is None:
+                continue
+            try:
+                axes = _followed(graph, index - len(leaves), mask)
+            except mixing.MixingError as error:
+                raise UnsupportedError(
+                    f"Its input has a mask, but it mixes masked positions with others, in {error}. "
+                    + _REMEDY
+                ) from None
+            found.append((mask, axes))
+            picks = any(
+                axis is None and size > 1
+                for where in axes
+                for axis, size in zip(where or (), mask.shape, strict=False)
+            )
+            fill = cleared if is_ours and not picks else _with_ends
+            clean[index] = fill(leaves[index], mask)
+            # The other side of a residual sum has no mask of its own, and may hold anything.
+            for other, x in enumerate(leaves):
+                if masks[other] is None and _is_beside(graph, other - len(leaves), mask, axes):
+                    clean[other] = fill(x, mask)
+        output = call(scope, clean)
+        if output is clean[0] and self.of(leaves[0]) is masks[0]:
+            return leaves[0]  # As dropout gives in inference. Logits are known by the tensor.
+        places = iter(range(len(graph.outputs)))
+
+        def marked(y: Any) -> Any:
+            if not isinstance(y, Tensor):
+                return y
+            place, joint = next(places), None
+            for mask, axes in found:
+                if (where := axes[place]) is not None:
+                    y, moved = _carried(y, mask, where)
+                    joint = _both(joint, moved)
+            if joint is not None:
+                self._set(y, joint)
+            return y
+
+        return tree.map(marked, output)
+
+    def _inherit(self, output: Any, inputs: Sequence[Any], marks: Sequence[_Mark]) -> Any:
+        """Note which given masks lie behind an output."""
+        origins = frozenset().union(*(mark.origins for mark in marks))
+        spent = frozenset().union(*(mark.spent for mark in marks))
+        for y in _tensors(output):
+            if any(y is x for x in inputs):
+                continue  # Other layers may read it too.
+            mask = self.of(y)
+            # With axes that are new, a sequence may begin again, as in an autoencoder.
+            ended = frozenset() if all(y.ndim > x.ndim for x in inputs) else spent
+            mark = (
+                _Mark(None, spent=ended | origins) if mask is None else _Mark(mask, origins, ended)
+            )
+            self._marks[id(y)] = y, mark
+        return output
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [x for x in tree.leaves(values) if isinstance(x, Tensor)]
+
+
+def _in_the_form_of(given: Tensor, mask: Tensor) -> Tensor:
+    """`mask` with the dtype and the rank that the user's code expects."""
+    return ops.astype(with_rank(mask, given.ndim), given.dtype)
+
+
+def _fitted(mask: Tensor, x: Tensor) -> Tensor | None:
+    """`mask` over leading axes of `x`. None if it is not one of positions, like attention's own."""
+    has_channels = x.ndim > 1 and dtypes.is_inexact(x.dtype)
+    shapes = [mask.shape, mask.shape[:-1]] if mask.shape[-1:] == (1,) else [mask.shape]
+    for shape in shapes:
+        leading = x.shape[: len(shape)]
+        if has_channels and len(shape) == x.ndim and (x.ndim > 2 or shape[-1] == 1):
+            continue
+        if 0 < len(shape) <= x.ndim and shape in (leading, (1, *leading[1:])):
+            return ops.broadcast_to(ops.reshape(mask, shape), leading)
+    return None
+
+
+def _both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    if a is None or b is None or a is b:
+        return b if a is None else a
+    rank = max(a.ndim, b.ndim)
+    return with_rank(a, rank) & with_rank(b, rank)
+
+
+def _with_ends(x: Tensor, mask: Tensor) -> Tensor:
+    """`x` with its first kept position repeated before it, and its last in other masked places.
+
+    A user's code may divide by zeros. And `x[:, -1]` is then the last step that is there.
+    """
+    x = cleared(x, mask)
+    if not mask.size:
+        return x
+    kept = ops.reshape(mask, (mask.shape[0] if mask.ndim > 1 else 1, -1))
+    flat = ops.reshape(x, (*kept.shape, *x.shape[mask.ndim :]))
+    first, length = extent(kept, 1)
+    rows = ops.arange(kept.shape[0])
+    ends = (flat[rows, at][:, None] for at in (first, ops.maximum(first + length - 1, 0)))
+    is_before = ops.arange(kept.shape[1]) < first[:, None]
+    stand_ins = ops.where(with_rank(is_before, flat.ndim), *ends)
+    return ops.reshape(ops.where(with_rank(kept, flat.ndim), flat, stand_ins), x.shape)
+
+
+def _followed(graph: Graph, index: int, mask: Tensor) -> list[mixing.Axes | None]:
+    var = graph.inputs[index]
+    return mixing.follow(graph, {var: mixing.leading_axes(var.spec.shape, mask.ndim)})
+
+
+def _is_beside(graph: Graph, index: int, mask: Tensor, axes: list[mixing.Axes | None]) -> bool:
+    """Whether an input goes, position by position, just where one with this mask goes."""
+    if graph.inputs[index].spec.shape[: mask.ndim] != mask.shape:
+        return False
+    try:
+        return _followed(graph, index, mask) == axes
+    except mixing.MixingError:
+        return False
+
+
+def _carried(y: Tensor, mask: Tensor, axes: mixing.Axes) -> tuple[Tensor, Tensor | None]:
+    """An output, and its mask, given where the axes of an input's `mask` lie in it."""
+    for index, axis in enumerate(axes):
+        if axis is None and mask.shape[index] > 1:
+            mask = ops.any(mask, axis=index, keepdims=True)
+        elif axis is not None and axis.positions != range(mask.shape[index]):
+            mask = ops.take(mask, ops.asarray(list(axis.positions)), axis=index)
+    if not y.size:  # An empty tensor has no strides to go by, and nothing to hide.
+        has_axes = y.ndim > mask.ndim
+        return y, ops.ones(y.shape[: mask.ndim], dtype=dtypes.bool_) if has_axes else None
+    if mask.ndim > 1 and y.ndim <= mask.ndim and mask.size <= mask.shape[0]:
+        return y, None  # One position was taken from each example.
+    each = y.size // mask.size
+    wanted = mixing.leading_axes((*mask.shape, each), mask.ndim)
+    if all(a is None or a.stride == b.stride for a, b in zip(axes, wanted, strict=True) if b):
+        if y.shape[: mask.ndim] == mask.shape:
+            return y, mask
+        rank = next(r for r in range(1, y.ndim + 1) if math.prod(y.shape[:r]) % mask.size == 0)
+        repeats = (*mask.shape, math.prod(y.shape[:rank]) // mask.size)
+        spread = ops.reshape(ops.broadcast_to(mask[..., None], repeats), y.shape[:rank])
+        if rank < y.ndim or each == 1:
+            return y, spread
+        if rank == 2:  # Positions have become features.
+            return cleared(y, spread), None
+    raise UnsupportedError(
+        f"Its input has a mask, whose axes no longer lead in its output of shape {y.shape}. "
+        + _REMEDY
+    )

@@ -1,0 +1,132 @@
+"""Following the masked axes of a tensor through a graph, to learn whether positions mix.
+
+An axis is known by its stride, in elements of a row-major tensor, which no reshape changes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from ranvier.core import primitives as p
+from ranvier.core.graph import Equation, Graph, Var
+from ranvier.core.primitives import control
+from ranvier.core.primitives.elementwise import Elementwise
+from ranvier.core.spec import Shape
+
+
+class Axis(NamedTuple):
+    """Where a masked axis lies in a tensor, and which of its positions are there."""
+
+    stride: int
+    positions: range
+
+
+#: An entry for each masked axis. It is None where a single position is left.
+Axes: TypeAlias = tuple[Axis | None, ...]
+
+
+class MixingError(Exception):
+    """Some element depends on several positions. The argument names the primitive."""
+
+
+def leading_axes(shape: Shape, count: int) -> Axes:
+    """The first `count` axes of a tensor of this shape."""
+    return tuple(
+        Axis(math.prod(shape[axis + 1 :]), range(size)) if size > 1 and all(shape) else None
+        for axis, size in enumerate(shape[:count])
+    )
+
+
+def follow(graph: Graph, inputs: Mapping[Var, Axes]) -> list[Axes | None]:
+    """Where the masked axes of `inputs` lie in each output; None if it does not depend on them."""
+    found = dict(inputs)
+    for equation in graph.equations:
+        operands = {i: found[var] for i, var in enumerate(equation.inputs) if var in found}
+        if operands:
+            results = zip(equation.outputs, _results(equation, operands), strict=True)
+            found.update({var: axes for var, axes in results if axes is not None})
+    return [found.get(var) for var in graph.outputs]
+
+
+def _results(equation: Equation, operands: Mapping[int, Axes]) -> Sequence[Axes | None]:
+    primitive, params = equation.primitive, equation.params
+    if primitive is p.reshape:
+        return [operands[0]]
+    if primitive is control.barrier:
+        return [operands.get(index) for index in range(len(equation.outputs))]
+    if isinstance(primitive, control.Call):
+        body = params["body"]
+        return follow(body, {body.inputs[index]: axes for index, axes in operands.items()})
+    return [
+        _joined(
+            equation, [_moved(equation, i, axes, out.spec.shape) for i, axes in operands.items()]
+        )
+        for out in equation.outputs
+    ]
+
+
+def _joined(equation: Equation, operands: Sequence[Axes]) -> Axes:
+    """The axes of a result, on which the operands must agree."""
+    choices = [set(each) - {None} for each in zip(*operands, strict=True)]
+    if any(len(each) > 1 for each in choices):
+        raise MixingError(equation.primitive.name)
+    return tuple(each.pop() if each else None for each in choices)
+
+
+def _moved(equation: Equation, operand: int, axes: Axes, result: Shape) -> Axes:
+    """The masked axes of one operand, as they lie in a result."""
+    shape = equation.inputs[operand].spec.shape
+
+    def move(masked: Axis) -> Axis | None:
+        # After a reshape, it may be only a part of one of the operand's axes.
+        axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= masked.stride)
+        inner, rest = divmod(masked.stride, math.prod(shape[axis + 1 :]))
+        positions = masked.positions
+        if rest or shape[axis] % (inner * len(positions)):
+            raise MixingError(equation.primitive.name)
+        if equation.primitive is p.slice_ and shape[axis] == len(positions):
+            start, step = (equation.params[name][axis] for name in ("start", "step"))
+            positions, target = positions[start::step][: result[axis]], axis
+        elif (found := _target(equation, operand, axis, result)) is not None:
+            target = found
+        else:
+            raise MixingError(equation.primitive.name)
+        stride = inner * math.prod(result[target + 1 :])
+        return Axis(stride, positions) if len(positions) > 1 and all(result) else None
+
+    return tuple(None if masked is None else move(masked) for masked in axes)
+
+
+def _target(equation: Equation, operand: int, axis: int, result: Shape) -> int | None:
+    """The axis of the result that runs along an operand's, if places on it stay apart."""
+    primitive, params = equation.primitive, equation.params
+    shape = equation.inputs[operand].spec.shape
+    from_the_end = axis + len(result) - len(shape)
+    if isinstance(primitive, Elementwise) or primitive in _ELEMENTWISE:
+        return from_the_end
+    if primitive is p.permute:
+        return int(params["axes"].index(axis))
+    if primitive is p.reduce:
+        return None if axis in params["axes"] else axis - sum(a < axis for a in params["axes"])
+    if primitive is p.gather:
+        if operand:
+            return axis
+        return from_the_end if axis >= len(equation.inputs) - 1 else None
+    if primitive is p.dot:
+        is_apart = axis != len(shape) - 1 - operand
+    elif primitive in (p.concatenate, p.split, p.cumulative, p.argsort):
+        is_apart = axis != params.get("axis", len(shape) - 1)
+    elif primitive is p.slice_:
+        is_apart = shape[axis] == result[axis] and params["step"][axis] == 1
+    elif primitive is p.pad:
+        is_apart = shape[axis] == result[axis]
+    elif primitive in (p.conv, p.conv_image_grad):
+        is_apart = operand == axis == 0
+    else:
+        return None
+    return axis if is_apart else None
+
+
+_ELEMENTWISE = (p.broadcast, p.select, p.convert, p.check_index)
