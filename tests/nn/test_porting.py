@@ -132,6 +132,22 @@ LAYOUTS = {
         maps() >> nn.Lambda(lambda x: rv.moveaxis(x, -1, 1)) >> nn.Flatten() >> FC,
         lambda m, x: m.fc(flat_maps(m, x)),
     ),
+    "flattened by a function": (
+        maps() >> nn.Lambda(lambda x: rv.reshape(x, (x.shape[0], -1))) >> FC,
+        lambda m, x: m.fc(flat_maps(m, x)),
+    ),
+    "flattened twice": (
+        maps() >> nn.Flatten() >> nn.Reshape((-1,)) >> FC,
+        lambda m, x: m.fc(flat_maps(m, x)),
+    ),
+    "columns as steps": (
+        maps() >> nn.Transpose((0, 2, 3, 1)) >> nn.Reshape((4, 15)) >> nn.Dense(2, name="step"),
+        lambda m, x: m.step(m.conv(x.movedim(-1, 1)).flatten(1, 2).transpose(1, 2)),
+    ),
+    "reshaped after the last weights": (
+        maps() >> nn.Reshape((-1, 6)),
+        lambda m, x: images(m.conv, x).reshape(2, -1, 6),
+    ),
     "reshaped into feature maps": (
         decoder(),
         lambda m, x: m.conv(m.norm(m.wide(x.mean((1, 2)))).view(-1, 4, 3, 5).relu()).movedim(1, -1),
@@ -147,11 +163,71 @@ def test_the_order_of_features_follows_the_graph(name):
         "wide": T.Linear(4, 60),
         "norm": T.BatchNorm1d(60),
         "fc": T.Linear(60, 2),
+        "step": T.Linear(15, 2),
         "both": T.Linear(64, 2),
     }
     modules = scrambled(T.ModuleDict({key: known[key] for key in known if key in model.layers}))
     output = model.build()[1](nn.from_pytorch(model, modules.state_dict(), IMAGE), IMAGE)
     assert_close(output, call(modules, torch.tensor(IMAGE)).detach())
+
+
+@pytest.mark.parametrize(
+    ("features", "width", "cause"),
+    [
+        (maps() >> nn.Reshape((5, 12)), 12, "reshape_0"),
+        (maps() >> nn.Flatten() >> nn.Reshape((5, 12)), 12, "reshape_0"),
+        (maps() >> nn.Reshape((10, 6, 1)) >> nn.MaxPool(2), 1, "reshape_0"),
+        ((maps() >> nn.Flatten() >> nn.Split(2))[0], 30, "split_0"),
+        (maps() >> nn.Flatten() >> nn.Lambda(lambda x: x[:, :7]), 7, "lambda_0"),
+        (maps() >> nn.Flatten() >> nn.GroupNorm(3, use_scale=False, use_bias=False), 60, "norm_0"),
+        (X >> nn.Dropout(0.1) >> nn.Flatten(), 120, "flatten_0"),
+    ],
+)
+def test_an_order_that_the_graph_leaves_open_is_refused(features, width, cause):
+    model = features >> FC
+    known = {"conv": T.Conv2d(4, 3, 2), "fc": T.Linear(width, 2)}
+    state = T.ModuleDict({key: known[key] for key in known if key in model.layers}).state_dict()
+    with pytest.raises(rv.Error, match=f"{cause}.*'fc'.*Transpose"):
+        nn.from_pytorch(model, state, IMAGE)
+    nn.from_pytorch(model, state, IMAGE, fresh="fc")
+
+
+def resized(size, mode, **options):
+    ours = nn.Resize(size, method=mode, convention="pytorch", **options)
+    return ours, lambda x: T.functional.interpolate(x, size, mode=mode, **options)
+
+
+FORMS = [
+    resized((4, 13), "nearest"),
+    resized((74, 3), "nearest"),
+    resized((4, 13), "bicubic"),
+    resized((4, 13), "bicubic", antialias=True),
+    resized((1, 13), "bicubic", align_corners=True),
+    resized((4, 13), "bilinear"),
+    resized((4, 13), "bilinear", align_corners=True),
+    (nn.Resize((4, 13), method="nearest"), T.Upsample((4, 13), mode="nearest-exact")),
+    (nn.AdaptiveAvgPool((4, 3)), T.Upsample((4, 3), mode="area")),
+    (nn.Conv(2, 3, strides=2, padding=1), T.Conv2d(4, 2, 3, 2, 1)),
+    (nn.MaxPool(3, strides=2, padding=((0, 1), (0, 1))), T.MaxPool2d(3, 2, ceil_mode=True)),
+    (nn.Pad(((3, 4), (1, 2)), mode="wrap"), T.CircularPad2d((1, 2, 3, 4))),
+    (nn.InstanceNorm(use_scale=False, use_bias=False), T.InstanceNorm2d(4)),
+]
+
+
+@pytest.mark.parametrize(("layer", "module"), FORMS, ids=[repr(form[0]) for form in FORMS])
+def test_pytorchs_forms_can_be_chosen(layer, module):
+    model = X >> layer.copy(name="m")
+    state = module.state_dict(prefix="m.") if isinstance(module, T.Module) else {}
+    with rv.use_backend("numpy"):
+        output = model.build()[1](nn.from_pytorch(model, state, IMAGE), IMAGE)
+    assert_close(output, images(module, torch.tensor(IMAGE)).detach())
+
+
+def test_pytorchs_rms_norm_has_the_epsilon_of_its_dtype():
+    model, x = X >> nn.RMSNorm(2.0**-23, name="m"), SIGNAL * 1e-3
+    module = scrambled(T.RMSNorm(4))
+    output = model.build()[1](nn.from_pytorch(model, module.state_dict(prefix="m."), x), x)
+    assert_close(output, module(torch.tensor(x)).detach())
 
 
 def test_half_precision_biases_are_added_without_rounding():

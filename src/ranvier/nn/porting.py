@@ -92,7 +92,7 @@ def from_pytorch(
 
     current = {"params": to_load(weights.params), "buffers": to_load(weights.buffers)}
     found: dict[str, Arrays] = {"params": {}, "buffers": {}}
-    faults, orders = Faults(), feature_orders(model, example)
+    faults = Faults()
     for path, value in _convert_all(model, to_load(state)).items():
         group = "buffers" if path in current["buffers"] else "params"
         if path not in current[group]:
@@ -100,8 +100,6 @@ def from_pytorch(
         elif value.shape != current[group][path].shape:
             faults.misshapen[path] = (value.shape, current[group][path].shape, "")
         else:
-            for axis, order in orders.get(path, {}).items():
-                value = value.take(order, axis)
             found[group][path] = value
     for group, tensors in current.items():
         absent = tensors.keys() - found[group].keys() - faults.misshapen.keys()
@@ -111,6 +109,11 @@ def from_pytorch(
             "PyTorch's tensors do not fit this model. Match their names with nn.rename_paths, and "
             "name the layers that are new in fresh=."
         )
+    orders = feature_orders(model, example, found["params"].keys() | found["buffers"].keys())
+    for arrays in found.values():
+        for path in arrays:
+            for axis, order in orders.get(path, {}).items():
+                arrays[path] = arrays[path].take(order, axis)
     return weights.merge(params=found["params"], buffers=found["buffers"])
 
 
