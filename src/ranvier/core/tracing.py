@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ranvier.core import passes
+from ranvier.core import passes, stack
 from ranvier.core.errors import TraceError
 from ranvier.core.graph import Equation, Graph, Origin, Var
 from ranvier.core.spec import Spec
@@ -27,6 +27,11 @@ class _ThreadState(threading.local):
     trace: Trace | None = None
     origin = Origin()
     records_lines = False
+
+    def __init__(self) -> None:
+        # Every operation and compiled call reads this state, and a thread's first read comes here.
+        stack.require_room()
+
     #: Takes the place of `Primitive.bind`, for a model that follows what becomes of its inputs.
     watcher: Callable[..., list[Tensor]] | None = None
 
