@@ -107,3 +107,18 @@ def test_lengths_and_their_gradients_hold_at_any_scale(dtype, units, backend):
 def test_each_row_is_scaled_for_itself():
     rows = np.array([[3e300, 4e300], [3e-320, 4e-320], [0, 0], [np.inf, 1], [np.nan, 1]])
     np.testing.assert_allclose(rv.linalg.vector_norm(rows, axis=1), np.hypot(*rows.T), rtol=1e-15)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda xp: xp.asarray(np.array([0.1])).astype(float),
+        lambda xp: xp.asarray([0.1], dtype=float),
+        lambda xp: xp.asarray([0.1], dtype=complex),
+        lambda xp: xp.arange(0, 1, 0.1, dtype=float),
+        lambda xp: xp.sum(xp.asarray([2**24, 1]), dtype=float),
+        lambda xp: xp.eye(2, dtype=float),
+    ],
+)
+def test_python_types_name_the_dtypes_that_they_do_in_numpy(make):
+    np.testing.assert_array_equal(np.asarray(make(rv)), make(np), strict=True)

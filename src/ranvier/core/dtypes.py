@@ -77,9 +77,9 @@ _KIND_NAMES = {
 
 
 def as_dtype(dtype: object) -> DType:
-    """The dtype for a dtype, a NumPy or Python scalar type, or a name."""
-    if isinstance(dtype, type) and dtype in DEFAULTS:
-        return DEFAULTS[dtype]
+    """The dtype for a dtype, a NumPy or Python scalar type, or a name. `float` is float64."""
+    if isinstance(dtype, type) and dtype in WIDEST:
+        return WIDEST[dtype]
     if dtype is not None:
         with contextlib.suppress(TypeError, ValueError, KeyError):
             return _CANONICAL[np.dtype(dtype)]  # type: ignore[call-overload]

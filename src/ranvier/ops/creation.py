@@ -193,7 +193,7 @@ def arange(
         raise ArgumentError("The step of arange cannot be zero.")
     is_whole = all(isinstance(number, int) for number in (start, stop, step))
     count = max(0, int(-((start - stop) // step)) if is_whole else math.ceil((stop - start) / step))
-    dtype = dtypes.as_dtype((int if is_whole else float) if dtype is None else dtype)
+    dtype = dtypes.as_dtype(dtypes.DEFAULTS[int if is_whole else float] if dtype is None else dtype)
     if is_whole and dtypes.is_integer(dtype):
         for end in (start, start + step * (count - 1)) if count else ():
             checked_scalar(end, dtype)
@@ -264,7 +264,7 @@ def eye(
     """
     with _on(device):
         above = _height_above(as_shape((n_rows, n_rows if n_cols is None else n_cols)), k)
-        dtype = dtypes.as_dtype(float if dtype is None else dtype)
+        dtype = dtypes.as_dtype(dtypes.float32 if dtype is None else dtype)
         return placed(p.cast(above == 0, dtype), device)
 
 
@@ -333,7 +333,7 @@ def one_hot(
     before, after = checked.shape[:axis], checked.shape[axis:]
     classes = p.iota(spec=Spec((*before, size, *after), dtypes.int64), axis=axis)
     hot = p.reshape(checked, shape=(*before, 1, *after)) == classes
-    return p.cast(hot, dtypes.as_dtype(float if dtype is None else dtype))
+    return p.cast(hot, dtypes.as_dtype(dtypes.float32 if dtype is None else dtype))
 
 
 def _on(device: str | None) -> contextlib.AbstractContextManager[None]:
