@@ -1,6 +1,7 @@
 """What the first release stored in `version_1`. Never change what is here, or write that again.
 
 `python -m tests.released.samples FOLDER` writes the same things with the Ranvier that runs it.
+`version_2` has three of the checkpoints, in that format.
 """
 
 import functools

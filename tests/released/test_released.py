@@ -69,6 +69,15 @@ def test_a_checkpoint_resumes_to_the_bits_of_the_unbroken_run(tmp_path, name):
     assert bits(resumed.carry) == bits(RESULTS[name]) == bits(samples.run(name).carry)
 
 
+@pytest.mark.parametrize("name", ["folding-dataset", "folding-generator", "line-list"])
+def test_a_checkpoint_of_version_2_resumes_and_its_record_still_matches(tmp_path, name):
+    shutil.copytree(FOLDER.with_name("version_2") / name, tmp_path, dirs_exist_ok=True)
+    (path,) = tmp_path.glob("*.safetensors")
+    assert list(rv.load(path)["sources"]) == ["data"]
+    resumed = samples.run(name, lambda loop: loop.checkpoint(tmp_path), resume=True)
+    assert bits(resumed.carry) == bits(RESULTS[name])
+
+
 def test_a_trainer_goes_on_from_its_checkpoint_and_from_its_pickled_state(tmp_path):
     """These steps round, and a release may change their last bits."""
     name = "classifier-arrays"

@@ -79,7 +79,7 @@ def load_state(path: StrPath, *, best: bool = False) -> State:
 def write(path: StrPath, checkpoint: Checkpoint) -> None:
     """Write a state with its settings."""
     state, settings, sources = checkpoint
-    records = sources and {name: record.to_tree() for name, record in sources.items()}
+    records = {name: record.to_tree() for name, record in (sources or {}).items()}
     storage.write(path, _KIND, {**to_tree(state), "settings": settings, "sources": records})
 
 

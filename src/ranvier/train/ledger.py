@@ -99,6 +99,13 @@ class Record(NamedTuple):
 class Ledger:
     """Keeps the record of one source while a feed reads it."""
 
+    # The pass that is open: as it was after its first batch, and how far it has come.
+    _opening: Pass
+    _used: int
+    _after: int
+    #: One for each of its steps: after an error, the state to save may be any of theirs.
+    _checksums: array.array[int]
+
     def __init__(self, share: tuple[int, int] | None = None) -> None:
         self._share = share
         self._start: Start | None = None
@@ -147,8 +154,8 @@ class Ledger:
         checksum = zlib.crc32(self._header, self._checksums[-1])
         for tensor in tensors:
             values = np.ascontiguousarray(devices.buffer_on(tensor, self._host, "numpy"))
-            is_small = values.nbytes < _FOLDED_FROM
-            checksum = zlib.crc32(values if is_small else _fold(values), checksum)
+            buffer: Any = values if values.nbytes < _FOLDED_FROM else _fold(values)
+            checksum = zlib.crc32(buffer, checksum)
         if not self._used:
             machine = _machine(devices.default_device())
             self._opening = Pass(1, After.NOT_ASKED, checksum, checksum, machine, *_sketch(tensors))
@@ -177,7 +184,6 @@ class Ledger:
 
     def _take_up(self, reading: Pass) -> None:
         self._opening, self._used, self._after = reading, reading.used, reading.after
-        # One for each step of this pass: after an error, the state to save may be any of theirs.
         self._checksums = array.array("Q", [reading.whole])
 
 

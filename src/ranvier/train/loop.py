@@ -231,7 +231,8 @@ class Loop:
     def from_state(self, state: State) -> Loop:
         """Go on from `state`, even if it was halted, or came from other settings or data.
 
-        The shapes must fit. With the same settings and data the result is the unbroken run's.
+        The shapes must fit. If the settings are the same and the data gives the batches that it
+        would have given next, the result is the unbroken run's. Only `resume=True` checks that.
         """
         if not isinstance(state, State):
             raise DTypeError(
