@@ -7,6 +7,7 @@ from ranvier import storage
 from ranvier.core.errors import DTypeError, MissingExtraError
 from ranvier.export.inference import Inference
 from ranvier.nn import Model, Weights
+from ranvier.nn.feeding import by_name
 from ranvier.nn.programs import specs_of
 from ranvier.storage.errors import StrPath
 
@@ -41,5 +42,6 @@ def to_onnx(
     if not (isinstance(model, Model) and isinstance(weights, Weights)):
         given = ", ".join(type(value).__name__ for value in (path, model, weights))
         raise DTypeError(f"to_onnx takes (path, model, weights, example), not ({given}, ...).")
-    inference = Inference(model, weights, specs_of(model.plan, example), batched)
+    specs = specs_of(model.plan, by_name(model.plan, example, weights.names))
+    inference = Inference(model, weights, specs, batched)
     storage.write_atomically(path, assemble(inference).SerializeToString())

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ranvier import ops
-from ranvier.core import dtypes, tracing, tree
+from ranvier.core import dtypes, intake, tracing, tree
 from ranvier.core.errors import ShapeError
 from ranvier.core.primitives import check_index, provided
 from ranvier.core.promotion import to_full_precision, widened
@@ -20,6 +20,20 @@ from ranvier.nn.sample_weights import cleared, examples_shape, finite_where_abse
 #: How far rounding may take a probability, or a sum of them, from 1. A bfloat16 step is 0.008.
 _NEAR_ONE = 0.02
 _NEAR_ZERO = 1e-4
+
+
+def matched(y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
+    """The targets, with the columns of the predictions if both are frames that share names.
+
+    Indexes of pandas that pair the rows otherwise than their positions do are an error.
+    """
+    if not any(map(intake.is_frame, (y_true, y_pred))):
+        return y_true
+    intake.require_paired_rows({"y_true": y_true, "y_pred": y_pred, "sample_weight": sample_weight})
+    wanted = intake.columns_of(y_pred)
+    if wanted is None or set(wanted).isdisjoint(intake.columns_of(y_true) or ()):
+        return y_true
+    return intake.select(y_true, wanted, "y_true")
 
 
 def aligned(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
@@ -42,7 +56,7 @@ def aligned(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
 
 def paired(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
     """As `aligned`, with the targets in the predictions' dtype, and absent examples finite."""
-    true, pred = aligned(y_true, y_pred)
+    true, pred = aligned(matched(y_true, y_pred, sample_weight), y_pred)
     true = ops.astype(true, pred.dtype)
     return finite_where_absent(true, sample_weight), finite_where_absent(pred, sample_weight)
 

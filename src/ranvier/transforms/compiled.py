@@ -138,7 +138,7 @@ class Jitted:
                 name = staging.argument_name(structure, len(kinds))
                 advice = " Name any other argument in static=."
                 raise staging.not_a_tensor(name, leaf, advice) from error
-            kinds.append(scalar_type(leaf) or operand.spec)
+            kinds.append(staging.leaf_type(leaf, operand))
         signature = (structure, tuple(kinds), settings, tracing.state.records_lines, labels)
         if not trace or trace.signature != signature:
             trace = self._latest = self._traces.get(signature)
@@ -241,7 +241,7 @@ def _stage_abstractly(
     kinds: list[LeafType] = []
     for leaf in leaves:
         try:
-            kinds.append(scalar_type(leaf) or _stand_in(leaf).spec)
+            kinds.append(scalar_type(leaf) or staging.leaf_type(leaf, _stand_in(leaf)))
         except DTypeError as error:
             raise staging.not_a_tensor(
                 staging.argument_name(structure, len(kinds)), leaf
@@ -286,7 +286,7 @@ def _host_operand(leaf: Any, borrowed: list[Tensor]) -> Tensor:
         raise tracing.leaked(leaf)
     if isinstance(leaf, Tensor):
         return leaf
-    array = host_array(leaf)
+    array = host_array(leaf, where="an argument")
     return Tensor(Spec(array.shape, array.dtype), array)
 
 

@@ -64,8 +64,10 @@ def leaf_type(leaf: object, operand: Tensor) -> LeafType:
     """What a trace knows of `leaf`, which has become `operand`."""
     if type(leaf) is np.ndarray:
         return operand.spec
+    if kind := scalar_type(leaf):
+        return kind
     columns = intake.columns_of(leaf)
-    return TableType(operand.spec, columns) if columns else scalar_type(leaf) or operand.spec
+    return TableType(operand.spec, columns) if columns else operand.spec
 
 
 def _spec_of(kind: LeafType) -> Spec:

@@ -10,7 +10,14 @@ from ranvier.core.errors import ArgumentError, ShapeError, index_out_of_range
 from ranvier.core.tensor import Tensor
 from ranvier.nn.activations import log_softmax
 from ranvier.nn.losses.reduction import EPSILON, Reduction, reduce_examples, reduce_outputs
-from ranvier.nn.targets import binary_paired, class_distribution, class_scores, probabilities, ratio
+from ranvier.nn.targets import (
+    binary_paired,
+    class_distribution,
+    class_scores,
+    matched,
+    probabilities,
+    ratio,
+)
 
 ClassWeight = Mapping[int, float] | Sequence[float] | Tensor | None
 
@@ -75,7 +82,7 @@ def categorical_cross_entropy(
     """
     pred = class_scores(y_pred, sample_weight)
     classes = pred.shape[-1]
-    labels = class_distribution(y_true, pred, sample_weight)
+    labels = class_distribution(matched(y_true, y_pred, sample_weight), pred, sample_weight)
     true = _smoothed(labels, label_smoothing, classes)
     if from_logits:
         logs = log_softmax(pred)
@@ -103,7 +110,7 @@ def kl_divergence(
     0.0
     """
     pred = class_scores(y_pred, sample_weight)
-    labels = class_distribution(y_true, pred, sample_weight)
+    labels = class_distribution(matched(y_true, y_pred, sample_weight), pred, sample_weight)
     remedy = "End the model in softmax, with no layer after it."
     pred = probabilities(pred, sample_weight, "kl_divergence", remedy, labels)
     true = ops.clip(labels, EPSILON, 1.0)

@@ -8,7 +8,7 @@ from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn.activations import relu, softplus
 from ranvier.nn.losses.reduction import Reduction, reduce_examples, reduce_outputs
-from ranvier.nn.targets import class_distribution, class_scores, paired
+from ranvier.nn.targets import class_distribution, class_scores, matched, paired
 
 
 def hinge(
@@ -49,7 +49,7 @@ def categorical_hinge(
     0.5
     """
     pred = class_scores(y_pred, sample_weight)
-    true = class_distribution(y_true, pred, sample_weight)
+    true = class_distribution(matched(y_true, y_pred, sample_weight), pred, sample_weight)
     right = ops.sum(true * pred, axis=-1)
     wrong = ops.max((1 - true) * pred, axis=-1)
     return reduce_examples(relu(1 + wrong - right), reduction, sample_weight)

@@ -8,7 +8,7 @@ from ranvier.core.errors import ArgumentError
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn.losses.reduction import EPSILON, Reduction, reduce_examples, reduce_outputs
-from ranvier.nn.targets import paired, ratio
+from ranvier.nn.targets import matched, paired, ratio
 from ranvier.transforms import stop_gradient
 
 _LOG_2 = 0.6931471805599453
@@ -99,7 +99,7 @@ def cosine_similarity(
     -1.0
     """
     pred = to_full_precision(y_pred)
-    true = ops.asarray(y_true)
+    true = ops.asarray(matched(y_true, y_pred, sample_weight))
     if true.ndim == pred.ndim == 1:  # One pair of vectors, not a batch of numbers.
         return cosine_similarity(true[None], pred[None], reduction, sample_weight=sample_weight)
     true, pred = paired(true, pred, sample_weight)

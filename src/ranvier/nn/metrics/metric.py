@@ -15,7 +15,7 @@ from ranvier.core.tree import Tree
 from ranvier.nn import losses
 from ranvier.nn.layer import snake_case
 from ranvier.nn.sample_weights import cleared, examples_shape, one_by_one, spread_weights
-from ranvier.nn.targets import for_users, takes_weights
+from ranvier.nn.targets import for_users, matched, takes_weights
 
 Mode: TypeAlias = Literal["min", "max"] | None
 
@@ -97,6 +97,7 @@ class Metric(ABC):
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         """The figure of one batch."""
+        y_true = matched(y_true, y_pred, sample_weight)
         return self.result(self.after_batch(self.init(), y_true, y_pred, sample_weight))
 
     def _without_weights(self, state: Tree, true: Tree, pred: Tree, weights: Tensor) -> Tree:

@@ -1,0 +1,114 @@
+"""The cast of a model's inputs changes no id, and comes after a mean is taken off."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.preprocessing import StandardScaler
+
+import ranvier as rv
+from ranvier import data, nn, optim, train
+
+X = nn.Input("x")
+IDS = [30_000_001, 30_000_003]
+FRAME = pd.DataFrame({"id": IDS, "price": [0.5, 1.5]})
+TIMES = 1_700_000_000 + np.arange(600)[:, None]
+
+
+@pytest.fixture(autouse=True)
+def _without_compiling():
+    with rv.use_backend("numpy"):
+        yield
+
+
+def first_as_id(x):
+    return rv.astype(x[:, 0], rv.int64)
+
+
+def predicted(model, x):
+    return model.predict(model.init(x), x)
+
+
+def test_ids_beside_a_float_column(backend):
+    model = X >> nn.Lambda(first_as_id)
+    assert predicted(model, FRAME).tolist() == IDS
+    assert model.build()[1](model.init(FRAME), FRAME).tolist() == IDS
+
+
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [
+        (nn.Lambda(lambda x: x[:, :1]) >> nn.Dropout(0.5) >> nn.Lambda(first_as_id), IDS),
+        (nn.Lambda(lambda x: first_as_id(rv.round(x))), IDS),
+        (nn.Lambda(lambda x: first_as_id(x % 10)), [1, 3]),
+        (nn.Lambda(lambda x: first_as_id(x // 2)), [15_000_000, 15_000_001]),
+        (nn.Lambda(lambda x: first_as_id(x - 30_000_000)), [1, 3]),
+        (nn.Lambda(lambda x: first_as_id(rv.flip(x, axis=1)[:, [1]])), IDS),
+    ],
+)
+def test_ids_that_are_moved_or_reckoned_with_first(layers, expected):
+    assert predicted(X >> layers, FRAME).tolist() == expected
+
+
+def test_ids_under_mixed_precision_and_half_weights():
+    model, x = X >> nn.Lambda(first_as_id), np.float32([[257, 0.5], [4099, 1]])
+    assert predicted(model.mixed_precision("bfloat16"), x).tolist() == [257, 4099]
+    assert model.predict(model.init(x, dtype="float16"), x).tolist() == [257, 4099]
+
+
+def test_ids_that_a_layer_joins_to_floats():
+    model = nn.Concatenate()(nn.Input("ids"), X) >> nn.Lambda(first_as_id)
+    assert predicted(model, {"ids": FRAME[["id"]], "x": FRAME[["price"]]}).tolist() == IDS
+
+
+def test_a_fraction_becomes_the_integer_that_its_narrow_form_gives():
+    assert predicted(X >> nn.Lambda(first_as_id), np.array([[3 - 1e-12], [2.5]])).tolist() == [3, 2]
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        data.batches((FRAME, np.ones(2)), 2),
+        data.batches(([[id_, 0.5] for id_ in IDS], np.ones(2)), 2),
+        [([[id_, 0.5] for id_ in IDS], np.ones(2))],
+    ],
+    ids=["a frame", "a list of rows", "a batch of lists"],
+)
+def test_training_moves_the_rows_of_those_ids(batches):
+    model = X >> nn.Lambda(lambda x: first_as_id(x) % 5) >> nn.Embedding(5, 1)
+    state = train.trainer(model, "mean_squared_error", optim.sgd(1.0)).run(batches, progress=False)
+    before, after = (w.params["embedding_0"]["kernel"] for w in (model.init(FRAME), state.weights))
+    assert np.flatnonzero(before != after).tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("times", [TIMES, TIMES + 0.25, pd.DataFrame(TIMES, columns=["at"])])
+def test_the_mean_of_unix_times_comes_off_first(backend, times):
+    found = predicted(X >> nn.Normalize.from_data(times), times)
+    assert (len(np.unique(found)), found.dtype) == (600, np.float32)
+    np.testing.assert_allclose(found, StandardScaler().fit_transform(times), atol=1e-6)
+
+
+def test_times_that_are_cut_from_a_wider_input_or_have_given_statistics():
+    wide = np.hstack([np.ones((600, 1)), TIMES])
+    model = X >> nn.Lambda(lambda x: x[:, 1:]) >> nn.Normalize(1_700_000_000, 1)
+    assert predicted(model, wide).ravel().tolist() == list(range(600))
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [
+        ([0.3, 0.1 + 0.2] * 5, 0.31),
+        ([1e9, np.nextafter(1e9, 2e9)] * 5, 1e9 + 1),
+        ([sum([0.01] * 100), 1.0] * 5, 2.0),
+        ([1e-20, 3e-20] * 5, 4e-20),
+    ],
+)
+def test_a_column_that_varies_only_by_rounding_is_constant(column, value):
+    rows, x = np.array(column)[:, None], np.array([[value]])
+    expected = StandardScaler().fit(rows).transform(x)
+    np.testing.assert_allclose(predicted(X >> nn.Normalize.from_data(rows), x), expected, 1e-6)
+
+
+def test_a_float32_column_that_varies_by_one_step_is_constant():
+    rows = np.float32([[0.3], [np.nextafter(np.float32(0.3), 1)]])
+    found = predicted(X >> nn.Normalize.from_data(rows), np.float32([[0.31]]))
+    assert found.item() == pytest.approx(0.01, rel=1e-4)
