@@ -81,6 +81,25 @@ def test_padded_positions_are_absent_from_a_run(on_numpy):
     assert_same_run(quietly(loop, [(x, y, kept)]), quietly(loop, [(x[kept], y[kept])]))
 
 
+@pytest.mark.parametrize("loss", ["categorical_cross_entropy", "kl_divergence"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda head: nn.Dense(3, head),
+        lambda head: nn.Dense(3) >> nn.Activation(head),
+        lambda head: nn.Dense(3) >> nn.Lambda(nn.activations.get(head)),
+        lambda head: nn.Dense(3, partial(nn.activations.get(head), axis=-1)),
+    ],
+)
+def test_a_log_softmax_head_learns_as_a_softmax_head_does(ending, loss, on_numpy):
+    def run(head):
+        loop = train.trainer(INPUT >> ending(head), loss, optim.sgd(0.5)).metric("accuracy")
+        loop = loop.metric("average_precision").metric("categorical_cross_entropy")
+        return quietly(loop, [(X, LABELS)], epochs=3)
+
+    assert_same_run(run("log_softmax"), run("softmax"))
+
+
 class Wrapped(nn.Layer):
     def apply(self, scope, x):
         return scope.apply("inner", nn.Dense(3), x)
@@ -95,7 +114,7 @@ class Wrapped(nn.Layer):
         nn.Dense(3, "softmax") >> nn.BatchNorm(),
         nn.Dense(3, "tanh"),
         nn.Dense(3, "relu"),
-        nn.Dense(3) >> nn.Lambda(nn.activations.log_softmax),
+        nn.Dense(3) >> nn.Lambda(lambda z: z - rv.logsumexp(z, axis=-1, keepdims=True)),
     ],
 )
 @pytest.mark.parametrize(
@@ -121,7 +140,7 @@ def test_a_users_own_softmax_is_taken(on_numpy):
     assert_same_run(*runs)
 
 
-@pytest.mark.parametrize("head", ["softmax"])
+@pytest.mark.parametrize("head", ["softmax", "log_softmax"])
 @pytest.mark.parametrize("loss", ["binary_cross_entropy", "huber", lambda t, p: (t - p) ** 2])
 def test_a_softmax_of_one_output_is_refused(head, loss, on_numpy):
     with pytest.raises(rv.Error, match="softmax of one output"):

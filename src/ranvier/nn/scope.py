@@ -26,7 +26,7 @@ Initializer = str | Callable[..., Tensor]
 
 
 class Logits(NamedTuple):
-    """The values that a `"softmax"` or `"sigmoid"` turned into an output."""
+    """The values that a `"softmax"`, `"log_softmax"` or `"sigmoid"` turned into an output."""
 
     activation: str
     values: Tensor
@@ -142,12 +142,14 @@ def wide(dtype: DType) -> DType:
 
 
 def head_kind(function: object) -> str | None:
-    """`"sigmoid"` or `"softmax"` if `function` is that, along the last axis."""
+    """`"sigmoid"`, `"softmax"` or `"log_softmax"` if `function` is that, along the last axis."""
     if isinstance(function, functools.partial):
         is_plain = not function.args and function.keywords in ({}, {"axis": -1})
         return head_kind(function.func) if is_plain else None
     if function is activations.softmax:
         return "softmax"
+    if function is activations.log_softmax:
+        return "log_softmax"
     return "sigmoid" if function is activations.sigmoid or function is ops.sigmoid else None
 
 
