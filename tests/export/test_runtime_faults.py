@@ -70,7 +70,9 @@ DOUBLES = {
     "silu": nn.Activation("silu"),
     "gelu": nn.Activation("gelu"),
     "attention": nn.MultiHeadAttention(2),
-    "scaled product": nn.Lambda(lambda x: (x @ rv.matrix_transpose(x)) * 0.1),
+    "transposed product": nn.Lambda(
+        lambda x: (x @ x.mT, x[0].T @ rv.ones((1, 7, 5), dtype=x.dtype))
+    ),
     "norms": nn.LayerNorm() >> nn.RMSNorm(),
     "convolutions": nn.Conv(6, 3, strides=2, groups=2) >> nn.ConvTranspose(4, 2, groups=2),
     "lstm": nn.LSTM(3),
@@ -145,7 +147,12 @@ def test_the_last_write_to_a_repeated_index_wins_in_any_order(path):
     _, places, updates = onnxruntime.InferenceSession(exported.SerializeToString()).run(
         None, {"x": x}
     )
-    np.testing.assert_array_equal(updates, expected.T[places[:, 0]])
+    np.testing.assert_array_equal(updates, expected.ravel()[places])
+
+
+def test_a_long_sum_at_one_index_does_not_drift(path):
+    model = applying(lambda x: rv.zeros(2).at[(x > 9).astype(int)].add(x))
+    check(path, model, rows_of([0.1] * 100, np.float32), batches=[1, 2000])
 
 
 EMPTY = {

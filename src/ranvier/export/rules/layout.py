@@ -7,7 +7,7 @@ import numpy as np
 
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType
-from ranvier.export.builder import Builder, Inexpressible, Operand, Value, integers
+from ranvier.export.builder import Builder, Inexpressible, Operand, Value, carrier, integers
 from ranvier.export.program import FIXED_BATCH_ADVICE
 from ranvier.export.sizes import Polynomial, Power, Shape, Size
 
@@ -126,9 +126,13 @@ def _scatter(b: Builder, shape: Shape, x: Value, updates: Value, *indices: Value
     places = b.dense(indices[0])
     for size, index in zip(shape[1:], indices[1:], strict=False):
         places = b.op("Add", b.op("Mul", places, b.number(size, dtypes.int64)), b.dense(index))
-    matrix = b.op("Flatten", b.dense(x), axis=len(indices))
-    matrix = scattered(b, matrix, places, b.dense(updates), len(indices[0].shape), op)
-    total = reshaped(b, matrix, shape)
+    matrix, rows = b.op("Flatten", b.dense(x), axis=len(indices)), b.dense(updates)
+    could_drift = op == "add" and carrier(x.dtype) == dtypes.float32
+    if could_drift:
+        matrix, rows = b.cast(matrix, dtypes.float64), b.cast(rows, dtypes.float64)
+    total = reshaped(b, scattered(b, matrix, places, rows, len(indices[0].shape), op), shape)
+    if could_drift:
+        return b.cast(total, dtypes.float32)
     return b.narrowed(total, x.dtype) if op == "add" and dtypes.is_integer(x.dtype) else total
 
 

@@ -94,10 +94,12 @@ def dot(b: Builder, shape: Shape, x: Value, y: Value) -> Value:
         for v in (x, y)
     )
     stored = common_shape(x.stored[:-2], y.stored[:-2]) + shape[-2:]
-    # ONNX Runtime 1.22 folds a Transpose into a MatMul, and then has no kernel for float64. A
-    # Reshape that changes nothing keeps them apart.
-    names = [reshaped(b, v.name, v.stored) if v.dtype == dtypes.float64 else v.name for v in (x, y)]
-    return Value(_wrapped(b, b.op("MatMul", *names), x), x.dtype, shape, stored)
+    if x.dtype != dtypes.float64:
+        return Value(_wrapped(b, b.op("MatMul", x.name, y.name), x), x.dtype, shape, stored)
+    # ONNX Runtime 1.22 folds a Transpose into a MatMul beside it, and then has no kernel for
+    # float64. It cannot move one past a Reshape that adds an axis.
+    product = b.op("MatMul", *[reshaped(b, v.name, (1, *v.stored)) for v in (x, y)])
+    return Value(reshaped(b, product, stored), x.dtype, shape, stored)
 
 
 RULES: dict[str, Callable[..., Any]] = {"reduce": _reduce, "cumulative": _cumulative, "dot": dot}
