@@ -239,7 +239,9 @@ def test_a_custom_loop(tmp_path):
     again = quietly(loop, batches(FRAME[list("dcba")]), state.weights)
     assert again.metrics["loss"] == state.metrics["loss"]
 
-    firsts = train.Loop(lambda total, b, key: (total + rv.sum(b[0][:, 0]), {}), lambda b, key: np.float64(0))
+    firsts = train.Loop(
+        lambda total, b, key: (total + rv.sum(b[0][:, 0]), {}), lambda b, key: np.float64(0)
+    )
     firsts = firsts.validate(batches(LATER)).checkpoint(tmp_path)
     quietly(firsts, SOURCES["a generator"](FRAME))
     resumed = quietly(firsts, SOURCES["a generator"](LATER), epochs=2, resume=True)

@@ -72,8 +72,11 @@ def _contents(packages: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
                 yield path.removeprefix(_ROOT).replace(os.sep, "/"), file.read()
 
 
-def _files(packages: tuple[str, ...]) -> Iterator[str]:
+@functools.cache
+def _files(packages: tuple[str, ...]) -> list[str]:
+    paths: list[str] = []
     for package in packages:
         for folder, inner, names in os.walk(os.path.join(_ROOT, *package.split("/"))):
             inner[:] = set(inner) - {"__pycache__"}
-            yield from (os.path.join(folder, name) for name in names if name.endswith(_CODE))
+            paths += [folder + os.sep + name for name in names if name.endswith(_CODE)]
+    return paths
