@@ -9,6 +9,7 @@ import pytest
 
 import ranvier as rv
 
+os.environ.setdefault("RANVIER_VERIFY", "1")
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Otherwise the first process on a GPU takes most of its memory, and the tests start many.

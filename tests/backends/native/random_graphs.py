@@ -9,6 +9,7 @@ differences cannot grow along a chain.
 """
 
 import math
+import os
 import random
 import sys
 from unittest import mock
@@ -478,6 +479,7 @@ def _rounds_its_own_way(equation):
 
 
 if __name__ == "__main__":
+    os.environ["RANVIER_VERIFY"] = "1"
     seeds, failed = range(*map(int, sys.argv[1:])), 0
     for seed in seeds:
         try:

@@ -1,5 +1,6 @@
 """State that a program overwrites, and updates that loops make where the values lie."""
 
+import random
 import re
 
 import numpy as np
@@ -10,6 +11,7 @@ from ranvier.backends.native.compiler.schedule import schedule
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.program import walk
 from ranvier.backends.native.target import make_target
+from ranvier.core import tracing
 from tests.backends.native.random_graphs import assert_same_bits, run_in_place
 
 STATE = ((0, 0),)
@@ -134,7 +136,7 @@ def checked_in_a_round(c, i):
     ],
 )
 def test_a_call_that_fails_leaves_its_state_as_it_was(fn):
-    graph, constants = rv.core.tracing.trace(
+    graph, constants = tracing.trace(
         lambda *given: rv.tree.leaves(fn(*given)),
         [rv.Spec((3, 40, 4), rv.float32), rv.Spec((), rv.int64)],
     )
@@ -160,3 +162,54 @@ def test_a_donated_tensor_outlives_a_failure_only_if_it_was_not_written():
         write(cache, rv.asarray(1))
     with pytest.raises(rv.Error, match="donated"):
         cache.tolist()
+
+
+def tangled(chooser, versions, i, depth=0):
+    """Two more versions of state and a row, from updates of any of `versions`, old or new."""
+    versions, row = list(versions), 0.0
+
+    def pick():
+        return chooser.choice(versions + versions[-2:] * 2)
+
+    def nested(pair):
+        return tangled(chooser, [pick(), *pair][chooser.random() < 0.8 :], i, depth + 1)
+
+    for _ in range(chooser.randint(1, 4)):
+        c, j = pick(), (i + chooser.randrange(4)) % 6
+        match chooser.randrange(10 if depth < 2 else 6):
+            case 0 | 1:
+                versions.append(c.at[:, j].add(pick()[:, chooser.choice([0, j, j - 1])] + 1))
+            case 2:
+                versions.append(
+                    chooser.choice([c + pick(), c[:, ::-1], c.reshape((6, 12)).T.reshape(c.shape)])
+                )
+            case 3:
+                versions.append(c.at[:, c[0, j, 0].astype(rv.int64) % 6].set(row))
+            case 4 | 5:
+                row = row + c[:, chooser.choice([0, j])]
+            case 6 | 7:
+                branches = [nested, chooser.choice([nested, lambda pair: (pair, pair[0][:, 0])])]
+                pair, more = rv.cond(j % 2 == 0, *branches, (c, pick()))
+                versions, row = [*versions, *pair], row + more
+            case 8:
+                pair, rows = rv.scan(lambda pair, _: nested(pair), (c, pick()), rv.arange(2))
+                versions, row = [*versions, *pair], row + rows[0] - rows[1]
+            case 9:
+                other = pick()
+                write = lambda k, x: (k + 1, x.at[k % 6].set(x[k % 6 - 1] + other[0, 0]))  # noqa: B023, E731
+                versions.append(rv.scan(write, j, c)[1])
+    return (pick(), pick()), row + rv.zeros((3, 4))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tangled_updates_give_what_numpy_does(seed):
+    arguments = [
+        *np.random.default_rng(seed).integers(0, 9, (2, 3, 6, 4)).astype("f4"),
+        np.int64(seed),
+    ]
+    graph = rv.make_graph(lambda a, b, i: tangled(random.Random(seed), [a, b], i))(*arguments)
+    results = run_in_place(graph, arguments, make_target(None, 1), ((0, 0), (1, 1)))
+    with rv.use_backend("numpy"):
+        expected = tracing.evaluate(graph, [*map(rv.asarray, arguments)])
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_same_bits(actual, np.asarray(wanted), seed)

@@ -10,8 +10,12 @@ The stages run in this order, and each leaves a program that prints:
 5. `partition` cuts runs of kernels into chunks, for the caches and the threads.
 6. `arena` gives each temporary buffer its place.
 
-Only `simplify` and `lower` decide the order of any arithmetic, and they never see the target.
+Only `simplify` and `lower` decide the order of any arithmetic, and they never see the target. With
+`RANVIER_VERIFY` set, as it is in the tests, `verify` checks the program after each stage.
 """
+
+import os
+from collections.abc import Iterator
 
 from ranvier.backends.native.compiler.schedule.arena import plan_arena
 from ranvier.backends.native.compiler.schedule.fuse import fuse
@@ -20,6 +24,7 @@ from ranvier.backends.native.compiler.schedule.lower import Overwrites, lower
 from ranvier.backends.native.compiler.schedule.partition import partition
 from ranvier.backends.native.compiler.schedule.program import Program
 from ranvier.backends.native.compiler.schedule.simplify import simplify
+from ranvier.backends.native.compiler.schedule.verify import verify
 from ranvier.core.graph import Graph
 
 
@@ -36,11 +41,23 @@ def schedule(
     place. That is the reference that tests hold the other stages to.
     """
     program = lower(simplify(graph), overwrites, fused=fused)
+    for stage in _stages(program, threads, fused):
+        if os.environ.get("RANVIER_VERIFY"):
+            verify(program, stage)
+    return program
+
+
+def _stages(program: Program, threads: int, fused: bool) -> Iterator[str]:
+    """Run the stages that follow `lower`, and give the name of each once it is done."""
+    yield "lower"
     if fused:
         fuse(program)
+        yield "fuse"
         update_in_place(program)
     copy_carries(program)
+    yield "inplace"
     if fused:
         partition(program, threads)
+        yield "partition"
     plan_arena(program, threads)
-    return program
+    yield "arena"

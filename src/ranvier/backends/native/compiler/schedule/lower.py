@@ -62,7 +62,8 @@ def lower(graph: Graph, overwrites: Overwrites, *, fused: bool) -> Program:
             targets[new] = Buffer(specs[old].nbytes, is_state=True)
             state.append(Carry(inputs[old], targets[new], specs[old]))
     _Lowering(builder, graph, fused).run(list(map(in_buffer, inputs, specs)), targets)
-    return Program(builder.block, state)
+    results = [target for target in targets if target.slot is not None]
+    return Program(builder.block, inputs, results, state)
 
 
 def _count_uses(graph: Graph) -> collections.Counter[Var]:
@@ -135,7 +136,9 @@ class _Lowering:
     def _save_parts(self, equation: Equation, values: dict[Var, Formula]) -> None:
         """Compute now the small values that would read a tensor after `equation` updates it."""
         operands = [values[var] for var, _ in order.updated(equation)]
-        sizes = {buffer_of(x): x.size for x in operands if x.view is not None}
+        sizes = {
+            buffer_of(x): x.size for x in operands if x.view and buffer_of(x).size == x.spec.nbytes
+        }
         for var, value in values.items() if sizes else ():
             read = [sizes[view.buffer] for view in views_of(value.steps) if view.buffer in sizes]
             if 2 * value.size <= max(read, default=-1):
@@ -143,7 +146,7 @@ class _Lowering:
 
     def _needs_memory(self, var: Var, value: Formula, is_output: bool) -> bool:
         if not self.fused:
-            return True
+            return self.uses[var] > 0
         if var in self.factors and reads_in_place(self.builder, value):
             return False
         is_shared = self.uses[var] > 1 or is_output

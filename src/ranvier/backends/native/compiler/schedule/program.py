@@ -200,6 +200,8 @@ class Program:
     """What a graph compiles to. The arena ends with `scratch_size` bytes for each thread."""
 
     body: Block
+    arguments: list[Buffer]
+    results: list[Buffer]  # Those that are not in `state`.
     state: list[Carry]  # The arguments that it overwrites with results.
     arena_size: int = 0
     scratch_offset: int = 0
