@@ -56,7 +56,7 @@ def index_of(value: object) -> Any:
     """The labels of the rows of a pandas frame or series. Anything else has None."""
     value = _native(value)
     has_index = dependencies.is_pandas_like_dataframe, dependencies.is_pandas_like_series
-    return value.index if any(test(value) for test in has_index) else None  # type: ignore[attr-defined]
+    return value.index if any(test(value) for test in has_index) else None
 
 
 def to_array(value: Any, where: str, finite: bool) -> _Array:

@@ -25,6 +25,7 @@ from ranvier.nn.targets import (
     binary_paired,
     class_indices,
     class_scores,
+    matched,
     one_hot,
     probabilities,
     ratio,
@@ -182,6 +183,7 @@ class Ranking(BuiltIn, Frozen):
         return ops.add(area, state["spoiler"])
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        y_true = matched(y_true, y_pred, sample_weight)
         area = self._area(self._entries(y_true, y_pred, sample_weight))
         return area + spoiler(sample_weight, y_true, y_pred)
 
