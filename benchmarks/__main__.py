@@ -41,7 +41,7 @@ def main(
     ----------
     names
         Any of small-mlp, wide-mlp, cnn, lstm, encoder, stack, predict, matmul, rerun, scaling,
-        dead-relu and resnet. The default is all.
+        dead-relu, cache-slot, old-rows and resnet. The default is all.
     sizes
         Any of standard, awkward and large, separated by commas. The default is all.
     contenders

@@ -56,6 +56,8 @@ def _other_tasks() -> Iterator[Task]:
             )
     for name in ("rerun", "scaling", "dead-relu"):
         yield Task(name, "standard", "ranvier-native", f"steadiness:{name.replace('-', '_')}")
+    for name in ("cache-slot", "old-rows"):
+        yield Task(name, "standard", "ranvier-native", f"updates:{name.replace('-', '_')}")
     for contender in ("ranvier-native", "ranvier-xla", "torch-eager", "torch-compile"):
         arguments, optional = {"contender": contender}, contender == "torch-compile"
         yield Task("resnet", "standard", contender, "resnet:measure", arguments, optional=optional)

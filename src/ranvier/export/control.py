@@ -8,11 +8,11 @@ import onnx
 
 from ranvier.core import dtypes
 from ranvier.export.builder import Builder, Declared, Value, carrier, integers
-from ranvier.export.program import Program
+from ranvier.export.program import GeneralGraph
 from ranvier.export.rules.layout import flipped, reshaped
 from ranvier.export.sizes import Shape, Size
 
-Lower = Callable[[Builder, Program, Sequence[Value]], list[Value]]
+Lower = Callable[[Builder, GeneralGraph, Sequence[Value]], list[Value]]
 
 
 def _outputs(b: Builder, values: Sequence[Value]) -> list[Declared]:
@@ -37,7 +37,7 @@ def scan(
     b: Builder,
     shapes: Sequence[Shape],
     *operands: Value,
-    body: Program,
+    body: GeneralGraph,
     length: Size,
     consts: int,
     carries: int,
@@ -72,8 +72,8 @@ def while_(
     b: Builder,
     shapes: Sequence[Shape],
     *operands: Value,
-    test: Program,
-    body: Program,
+    test: GeneralGraph,
+    body: GeneralGraph,
     consts: int,
 ) -> list[Any]:
     shared, carry = operands[:consts], operands[consts:]
@@ -92,10 +92,10 @@ def cond(
     shapes: Sequence[Shape],
     pred: Value,
     *operands: Value,
-    if_true: Program,
-    if_false: Program,
+    if_true: GeneralGraph,
+    if_false: GeneralGraph,
 ) -> list[Any]:
-    def branch(program: Program) -> onnx.GraphProto:
+    def branch(program: GeneralGraph) -> onnx.GraphProto:
         return b.graph([], lambda: _outputs(b, lower(b, program, operands)))
 
     branches = {"then_branch": branch(if_true), "else_branch": branch(if_false)}
@@ -103,7 +103,12 @@ def cond(
 
 
 def call(
-    lower: Lower, b: Builder, _shapes: Sequence[Shape], *operands: Value, body: Program, **_: Any
+    lower: Lower,
+    b: Builder,
+    _shapes: Sequence[Shape],
+    *operands: Value,
+    body: GeneralGraph,
+    **_: Any,
 ) -> list[Any]:
     return lower(b, body, operands)
 

@@ -12,7 +12,7 @@ from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
 from ranvier.core.structure import Path
 from ranvier.export import instances, program, suspects
-from ranvier.export.program import FIXED_BATCH_ADVICE, Program, cannot_export
+from ranvier.export.program import FIXED_BATCH_ADVICE, GeneralGraph, cannot_export
 from ranvier.nn import Model, Weights
 
 
@@ -31,7 +31,7 @@ class Inference:
             if equation.primitive.has_effects:
                 reason = "it calls back into Python. Take out its hooks, prints and callbacks."
                 raise cannot_export(equation.origin.scope, reason)
-        self.program: Program
+        self.program: GeneralGraph
         if self.batched:
             self.program, graph = program.for_any_batch(self._trace_batch)
             self._check_other_batches(model, graph)

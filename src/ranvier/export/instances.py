@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ranvier.core import primitives as p
 from ranvier.core.graph import Var
-from ranvier.export.program import FIXED_BATCH_ADVICE, Program, Step, cannot_export
+from ranvier.export.program import FIXED_BATCH_ADVICE, GeneralEquation, GeneralGraph, cannot_export
 from ranvier.export.sizes import Shape, value_at
 
 _Sizes = tuple[int, ...]
@@ -35,7 +35,7 @@ class _Work(NamedTuple):
         )
 
 
-def require_instance(general: Program, batch: int, traced: Program) -> None:
+def require_instance(general: GeneralGraph, batch: int, traced: GeneralGraph) -> None:
     """Raise unless `general` does, for this batch size, the work of what was `traced` for it."""
     expected, found = list(_work(general, batch)), list(_work(traced, batch))
     for place, (ours, theirs) in enumerate(itertools.zip_longest(expected, found)):
@@ -46,7 +46,7 @@ def require_instance(general: Program, batch: int, traced: Program) -> None:
             raise cannot_export((theirs if is_ahead else ours).layer, reason)
 
 
-def _work(program: Program, batch: int) -> Iterator[_Work]:
+def _work(program: GeneralGraph, batch: int) -> Iterator[_Work]:
     """The steps that change something, and then the outputs. Empty tensors are left out."""
 
     def sizes(shapes: Sequence[Shape]) -> list[_Sizes]:
@@ -65,19 +65,21 @@ def _work(program: Program, batch: int) -> Iterator[_Work]:
             places[made[0][0]] = operands[0]
         elif made:
             places.update(zip([var for var, _ in made], numbers, strict=False))
-            params = {k: _at(v, batch) for k, v in step.params.items() if type(v) is not Program}
+            params = {
+                k: _at(v, batch) for k, v in step.params.items() if type(v) is not GeneralGraph
+            }
             if step.primitive is p.slice_:  # One element has no step.
                 params["step"] = [
                     s for s, n in zip(params["step"], shapes[-1], strict=True) if n > 1
                 ]
             yield _Work(step.layer, step.primitive.name, operands, shapes, params)
             for nested in step.params.values():
-                if isinstance(nested, Program):
+                if isinstance(nested, GeneralGraph):
                     yield from _work(nested, batch)
     yield _Work("", "outputs", [places.get(var, -1) for var in program.outputs], [], {})
 
 
-def _keeps_order(step: Step, before: _Sizes, after: _Sizes) -> bool:
+def _keeps_order(step: GeneralEquation, before: _Sizes, after: _Sizes) -> bool:
     """Whether the result is the operand's elements, in the same order."""
     if step.primitive not in _MOVERS or math.prod(before) != math.prod(after):
         return False

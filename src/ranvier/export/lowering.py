@@ -10,7 +10,7 @@ from ranvier.core.graph import Var
 from ranvier.core.primitives.reductions import identity
 from ranvier.export import control, patterns
 from ranvier.export.builder import Builder, Inexpressible, Value, carrier
-from ranvier.export.program import Program, Step, cannot_export
+from ranvier.export.program import GeneralEquation, GeneralGraph, cannot_export
 from ranvier.export.rules import RULES
 from ranvier.storage.arrays import host_tensor
 
@@ -24,7 +24,7 @@ _FILLERS = (
 )
 
 
-def lower(b: Builder, program: Program, inputs: Sequence[Value]) -> list[Value]:
+def lower(b: Builder, program: GeneralGraph, inputs: Sequence[Value]) -> list[Value]:
     """The outputs of `program` on `inputs`."""
     values = dict(zip(program.inputs, inputs, strict=True))
     matches = patterns.find(program)
@@ -46,7 +46,7 @@ def lower(b: Builder, program: Program, inputs: Sequence[Value]) -> list[Value]:
     return [values[var] for var in program.outputs]
 
 
-def _apply(b: Builder, step: Step, operands: list[Value]) -> list[Any]:
+def _apply(b: Builder, step: GeneralEquation, operands: list[Value]) -> list[Any]:
     name, params = step.primitive.name, step.params
     if step.primitive in _MAKERS:
         params = {**params, "dtype": step.outputs[0].spec.dtype}
@@ -65,7 +65,9 @@ def _apply(b: Builder, step: Step, operands: list[Value]) -> list[Any]:
     return results if isinstance(results, list) else [results]
 
 
-def _of_empty_tensors(b: Builder, step: Step, operands: list[Value]) -> list[Value] | None:
+def _of_empty_tensors(
+    b: Builder, step: GeneralEquation, operands: list[Value]
+) -> list[Value] | None:
     """The results, if they are empty or come from no elements. Runtimes get many such wrong."""
     primitive = step.primitive
     is_from_nothing = primitive in _FILLERS and any(0 in x.shape for x in operands)
@@ -80,7 +82,7 @@ def _of_empty_tensors(b: Builder, step: Step, operands: list[Value]) -> list[Val
     return results
 
 
-def _folds(step: Step, operands: list[Value]) -> bool:
+def _folds(step: GeneralEquation, operands: list[Value]) -> bool:
     """Whether to compute `step` now. So any operation on weights alone can be exported."""
     if step.primitive in _PUT_OFF or not step.is_fixed:
         return False
@@ -91,7 +93,7 @@ def _folds(step: Step, operands: list[Value]) -> bool:
     return is_small or step.primitive.name not in RULES
 
 
-def _folded(b: Builder, step: Step, operands: list[Value]) -> list[Value]:
+def _folded(b: Builder, step: GeneralEquation, operands: list[Value]) -> list[Value]:
     tensors = [
         host_tensor(np.broadcast_to(x.array, var.spec.shape))  # type: ignore[arg-type]
         for x, var in zip(operands, step.inputs, strict=True)
@@ -103,7 +105,7 @@ def _folded(b: Builder, step: Step, operands: list[Value]) -> list[Value]:
         return [b.known(np.asarray(result)) for result in step.primitive.bind(tensors, params)]
 
 
-def _needed(program: Program, matches: dict[Var, patterns.Match]) -> list[Step]:
+def _needed(program: GeneralGraph, matches: dict[Var, patterns.Match]) -> list[GeneralEquation]:
     live, needed = set(program.outputs), []
     for step in reversed(program.steps):
         if not live.isdisjoint(step.outputs):

@@ -10,7 +10,7 @@ from ranvier.core import primitives as p
 from ranvier.core.graph import Var
 from ranvier.core.primitive import Primitive
 from ranvier.export.builder import Builder, Value
-from ranvier.export.program import Program, Step
+from ranvier.export.program import GeneralEquation, GeneralGraph
 from ranvier.export.rules import elementwise, sliding, transcendental
 
 
@@ -21,7 +21,7 @@ class Match(NamedTuple):
     emit: Callable[[Builder, Value], str]
 
 
-def find(program: Program) -> dict[Var, Match]:
+def find(program: GeneralGraph) -> dict[Var, Match]:
     """The matches in `program`, by the result that each gives."""
     steps = _Steps({var: step for step in program.steps for var in step.outputs})
     finders = {p.reduce: _pool, p.select: _relu, p.lt: _signbit, p.mul: _gelu}
@@ -33,9 +33,9 @@ def find(program: Program) -> dict[Var, Match]:
 
 
 class _Steps(NamedTuple):
-    by_result: dict[Var, Step]
+    by_result: dict[Var, GeneralEquation]
 
-    def maker(self, var: Var, *primitives: Primitive) -> Step | None:
+    def maker(self, var: Var, *primitives: Primitive) -> GeneralEquation | None:
         """The step that makes `var`, if it applies one of `primitives`."""
         step = self.by_result.get(var)
         return step if step and step.primitive in primitives else None
@@ -55,7 +55,7 @@ class _Steps(NamedTuple):
         return product.inputs[0] if product and is_scaled else None
 
 
-def _pool(steps: _Steps, step: Step) -> Match | None:
+def _pool(steps: _Steps, step: GeneralEquation) -> Match | None:
     windows, op = steps.maker(step.inputs[0], p.windows), step.params["op"]
     if (
         windows is not None
@@ -69,7 +69,7 @@ def _pool(steps: _Steps, step: Step) -> Match | None:
     return None
 
 
-def _relu(steps: _Steps, step: Step) -> Match | None:
+def _relu(steps: _Steps, step: GeneralEquation) -> Match | None:
     """`where(x <= 0, 0, x)`. Runtimes fuse a Relu into the convolution or product before it."""
     condition, zero, x = step.inputs
     test = steps.maker(condition, p.le, p.lt)
@@ -84,7 +84,7 @@ def _relu(steps: _Steps, step: Step) -> Match | None:
     return None
 
 
-def _gelu(steps: _Steps, step: Step) -> Match | None:
+def _gelu(steps: _Steps, step: GeneralEquation) -> Match | None:
     """`x * (erfc(x * -sqrt(0.5)) * 0.5)`, where the tail of `erfc` is not worth its 30 nodes."""
     x, share = step.inputs
     doubled = steps.unscaled(share, 0.5)
@@ -94,7 +94,7 @@ def _gelu(steps: _Steps, step: Step) -> Match | None:
     return None
 
 
-def _signbit(steps: _Steps, step: Step) -> Match | None:
+def _signbit(steps: _Steps, step: GeneralEquation) -> Match | None:
     """`bitcast(x) < 0`, for a float read as a signed integer. ONNX has no bitcast."""
     bits = steps.maker(step.inputs[0], p.bitcast)
     if (

@@ -25,7 +25,7 @@ _LARGE_BATCH = 1009
 
 
 @dataclass(frozen=True)
-class Step:
+class GeneralEquation:
     """An equation for any batch size. `is_fixed` if nothing in it depends on that."""
 
     primitive: Primitive
@@ -39,11 +39,11 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Program:
+class GeneralGraph:
     """A graph for any batch size."""
 
     inputs: tuple[Var, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[GeneralEquation, ...]
     outputs: tuple[Var, ...]
 
 
@@ -53,7 +53,7 @@ def cannot_export(layer: str, reason: str) -> UnsupportedError:
     return UnsupportedError(f"Cannot export {subject} to ONNX: {reason}")
 
 
-def for_any_batch(trace: Callable[[int], Graph]) -> tuple[Program, Graph]:
+def for_any_batch(trace: Callable[[int], Graph]) -> tuple[GeneralGraph, Graph]:
     """The program of which each `trace(batch)` is an instance, and the one with its variables."""
     graphs = {_LARGE_BATCH: trace(_LARGE_BATCH)}
     # Tracing drops a reshape or broadcast that changes nothing, so a batch size that happens to
@@ -74,14 +74,14 @@ def for_any_batch(trace: Callable[[int], Graph]) -> tuple[Program, Graph]:
     return merge(graphs), graphs[_LARGE_BATCH]
 
 
-def merge(graphs: dict[int, Graph]) -> Program:
+def merge(graphs: dict[int, Graph]) -> GeneralGraph:
     """One program from graphs by batch size. It has the variables of the first."""
     program = _Merger(list(graphs)).program(list(graphs.values()), "")
     require_same_constants(program, list(graphs.values()))
     return program
 
 
-def require_same_constants(program: Program, graphs: Sequence[Graph]) -> None:
+def require_same_constants(program: GeneralGraph, graphs: Sequence[Graph]) -> None:
     """Raise unless the traces close over equal arrays. `program` has the first's variables."""
     columns = zip(*[graph.constants for graph in graphs], strict=True)
     for var, constants in zip(program.inputs, columns, strict=False):
@@ -97,14 +97,14 @@ class _Merger:
         self._batches = batches
         self._fitted: dict[tuple[float, ...], object] = {}
 
-    def program(self, graphs: Sequence[Graph], outer_layer: str) -> Program:
+    def program(self, graphs: Sequence[Graph], outer_layer: str) -> GeneralGraph:
         numbers = [{var: place for place, var in enumerate(graph.inputs)} for graph in graphs]
 
         def wiring(variables: Sequence[Sequence[Var]]) -> set[tuple[int, ...]]:
             pairs = zip(numbers, variables, strict=True)
             return {tuple(number[var] for var in used) for number, used in pairs}
 
-        steps: list[Step] = []
+        steps: list[GeneralEquation] = []
         for equations in itertools.zip_longest(*map(without_widening, graphs)):
             layers = [equation.origin.scope for equation in equations if equation]
             # Where the traces part ways, one of them may already be in the next layer.
@@ -118,9 +118,9 @@ class _Merger:
                 number.update(zip(equation.outputs, itertools.count(len(number))))
         if len(wiring([graph.outputs for graph in graphs])) > 1:
             raise _depends_on_batch(outer_layer, "its results change")
-        return Program(graphs[0].inputs, tuple(steps), graphs[0].outputs)
+        return GeneralGraph(graphs[0].inputs, tuple(steps), graphs[0].outputs)
 
-    def _step(self, equations: Sequence[Equation], layer: str) -> Step:
+    def _step(self, equations: Sequence[Equation], layer: str) -> GeneralEquation:
         first = equations[0]
         given = self._value([tuple(v.spec.shape for v in e.inputs) for e in equations], layer)
         shapes = self._value([tuple(v.spec.shape for v in e.outputs) for e in equations], layer)
@@ -130,7 +130,7 @@ class _Merger:
             if not isinstance(value, Spec)  # It is the result's, which `shapes` has.
         }
         is_fixed = _is_fixed((shapes, *params.values()))
-        return Step(
+        return GeneralEquation(
             first.primitive, first.inputs, first.outputs, given, shapes, params, layer, is_fixed
         )
 
@@ -155,7 +155,7 @@ class _Merger:
 def _is_fixed(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_fixed, value))
-    return not isinstance(value, sizes.Polynomial | sizes.Power | Program)
+    return not isinstance(value, sizes.Polynomial | sizes.Power | GeneralGraph)
 
 
 def _depends_on_batch(layer: str, what: str) -> UnsupportedError:

@@ -10,7 +10,7 @@ from types import CodeType
 
 import numpy as np
 
-from ranvier.export.program import Program
+from ranvier.export.program import GeneralGraph
 from ranvier.export.sizes import Polynomial, Size
 from ranvier.nn import Model
 from ranvier.transforms.reads import reachable
@@ -21,7 +21,7 @@ _MOST_NUMBERS = 256  # Each costs a few traces, and code may reach a whole vocab
 _READS_A_SIZE = frozenset(["len", "shape", "size", "spec", "nbytes"])
 
 
-def suspect_batches(model: Model, program: Program) -> set[int]:
+def suspect_batches(model: Model, program: GeneralGraph) -> set[int]:
     """One row, very many, those at which a size runs out, and those that the user's code names."""
     sizes = set(_sizes(program))
     rules = [size.coefficients for size in sizes if isinstance(size, Polynomial)]
@@ -40,7 +40,7 @@ def suspect_batches(model: Model, program: Program) -> set[int]:
     return {batch for batch in batches if 0 < batch <= _LARGEST}
 
 
-def _sizes(program: Program) -> Iterator[Size]:
+def _sizes(program: GeneralGraph) -> Iterator[Size]:
     """The length of each axis, and the number of elements in each batch of rows."""
     for step in program.steps:
         for shape in (*step.input_shapes, *step.shapes):
@@ -50,7 +50,7 @@ def _sizes(program: Program) -> Iterator[Size]:
                 row = math.prod(size for size in shape if isinstance(size, int))
                 yield Polynomial(tuple(term * row for term in varying[0].coefficients))
         for nested in step.params.values():
-            if isinstance(nested, Program):
+            if isinstance(nested, GeneralGraph):
                 yield from _sizes(nested)
 
 
