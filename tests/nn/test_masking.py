@@ -89,13 +89,13 @@ BLOCKS = [
     nn.Dense(2) >> nn.Lambda(lambda x: x[:, 0]) >> nn.Dense(2),
     nn.GRU(2, True) >> nn.Lambda(lambda x: x[:, -1]),
     nn.Dense(2) >> nn.Lambda(total),
+    nn.Lambda(lambda x: rv.take_along_axis(x, rv.argmax(x, axis=2, keepdims=True), axis=2)) >> MEAN,
+    nn.Lambda(lambda x: rv.cond(True, rv.sin, rv.cos, rv.sort(x, axis=-1)[..., 1:])) >> MEAN,
 ]
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=lambda block: repr(block)[13:90])
 def test_an_example_is_treated_as_if_it_were_alone(block):
-    if any(isinstance(layer, nn.Reshape) for layer in block.layers):
-        block = nn.Dense(4) >> block
     model, x = block(X, mask=MASK), normal(3, 10, 4)
     weights = random_weights(model, x)
     y, of_params, of_x = value_and_gradients(model, weights, {"x": padded(x, STEPS), "mask": STEPS})
@@ -120,6 +120,35 @@ def test_a_mask_travels_on_from_where_it_is_given_also_when_compiled(backend):
     with rv.use_backend("numpy"):
         for row, (start, stop) in enumerate(SPANS):
             assert_close(got[row], model.build()[1](weights, x[row : row + 1, start:stop])[0])
+
+
+def test_a_mask_holds_for_the_layers_that_lead_only_to_where_it_is_given():
+    before = nn.Dense(4) >> nn.Conv(4, 3, padding="same") >> nn.InstanceNorm()
+    model = (nn.Residual(nn.MultiHeadAttention(2)) >> MEAN)(X >> before, mask=MASK)
+    x = normal(1, 10, 3)
+    weights = random_weights(model, x)
+    got = value_and_gradients(model, weights, {"x": padded(x, STEPS[:1]), "mask": STEPS[:1]})
+    rv.tree.map(assert_close, got[:2], value_and_gradients(model, weights, {"x": x[:, :7]})[:2])
+
+
+def test_a_mask_of_whole_examples_outlives_the_steps():
+    block = nn.Conv(2, 2) >> nn.MultiHeadAttention(1) >> nn.GRU(2) >> nn.BatchNorm()
+    model, x, rows = block(X, mask=MASK), normal(3, 4, 2), np.array([True, False, True])
+    weights, apply = random_weights(model, x), model.build("train")[1]
+    y, after = apply(weights, {"x": padded(x, rows), "mask": rows}, KEY)
+    rv.tree.map(assert_close, (y[::2], after), apply(weights, x[::2], KEY))
+
+
+def test_a_split_of_the_steps_splits_the_mask():
+    model, x = (nn.Dense(2)(X, mask=MASK) >> nn.Split((4, 6), axis=1))[1] >> MEAN, normal(1, 10, 3)
+    weights = random_weights(model, x)
+    got = model.build()[1](weights, {"x": padded(x, STEPS[:1]), "mask": STEPS[:1]})
+    assert_close(got, (X >> nn.Dense(2) >> MEAN).build()[1](weights, x[:, 4:7]))
+
+
+def test_an_empty_batch_passes_through():
+    model, x = (nn.Reshape((-1, 2)) >> nn.MaxPool(2) >> nn.GRU(3))(X, mask=MASK), normal(0, 10, 4)
+    assert model.predict(model.init(x), {"x": x, "mask": STEPS[:0]}).shape == (0, 3)
 
 
 def test_pictures_of_several_sizes():

@@ -11,8 +11,9 @@ import numpy as np
 
 from ranvier import ops, transforms
 from ranvier.core import tree
-from ranvier.core.dtypes import DType
+from ranvier.core.dtypes import DType, is_half
 from ranvier.core.errors import ArgumentError, DTypeError, Error, ShapeError
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import named_scope
@@ -22,7 +23,7 @@ from ranvier.nn.graph import Node
 from ranvier.nn.hooks import watch
 from ranvier.nn.layer import Composite, Layer, not_a_layer
 from ranvier.nn.plan import Plan, ancestors, make_plan
-from ranvier.nn.scope import Logits, Scope, cast_floats, wide
+from ranvier.nn.scope import Logits, Scope, cast_floats
 from ranvier.nn.structure import InputLayer
 from ranvier.nn.weights import Faults, Weights, by_path, nest
 from ranvier.ops.random.keys import KEY
@@ -121,12 +122,16 @@ class Run:
     def steps(self, plan: Plan, inputs: Mapping[str, Any], prefix: str = "") -> list[Any]:
         """The result of every step."""
         values: list[Any] = []
+        is_masked = any(name == "mask" for step in plan.steps for name, _ in step.keywords)
+        early = self.start_masks().early(plan) if is_masked else {}
         for layer, path, positions, keywords in plan.steps:
             if isinstance(layer, InputLayer):
                 values.append(inputs.get(path))
             else:
                 arguments = tuple(values[position] for position in positions)
                 named = {name: values[position] for name, position in keywords}
+                if len(values) in early:
+                    named["mask"] = inputs.get(early[len(values)])
                 values.append(self._apply(prefix + path, layer, arguments, named))
             for hook in plan.hooks:
                 if hook.layer is layer and values[-1] is not None:
@@ -175,7 +180,9 @@ class Run:
             else:
                 why = f" for {_describe_inputs(x)}"
                 self.faults.misshapen[f"{group}/{path}"] = (value.shape, shape, why)
-            value = ops.zeros(shape, dtype=wide(self.dtype) if group == "buffers" else self.dtype)
+            value = ops.zeros(shape, dtype=self.dtype)
+        if group == "buffers" and is_half(value.dtype):
+            value = to_full_precision(value)
         self.tensors[group][path] = value
         return value
 

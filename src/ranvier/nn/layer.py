@@ -129,6 +129,8 @@ class Layer(metaclass=_LayerType):
     takes_absent: ClassVar[bool] = False
     #: Only moves elements about, so that logits can follow their probabilities through it.
     rearranges: ClassVar[bool] = False
+    #: An output as long as the input has its positions, so a later layer's mask holds here too.
+    keeps_positions: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

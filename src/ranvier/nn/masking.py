@@ -6,26 +6,22 @@ for the rest itself. Any other is traced first, to prove that it keeps positions
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ranvier import ops
 from ranvier.core import dtypes, tracing, tree
-from ranvier.core.errors import ShapeError, UnsupportedError
+from ranvier.core.errors import ShapeError
 from ranvier.core.graph import Graph
 from ranvier.core.tensor import Tensor
-from ranvier.nn import mixing
+from ranvier.nn import positionwise
 from ranvier.nn.description import describe, is_built_in
-from ranvier.nn.functional.masks import as_mask, cleared, extent, with_rank
+from ranvier.nn.functional.masks import as_mask, both, cleared, with_rank
 from ranvier.nn.layer import Layer
+from ranvier.nn.plan import Plan
 from ranvier.nn.scope import Scope
-from ranvier.nn.structure import Pack, Select
-
-_REMEDY = (
-    "Put nn.Unmask() before it to treat masked positions as zeros. A layer or function of your "
-    "own can take a `mask` argument, and leave them out itself."
-)
+from ranvier.nn.structure import InputLayer, Pack, Select
 
 
 class _Mark(NamedTuple):
@@ -74,6 +70,31 @@ class Masks:
             if id(before) in self._marks:
                 self._marks[id(after)] = after, self._mark_of(before)
         return new
+
+    @staticmethod
+    def early(plan: Plan) -> dict[int, str]:
+        """By step, the input that is its mask because all that read the step are given that mask.
+
+        In `GRU(4)(x >> Conv(8, 3, padding="same"), mask=mask)`, the padding is that of `x` too.
+        """
+        early: dict[int, str] = {}
+        wanted: dict[int, set[str | None]] = {}
+        for index, (layer, _, inputs, keywords) in reversed(list(enumerate(plan.steps))):
+            name = None
+            if (position := dict(keywords).get("mask")) is not None:
+                source = plan.steps[position]
+                is_plain = not layer._takes("mask") or (
+                    len(inputs) == 1 and is_built_in(type(layer))
+                )
+                name = source.path if is_plain and isinstance(source.layer, InputLayer) else None
+            elif layer.keeps_positions and len(wanted.get(index, ())) == 1:
+                (name,) = wanted[index]
+                early |= {} if name is None else {index: name}
+            for position in inputs:
+                wanted.setdefault(position, set()).add(name)
+            for _, position in keywords:
+                wanted.setdefault(position, set()).add(None)
+        return early
 
     def check_used(self) -> None:
         """Raise if a mask fitted none of the layers that it was given to."""
@@ -154,7 +175,7 @@ class Masks:
             )
             return mark
         self._used.add(name)
-        return _Mark(_both(mark.mask, mask), mark.origins | {name}, mark.spent - {name})
+        return _Mark(both(mark.mask, mask), mark.origins | {name}, mark.spent - {name})
 
     def _unless_asked(self, call: Any, scope: Scope, leaves: Sequence[Any]) -> Graph | None:
         """The graph of a layer, or None if it asks its scope about masks."""
@@ -189,45 +210,17 @@ class Masks:
         is_ours: bool,
     ) -> Any:
         """Apply a layer that knows nothing of masks, if its graph keeps positions apart."""
-        clean = list(leaves)
-        found = []
-        for index, mask in enumerate(masks):
-            if mask is None:
-                continue
-            try:
-                axes = _followed(graph, index - len(leaves), mask)
-            except mixing.MixingError as error:
-                raise UnsupportedError(
-                    f"Its input has a mask, but it mixes masked positions with others, in {error}. "
-                    + _REMEDY
-                ) from None
-            found.append((mask, axes))
-            picks = any(
-                axis is None and size > 1
-                for where in axes
-                for axis, size in zip(where or (), mask.shape, strict=False)
-            )
-            fill = cleared if is_ours and not picks else _with_ends
-            clean[index] = fill(leaves[index], mask)
-            # The other side of a residual sum has no mask of its own, and may hold anything.
-            for other, x in enumerate(leaves):
-                if masks[other] is None and _is_beside(graph, other - len(leaves), mask, axes):
-                    clean[other] = fill(x, mask)
+        clean, routes = positionwise.prepared(graph, leaves, masks, is_ours)
         output = call(scope, clean)
         if output is clean[0] and self.of(leaves[0]) is masks[0]:
             return leaves[0]  # As dropout gives in inference. Logits are known by the tensor.
-        places = iter(range(len(graph.outputs)))
+        places = itertools.count()
 
         def marked(y: Any) -> Any:
-            if not isinstance(y, Tensor):
-                return y
-            place, joint = next(places), None
-            for mask, axes in found:
-                if (where := axes[place]) is not None:
-                    y, moved = _carried(y, mask, where)
-                    joint = _both(joint, moved)
-            if joint is not None:
-                self._set(y, joint)
+            if isinstance(y, Tensor):
+                y, mask = positionwise.masked(y, next(places), routes)
+                if mask is not None:
+                    self._set(y, mask)
             return y
 
         return tree.map(marked, output)
@@ -255,7 +248,9 @@ def _tensors(values: Any) -> list[Tensor]:
 
 def _in_the_form_of(given: Tensor, mask: Tensor) -> Tensor:
     """`mask` with the dtype and the rank that the user's code expects."""
-    return ops.astype(with_rank(mask, given.ndim), given.dtype)
+    if mask.ndim < given.ndim:
+        mask = with_rank(mask, given.ndim)
+    return mask if mask.dtype == given.dtype else ops.astype(mask, given.dtype)
 
 
 def _fitted(mask: Tensor, x: Tensor) -> Tensor | None:
@@ -269,73 +264,3 @@ def _fitted(mask: Tensor, x: Tensor) -> Tensor | None:
         if 0 < len(shape) <= x.ndim and shape in (leading, (1, *leading[1:])):
             return ops.broadcast_to(ops.reshape(mask, shape), leading)
     return None
-
-
-def _both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    if a is None or b is None or a is b:
-        return b if a is None else a
-    rank = max(a.ndim, b.ndim)
-    return with_rank(a, rank) & with_rank(b, rank)
-
-
-def _with_ends(x: Tensor, mask: Tensor) -> Tensor:
-    """`x` with its first kept position repeated before it, and its last in other masked places.
-
-    A user's code may divide by zeros. And `x[:, -1]` is then the last step that is there.
-    """
-    x = cleared(x, mask)
-    if not mask.size:
-        return x
-    kept = ops.reshape(mask, (mask.shape[0] if mask.ndim > 1 else 1, -1))
-    flat = ops.reshape(x, (*kept.shape, *x.shape[mask.ndim :]))
-    first, length = extent(kept, 1)
-    rows = ops.arange(kept.shape[0])
-    ends = (flat[rows, at][:, None] for at in (first, ops.maximum(first + length - 1, 0)))
-    is_before = ops.arange(kept.shape[1]) < first[:, None]
-    stand_ins = ops.where(with_rank(is_before, flat.ndim), *ends)
-    return ops.reshape(ops.where(with_rank(kept, flat.ndim), flat, stand_ins), x.shape)
-
-
-def _followed(graph: Graph, index: int, mask: Tensor) -> list[mixing.Axes | None]:
-    var = graph.inputs[index]
-    return mixing.follow(graph, {var: mixing.leading_axes(var.spec.shape, mask.ndim)})
-
-
-def _is_beside(graph: Graph, index: int, mask: Tensor, axes: list[mixing.Axes | None]) -> bool:
-    """Whether an input goes, position by position, just where one with this mask goes."""
-    if graph.inputs[index].spec.shape[: mask.ndim] != mask.shape:
-        return False
-    try:
-        return _followed(graph, index, mask) == axes
-    except mixing.MixingError:
-        return False
-
-
-def _carried(y: Tensor, mask: Tensor, axes: mixing.Axes) -> tuple[Tensor, Tensor | None]:
-    """An output, and its mask, given where the axes of an input's `mask` lie in it."""
-    for index, axis in enumerate(axes):
-        if axis is None and mask.shape[index] > 1:
-            mask = ops.any(mask, axis=index, keepdims=True)
-        elif axis is not None and axis.positions != range(mask.shape[index]):
-            mask = ops.take(mask, ops.asarray(list(axis.positions)), axis=index)
-    if not y.size:  # An empty tensor has no strides to go by, and nothing to hide.
-        has_axes = y.ndim > mask.ndim
-        return y, ops.ones(y.shape[: mask.ndim], dtype=dtypes.bool_) if has_axes else None
-    if mask.ndim > 1 and y.ndim <= mask.ndim and mask.size <= mask.shape[0]:
-        return y, None  # One position was taken from each example.
-    each = y.size // mask.size
-    wanted = mixing.leading_axes((*mask.shape, each), mask.ndim)
-    if all(a is None or a.stride == b.stride for a, b in zip(axes, wanted, strict=True) if b):
-        if y.shape[: mask.ndim] == mask.shape:
-            return y, mask
-        rank = next(r for r in range(1, y.ndim + 1) if math.prod(y.shape[:r]) % mask.size == 0)
-        repeats = (*mask.shape, math.prod(y.shape[:rank]) // mask.size)
-        spread = ops.reshape(ops.broadcast_to(mask[..., None], repeats), y.shape[:rank])
-        if rank < y.ndim or each == 1:
-            return y, spread
-        if rank == 2:  # Positions have become features.
-            return cleared(y, spread), None
-    raise UnsupportedError(
-        f"Its input has a mask, whose axes no longer lead in its output of shape {y.shape}. "
-        + _REMEDY
-    )

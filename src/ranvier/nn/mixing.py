@@ -42,28 +42,45 @@ def leading_axes(shape: Shape, count: int) -> Axes:
 def follow(graph: Graph, inputs: Mapping[Var, Axes]) -> list[Axes | None]:
     """Where the masked axes of `inputs` lie in each output; None if it does not depend on them."""
     found = dict(inputs)
+    counting: dict[Var, int] = {}
     for equation in graph.equations:
+        if equation.primitive is p.iota:
+            counting[equation.outputs[0]] = equation.params["axis"]
+        elif equation.primitive is p.broadcast and equation.inputs[0] in counting:
+            (old,), (new,) = equation.inputs, equation.outputs
+            axis = counting[old] + new.spec.ndim - old.spec.ndim
+            if old.spec.shape[counting[old]] == new.spec.shape[axis]:
+                counting[new] = axis
         operands = {i: found[var] for i, var in enumerate(equation.inputs) if var in found}
         if operands:
-            results = zip(equation.outputs, _results(equation, operands), strict=True)
+            results = zip(equation.outputs, _results(equation, operands, counting), strict=True)
             found.update({var: axes for var, axes in results if axes is not None})
     return [found.get(var) for var in graph.outputs]
 
 
-def _results(equation: Equation, operands: Mapping[int, Axes]) -> Sequence[Axes | None]:
+def _results(
+    equation: Equation, operands: Mapping[int, Axes], counting: Mapping[Var, int]
+) -> Sequence[Axes | None]:
+    """The masked axes of each result. `counting` has the axis along which each iota counts."""
     primitive, params = equation.primitive, equation.params
+
+    def through(body: Graph, skipped: int = 0) -> list[Axes | None]:
+        return follow(body, {body.inputs[i - skipped]: axes for i, axes in operands.items()})
+
     if primitive is p.reshape:
         return [operands[0]]
     if primitive is control.barrier:
         return [operands.get(index) for index in range(len(equation.outputs))]
     if isinstance(primitive, control.Call):
-        body = params["body"]
-        return follow(body, {body.inputs[index]: axes for index, axes in operands.items()})
+        return through(params["body"])
+    if primitive is control.cond and 0 not in operands:
+        pairs = zip(through(params["if_true"], 1), through(params["if_false"], 1), strict=True)
+        return [_joined(equation, [a, b]) if a and b else a or b for a, b in pairs]
     return [
         _joined(
-            equation, [_moved(equation, i, axes, out.spec.shape) for i, axes in operands.items()]
+            equation, [_moved(equation, i, axes, out, counting) for i, axes in operands.items()]
         )
-        for out in equation.outputs
+        for out in range(len(equation.outputs))
     ]
 
 
@@ -75,9 +92,12 @@ def _joined(equation: Equation, operands: Sequence[Axes]) -> Axes:
     return tuple(each.pop() if each else None for each in choices)
 
 
-def _moved(equation: Equation, operand: int, axes: Axes, result: Shape) -> Axes:
-    """The masked axes of one operand, as they lie in a result."""
-    shape = equation.inputs[operand].spec.shape
+def _moved(
+    equation: Equation, operand: int, axes: Axes, output: int, counting: Mapping[Var, int]
+) -> Axes:
+    """The masked axes of one operand, as they lie in one result."""
+    primitive, params = equation.primitive, equation.params
+    shape, result = equation.inputs[operand].spec.shape, equation.outputs[output].spec.shape
 
     def move(masked: Axis) -> Axis | None:
         # After a reshape, it may be only a part of one of the operand's axes.
@@ -85,14 +105,20 @@ def _moved(equation: Equation, operand: int, axes: Axes, result: Shape) -> Axes:
         inner, rest = divmod(masked.stride, math.prod(shape[axis + 1 :]))
         positions = masked.positions
         if rest or shape[axis] % (inner * len(positions)):
-            raise MixingError(equation.primitive.name)
-        if equation.primitive is p.slice_ and shape[axis] == len(positions):
-            start, step = (equation.params[name][axis] for name in ("start", "step"))
-            positions, target = positions[start::step][: result[axis]], axis
-        elif (found := _target(equation, operand, axis, result)) is not None:
-            target = found
+            raise MixingError(primitive.name)
+        is_whole = shape[axis] == len(positions)
+        target: int | None = axis
+        if primitive is p.slice_ and is_whole:
+            positions = positions[params["start"][axis] :: params["step"][axis]][: result[axis]]
+        elif primitive is p.split and is_whole and axis == params["axis"]:
+            positions = positions[sum(params["sizes"][:output]) :][: result[axis]]
+        elif primitive is p.gather and operand == 0 and axis < len(equation.inputs) - 1:
+            target = counting.get(equation.inputs[1 + axis])  # As in `take_along_axis`.
+            target = target if target is not None and result[target] == shape[axis] else None
         else:
-            raise MixingError(equation.primitive.name)
+            target = _target(equation, operand, axis, result)
+        if target is None:
+            raise MixingError(primitive.name)
         stride = inner * math.prod(result[target + 1 :])
         return Axis(stride, positions) if len(positions) > 1 and all(result) else None
 
@@ -111,9 +137,7 @@ def _target(equation: Equation, operand: int, axis: int, result: Shape) -> int |
     if primitive is p.reduce:
         return None if axis in params["axes"] else axis - sum(a < axis for a in params["axes"])
     if primitive is p.gather:
-        if operand:
-            return axis
-        return from_the_end if axis >= len(equation.inputs) - 1 else None
+        return axis if operand else from_the_end
     if primitive is p.dot:
         is_apart = axis != len(shape) - 1 - operand
     elif primitive in (p.concatenate, p.split, p.cumulative, p.argsort):

@@ -1,5 +1,6 @@
 """The carry of a loop: taking it apart, finding its weights, and checking that it fits."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -7,7 +8,9 @@ from ranvier import optim
 from ranvier.core import tree
 from ranvier.core.backend import Tensors
 from ranvier.core.conversion import scalar_type, to_tensor
+from ranvier.core.dtypes import is_half
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.spec import Spec
 from ranvier.core.structure import Structure, path_text
 from ranvier.core.tensor import Tensor
@@ -75,6 +78,20 @@ def with_weights(carry: Tree, weights: Any) -> Tree:
             "the key 'weights'. Use state.replace(carry=...)."
         )
     return weights if isinstance(carry, Weights) else {**carry, "weights": weights}
+
+
+def with_wide_buffers(carry: Tree) -> Tree:
+    """`carry` with its weights' half-precision buffers in float32, as a step gives them."""
+
+    def widen(x: Any) -> Any:
+        return to_full_precision(x) if isinstance(x, Tensor) and is_half(x.dtype) else x
+
+    def visit(node: Any) -> Any:
+        if not isinstance(node, Weights):
+            return node
+        return dataclasses.replace(node, buffers=tree.map(widen, node.buffers))
+
+    return tree.map(visit, carry, is_leaf=lambda node: isinstance(node, Weights))
 
 
 def learning_rate(carry: Tree) -> float | None:

@@ -135,7 +135,7 @@ def _with_saved_buffers(types: dict[str, str], saved: dict[str, str]) -> dict[st
     return types | {
         path: old
         for path, old in saved.items()
-        if ".buffers" in path and re.sub(r"^b?float16", "float32", old) == types.get(path)
+        if "buffers/" in path and re.sub(r"^b?float16", "float32", old) == types.get(path)
     }
 
 

@@ -178,6 +178,7 @@ def _trained(state: State) -> Tree:
 
 
 def _with_trained(state: State, trained: Tree) -> State:
+    trained = carries.with_wide_buffers(trained)  # It may have come from a checkpoint.
     return state.replace(carry=trained) if state.weights is None else state.replace(weights=trained)
 
 

@@ -9,6 +9,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.data.matching import Matcher
 from ranvier.train import naming
+from ranvier.train.carry import with_wide_buffers
 from ranvier.train.feeds import Feed
 from ranvier.train.placement import Placement
 from ranvier.train.recipe import Options, Recipe
@@ -37,6 +38,9 @@ def find_origin(recipe: Recipe, options: Options, folder: Folder | None) -> Orig
     elif folder is not None and not options.overwrite:
         folder.require_unused(recipe.origin)
     state = recipe.origin if saved is None else saved.state
+    if state is not None:
+        state = state.replace(carry=with_wide_buffers(state.carry))
+        saved = None if saved is None else saved._replace(state=state)
     weights = options.weights if state is None else state.weights
     matcher = naming.matcher_for(recipe.program.task, weights, saved.state if saved else None)
     return Origin(saved, state, matcher)
@@ -60,7 +64,7 @@ def find_start(
 
     if state is None:
         batch = next_batch(0, 0, 0)
-        state = State(task.start(batch, options.weights))
+        state = State(with_wide_buffers(task.start(batch, options.weights)))
         state = naming.named(state, task, batch, matcher, options.batches)
     elif saved is None:
         is_over = options.epochs is not None and state.epoch >= options.epochs

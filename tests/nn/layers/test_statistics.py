@@ -31,6 +31,20 @@ def test_buffers_follow_small_steps(dtype, computed):
     assert weights.buffers["counter_0"]["steps"].item() == 1000
 
 
+def test_buffers_that_a_file_holds_in_a_half_type_are_widened():
+    model, x = X >> nn.BatchNorm(), normal(4, 2)
+    narrow = rv.tree.map(lambda each: each.astype(rv.bfloat16), model.init(x, dtype=rv.bfloat16))
+    trainer = train.trainer(model, "mean_squared_error", optim.sgd(0.0))
+    with rv.use_backend("numpy"):
+        state = trainer.run([(x, x)], narrow, progress=False)
+        again = trainer.from_state(state.replace(weights=narrow)).run(
+            [(x, x)], epochs=2, progress=False
+        )
+        stepped = model.build("train")[1](narrow, x, KEY)[1]
+    for weights in (state.weights, again.weights, stepped):
+        assert {each.dtype for each in rv.tree.leaves(weights.buffers)} == {rv.float32}
+
+
 def test_an_lstms_cell_follows_small_steps():
     # The gates are open, and each step adds tanh(1 / 64) to the cell.
     x, bias = (

@@ -53,6 +53,14 @@ def with_rank(mask: Tensor, rank: int) -> Tensor:
     return ops.reshape(mask, mask.shape + (1,) * (rank - mask.ndim))
 
 
+def both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    """The mask that keeps what two masks keep. None keeps everything."""
+    if a is None or b is None or a is b:
+        return b if a is None else a
+    rank = max(a.ndim, b.ndim)
+    return with_rank(a, rank) & with_rank(b, rank)
+
+
 def cleared(x: Tensor, mask: Tensor) -> Tensor:
     """`x` with zeros under the mask. A product with the mask would let NaN through."""
     return ops.where(with_rank(mask, x.ndim), x, ops.zeros((), dtype=x.dtype))

@@ -22,6 +22,8 @@ class _Sliding(Affine):
     dilation: Sizes = 1
     activation: Activation = None
 
+    keeps_positions = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.sizes(self, "kernel_size", "strides", "dilation")

@@ -9,6 +9,8 @@ from ranvier.nn.scope import Scope
 class _Dropout(Layer):
     rate: float
 
+    keeps_positions = True
+
     def __post_init__(self) -> None:
         checks.number(self, "rate", 0, 1)
 

@@ -30,6 +30,7 @@ class Embedding(Layer):
 
     # Only the rows that are used get cast, and their gradients add up in full precision.
     full_precision = True
+    keeps_positions = True
 
     def __post_init__(self) -> None:
         checks.counts(self, "count", "width")
@@ -46,6 +47,8 @@ class PositionEmbedding(Layer):
     length: int
     _: KW_ONLY
     kernel_initializer: Initializer = _SMALL
+
+    keeps_positions = True
 
     def __post_init__(self) -> None:
         checks.counts(self, "length")

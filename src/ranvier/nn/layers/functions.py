@@ -19,6 +19,8 @@ class Activation(Layer):
 
     activation: scopes.Activation
 
+    keeps_positions = True
+
     def __post_init__(self) -> None:
         checks.activation(self)
 

@@ -41,6 +41,8 @@ class Dense(Affine):
     units: int
     activation: Activation = None
 
+    keeps_positions = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.counts(self, "units")
@@ -82,6 +84,8 @@ class Bias(Layer):
 
     _: KW_ONLY
     bias_initializer: Initializer = "zeros"
+
+    keeps_positions = True
 
     def __post_init__(self) -> None:
         checks.initializer(self, "bias_initializer")

@@ -115,13 +115,14 @@ class Residual(Composite):
         self._check_keywords(keywords)
         within = self._inside(within)
         branch, skip = attach_member(self.block, inputs, keywords, within), inputs[0]
+        # With a context among the inputs, the mask is for that, and not for what is added.
+        own = {name: node for name, node in keywords.items() if name != "mask" or len(inputs) == 1}
         if self.shortcut is not None:
-            if len(inputs) > 1 and not self.shortcut._takes("mask"):  # It is for the keys.
-                keywords = {name: node for name, node in keywords.items() if name != "mask"}
-            skip = attach_member(self.shortcut, inputs[:1], keywords, within)
+            given = keywords if self.shortcut._takes("mask") else own
+            skip = attach_member(self.shortcut, inputs[:1], given, within)
         add = Add()
         vars(add)["_origin"] = vars(self)["_origin"]
-        return add._attach((branch, skip), {}, within)
+        return attach_member(add, (branch, skip), own, within)
 
 
 def _combine(join: Callable[[Tensor, Tensor], Tensor], scope: Scope, inputs: Any) -> Tensor | None:

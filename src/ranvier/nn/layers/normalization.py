@@ -26,6 +26,7 @@ class _Scaled(Layer):
     scale_initializer: Initializer = "ones"
 
     full_precision = True
+    keeps_positions = True
 
     def __post_init__(self) -> None:
         _refuse_width(self, "epsilon")
@@ -90,21 +91,20 @@ class BatchNorm(_Shifted):
     ) -> tuple[Tensor, Tensor]:
         """Update the buffers, and give the statistics that this batch is standardized by."""
         mean, variance = functional.batch_statistics(x, mask=kept)
-        new_mean = self.momentum * old_mean + (1 - self.momentum) * mean
-        new_variance = self.momentum * old_variance + (1 - self.momentum) * variance
+        count = None  # Where it is known to be enough.
         if kept is not None or math.prod(x.shape[:-1]) == 1:
             count = ops.count_nonzero(1 if kept is None else step_mask(kept, x, x.ndim - 1))
-            if self.momentum < 1:
-                has_learnt = ops.any((old_mean != 0) | (old_variance != 1))
-                complaint = _ONE_VALUE.format(scope.path).replace("{", "{{").replace("}", "}}")
-                count = provided(has_learnt | (count != 1), count, complaint)
-            mean, new_mean = (ops.where(count > 1, each, old_mean) for each in (mean, new_mean))
-            variance, new_variance = (
-                ops.where(count > 1, each, old_variance) for each in (variance, new_variance)
-            )
-        scope.update("mean", new_mean)
-        scope.update("variance", new_variance)
-        return mean, variance
+        if count is not None and self.momentum < 1:
+            has_learnt = ops.any((old_mean != 0) | (old_variance != 1))
+            complaint = _ONE_VALUE.format(scope.path).replace("{", "{{").replace("}", "}}")
+            count = provided(has_learnt | (count != 1), count, complaint)
+
+        def learn(name: str, old: Tensor, found: Tensor) -> Tensor:
+            new = self.momentum * old + (1 - self.momentum) * found
+            scope.update(name, new if count is None else ops.where(count > 1, new, old))
+            return found if count is None else ops.where(count > 1, found, old)
+
+        return learn("mean", old_mean, mean), learn("variance", old_variance, variance)
 
 
 class LayerNorm(_Shifted):

@@ -20,6 +20,8 @@ class _Pool(Layer):
     strides: Sizes | None = None
     padding: Padding = "valid"
 
+    keeps_positions = True
+
     def __post_init__(self) -> None:
         checks.sizes(self, "size", *([] if self.strides is None else ["strides"]))
         checks.padding(self)

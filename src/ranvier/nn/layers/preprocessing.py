@@ -34,6 +34,7 @@ class Normalize(Layer):
     columns: tuple[str, ...] | None = field(default=None, compare=False)
 
     full_precision = True
+    keeps_positions = True
 
     def __post_init__(self) -> None:
         for option in ("mean", "std"):
