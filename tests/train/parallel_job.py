@@ -92,6 +92,16 @@ def main(port, process, folder, victim):
             except rv.Error as error:
                 report[name] = str(error)
 
+        def preempt(state):
+            if process == 1:
+                signal.raise_signal(signal.SIGTERM)
+
+        preempted = loop.on("iteration_completed", preempt, once=2).checkpoint(f"{folder}/preempted")
+        try:
+            preempted.run(make_batches(), epochs=None, progress=False)
+        except SystemExit as stop:
+            report["preempted"] = stop.code, stop.state.step
+
     def die(state):
         if victim == str(process):
             os.kill(os.getpid(), signal.SIGKILL)

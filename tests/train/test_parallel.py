@@ -145,6 +145,7 @@ def test_two_processes_agree_with_one_and_resume_after_a_kill(reference, tmp_pat
     with rv.use_backend("numpy"):
         one_epoch = job.make_loop().run(job.make_batches(), progress=False)
     for report in reports:
+        assert report["preempted"] == [143, train.load_state(tmp_path / "preempted").step]
         assert report["steps"] == list(range(7, 13))
         assert report["resumed"] == report["unbroken"] == reports[0]["unbroken"]
         assert_close(report["unbroken"], reference)

@@ -70,7 +70,12 @@ class Interrupts:
             signal.raise_signal(number)
         if self.is_held and self.pending is not None:
             return
-        self.defer(KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number))
+        self.defer(interrupt_for(number))
+
+
+def interrupt_for(number: int) -> Interrupt:
+    """The exception with which a signal ends a run."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
 def _restorer(number: int) -> Callable[[], object]:

@@ -6,6 +6,9 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import signal
+import struct
+import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -22,11 +25,16 @@ from ranvier.core.tree import Tree
 from ranvier.data.batching import share_positions
 from ranvier.nn.description import describe
 from ranvier.train.feeds import Feed, IterableFeed, Layout, Source
+from ranvier.train.interrupts import Interrupts, interrupt_for
 from ranvier.train.placement import Placement
 from ranvier.train.strategy import Strategy
 
 if TYPE_CHECKING:
     from ranvier.backends.xla.mesh import Mesh
+
+_SECONDS_BETWEEN_POLLS = 0.5
+#: What a process says in a poll: the signal that it has had or 0, and when it would poll next.
+_ANSWER = struct.Struct("<2q")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +55,48 @@ class DataParallel(Strategy):
     def placement(self, tensors: Iterable[Tensor]) -> Placement:
         return _MeshPlacement(_mesh(self.devices))
 
+    def interrupts(self) -> Interrupts:
+        mesh = _mesh(self.devices)
+        return _SharedInterrupts(mesh) if mesh.processes > 1 else Interrupts()
+
     def meet(self, facts: Callable[[], Mapping[str, object]] = dict) -> None:
         mesh = _mesh(self.devices)
         if mesh.processes > 1:
             for name, fact in (facts() or {"place in the program": None}).items():
                 _require_same(mesh, name, fact)
+
+
+class _SharedInterrupts(Interrupts):
+    """A signal to any process stops all of them after the same step, so that it can be saved.
+
+    All reach the same checks in the same order. They agree on how many to let pass between polls.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__()
+        self._mesh = mesh
+        self._interval = self._left = 1
+        self._polled = time.perf_counter()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._left = 1 if error is None else 0  # After an error, the others may never answer.
+        super().__exit__(kind, error, traceback)
+
+    def check(self) -> None:
+        self._left -= 1
+        if self._left < 0:
+            super().check()
+        elif not self._left and (number := self._poll()):
+            raise self.pending or interrupt_for(number)
+
+    def _poll(self) -> int:
+        number = signal.SIGINT if isinstance(self.pending, KeyboardInterrupt) else signal.SIGTERM
+        pace = _SECONDS_BETWEEN_POLLS / max(time.perf_counter() - self._polled, 1e-6)
+        answer = _ANSWER.pack(number if self.pending else 0, int(self._interval * min(pace, 2)))
+        numbers, intervals = zip(*map(_ANSWER.unpack, self._mesh.exchange(answer)), strict=True)
+        self._interval = self._left = max(min(intervals), 1)
+        self._polled = time.perf_counter()
+        return int(max(numbers))
 
 
 def _require_same(mesh: Mesh, name: str, fact: object) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ranvier.core.tensor import Tensor
 from ranvier.train.feeds import Feed, Source, feed_for
+from ranvier.train.interrupts import Interrupts
 from ranvier.train.placement import Placement
 
 
@@ -22,6 +23,10 @@ class Strategy:
     def placement(self, tensors: Iterable[Tensor]) -> Placement:
         """Where a run happens that starts with `tensors`."""
         return Placement(tensors)
+
+    def interrupts(self) -> Interrupts:
+        """What holds back signals until the run can stop."""
+        return Interrupts()
 
     def meet(self, facts: Callable[[], Mapping[str, object]] = dict) -> None:
         """Wait for the run's other processes, and raise unless they all have the same `facts`."""
