@@ -96,7 +96,9 @@ def main(port, process, folder, victim):
             if process == 1:
                 signal.raise_signal(signal.SIGTERM)
 
-        preempted = loop.on("iteration_completed", preempt, once=2).checkpoint(f"{folder}/preempted")
+        preempted = loop.on("iteration_completed", preempt, once=2).checkpoint(
+            f"{folder}/preempted"
+        )
         try:
             preempted.run(make_batches(), epochs=None, progress=False)
         except SystemExit as stop:

@@ -14,6 +14,7 @@ from ranvier.core.tree import Tree
 from ranvier.nn import Model, Weights
 from ranvier.nn.description import describe
 from ranvier.nn.execution import forward
+from ranvier.optim.coverage import require_all_stepped
 from ranvier.train import carry as carries
 from ranvier.train import loss_scaling, remainders
 from ranvier.train.errors import NonFiniteError
@@ -144,6 +145,7 @@ class Training(Evaluation):
             )
         leaves, structure = carries.flatten(weights, "The weights")
         weights = structure.unflatten(leaves)
+        require_all_stepped(self._optimizer, weights.trainable)
         optimizer = self._for_terms(self._optimizer.init(weights.trainable))
         carry = {"weights": weights, "optimizer": optimizer}
         if dtypes.is_half(weights.dtype):
