@@ -24,7 +24,6 @@ from ranvier.train.events import (
 )
 from ranvier.train.feeds import Feed, Source
 from ranvier.train.guard import Guard
-from ranvier.train.interrupts import Interrupts
 from ranvier.train.placement import Placement
 from ranvier.train.program import Program
 from ranvier.train.progress import Progress
@@ -52,7 +51,7 @@ class Run:
         self.program = recipe.program
         self.resources = resources
         self.strategy = recipe.strategy
-        self.interrupts = Interrupts()
+        self.interrupts = self.strategy.interrupts()
         self._has_monitors = bool(recipe.monitors)
         self._epochs = NEVER if options.epochs is None else options.epochs
         self._iterations = NEVER if options.iterations is None else options.iterations
