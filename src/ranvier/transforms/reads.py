@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ranvier.core.backend import Backend, Bound, Executable
 from ranvier.core.cache import BoundedCache
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
@@ -296,7 +297,18 @@ class _Search:
         return package in self._packages or not ("site-packages" in path or "dist-packages" in path)
 
 
-_OPAQUE = (*_SCALARS, np.dtype, Tensor, Spec, Graph, BoundedCache, Reads)
+_OPAQUE = (
+    *_SCALARS,
+    np.dtype,
+    Tensor,
+    Spec,
+    Graph,
+    BoundedCache,
+    Reads,
+    Backend,
+    Executable,
+    Bound,
+)
 
 
 def _module_of(value: Any) -> str:
