@@ -2,6 +2,7 @@
 
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 
 import ranvier as rv
@@ -57,6 +58,15 @@ def test_a_nan_feature_stops_the_run_and_displaces_no_checkpoint(tmp_path):
     clean = with_nan_in_epoch_6(0)
     mended = quietly(small_trainer().from_state(state), clean, epochs=7)
     assert digest(mended) == digest(quietly(small_trainer(), clean, epochs=7))
+
+
+def test_steps_that_are_taken_again_match_columns_by_name_too():
+    frame = pd.DataFrame({"a": [1.0], "b": [100.0]})
+    batches = [(frame, X[:1]), (frame[["b", "a"]], X[:1]), (1e25 * frame, X[:1]), (frame, X[:1])]
+    loop = train.trainer(LINE, "mean_absolute_error", optim.adam(0.1))
+    with pytest.raises(train.NonFiniteError, match="at step 3,") as caught:
+        quietly(loop, batches)
+    assert bits(caught.value.state.carry) == bits(quietly(loop, batches[:2]).carry)
 
 
 def test_a_diverging_rate_stops_the_run(tmp_path):
@@ -219,14 +229,14 @@ def test_a_run_that_learns_from_some_of_its_batches_goes_on():
 
 
 def test_keeping_going_drops_no_finite_checkpoint_and_has_no_nan_best(tmp_path):
-    def no_error(y, p):
-        return rv.mean(rv.astype(~(p[:, 0] < 2), rv.float32))
+    def score(state):
+        return state.replace(metrics={"score": not is_finite(state)})
 
-    loop = small_trainer().metric(no_error).validate(with_nan_in_epoch_6(0)).keep_going()
-    loop = loop.early_stop("validation_no_error", 20, restore_best=True, mode="max")
-    loop = loop.checkpoint(tmp_path, keep=2, best="validation_no_error", mode="max")
+    loop = small_trainer().on("epoch_completed", score).keep_going()
+    loop = loop.early_stop("score", 20, restore_best=True, mode="max")
+    loop = loop.checkpoint(tmp_path, keep=2, best="score", mode="max")
     state = quietly(loop, with_nan_in_epoch_6, epochs=10)
-    assert state.history[-1]["validation_no_error"] == 1
+    assert state.history[-1]["score"] == 1
     assert [(s.epoch, is_finite(s)) for s in saved(tmp_path)] == [
         (1, True),
         (4, True),

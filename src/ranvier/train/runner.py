@@ -76,8 +76,10 @@ class Run:
         guarded = self.program.task.learns and not recipe.keeps_going
         self.stepper = Stepper(self.program, self._feed, self.placement, guarded)
         can_replay = isinstance(options.batches, data.Batches | list | tuple)
-        replay = functools.partial(_replay, recipe, options, self.placement) if can_replay else None
-        self.guard = Guard(self.stepper, self.state, recipe.monitors, replay)
+        replay = functools.partial(_replay, recipe, options, origin.matcher, self.placement)
+        self.guard = Guard(
+            self.stepper, self.state, recipe.monitors, replay if can_replay else None
+        )
 
         self._epoch_length = min(self._iterations, _length(options.batches))
         steps = None if self._epoch_length == NEVER else self._epoch_length
@@ -371,10 +373,16 @@ def _length(source: Source) -> int:
 
 
 def _replay(
-    recipe: Recipe, options: Options, placement: Placement, state: State, step: int
+    recipe: Recipe,
+    options: Options,
+    matcher: Matcher,
+    placement: Placement,
+    state: State,
+    step: int,
 ) -> State:
     """The state after `step`, from an earlier one of the same epoch. No handler runs."""
     with contextlib.closing(recipe.strategy.feed(options.batches)) as feed:
+        feed.matcher = matcher
         feed.check_with(recipe.program.task.check)
         feed.go_to(state.epoch, state.iteration, state.step - state._source_start, placement)
         stepper = Stepper(recipe.program, feed, placement, guarded=False)
