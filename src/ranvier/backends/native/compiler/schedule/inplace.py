@@ -1,6 +1,7 @@
 """Removing copies, by letting a value be written over one that is no longer needed."""
 
 import collections
+import functools
 
 from ranvier.backends.native.compiler.schedule.builder import BlockBuilder
 from ranvier.backends.native.compiler.schedule.formula import in_buffer, views_of
@@ -71,23 +72,27 @@ def _skip_copies(block: Block, outer: set[Buffer]) -> None:
             shared = {b for b in touched if b in outer or users.get(b) != [position]}
             for inner in instruction.blocks:
                 _skip_copies(inner, own | shared)
-        for ends in copies_in(instruction):
-            source, target = (buffer.storage for buffer in ends)
+        uses, joined = None, set[Buffer]()
+        for source, target in copies_in(instruction):
             is_local = source.slot is None and not isinstance(source, Row) and source not in outer
             if not (is_local and users[source][-1:] == [position] == users[target][:1]):
                 continue
-            if isinstance(instruction, Kernel) or (
-                users[source][0] < position and _Uses([instruction]).can_overwrite(source, target)
-            ):
-                source.alias = target
-                users[target] = users[source] + users[target]
+            if isinstance(instruction, Nest):
+                uses = uses or _Uses([instruction])  # It stays true of the buffers not `joined`.
+                is_older = users[source][0] < position and joined.isdisjoint((source, target))
+                if not (is_older and uses.can_overwrite(source, target)):
+                    continue
+            source.alias = target
+            users[target] = users[source] + users[target]
+            joined |= {source, target}
 
 
 def _share_rows(loop: Loop) -> None:
     """Make one buffer of the rows that `loop` reads and writes in the same tensor."""
     first = {row.parent.storage: row for row in reversed(loop.rows)}
-    for row in loop.inner_writes.intersection(loop.rows):
-        if first[row.parent.storage] is not row:
+    written = loop.inner_writes
+    for row in loop.rows:
+        if row in written and first[row.parent.storage] is not row:
             row.alias = first[row.parent.storage]
 
 
@@ -99,6 +104,11 @@ class _Uses:
         self._writes: dict[Buffer, list[int]] = {}
         self._last_read: dict[Buffer, int] = {}
         self._last_check = -1
+        # A branch may update a thousand tensors, so what it does is worked out once.
+        self._inside = functools.cache(lambda nest: [_Uses(inner) for inner in nest.blocks])
+        self._copies = functools.cache(
+            lambda each: {(a.whole, b.whole) for a, b in copies_in(each)}
+        )
         for position, instruction in enumerate(block):
             self._last_read.update(dict.fromkeys(instruction.reads, position))
             for buffer in instruction.writes:
@@ -114,10 +124,9 @@ class _Uses:
         """
         current = carry.current.storage
         first = self._writes.get(carry.next, [len(self._block)])[0]
-        if carry.next.is_state and first <= self._last_check:
-            ends = [(a.whole, b.whole) for a, b in copies_in(self._block[first])]
-            if (current.whole, carry.next) not in ends:
-                return False
+        is_early = carry.next.is_state and first <= self._last_check
+        if is_early and (current.whole, carry.next) not in self._copies(self._block[first]):
+            return False
         return self.can_overwrite(current, carry.next)
 
     def can_overwrite(self, old: Buffer, new: Buffer) -> bool:
@@ -133,9 +142,9 @@ class _Uses:
             return False
         if isinstance(both, Branch):
             is_condition = both.condition.buffer.storage is old
-            return not is_condition and all(_Uses(b).can_overwrite(old, new) for b in both.blocks)
+            return not is_condition and all(b.can_overwrite(old, new) for b in self._inside(both))
         if isinstance(both, Loop):
-            return _overwrites_by_rows(both, old, new)
+            return self._inside(both)[1]._can_overwrite_rows(both.rows, old, new)
         if not isinstance(both, Kernel) or both.ordered:
             return False
         touched = {
@@ -146,12 +155,11 @@ class _Uses:
         terms = views_of(both.reduction.steps if both.reduction else ())
         return len(touched) == 1 and not any(v.buffer and v.buffer.storage is old for v in terms)
 
-
-def _overwrites_by_rows(loop: Loop, old: Buffer, new: Buffer) -> bool:
-    """Whether each round only replaces its own row of `old` with that of `new`."""
-    if not {old, new}.isdisjoint(loop.inner_reads | loop.inner_writes):
+    def _can_overwrite_rows(self, rows: list[Row], old: Buffer, new: Buffer) -> bool:
+        """Whether each round of this loop's body only replaces its own row of `old`."""
+        if any(whole in self._last_read or whole in self._writes for whole in (old, new)):
+            return False
+        match [[row for row in rows if row.parent.storage is whole] for whole in (old, new)]:
+            case [[before], [after]] if before.is_dense and before.step == after.step:
+                return self.can_overwrite(before, after)
         return False
-    match [[row for row in loop.rows if row.parent.storage is whole] for whole in (old, new)]:
-        case [[before], [after]] if before.is_dense and before.step == after.step:
-            return _Uses(loop.body).can_overwrite(before, after)
-    return False

@@ -135,7 +135,7 @@ class _Lowering:
 
     def _save_parts(self, equation: Equation, values: dict[Var, Formula]) -> None:
         """Compute now the small values that would read a tensor after `equation` updates it."""
-        operands = [values[var] for var, _ in order.updated(equation)]
+        operands = [values[var] for var in order.updated(equation)]
         sizes = {
             buffer_of(x): x.size for x in operands if x.view and buffer_of(x).size == x.spec.nbytes
         }

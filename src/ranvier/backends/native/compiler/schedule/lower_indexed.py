@@ -66,7 +66,7 @@ class _Selection:
         self._builder = builder
         origin = _origin(like, indices)
         self.shape, (_, start, strides, _) = origin.shape, view_of(origin)
-        counted, others = set(), {}
+        counted, others = set[int](), {}
         for axis, index in enumerate(indices):
             if (count := _counting(index, like.shape[axis])) is None:
                 others[axis] = index

@@ -7,6 +7,7 @@ needs its result.
 
 import collections
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from ranvier.backends.native.compiler.schedule.simplify import runs_on_host
 from ranvier.core.graph import Equation, Graph, Var, has_effects, nested_graphs
@@ -14,37 +15,58 @@ from ranvier.core.graph import Equation, Graph, Var, has_effects, nested_graphs
 _VIEWS = ("reshape", "permute", "slice", "split", "broadcast", "windows")
 
 
-def updated(equation: Equation) -> list[tuple[Var, Var]]:
-    """Each operand whose memory a result of `equation` might take over, with that result."""
+class _Update(NamedTuple):
+    """Any of `results` might take over the memory of any of `operands`."""
+
+    operands: Sequence[Var]
+    results: Sequence[Var]
+
+
+def updated(equation: Equation) -> list[Var]:
+    """The operands whose memory a result of `equation` might take over."""
+    return [var for update in _updates(equation) for var in update.operands]
+
+
+def _updates(equation: Equation) -> list[_Update]:
     primitive, inputs, outputs, params, _ = equation
     if primitive.name == "scatter":
-        return [(inputs[0], outputs[0])]
+        return [_Update(inputs[:1], outputs)]
     if primitive.name == "cond":
-        return [(x, y) for y in outputs if y.spec.size > 1 for x in inputs[1:] if x.spec is y.spec]
+        return _by_type(inputs[1:], [var for var in outputs if var.spec.size > 1])
     if primitive.name in ("scan", "while"):
         first, count = params["consts"], params.get("carries", len(outputs))
-        rows = [
-            (x, y) for y in outputs[count:] for x in inputs[first + count :] if x.spec is y.spec
-        ]
-        return [*zip(inputs[first:], outputs[:count], strict=False), *rows]
+        rows = _by_type(inputs[first + count :], outputs[count:])
+        return _in_turn(inputs[first:], outputs[:count]) + rows
     return []
+
+
+def _in_turn(operands: Sequence[Var], results: Sequence[Var]) -> list[_Update]:
+    return [_Update([x], [y]) for x, y in zip(operands, results, strict=False)]
+
+
+def _by_type(operands: Sequence[Var], results: Sequence[Var]) -> list[_Update]:
+    return [
+        _Update(*[[var for var in side if var.spec is spec] for side in (operands, results)])
+        for spec in dict.fromkeys([var.spec for var in results])
+    ]
 
 
 def versions(graph: Graph, state: Iterable[Var]) -> set[Var]:
     """The outputs `state`, and the earlier values that might lie in the same memory."""
     found = set(state)
-    for equation in reversed(graph.equations) if found else ():
-        is_same = equation.primitive.name in ("reshape", "barrier")
-        pairs = (
-            zip(equation.inputs, equation.outputs, strict=True) if is_same else updated(equation)
-        )
-        found.update([before for before, after in pairs if after in found])
+    for each in reversed(graph.equations) if found else ():
+        is_same = each.primitive.name in ("reshape", "barrier")
+        for operands, results in _in_turn(each.inputs, each.outputs) if is_same else _updates(each):
+            if not found.isdisjoint(results):
+                found.update(operands)
     return found
 
 
 def reorder(graph: Graph, state: Collection[Var]) -> Graph:
     """`graph` in such an order. `state` has every version of each piece of state."""
     equations = graph.equations
+    if not state and not any(map(_updates, equations)):
+        return graph
     fallible = dict.fromkeys(n for n, each in enumerate(equations) if _can_fail(each))
     readers = _readers(equations)
     needs = _needs(equations, fallible)
@@ -57,7 +79,7 @@ def reorder(graph: Graph, state: Collection[Var]) -> Graph:
 
     def first(number: int) -> Iterator[int]:
         yield from needs[number]
-        for before, _ in updated(equations[number]):
+        for before in updated(equations[number]):
             yield from readers[before]
         if any(var in state for var in equations[number].outputs):
             yield from list(fallible)

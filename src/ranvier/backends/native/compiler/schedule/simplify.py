@@ -21,11 +21,12 @@ _COMBINES = frozenset(
     {"reduce", "cumulative", "overlap_add", "argsort"}
     | {"dot", "conv", "conv_image_grad", "conv_kernel_grad", "panel_dot", "panel_conv"}
 )
+_WITH_KERNELS = _MOVES | _COMBINES
 
 
 def has_kernel(primitive: Primitive) -> bool:
     """Whether the compiler generates code for `primitive`, given real operands."""
-    return isinstance(primitive, Elementwise) or primitive.name in _MOVES | _COMBINES
+    return isinstance(primitive, Elementwise) or primitive.name in _WITH_KERNELS
 
 
 def runs_on_host(equation: Equation) -> bool:

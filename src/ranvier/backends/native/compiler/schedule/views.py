@@ -32,7 +32,12 @@ class Buffer:
     @property
     def storage(self) -> Buffer:
         """The buffer that owns this one's memory."""
-        return self if self.alias is None else self.alias.storage
+        buffer = self
+        while (shared := buffer.alias) is not None:
+            # A thousand updates in a row make a chain as long, which each walk halves.
+            buffer.alias = shared.alias or shared
+            buffer = buffer.alias
+        return buffer
 
     @property
     def whole(self) -> Buffer:
