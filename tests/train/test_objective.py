@@ -64,6 +64,15 @@ def test_a_row_of_weight_zero_is_absent_from_a_run(backend):
         assert_same_run(found, quietly(loop, [(X[kept], VALUES[kept])], epochs=2))
 
 
+@pytest.mark.parametrize("junk", [np.nan, 1e6])
+def test_a_row_of_weight_zero_is_absent_from_batch_statistics(junk, on_numpy):
+    kept = np.arange(24) % 3 > 0
+    model = INPUT >> nn.Dense(3) >> nn.BatchNorm() >> nn.Dense(1)
+    loop = train.trainer(model, "huber", optim.sgd(0.1))
+    found = quietly(loop, [(np.where(kept[:, None], X, junk), VALUES, kept)], epochs=2)
+    assert_same_run(found, quietly(loop, [(X[kept], VALUES[kept])], epochs=2))
+
+
 @pytest.mark.parametrize("bad", [-1.0, np.inf])
 def test_weights_that_the_host_does_not_read_are_checked_by_the_step(bad, monkeypatch, on_numpy):
     monkeypatch.setattr("ranvier.train.supervised.check_sample_weights", lambda weights: None)

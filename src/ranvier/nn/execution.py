@@ -61,10 +61,20 @@ class Survey(NamedTuple):
 
 
 def forward(
-    plan: Plan, weights: Weights, x: Any, key: Tensor | None = None, *, debug: bool = False
+    plan: Plan,
+    weights: Weights,
+    x: Any,
+    key: Tensor | None = None,
+    *,
+    debug: bool = False,
+    present: Tensor | None = None,
 ) -> Pass:
-    """Run a model: in training mode if there is a `key`, else in inference mode."""
+    """Run a model: in training mode if there is a `key`, else in inference mode.
+
+    Only the rows where `present` is true count in statistics of the batch.
+    """
     run = Run(plan, check_type(weights), key, debug)
+    run.present = present
     inputs = bind_inputs(plan, x, weights.names)
     try:
         output = run.whole(plan, inputs)[-1]
@@ -110,6 +120,8 @@ class Run:
         self.draws: collections.Counter[str] = collections.Counter()
         self.skipped: set[str] = set()
         self.finished = False
+        #: Whether each row of the batch has any sample weight. None if all have.
+        self.present: Tensor | None = None
         #: None until there is a mask.
         self.masks: Masks | None = None
         self._logits: dict[int, tuple[Tensor, Logits]] = {}

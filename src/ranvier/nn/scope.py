@@ -16,6 +16,7 @@ from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations, checks, initializers
+from ranvier.nn.functional.masks import with_rank
 
 if TYPE_CHECKING:
     from ranvier.nn.execution import Run
@@ -111,6 +112,13 @@ class Scope:
         """
         self.knows_masks = True
         return self._run.masks.of(x) if self._run.masks else None
+
+    def counted(self, x: Tensor) -> Tensor | None:
+        """The mask for statistics of the batch `x`: `mask_of(x)`, less the rows of weight 0."""
+        mask, present = self.mask_of(x), self._run.present
+        if present is None or x.shape[:1] != present.shape:
+            return mask
+        return present if mask is None else mask & with_rank(present, mask.ndim)
 
     def masked(self, output: Tensor, mask: Tensor | None) -> Tensor:
         """`output` with `mask` travelling with it to later layers, or with none."""

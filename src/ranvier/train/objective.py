@@ -16,8 +16,8 @@ from ranvier.core.primitives import provided
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer
 from ranvier.core.tree import Tree
-from ranvier.nn import Model, activations, losses
-from ranvier.nn.execution import Pass
+from ranvier.nn import Model, Weights, activations, losses
+from ranvier.nn.execution import Pass, forward
 from ranvier.nn.sample_weights import rows_present, usable_features
 from ranvier.nn.scope import Logits
 from ranvier.nn.structure import Pack
@@ -129,13 +129,17 @@ def check_sample_weights(sample_weight: Tree) -> None:
         )
 
 
-def present_inputs(model: Model, x: Tree, sample_weight: Tree) -> Tree:
-    """The inputs, with nothing in a row of weight 0 that could reach a gradient as `0 * NaN`."""
+def weighted_pass(
+    model: Model, weights: Weights, x: Tree, sample_weight: Tree, key: Tensor | None = None
+) -> Pass:
+    """A forward pass in which a row of weight 0 reaches no statistic, and no gradient as NaN."""
     if isinstance(sample_weight, dict):
         present = rows_present([sample_weight.get(name) for name in output_names(model)])
     else:
         present = rows_present([sample_weight])
-    return x if present is None else usable_features(x, present)
+    if present is not None:
+        x = usable_features(x, present)
+    return forward(model.plan, weights, x, key, present=present)
 
 
 def score(terms: tuple[Term, ...], result: Pass, y_true: Tree, sample_weight: Tree) -> Score:

@@ -13,7 +13,6 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import Model, Weights
 from ranvier.nn.description import describe
-from ranvier.nn.execution import forward
 from ranvier.optim.coverage import require_all_stepped
 from ranvier.train import carry as carries
 from ranvier.train import loss_scaling, remainders
@@ -22,11 +21,11 @@ from ranvier.train.objective import (
     check_heads,
     check_sample_weights,
     output_names,
-    present_inputs,
     score,
     split_batch,
     terms_of,
     total,
+    weighted_pass,
 )
 from ranvier.train.tally import Watch
 from ranvier.train.task import Outputs, Stall, Task, figure_name
@@ -75,8 +74,7 @@ class Evaluation(Task):
 
     def evaluate(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         x, y, sample_weight = split_batch(batch)
-        x = present_inputs(self._model, x, sample_weight)
-        result = forward(self._model.plan, carry["weights"], x)
+        result = weighted_pass(self._model, carry["weights"], x, sample_weight)
         _, figures, y_pred = score(self._terms, result, y, sample_weight)
         return carry, _outputs(figures, y, y_pred, sample_weight)
 
@@ -173,11 +171,11 @@ class Training(Evaluation):
     def step(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         x, y, sample_weight = split_batch(batch)
         weights, scale = carry["weights"], carry.get("loss_scale")
-        params, x = weights.trainable, present_inputs(self._model, x, sample_weight)
+        params = weights.trainable
         by_term = self._gathers_by_term(carry["optimizer"])
 
         def objective(params: Tree) -> tuple[Tree, Any]:
-            result = forward(self._model.plan, weights.merge(params=params), x, key)
+            result = weighted_pass(self._model, weights.merge(params=params), x, sample_weight, key)
             scored = score(self._terms, result, y, sample_weight)
             loss = list(scored.terms.values) if by_term else total(scored.terms.values)
             if scale is not None:

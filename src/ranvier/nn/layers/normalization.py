@@ -75,7 +75,7 @@ class BatchNorm(_Shifted):
         checks.number(self, "momentum", 0, 1, ends="[]")
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        kept, x = scope.mask_of(x), scope.floating(x)
+        kept, x = scope.counted(x), scope.floating(x)
         if x.ndim < 2:
             raise ShapeError(f"Expected shape (batch, ..., channels), but got {x.shape}.")
         mean = scope.buffer("mean", x.shape[-1:], "zeros")
