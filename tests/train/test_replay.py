@@ -301,6 +301,14 @@ def test_the_same_object_is_refused_once_it_has_lost_its_place(tmp_path, name):
         quietly(loop, source, epochs=5, resume=True, **options)
 
 
+def test_a_loader_that_a_refused_resume_has_read_is_no_longer_in_its_place(tmp_path):
+    loader, loop = Loader(), FOLDING.checkpoint(tmp_path)
+    quietly(loop.validate(held_out := Loader()), loader)
+    for validation in (Loader(), held_out):
+        with pytest.raises(rv.Error, match="make it anew"):
+            quietly(loop.validate(validation), loader, epochs=2, resume=True)
+
+
 def test_a_resume_reads_little_of_a_source_that_has_no_state(tmp_path):
     def run(epochs):
         dataset, held_out = Dataset(), Loader(size=1, shuffle=False)

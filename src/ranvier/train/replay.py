@@ -170,7 +170,8 @@ class _Reader:
         self._own = self.feed = feed
         if feed.share or record.share:
             self.feed = _reading_share(feed.source, record.share)
-        last = _last_read.get((id(_owner(feed)), name))
+        self._key = (id(_owner(feed)), name)
+        last = _last_read.get(self._key)
         #: Whether a run in this process left this very object where the record ends.
         self.was_left_here = last is not None and _ends_alike(last.whole(), record, feed.one_shot)
         self.rounds_otherwise = False
@@ -263,6 +264,8 @@ class _Reader:
 
     def _open(self, epoch: int) -> Ledger:
         feed, start = self.feed, self.record.start
+        if self._key in _last_read:
+            _last_read[self._key] = Ledger()  # It is no longer where any run left it.
         if not self._is_open:
             feed.close()
             iteration = start.iteration if epoch == start.epoch else 0
