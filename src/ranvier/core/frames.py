@@ -6,7 +6,8 @@ Only `intake` imports this, and only once the program has imported one of those 
 import decimal
 import numbers
 import sys
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
@@ -21,16 +22,39 @@ _Array = NDArray[Any]
 
 _MISSING = "missing values (NaN or null)"
 _EXACT_IN_FLOAT64 = 2**53
+_FEW_ROWS = 16
+
+
+class _Kind(NamedTuple):
+    is_table: bool
+    is_series: bool
+    has_index: bool
+
+
+# By type: asking narwhals each time would take longer than a small model's prediction.
+_kinds: weakref.WeakKeyDictionary[type, _Kind] = weakref.WeakKeyDictionary()
+
+
+def _kind_of(value: object) -> _Kind:
+    kind = _kinds.get(type(value))
+    if kind is None:
+        kind = _kinds[type(value)] = _Kind(
+            dependencies.is_into_dataframe(value) or _is_arrow(value, "RecordBatch"),
+            dependencies.is_into_series(value) or _is_arrow(value, "Array"),
+            dependencies.is_pandas_like_dataframe(value)
+            or dependencies.is_pandas_like_series(value),
+        )
+    return kind
 
 
 def is_table(value: object) -> bool:
     """Whether `value` is a frame."""
-    return dependencies.is_into_dataframe(value) or _is_arrow(value, "RecordBatch")
+    return _kind_of(value).is_table
 
 
 def is_series(value: object) -> bool:
     """Whether `value` is one column."""
-    return dependencies.is_into_series(value) or _is_arrow(value, "Array")
+    return _kind_of(value).is_series
 
 
 def is_lazy(value: object) -> bool:
@@ -41,7 +65,9 @@ def is_lazy(value: object) -> bool:
 def columns_of(table: Any) -> Columns:
     """The names of a frame's columns, as text: a CSV file gives the label 2020 back as "2020"."""
     table = _native(table)
-    return tuple(map(str, table.column_names if _is_arrow(table, "Table") else list(table.columns)))
+    if _kind_of(table).has_index:
+        return tuple(map(str, table.columns.tolist()))
+    return tuple(table.column_names if _is_arrow(table, "Table") else table.columns)
 
 
 def take_columns(table: Any, places: list[int]) -> Any:
@@ -49,14 +75,13 @@ def take_columns(table: Any, places: list[int]) -> Any:
     table = _native(table)
     if _is_arrow(table, "Table"):
         return table.select(places)
-    return table.iloc[:, places] if index_of(table) is not None else table[:, places]
+    return table.take(places, axis=1) if _kind_of(table).has_index else table[:, places]
 
 
-def index_of(value: object) -> Any:
+def index_of(value: Any) -> Any:
     """The labels of the rows of a pandas frame or series. Anything else has None."""
     value = _native(value)
-    has_index = dependencies.is_pandas_like_dataframe, dependencies.is_pandas_like_series
-    return value.index if any(test(value) for test in has_index) else None
+    return value.index if _kind_of(value).has_index else None
 
 
 def to_array(value: Any, where: str, finite: bool) -> _Array:
@@ -66,11 +91,11 @@ def to_array(value: Any, where: str, finite: bool) -> _Array:
         series = nw.from_native(value, series_only=True)
         is_named = series.name not in (None, "")
         return _column(series, _named(series.name, where) if is_named else where, finite)
-    names = columns_of(value)
-    if not names:
+    if not value.shape[1]:
         raise ArgumentError(f"The frame in {where} has no columns.")
     if (whole := _at_once(value)) is not None:
         return whole
+    names = columns_of(value)
     arrays = [
         _column(series, _named(name, where), finite)
         for name, series in zip(names, _each_column(value), strict=True)
@@ -91,7 +116,7 @@ def _native(value: Any) -> Any:
         return sys.modules["pyarrow"].Table.from_batches([value])
     if _is_arrow(value, "Array"):
         return sys.modules["pyarrow"].chunked_array([value])
-    return nw.to_native(value, pass_through=True)
+    return value.to_native() if isinstance(value, nw.DataFrame | nw.Series) else value
 
 
 def _is_arrow(value: object, kind: str) -> bool:
@@ -104,20 +129,24 @@ def _named(name: object, where: str) -> str:
 
 def _at_once(table: Any) -> _Array | None:
     """A pandas frame of plain numbers that needs no complaint. Each column would take 0.1 ms."""
-    if index_of(table) is None:
+    if not _kind_of(table).has_index:
         return None
-    kinds = set(table.dtypes.tolist())
-    if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in kinds):
-        return None
-    whole: _Array = table.to_numpy(np.result_type(*kinds))
+    # Asking for the dtypes is most of the time of a few rows, and spares boxing a million.
+    whole: _Array | None = table.to_numpy() if len(table) <= _FEW_ROWS else None
+    if whole is None or whole.dtype.kind not in "biuf":
+        kinds = set(table.dtypes.tolist())
+        if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in kinds):
+            return None
+        whole = table.to_numpy(np.result_type(*kinds))
     if whole.dtype.kind != "f" or not whole.size:
         return whole
-    bound = _EXACT_IN_FLOAT64 if any(dtype.kind in "iu" for dtype in kinds) else np.inf
-    return whole if -bound < float(whole.min()) and float(whole.max()) < bound else None
+    # A NaN fails this too.
+    is_exact = -_EXACT_IN_FLOAT64 < float(whole.min()) and float(whole.max()) < _EXACT_IN_FLOAT64
+    return whole if is_exact else None
 
 
 def _each_column(table: Any) -> list[nw.Series[Any]]:
-    if index_of(table) is None:
+    if not _kind_of(table).has_index:
         columns = table.columns if _is_arrow(table, "Table") else table.get_columns()
     else:
         columns = [column for _, column in table.items()]

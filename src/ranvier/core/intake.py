@@ -3,6 +3,7 @@
 Each function takes `where`, the words by which its errors call the value, such as "input 'x'".
 """
 
+import functools
 import numbers
 import sys
 from collections.abc import Mapping
@@ -109,6 +110,8 @@ def select(value: Any, wanted: Columns, where: str) -> Any:
 
 def require_paired_rows(parts: Mapping[str, object]) -> None:
     """Refuse pandas data whose indexes say that its rows, which pair by position, do not pair."""
+    if len(parts) < 2:
+        return
     indexes = [(where, i) for where, part in parts.items() if (i := _index_of(part)) is not None]
     for count, (where, index) in enumerate(indexes):
         for earlier, other in indexes[:count]:
@@ -123,9 +126,10 @@ def require_paired_rows(parts: Mapping[str, object]) -> None:
 
 
 def _may_be_frame(value: object) -> bool:
-    return not isinstance(value, _PLAIN) and any(name in sys.modules for name in _FRAME_LIBRARIES)
+    return not isinstance(value, _PLAIN) and any(map(sys.modules.get, _FRAME_LIBRARIES))
 
 
+@functools.cache
 def _frames() -> ModuleType:
     from ranvier.core import frames  # Narwhals takes longer to import than all of Ranvier.
 

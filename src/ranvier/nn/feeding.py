@@ -17,7 +17,7 @@ from ranvier.core.tracing import Tracer
 from ranvier.nn.names import NO_NAMES, Names
 from ranvier.nn.plan import Plan
 
-_PLAIN = frozenset({np.ndarray, Tensor, Tracer, Spec})
+_PLAIN = frozenset({np.ndarray, Tensor, Tracer, Spec, list})
 
 
 def by_name(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Any]:
