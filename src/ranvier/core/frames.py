@@ -141,7 +141,7 @@ def _at_once(table: Any) -> _Array | None:
     if whole.dtype.kind != "f" or not whole.size:
         return whole
     # A NaN fails this too.
-    is_exact = -_EXACT_IN_FLOAT64 < float(whole.min()) and float(whole.max()) < _EXACT_IN_FLOAT64
+    is_exact = float(whole.min()) > -_EXACT_IN_FLOAT64 and float(whole.max()) < _EXACT_IN_FLOAT64
     return whole if is_exact else None
 
 

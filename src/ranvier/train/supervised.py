@@ -8,16 +8,19 @@ from typing import Any
 
 from ranvier import nn, ops, optim, transforms
 from ranvier.core import dtypes, tree
-from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import Model, Weights
 from ranvier.nn.description import describe
+from ranvier.nn.execution import Pass
+from ranvier.nn.feeding import by_name
 from ranvier.optim.coverage import require_all_stepped
 from ranvier.train import carry as carries
 from ranvier.train import loss_scaling, remainders
 from ranvier.train.errors import NonFiniteError
 from ranvier.train.objective import (
+    Score,
     check_heads,
     check_sample_weights,
     output_names,
@@ -57,6 +60,10 @@ class Evaluation(Task):
         self._terms = terms_of(model, loss, loss_weights)
         check_heads(model, self._terms)
 
+    @property
+    def model(self) -> Model:
+        return self._model
+
     def start(self, batch: Tree, weights: Any) -> Tree:
         if weights is None:
             raise ArgumentError("An evaluator needs weights to measure: run(batches, weights).")
@@ -75,7 +82,7 @@ class Evaluation(Task):
     def evaluate(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         x, y, sample_weight = split_batch(batch)
         result = weighted_pass(self._model, carry["weights"], x, sample_weight)
-        _, figures, y_pred = score(self._terms, result, y, sample_weight)
+        _, figures, y_pred = self._score(x, result, y, sample_weight)
         return carry, _outputs(figures, y, y_pred, sample_weight)
 
     @functools.cached_property
@@ -109,6 +116,22 @@ class Evaluation(Task):
     def modes(self) -> dict[str, str | None]:
         names = [figure_name("loss", term.output) for term in self._terms]
         return dict.fromkeys(["loss", *names] if names else [], "min")
+
+    def _score(self, x: Tree, result: Pass, y: Tree, sample_weight: Tree) -> Score:
+        """`score`, which blames an input of one axis if the outputs have lost the examples."""
+        try:
+            return score(self._terms, result, y, sample_weight)
+        except ShapeError as error:
+            lengths = {output.shape[:1] for output in tree.leaves(result.output)}
+            rows = {target.shape[:1] for target in tree.leaves(y)}
+            for name, value in by_name(self._model.plan, x).items():
+                if value.ndim == 1 and value.shape in rows - lengths:
+                    raise ShapeError(
+                        f"The input {name!r} has shape {value.shape}, which the model takes for "
+                        f"a single example. If it is one feature of {value.shape[0]} examples, "
+                        "give it a second axis: frame[['name']] for frame['name'], or x[:, None]."
+                    ) from error
+            raise
 
     def _traced_parts(self) -> object:
         """Everything but the model that a step's graph depends on."""
@@ -176,7 +199,7 @@ class Training(Evaluation):
 
         def objective(params: Tree) -> tuple[Tree, Any]:
             result = weighted_pass(self._model, weights.merge(params=params), x, sample_weight, key)
-            scored = score(self._terms, result, y, sample_weight)
+            scored = self._score(x, result, y, sample_weight)
             loss = list(scored.terms.values) if by_term else total(scored.terms.values)
             if scale is not None:
                 loss = tree.map(lambda term: term * scale["scale"], loss)

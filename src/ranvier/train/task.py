@@ -33,7 +33,6 @@ class Task(abc.ABC):
 
     #: Whether a bad step spoils those after it. If not, a loss of NaN is only a measurement.
     learns = True
-    _model: nn.Model | None = None
 
     def __init__(self, seed: int) -> None:
         self.seed = whole_number("seed", seed)
@@ -41,7 +40,7 @@ class Task(abc.ABC):
     @property
     def model(self) -> nn.Model | None:
         """The model to which each step gives `x` of a batch `(x, y)`. A custom step has none."""
-        return self._model
+        return None
 
     @abc.abstractmethod
     def start(self, batch: Tree, weights: Any) -> Tree:
