@@ -111,20 +111,6 @@ class Executable(abc.ABC):
         """
         return Bound(self, constants)
 
-    def carry(
-        self,
-        carried: Tensors,
-        before: list[Tensor],
-        after: list[Tensor],
-        placement: str | None,
-        spent: bool,
-    ) -> tuple[Tensors, list[Tensor]]:
-        """A call with the constants `before`, the state `carried` and the fresh inputs `after`.
-
-        :meta private:
-        """
-        return self.bind(before)(carried, after, placement, spent)
-
     @abc.abstractmethod
     def explain(self) -> str:
         """How the graph is run, for people to read."""
@@ -147,11 +133,14 @@ class Bound:
         """The next state, and the graph's other outputs.
 
         If `state` is `spent`, nobody will read those tensors again, and the call may write over the
-        memory that only they can see. All other state is copied first. A call that
-        fails gives up each tensor whose values it has lost.
+        memory that only they can see. All other state is copied first.
         """
         results = self.executable([*self.constants, *state, *fresh], placement)
         return results[: len(state)], results[len(state) :]
+
+    def has_used_up(self, state: Tensors) -> bool:
+        """Whether a call has begun to write over `state`. One that fails may not have."""
+        return False
 
     def profile(self, state: Tensors, fresh: Sequence[Tensor]) -> Profile:
         """The cost of each kernel of a call."""

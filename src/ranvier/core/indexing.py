@@ -25,6 +25,8 @@ from ranvier.core.promotion import broadcast_shapes
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 
+_LONG_AXIS, _THINNESS = 16, 8
+
 _VALID = "Index with integers, slices, None, `...`, and integer or boolean tensors."
 
 
@@ -84,7 +86,7 @@ def _write(x: Tensor, index: Any, values: TensorLike, op: Literal["set", "add"])
         return p.select(p.broadcast_to(chosen, x.shape), updates if op == "set" else x + updates, x)
     plan = _Plan(x.shape, entries)
     updates = _fitted(updates, plan.result_shape)
-    if plan.picks:
+    if plan.picks or plan.is_sliver:
         at = plan.coordinates()
         rows = p.reshape_to(updates, at[0].shape + plan.shape[len(at) :])
         operands = p.reshape_to(x, plan.shape), rows, *at
@@ -159,6 +161,14 @@ class _Plan:
         for size, pick in picks:
             self.picks[len(self.shape)] = pick
             self._add_axis(size, range(size))
+
+    @property
+    def is_sliver(self) -> bool:
+        """Whether the region is so thin that writing it in place beats a pass over the tensor."""
+        axes = zip(self.shape, self.counts, strict=True)
+        return all(self.counts) and any(
+            n >= max(_LONG_AXIS, _THINNESS * count) for n, count in axes
+        )
 
     def coordinates(self) -> list[Tensor]:
         """An index tensor for each axis, up to the last that is not taken whole.

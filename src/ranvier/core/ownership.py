@@ -82,8 +82,8 @@ def give_up(tensor: Tensor) -> None:
 
 
 def take_back(tensor: Tensor, spare: Tensor) -> None:
-    """Undo `give_up` with a twin, unless that has been given up as well."""
-    if is_donated(tensor) and not is_donated(spare):
+    """Undo `give_up` with a twin whose values have not changed."""
+    if is_donated(tensor):
         tensor.__class__ = Tensor
         tensor._buffer = spare._buffer
 

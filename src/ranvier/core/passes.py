@@ -28,6 +28,13 @@ def prune(graph: Graph) -> Graph:
     return Graph(graph.inputs, equations, graph.outputs, graph.constants)
 
 
+def computing_first(graph: Graph, value: Var) -> list[Equation]:
+    """The equations of `graph`, with those that `value` needs first, unless any has an effect."""
+    first = [] if graph.has_effects else needed_equations(graph.equations, [value])
+    early = set(map(id, first))
+    return first + [equation for equation in graph.equations if id(equation) not in early]
+
+
 def merge_duplicates(graph: Graph) -> Graph:
     """`graph` with each repeated computation done once."""
     replaced: dict[Var, Var] = {}

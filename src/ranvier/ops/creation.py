@@ -41,7 +41,8 @@ def asarray(
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     with _on(device):
         tensor = _borrowed(obj, dtype) if copy is False else to_tensor(obj, dtype)
-    return placed(tensor, device)
+    tensor = placed(tensor, device)
+    return tensor.__copy__() if copy and tensor is obj else tensor
 
 
 def _borrowed(obj: Any, dtype: DType | None) -> Tensor:

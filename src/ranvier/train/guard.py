@@ -7,6 +7,7 @@ shown ends with a pass over it. Only when a call objects does Python find out wh
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -22,6 +23,11 @@ from ranvier.train.stepper import Stepper
 
 # Reading a verdict waits for the device, so a device's is read only this often.
 _STEPS_BETWEEN_READINGS = 100
+
+# A call that is stopped halfway may spoil the state that it writes over, so an earlier one is kept.
+# It is renewed this often, or less often if the copies would take over a hundredth of the time.
+_SECONDS_BETWEEN_COPIES = 1.0
+_COPIED_BYTES_A_SECOND = 20e6
 
 
 class _Trouble(NamedTuple):
@@ -48,6 +54,9 @@ class Guard:
         self._next_reading = start.step + _STEPS_BETWEEN_READINGS
         #: The last state that was shown. No call has used up its memory.
         self.shown = start
+        size = sum(leaf.spec.nbytes for leaf in start._leaves)
+        self._keeps_for = max(_SECONDS_BETWEEN_COPIES, size / _COPIED_BYTES_A_SECOND)
+        self._kept_until = math.inf
         #: Once the guard has stopped the run, the last state that it found sound.
         self.sound: State | None = None
         # Such as a running minimum, or a buffer that is filled with NaN until it is written.
@@ -55,8 +64,16 @@ class Guard:
             path for path, leaf in _floats(start) if not _is_trained(path) and not _is_finite(leaf)
         }
 
-    def after_call(self, before: State | None, after: State) -> None:
-        """Raise if a step is known to have failed. `before` is None if the call used it up."""
+    def keep(self, shown: State) -> None:
+        """Note a sound state to fall back on, which no call may write over."""
+        self.shown, self._kept_until = shown, time.monotonic() + self._keeps_for
+
+    def wants_a_state(self) -> bool:
+        """Whether falling back would lose so much that it is time to be shown a newer state."""
+        return time.monotonic() > self._kept_until
+
+    def after_call(self, before: State, after: State) -> None:
+        """Raise if a step is known to have failed."""
         if not self._reads_each_call and after.step < self._next_reading:
             return
         self._next_reading = after.step + _STEPS_BETWEEN_READINGS
@@ -76,6 +93,8 @@ class Guard:
         """The last sound state at hand of a run that ends at `state`. This takes no step."""
         if self.sound is not None:
             return self.sound
+        if self._stepper.has_used_up(state):
+            return self.shown
         try:
             is_sound = not 0 < self._stepper.verdict() <= state.step and not self._trouble(state)
         except Error:  # The device has failed, or another process has stopped.
@@ -120,6 +139,8 @@ class Guard:
             trouble, step = self._in_losses(after) or self._in_stall(), verdict
         assert trouble is not None
         sound = self.shown
+        if before is not None and self._stepper.has_used_up(before):
+            before = self._stepper.undone(before, after)
         if before is not None and before.step < step and not self._trouble(before):
             sound = before
         # The same steps give the same bits. In all, this repeats each of them at most once.

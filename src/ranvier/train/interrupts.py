@@ -24,8 +24,6 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.pending: Interrupt | None = None
-        #: While this is set, a second signal waits too.
-        self.is_held = False
         self._taken: list[tuple[int, Callable[[], object]]] = []
         self._process = os.getpid()
 
@@ -46,12 +44,6 @@ class Interrupts:
         if error is None or isinstance(error, Exception):
             self.check()
 
-    @property
-    def can_hold(self) -> bool:
-        """Whether no signal can raise an exception in this thread, once `is_held` is set."""
-        is_main = threading.current_thread() is threading.main_thread()
-        return not is_main or len(self._taken) == len(_DEFAULT_HANDLERS)
-
     def defer(self, interrupt: Interrupt) -> None:
         """Note `interrupt` for the next `check`. If one is waiting already, raise it now."""
         if self.pending is not None:
@@ -68,8 +60,6 @@ class Interrupts:
             # A worker that was forked during the run has no loop to wait for, and must stop now.
             signal.signal(number, _DEFAULT_HANDLERS[number])
             signal.raise_signal(number)
-        if self.is_held and self.pending is not None:
-            return
         self.defer(interrupt_for(number))
 
 

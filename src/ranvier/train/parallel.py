@@ -132,7 +132,7 @@ class _MeshPlacement(Placement):
         # Only the writer's handlers see some states, and all processes must make the same calls.
         self.reuses_memory = False
 
-    def compile(self, graph: Graph, carried: range, data_inputs: int) -> Executable:
+    def compile(self, graph: Graph, data_inputs: int) -> Executable:
         from ranvier.backends.xla.mesh import MeshExecutable
 
         first = len(graph.inputs) - data_inputs

@@ -2,9 +2,10 @@
 
 from collections.abc import Hashable, Iterable
 
-from ranvier.core import compilation, devices
+from ranvier.core import devices
 from ranvier.core.backend import Executable
-from ranvier.core.graph import Graph, Roles
+from ranvier.core.binding import Compiled
+from ranvier.core.graph import Graph
 from ranvier.core.tensor import Tensor
 
 
@@ -17,8 +18,8 @@ class Placement:
         self._backend = devices.backend_of(self.device)
         #: Equal for placements that can share compiled calls.
         self.key: Hashable = self.device
-        #: Whether a call gains by taking over the memory of a state that is no longer needed.
-        self.reuses_memory = not self._backend.on_host
+        #: Whether a call may take over the memory of a state that is no longer needed.
+        self.reuses_memory = True
         #: What results are labelled with. Host data that nobody placed stays unplaced.
         self.label = placed if self._backend.on_host else self.device
 
@@ -37,8 +38,6 @@ class Placement:
         """Whether many calls of `step` should run inside one compiled loop."""
         return self._backend.groups_steps(step)
 
-    def compile(self, graph: Graph, carried: range, data_inputs: int) -> Executable:
-        """A call for the device. Its inputs numbered `carried` move, and the last few are data."""
-        roles = Roles(carried.start, len(carried))
-        graph = Graph(graph.inputs, graph.equations, graph.outputs, roles=roles)
-        return compilation.executable_for(graph, self.device)
+    def compile(self, graph: Graph, data_inputs: int) -> Executable:
+        """A call for the device. The last few inputs of `graph` are data."""
+        return Compiled(graph, self.device)

@@ -18,10 +18,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ranvier import ops, transforms
-from ranvier.core import compilation, dtypes, primitives, tracing, tree
+from ranvier.core import compilation, dtypes, passes, primitives, tracing, tree
 from ranvier.core.backend import Executable
 from ranvier.core.cache import BoundedCache
 from ranvier.core.conversion import to_tensor
+from ranvier.core.graph import Graph, Roles
 from ranvier.core.spec import Spec
 from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
@@ -153,13 +154,16 @@ class TracedStep:
         body = functools.partial(self._take_steps, whole is not None, groups)
         graph, constants = tracing.trace(body, specs)
         self.reads.settle()  # That ran the metrics' code again.
-        carried = range(len(constants) + self.moves.count(False), len(constants) + len(carry))
-        executable = placement.compile(graph, carried, len(whole or self._batch))
+        roles = Roles(len(constants) + self.moves.count(False), self.moves.count(True))
+        # The verdict on a lone step comes before its updates, so that their kernels can apply it.
+        *outputs, on_steps = graph.outputs
+        graph = Graph(graph.inputs, passes.computing_first(graph, on_steps), outputs, roles=roles)
+        executable = placement.compile(graph, len(whole or self._batch))
         call = Call(executable, placement.resident(constants), groups)
         return self._calls.put(key, call)
 
     def _take_steps(self, gathers: bool, groups: bool, *arguments: Tensor) -> list[Tensor]:
-        """The changed leaves of the carry, the sums, the figures and the verdict."""
+        """The results of a call, and then its verdict as it is before any look at the carry."""
         carried, summed = len(self._specs), len(self.tally.zeros)
         fixed = list(arguments[: self.moves.count(False)])
         moving, sums = list(arguments[len(fixed) : carried]), list(arguments[carried:][:summed])
@@ -187,11 +191,15 @@ class TracedStep:
 
         state = to_tensor(0), moving, sums, ops.maximum(verdict, 0)
         state = transforms.while_loop(goes_on, take_step, state) if groups else take_step(state)
-        _, moving, sums, verdict = state
+        _, moved, sums, verdict = state
+        if not groups and (self.losses or self.stall):
+            # A batch that was passed in may not come again, so a step that fails writes nothing.
+            moved = [ops.where(verdict == 0, *pair) for pair in zip(moved, moving, strict=True)]
+        moving, on_steps = moved, verdict
         if floats := [leaf for leaf in moving if dtypes.KINDS[leaf.dtype] in "fc"]:
             is_due = (check == CHECK_CARRY_TOO) & (verdict == 0)
             verdict = transforms.cond(is_due, lambda: _verdict_on(floats), lambda: verdict)
-        return [*moving, *sums, self.tally.figures(sums), verdict]
+        return [*moving, *sums, self.tally.figures(sums), verdict, on_steps]
 
     def _gather(self, data: list[Tensor], first_row: Tensor, done: Tensor) -> list[Tensor]:
         *arrays, order = data

@@ -52,7 +52,6 @@ class Run:
         self.resources = resources
         self.strategy = recipe.strategy
         self.interrupts = self.strategy.interrupts()
-        self._has_monitors = bool(recipe.monitors)
         self._epochs = NEVER if options.epochs is None else options.epochs
         self._iterations = NEVER if options.iterations is None else options.iterations
         self._has_ended = False
@@ -72,6 +71,8 @@ class Run:
         start = find_start(recipe, options, self._feed, self.folder, origin)
         self.state, self.placement, recipe = start
         self.is_resumed = options.resume and bool(self.state._event)
+        # A monitor is read after the call, and then needs the state from before it.
+        self._may_spend = self.placement.reuses_memory and not recipe.monitors
         self._first_position = self.state.step, self.state.epoch
         guarded = self.program.task.learns and not recipe.keeps_going
         self.stepper = Stepper(self.program, self._feed, self.placement, guarded)
@@ -243,9 +244,6 @@ class Run:
         feed, progress = self._feed, self._progress
         before = self._listeners["iteration_started"]
         after = self._listeners["iteration_completed"]
-        # A monitor, and a stop during a handler, go back to the state from before the call.
-        may_spend = not (self._has_monitors or after) and self.placement.reuses_memory
-        may_spend = may_spend and self.interrupts.can_hold
         while True:
             self.interrupts.check()
             state = self.state
@@ -258,14 +256,15 @@ class Run:
                 self._fire("iteration_started", state._evolve(_event="iteration_started"))
                 continue
             if not self._is_unseen:
-                self.guard.shown = state
+                self.guard.keep(state)
                 self.stepper.inspect_at = self._next_showing(state)
+            elif self._may_spend and self.guard.wants_a_state():
+                self.stepper.inspect_at = state.step + 1
             if limit > 1:
                 limit = min(limit, self.stepper.inspect_at - state.step)
-            if may_spend and self._is_unseen:
-                self._advance_in_place(limit)
-            else:
-                self._advance(limit)
+            # A stop during a handler goes back to the state from before the call.
+            meets_handler = bool(after) and state.step + limit == self.stepper.inspect_at
+            self._advance(limit, self._may_spend and self._is_unseen and not meets_handler)
             if progress is not None:
                 progress.show(self.state)
 
@@ -285,30 +284,16 @@ class Run:
             self.guard.before_showing(state, before)
             self._is_unseen = False
 
-    def _advance(self, limit: int) -> None:
+    def _advance(self, limit: int, spent: bool) -> None:
+        """Take steps. If the run's state is `spent`, they are written over it."""
         before = self.state
-        advanced = self.stepper.advance(before, limit)
+        advanced = self.stepper.advance(before, limit, spent)
         self._is_unseen = True
         self.guard.after_call(before, advanced)
         if advanced.step == self.stepper.inspect_at:
             self._show(advanced, before)
         self._feed.consume()
         self._fire("iteration_completed", advanced)
-
-    def _advance_in_place(self, limit: int) -> None:
-        """Take steps that use up the run's state. No interrupt comes until it has a new one."""
-        self.interrupts.is_held = True
-        try:
-            self.state = self.stepper.advance(self.state, limit, spent=True)
-            self._feed.consume()
-        except BaseException:
-            self.state, self._is_unseen = self.guard.shown, False  # The call used up its own.
-            raise
-        finally:
-            self.interrupts.is_held = False
-        self.guard.after_call(None, self.state)
-        if self.state.step == self.stepper.inspect_at:
-            self._show(self.state)
 
     def _fire(self, event: str, state: State, only: list[Listener] | None = None) -> None:
         """Call the listeners that are due, and make the result the run's state."""

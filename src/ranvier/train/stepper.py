@@ -6,8 +6,10 @@ import numpy as np
 
 from ranvier import ops
 from ranvier.core import devices
+from ranvier.core.backend import Bound
 from ranvier.core.cache import BoundedCache
 from ranvier.core.profile import Profile
+from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.train.carry import Parted
 from ranvier.train.events import NEVER
@@ -38,6 +40,7 @@ class Stepper:
     _step: TracedStep
     _call: Call
     _zeros: list[Tensor]
+    _bound: Bound
 
     def __init__(
         self,
@@ -66,6 +69,9 @@ class Stepper:
         self._known: BoundedCache[Layout, tuple[TracedStep, Call, list[Tensor]]] = BoundedCache(64)
         self._layout: Layout | None = None
         self._steps_in_time = 1
+        self._specs: tuple[Spec, ...] = ()
+        # The leaves that `_bound` has among its constants.
+        self._fixed: list[Tensor] | None = None
 
     def advance(self, state: State, limit: int, spent: bool = False) -> State:
         """The state after at least one and at most `limit` of the batches that are ready.
@@ -80,9 +86,11 @@ class Stepper:
         count = min(limit, self._steps_in_time) if is_timed else 1
         started = time.perf_counter()
         leaves = Parted.of(state._leaves, step.moves)
-        moved, (*sums, figures, self._verdict) = call.executable.carry(
+        if leaves.fixed is not self._fixed:
+            self._bound = call.executable.bind(call.constants + leaves.fixed)
+            self._fixed = leaves.fixed
+        moved, (*sums, figures, self._verdict) = self._bound(
             leaves.moved,
-            call.constants + leaves.fixed,
             self._after_carry(state, count),
             self._placement.label,
             spent and leaves is state._leaves,
@@ -102,6 +110,16 @@ class Stepper:
             _metrics=None,
             _event="iteration_completed",
         )
+
+    def has_used_up(self, state: State) -> bool:
+        """Whether a call has begun to write over the carry of `state`, which came from another."""
+        leaves = state._leaves
+        return type(leaves) is Parted and self._bound.has_used_up(leaves.moved)
+
+    def undone(self, before: State, after: State) -> State | None:
+        """`before` whole again, if the call that used it up failed and so wrote nothing new."""
+        is_unchanged = not self._call.groups and self.verdict() == after.step
+        return before._evolve(_leaves=after._leaves) if is_unchanged else None
 
     def verdict(self) -> int:
         """The verdict of the last call, as `program` describes it. This waits for the device."""
@@ -130,14 +148,15 @@ class Stepper:
         assert layout is not None
         found = self._known.get(layout)
         if found is None or found[0].reads.changed():
-            specs = tuple([leaf.spec for leaf in state._leaves])
+            # They never change, and a carry that has been looked at must be copied.
+            specs = self._specs = self._specs or tuple([leaf.spec for leaf in state._leaves])
             step = self._program.traced(self._validating, state._structure, specs, layout)
             call = step.call(layout.whole, self._placement)
             zeros = self._placement.resident(step.tally.zeros)
             found = self._known.put(layout, (step, call, zeros))
         self._step, self._call, self._zeros = found
         self.losses, self.stall = self._step.losses, self._step.stall
-        self._layout = layout
+        self._layout, self._fixed = layout, None
 
     def _after_carry(self, state: State, count: int) -> list[Tensor]:
         """The arguments of a call that follow the carry."""

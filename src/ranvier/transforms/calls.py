@@ -82,15 +82,15 @@ class Caller:
         ]
         for tensor in given:
             ownership.give_up(tensor)
+        state, fresh = ([twins[i] for i in places] for places in (self._state, self._fresh))
         try:
-            state, others = bound(
-                [twins[i] for i in self._state], [twins[i] for i in self._fresh], placement, True
-            )
+            next_state, others = bound(state, fresh, placement, spent=True)
         except BaseException:
-            for tensor, spare in zip(given, spares, strict=True):
-                ownership.take_back(tensor, spare)
+            if not bound.has_used_up(state):
+                for tensor, spare in zip(given, spares, strict=True):
+                    ownership.take_back(tensor, spare)
             raise
-        results = [*state, *others]
+        results = [*next_state, *others]
         return [results[place] for place in self._result_places]
 
 
@@ -123,12 +123,14 @@ def _successors(graph: Graph, donated: Sequence[int]) -> dict[int, int]:
 
 
 def _update_origins(graph: Graph) -> dict[Var, Var]:
-    """For each value that scatters, reshapes, loops or branches made of another, that other."""
+    """For each value that writes, reshapes, loops or branches made of another, that other."""
     origins: dict[Var, Var] = {}
     for primitive, inputs, outputs, params, _ in graph.equations:
         before: Sequence[Var | None] = ()
         if primitive in (primitives.scatter, primitives.reshape):
             before = inputs[:1]
+        elif primitive is primitives.select:
+            before = inputs[-1:]
         elif primitive in (control.scan, control.while_):
             before = inputs[params["consts"] :][: params.get("carries")]
         elif primitive is control.cond:

@@ -110,15 +110,12 @@ class _XlaBound(Bound):
         arguments = [*self.constants, *writable, *fresh]
         buffers = [x._buffer if x._placement == device else _from_host(x) for x in arguments]
         label = placement or device
-        try:
-            outputs = zip(executable.output_specs, executable.program(buffers), strict=True)
-        except BaseException:
-            for x in writable:
-                if isinstance(x._buffer, jax.Array) and x._buffer.is_deleted():
-                    ownership.give_up(x)
-            raise
+        outputs = zip(executable.output_specs, executable.program(buffers), strict=True)
         results = [Tensor(spec, data, label) for spec, data in outputs]
         return results[: len(state)], results[len(state) :]
+
+    def has_used_up(self, state: Tensors) -> bool:
+        return any(isinstance(x._buffer, jax.Array) and x._buffer.is_deleted() for x in state)
 
     def _writable(self, state: Tensors, spent: bool) -> list[Tensor]:
         """`state`, with a copy of each part that somebody may still read. One call copies them."""

@@ -156,22 +156,19 @@ class _NativeBound(Bound):
             return state, results.tensors()
         written = self._writable(state, placement, spent)
         addresses = self._addresses + written.addresses + given + written.addresses
-        stop = None
-        try:
-            if stop := executable.run(addresses + results.addresses, self._counters):
-                raise stop.error
-            return written, results.tensors()
-        except BaseException:
-            if stop is None or stop.has_written:
-                for tensor, address in zip(state, written.addresses, strict=True):
-                    if tensor._address == address:
-                        ownership.give_up(tensor)
-            raise
+        if stop := executable.run(addresses + results.addresses, self._counters):
+            if not stop.has_written:
+                written.give_back(state)
+            raise stop.error
+        return written, results.tensors()
+
+    def has_used_up(self, state: Tensors) -> bool:
+        return state.is_lost if type(state) is Outputs else any(map(ownership.is_donated, state))
 
     def _writable(self, state: Tensors, placement: str | None, spent: bool) -> Outputs:
         arrangement = self.executable.state
         if type(state) is Outputs and state.arrangement is arrangement:
-            return state if spent and state.seen is None else state.copy(placement)
+            return state.successor(placement, spent and state.seen is None)
         tensors = list(state)
         _require_types(tensors, arrangement.specs)
         return Outputs.holding(arrangement, tensors, placement, spent)

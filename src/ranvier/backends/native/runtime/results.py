@@ -12,6 +12,8 @@ import numpy as np
 from ranvier.backends.native.abi import ALIGNMENT
 from ranvier.backends.native.runtime.memory import address_of, allocate
 from ranvier.core import ownership
+from ranvier.core.backend import Tensors
+from ranvier.core.errors import DonatedError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -44,7 +46,7 @@ arrangement_of = functools.lru_cache(128)(Arrangement)
 class Outputs:
     """Memory for outputs. They become tensors only when somebody iterates over them."""
 
-    __slots__ = ("_large", "_placement", "_shared", "addresses", "arrangement", "seen")
+    __slots__ = ("_large", "_placement", "_shared", "addresses", "arrangement", "is_lost", "seen")
 
     def __init__(
         self,
@@ -57,6 +59,8 @@ class Outputs:
         self._placement = placement
         #: The tensors, once they have been handed out.
         self.seen: list[Tensor] | None = None
+        #: Whether the memory has passed to a successor.
+        self.is_lost = False
         self._shared = _, _, start = allocate(arrangement.shared_size)
         self.addresses = [start + offset for offset in arrangement.offsets]
         self._large: dict[int, Any] = {}
@@ -73,7 +77,10 @@ class Outputs:
     def holding(
         cls, arrangement: Arrangement, tensors: list[Tensor], placement: str | None, spent: bool
     ) -> Outputs:
-        """The values of `tensors`, in memory that nobody else can see."""
+        """The values of `tensors`, in memory that nobody else can see.
+
+        If they are `spent`, the large ones that share their memory with nothing give it up.
+        """
         candidates = arrangement.large if spent else ()
         reused = {i: tensors[i] for i in candidates if ownership.is_unshared(tensors[i])}
         made = cls(arrangement, placement, reused)
@@ -82,10 +89,19 @@ class Outputs:
                 keep = [tensor._buffer]
                 source = tensor._address or address_of(tensor, keep)
                 ctypes.memmove(made.addresses[place], source, tensor.spec.nbytes)
+        for tensor in reused.values():
+            ownership.give_up(tensor)
         return made
 
-    def copy(self, placement: str | None) -> Outputs:
-        """The same values in new memory."""
+    def successor(self, placement: str | None, takes_over: bool) -> Outputs:
+        """The same values, for a call to write over: in this memory, or else in a copy of it."""
+        self._require_whole()
+        if takes_over:
+            heir = object.__new__(Outputs)
+            heir.arrangement, heir.addresses = self.arrangement, self.addresses
+            heir._shared, heir._large, heir._placement = self._shared, self._large, placement
+            heir.seen, heir.is_lost, self.is_lost = None, False, True
+            return heir
         arrangement = self.arrangement
         made = Outputs(arrangement, placement)
         ctypes.memmove(made._shared[2], self._shared[2], arrangement.shared_size)
@@ -93,9 +109,18 @@ class Outputs:
             ctypes.memmove(made.addresses[i], self.addresses[i], arrangement.specs[i].nbytes)
         return made
 
+    def give_back(self, state: Tensors) -> None:
+        """Return what was taken from `state`, to which no call has written."""
+        if type(state) is Outputs:
+            state.is_lost = False
+        else:
+            for tensor, own in zip(state, self.tensors(), strict=True):
+                ownership.take_back(tensor, own)
+
     def tensors(self) -> list[Tensor]:
         """The outputs as tensors, whose memory nobody may write from now on."""
         if self.seen is None:
+            self._require_whole()
             block, padding, _ = self._shared
             offsets, large, tensors = self.arrangement.offsets, self._large, []
             for place, spec in enumerate(self.arrangement.specs):
@@ -106,6 +131,10 @@ class Outputs:
                 tensors.append(Tensor(spec, array, self._placement, self.addresses[place]))
             self.seen = tensors
         return self.seen
+
+    def _require_whole(self) -> None:
+        if self.is_lost:
+            raise DonatedError("A compiled call has written the next state over this one.")
 
     def __len__(self) -> int:
         return len(self.addresses)
