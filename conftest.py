@@ -1,5 +1,7 @@
 """Set-up shared by the tests and the docstrings' examples."""
 
+import doctest
+import inspect
 import os
 import shutil
 import tempfile
@@ -8,12 +10,23 @@ import numpy as np
 import pytest
 
 import ranvier as rv
+from ranvier.core import exports
 
 os.environ.setdefault("RANVIER_VERIFY", "1")
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Otherwise the first process on a GPU takes most of its memory, and the tests start many.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def _is_from_module(finder, module, value, otherwise=doctest.DocTestFinder._from_module):
+    """Find an example in the file that holds it, whatever public module `__module__` names."""
+    if module is not None and (inspect.isclass(value) or inspect.isfunction(value)):
+        return exports.defined_in(value) == module.__name__
+    return otherwise(finder, module, value)
+
+
+doctest.DocTestFinder._from_module = _is_from_module
 
 
 def pytest_configure(config):

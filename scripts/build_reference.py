@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import ranvier as rv
+from ranvier.core import exports
 
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "docs" / "reference"
@@ -81,7 +82,7 @@ def members(cls: type) -> dict[str, Any]:
     bases = [base for base in cls.__mro__[1:] if base in public_classes()]
     found: dict[str, Any] = {}
     for owner in cls.__mro__:
-        if owner.__module__.startswith("ranvier."):
+        if exports.is_ours(owner.__module__):
             found |= {name: value for name, value in vars(owner).items() if name not in found}
     return {
         name: value

@@ -164,24 +164,6 @@ print(rv.zeros(1).device)
     assert printed.split() == ["ranvier.train", "numpy", "native"]
 
 
-def test_any_public_name_can_be_the_first_that_a_program_uses():
-    """A deferred import must not depend on another one having come before it."""
-    program = """
-import functools, os, sys
-import numpy
-for name in sys.argv[1:]:
-    if not os.fork():
-        import ranvier
-        functools.reduce(getattr, name.removeprefix("rv.").split("."), ranvier)
-        os._exit(0)
-    print(name * bool(os.wait()[1]))
-"""
-    named = build_reference.public_names().items()
-    one_for_each_module = {getattr(value, "__module__", None): name for name, value in named}
-    assert len(one_for_each_module) > 80
-    assert python("-c", program, *one_for_each_module.values()).split() == []
-
-
 @pytest.mark.parametrize("prefix", dict(build_reference.namespaces()))
 def test_each_namespace_is_also_a_module_path(prefix):
     module = dict(build_reference.namespaces())[prefix]

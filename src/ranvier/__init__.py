@@ -1,52 +1,38 @@
 """Ranvier: tensors, automatic differentiation and neural networks."""
 
-from typing import TYPE_CHECKING
+import typing
 
-from ranvier import ops, transforms
-from ranvier.core.backend import Backend, Executable
-from ranvier.core.compilation import compile_stats
-from ranvier.core.devices import set_backend, use_backend
-from ranvier.core.errors import Error
-from ranvier.core.graph import Graph
-from ranvier.core.lazy import on_first_use
-from ranvier.core.spec import Spec
-from ranvier.core.tensor import Tensor
+from ranvier import core, ops, transforms
+from ranvier import debug as debug
+from ranvier import fft as fft
+from ranvier import linalg as linalg
+from ranvier import random as random
+from ranvier import tree as tree
+from ranvier.core import exports
+from ranvier.core.backend import Backend as Backend
+from ranvier.core.backend import Executable as Executable
+from ranvier.core.compilation import compile_stats as compile_stats
+from ranvier.core.devices import set_backend as set_backend
+from ranvier.core.devices import use_backend as use_backend
+from ranvier.core.errors import Error as Error
+from ranvier.core.graph import Graph as Graph
+from ranvier.core.spec import Spec as Spec
+from ranvier.core.tensor import Tensor as Tensor
+from ranvier.ops import *  # type: ignore[no-redef]
+from ranvier.storage import load as load
+from ranvier.storage import save as save
+from ranvier.transforms import *
 
-if TYPE_CHECKING:
-    from ranvier import bench, data, debug, export, fft, linalg, nn, optim, random, train, tree
-    from ranvier.ops import *
-    from ranvier.storage import load, save
-    from ranvier.transforms import *
+if typing.TYPE_CHECKING:  # These are imported on first use.
+    from ranvier import bench as bench
+    from ranvier import data as data
+    from ranvier import export as export
+    from ranvier import nn as nn
+    from ranvier import optim as optim
+    from ranvier import train as train
 
 __version__ = "0.1.0"
 __array_api_version__ = "2024.12"
-
-__all__ = [
-    "Backend",
-    "Error",
-    "Executable",
-    "Graph",
-    "Spec",
-    "Tensor",
-    "bench",
-    "compile_stats",
-    "data",
-    "debug",
-    "export",
-    "fft",
-    "linalg",
-    "load",
-    "nn",
-    "optim",
-    "random",
-    "save",
-    "set_backend",
-    "train",
-    "tree",
-    "use_backend",
-]
-__all__ += ops.__all__
-__all__ += transforms.__all__
 
 # What the array API standard calls the functions that NumPy's users reach for most.
 _NUMPY_NAMES = {
@@ -68,13 +54,22 @@ def _advice(name: str) -> str:
     return f". Use rv.{_NUMPY_NAMES[name]} in its place." if name in _NUMPY_NAMES else ""
 
 
-_LAZY = {
-    **{name: [name] for name in ("bench", "data", "export", "nn", "optim", "train")},
-    **{name: [name] for name in ("debug", "fft", "linalg", "random", "tree")},
-    "ops": ops.__all__,
-    "storage": ["load", "save"],
-    "transforms": transforms.__all__,
-}
-
-if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
-    __getattr__, __dir__ = on_first_use(globals(), _LAZY, _advice)
+exports.publish(
+    globals(),
+    modules=[
+        *("debug", "fft", "linalg", "random", "tree"),
+        *("bench", "data", "export", "nn", "optim", "train"),
+    ],
+    pickled=[
+        Error,
+        core.compilation.CompileStats,
+        core.conversion.to_tensor,
+        *(core.graph.Equation, core.graph.Origin, core.graph.Roles, core.graph.Var),
+        core.primitive.primitive_named,
+        core.structure.Structure,
+        *(ops.data_types.FloatInfo, ops.data_types.IntegerInfo, ops.sorting.TopK),
+        *(ops.sets.UniqueAll, ops.sets.UniqueCounts, ops.sets.UniqueInverse),
+        transforms.compiled.Jitted,
+    ],
+    advice=_advice,
+)

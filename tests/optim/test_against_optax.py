@@ -9,6 +9,7 @@ import pytest
 
 import ranvier as rv
 from ranvier import optim
+from ranvier.core import exports
 
 STEPS = 50
 KERNELS = {"dense": {"kernel": True, "bias": False}, "scale": False}
@@ -190,5 +191,9 @@ def test_centralize_is_optax_with_the_output_axis_last():
 def test_every_public_optimizer_and_schedule_is_covered():
     schedules = {name for name in optim.__all__ if name.endswith(("_schedule", "_decay"))}
     assert schedules - {case[0] for case in SCHEDULES} == {"scale_by_schedule"}
-    optimizers = {n for n in optim.__all__ if getattr(optim, n).__module__.endswith(".optimizers")}
+    optimizers = {
+        n
+        for n, x in exports.contents(optim).items()
+        if exports.defined_in(x).endswith(".optimizers")
+    }
     assert optimizers <= OPTIMIZERS.keys()

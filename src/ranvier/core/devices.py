@@ -10,14 +10,13 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import importlib
 import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ranvier.core import tracing
+from ranvier.core import lazy, tracing
 from ranvier.core.backend import Backend
 from ranvier.core.errors import ArgumentError, BackendError, DTypeError, Error, unknown_name
 from ranvier.core.tensor import Tensor
@@ -123,7 +122,7 @@ def register(name: str, target: str) -> None:
     """Start the backend at `target`, which is "module:object", under `name`."""
     module, _, attribute = target.partition(":")
     try:
-        found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+        found = functools.reduce(getattr, attribute.split("."), lazy.load(module))
         backend: object = found() if callable(found) else found
     except Error:
         raise

@@ -1,36 +1,61 @@
-"""Importing a package's parts on first use, so that a program starts sooner."""
+"""Imports that wait for their first use: whole subpackages, backends and slow libraries.
 
+A child that is forked while another thread imports a module inherits that module's lock, held for
+ever. So a fork waits for these imports to end.
+"""
+
+import contextlib
 import importlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import ModuleType
+
+# Another library's hook may have taken, for the fork, a lock that the import needs.
+_LONGEST_WAIT = 30.0
+
+_changed = threading.Condition()
+_importers: list[int] = []
 
 
-def on_first_use(
-    namespace: dict[str, Any],
-    modules: Mapping[str, Iterable[str]],
-    advice: Callable[[str], str] | None = None,
-) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` of the package whose globals are `namespace`.
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Hold back other threads' forks while this block imports something."""
+    with _changed:
+        _importers.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _changed:
+            _importers.remove(threading.get_ident())
+            _changed.notify_all()
 
-    `modules` has the deferred names that each submodule, or module named in full, holds. A
-    submodule's own name stands for itself. `advice` gives words to add to the error for an
-    unknown name.
-    """
-    package = namespace["__name__"]
-    sources = {name: module for module, names in modules.items() for name in names}
 
-    def find(name: str) -> Any:
-        if name not in sources:
-            hint = advice(name) if advice else ""
-            raise AttributeError(f"module {package!r} has no attribute {name!r}{hint}")
-        source = sources[name]
-        module = importlib.import_module(source if "." in source else f"{package}.{source}")
-        if source == name:
-            # It may be half imported, if it asked for itself. Python binds it once it is whole.
-            return module
-        return namespace.setdefault(name, getattr(module, name))
+def load(name: str) -> ModuleType:
+    """Import the module `name`."""
+    with importing():
+        return importlib.import_module(name)
 
-    def names() -> list[str]:
-        return sorted({*namespace["__all__"], *[n for n in namespace if n.startswith("__")]})
 
-    return find, names
+def _before_fork() -> None:
+    _changed.acquire()
+    _changed.wait_for(lambda: set(_importers) <= {threading.get_ident()}, _LONGEST_WAIT)
+
+
+def _after_fork_in_parent() -> None:
+    _changed.release()
+
+
+def _after_fork_in_child() -> None:
+    global _changed
+    _changed = threading.Condition()
+    _importers[:] = [thread for thread in _importers if thread == threading.get_ident()]
+
+
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )

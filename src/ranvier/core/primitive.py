@@ -116,7 +116,7 @@ class Primitive:
         return self.bind(args, params)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _named, (self.name,)
+        return primitive_named, (self.name,)
 
     def __repr__(self) -> str:
         return self.name
@@ -151,8 +151,6 @@ def add_tangents(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return first + second
 
 
-def _named(name: str) -> Primitive:
-    # A process that unpickles a graph may not have used these yet.
-    from ranvier.core.primitives import control, decompositions, fourier, linalg  # noqa: F401
-
+def primitive_named(name: str) -> Primitive:
+    """The primitive that a pickle names."""
     return PRIMITIVES[name]

@@ -49,10 +49,10 @@ def prefetch(source: Any, depth: int = 2) -> Any:
     if is_function(source):
         return lambda epoch: prefetch(call_source(source, epoch), depth)
     _check_iterable(source)
-    return read_ahead(source, depth) if is_one_shot(source) else _Prefetched(source, depth)
+    return read_ahead(source, depth) if is_one_shot(source) else Prefetched(source, depth)
 
 
-class _Prefetched:
+class Prefetched:
     def __init__(self, source: Iterable[Any], depth: int) -> None:
         self._source = source
         self._depth = depth

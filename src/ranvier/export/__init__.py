@@ -1,5 +1,6 @@
 """Models in forms that run without Ranvier."""
 
-from ranvier.export.onnx_file import to_onnx
+from ranvier.core import exports
+from ranvier.export.onnx_file import to_onnx as to_onnx
 
-__all__ = ["to_onnx"]
+exports.publish(globals())

@@ -1,51 +1,31 @@
 """Neural networks: models, layers, weights, losses and metrics."""
 
-from typing import TYPE_CHECKING
-
-from ranvier.core.lazy import on_first_use
-from ranvier.nn import activations, initializers, layers
-from ranvier.nn.layer import Block, Layer
-from ranvier.nn.model import Constant, Input, Model, outputs
-from ranvier.nn.scope import Scope
-from ranvier.nn.weights import Weights
-
-if TYPE_CHECKING:
-    from ranvier.nn import functional, losses, metrics
-    from ranvier.nn.layers import *
-    from ranvier.nn.metrics import Metric
-    from ranvier.nn.porting import from_pytorch, rename_paths
-    from ranvier.nn.saving import load, save
-
-__all__ = [
-    "Block",
-    "Constant",
-    "Input",
-    "Layer",
-    "Metric",
-    "Model",
-    "Scope",
-    "Weights",
-    "activations",
-    "from_pytorch",
-    "functional",
-    "initializers",
-    "load",
-    "losses",
-    "metrics",
-    "outputs",
-    "rename_paths",
-    "save",
-]
-__all__ += layers.__all__
-
-_LAZY = {
-    "functional": ("functional",),
-    "layers": tuple(layers.__all__),
-    "losses": ("losses",),
-    "metrics": ("Metric", "metrics"),
-    "porting": ("from_pytorch", "rename_paths"),
-    "saving": ("load", "save"),
-}
+from ranvier.core import exports
+from ranvier.nn import activations as activations
+from ranvier.nn import functional as functional
+from ranvier.nn import initializers as initializers
+from ranvier.nn import (
+    layers,
+    model,
+    names,
+    plan,
+)
+from ranvier.nn import losses as losses
+from ranvier.nn import metrics as metrics
+from ranvier.nn.layer import Block as Block
+from ranvier.nn.layer import Layer as Layer
+from ranvier.nn.layers import *
+from ranvier.nn.metrics import Metric as Metric
+from ranvier.nn.model import Constant as Constant
+from ranvier.nn.model import Input as Input
+from ranvier.nn.model import Model as Model
+from ranvier.nn.model import outputs as outputs
+from ranvier.nn.porting import from_pytorch as from_pytorch
+from ranvier.nn.porting import rename_paths as rename_paths
+from ranvier.nn.saving import load as load
+from ranvier.nn.saving import save as save
+from ranvier.nn.scope import Scope as Scope
+from ranvier.nn.weights import Weights as Weights
 
 
 def _advice(name: str) -> str:
@@ -55,12 +35,19 @@ def _advice(name: str) -> str:
         plain = plain.replace(rank, "")
     plain = {"Linear": "Dense", "Sequential": "Block"}.get(plain, plain)
     plain = plain.replace("Normalization", "Norm")
-    if plain in __all__:
+    if plain in exports.contents(layers) or plain == "Block":
         return f". Use nn.{plain} in its place."
     if name.lower() in activations.BY_NAME:
         return f". Use nn.Activation({name.lower()!r}) in its place."
     return ""
 
 
-if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
-    __getattr__, __dir__ = on_first_use(globals(), _LAZY, _advice)
+exports.publish(
+    globals(),
+    modules=["activations", "functional", "initializers", "losses", "metrics"],
+    pickled=[Layer, model.from_plan, names.Names, plan.Plan, plan.Step],
+    advice=_advice,
+)
+
+# Not public, but the pickles of weights name it.
+from ranvier.nn.names import NO_NAMES as NO_NAMES

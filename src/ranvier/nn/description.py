@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ranvier.core import exports
 from ranvier.core.tensor import Tensor
 from ranvier.nn.layer import Layer, options_of
 
@@ -43,7 +44,7 @@ def is_built_in(value: type | types.FunctionType) -> bool:
         module, name = value.__globals__.get("__name__", ""), value.__code__.co_qualname
     else:
         module, name = value.__module__, value.__qualname__
-    return module.startswith("ranvier.") and "<" not in name
+    return exports.is_ours(module) and "<" not in name
 
 
 class _Writer:
@@ -110,7 +111,7 @@ class _Writer:
     def _write_function(self, function: types.FunctionType) -> str:
         if is_built_in(function):
             # Names alone repeat: `split` of a tensor or of a key, a loss and a metric of one name.
-            return f"{function.__module__}.{function.__qualname__}"
+            return f"{exports.defined_in(function)}.{function.__qualname__}"
         self.exact = False
         names = sorted(set(_names_in(function.__code__)) & function.__globals__.keys())
         read = {name: _shallow(function, function.__globals__[name]) for name in names}

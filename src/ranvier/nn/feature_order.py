@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranvier import transforms
-from ranvier.core import primitives
+from ranvier.core import exports, primitives
 from ranvier.core.errors import ShapeError
 from ranvier.core.spec import Shape, Spec
 from ranvier.nn import layers
@@ -26,7 +26,7 @@ Order: TypeAlias = NDArray[np.int64]
 NORMS = (layers.BatchNorm, layers.GroupNorm, layers.InstanceNorm, layers.LayerNorm, layers.RMSNorm)
 
 # PyTorch's counterparts of these put the channels first.
-_IMAGE_MODULES = (layers.Conv.__module__, layers.MaxPool.__module__)
+_IMAGE_MODULES = (exports.defined_in(layers.Conv), exports.defined_in(layers.MaxPool))
 _KERNELS = (layers.Dense, layers.Bilinear, layers.Embedding)
 _SEQUENCES = (layers.LSTM, layers.GRU, layers.Bidirectional, layers.MultiHeadAttention)
 
@@ -177,7 +177,7 @@ def _next_to_images(steps: Sequence[Step], alike: list[list[int]]) -> tuple[set[
     sliding = {
         index
         for index, step in enumerate(steps)
-        if any(base.__module__ in _IMAGE_MODULES for base in type(step.layer).__mro__)
+        if any(exports.defined_in(base) in _IMAGE_MODULES for base in type(step.layer).__mro__)
     }
     after, before = set(sliding), {steps[index].inputs[0] for index in sliding}
     for index, sources in enumerate(alike):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ranvier import ops, storage
+from ranvier.core import exports
 from ranvier.core.errors import ArgumentError, DTypeError, Error, FormatError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations, functional, initializers, layers, structure
@@ -88,7 +89,7 @@ def load(
 @functools.cache
 def _built_in() -> dict[str, dict[str, Any]]:
     """All that a file may name without `custom`, by kind."""
-    classes = [getattr(layers, name) for name in layers.__all__]
+    classes = list(exports.contents(layers).values())
     classes += [Block, structure.InputLayer, structure.ConstantLayer]
     classes += [structure.Pack, structure.Select]
     spaces = {"rv": ops, "activations": activations, "functional": functional}
@@ -96,8 +97,8 @@ def _built_in() -> dict[str, dict[str, Any]]:
     functions: dict[str, Any] = {
         f"{prefix}.{name}": function
         for prefix, space in spaces.items()
-        for name in space.__all__
-        if inspect.isfunction(function := getattr(space, name))
+        for name, function in exports.contents(space).items()
+        if inspect.isfunction(function)
     }
     functions["rv.stop_gradient"] = stop_gradient
     return {"layer": {cls.__name__: cls for cls in classes}, "function": functions}

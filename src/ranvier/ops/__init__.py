@@ -1,397 +1,191 @@
 """The tensor functions, which `ranvier` exports: the array API standard's, and some more."""
 
-from math import e, inf, nan, pi
-from typing import TYPE_CHECKING
+from math import e as e
+from math import inf as inf
+from math import nan as nan
+from math import pi as pi
 
-from ranvier.core.dtypes import bool_ as bool
-from ranvier.core.dtypes import (
-    complex64,
-    complex128,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
-from ranvier.core.lazy import on_first_use
-from ranvier.core.operators import (
-    abs,
-    add,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    divide,
-    equal,
-    floor_divide,
-    greater,
-    greater_equal,
-    less,
-    less_equal,
-    matmul,
-    multiply,
-    negative,
-    not_equal,
-    positive,
-    pow,
-    remainder,
-    subtract,
-    where,
-)
+from ranvier.core import dtypes, exports
+from ranvier.core.bfloat import bfloat16 as bfloat16
+from ranvier.core.dtypes import complex64 as complex64
+from ranvier.core.dtypes import complex128 as complex128
+from ranvier.core.dtypes import float16 as float16
+from ranvier.core.dtypes import float32 as float32
+from ranvier.core.dtypes import float64 as float64
+from ranvier.core.dtypes import int8 as int8
+from ranvier.core.dtypes import int16 as int16
+from ranvier.core.dtypes import int32 as int32
+from ranvier.core.dtypes import int64 as int64
+from ranvier.core.dtypes import uint8 as uint8
+from ranvier.core.dtypes import uint16 as uint16
+from ranvier.core.dtypes import uint32 as uint32
+from ranvier.core.dtypes import uint64 as uint64
+from ranvier.core.operators import abs as abs
+from ranvier.core.operators import add as add
+from ranvier.core.operators import bitwise_and as bitwise_and
+from ranvier.core.operators import bitwise_invert as bitwise_invert
+from ranvier.core.operators import bitwise_left_shift as bitwise_left_shift
+from ranvier.core.operators import bitwise_or as bitwise_or
+from ranvier.core.operators import bitwise_right_shift as bitwise_right_shift
+from ranvier.core.operators import bitwise_xor as bitwise_xor
+from ranvier.core.operators import divide as divide
+from ranvier.core.operators import equal as equal
+from ranvier.core.operators import floor_divide as floor_divide
+from ranvier.core.operators import greater as greater
+from ranvier.core.operators import greater_equal as greater_equal
+from ranvier.core.operators import less as less
+from ranvier.core.operators import less_equal as less_equal
+from ranvier.core.operators import matmul as matmul
+from ranvier.core.operators import multiply as multiply
+from ranvier.core.operators import negative as negative
+from ranvier.core.operators import not_equal as not_equal
+from ranvier.core.operators import positive as positive
+from ranvier.core.operators import pow as pow
+from ranvier.core.operators import remainder as remainder
+from ranvier.core.operators import subtract as subtract
+from ranvier.core.operators import where as where
 from ranvier.ops import random as random
-from ranvier.ops.creation import (
-    arange,
-    asarray,
-    empty,
-    empty_like,
-    eye,
-    from_dlpack,
-    full,
-    full_like,
-    linspace,
-    meshgrid,
-    one_hot,
-    ones,
-    ones_like,
-    tril,
-    triu,
-    zeros,
-    zeros_like,
-)
-from ranvier.ops.data_types import (
-    __array_namespace_info__,
-    astype,
-    bitcast,
-    can_cast,
-    finfo,
-    iinfo,
-    isdtype,
-    result_type,
-)
-from ranvier.ops.elementwise import (
-    ceil,
-    clip,
-    conj,
-    copysign,
-    floor,
-    imag,
-    isclose,
-    isfinite,
-    isinf,
-    isnan,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    nextafter,
-    real,
-    reciprocal,
-    round,
-    sign,
-    signbit,
-    square,
-    trunc,
-)
-from ranvier.ops.manipulation import (
-    broadcast_arrays,
-    broadcast_to,
-    concat,
-    expand_dims,
-    flip,
-    moveaxis,
-    permute_dims,
-    repeat,
-    reshape,
-    roll,
-    split,
-    squeeze,
-    stack,
-    tile,
-    unstack,
-)
-from ranvier.ops.reductions import (
-    all,
-    allclose,
-    any,
-    argmax,
-    argmin,
-    count_nonzero,
-    cumulative_max,
-    cumulative_min,
-    cumulative_prod,
-    cumulative_sum,
-    diff,
-    logsumexp,
-    max,
-    min,
-    prod,
-    sum,
-)
-from ranvier.ops.transcendental import (
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    cbrt,
-    cos,
-    cosh,
-    erf,
-    erfc,
-    erfinv,
-    exp,
-    expm1,
-    hypot,
-    log,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    rsqrt,
-    sigmoid,
-    sin,
-    sinh,
-    sqrt,
-    tan,
-    tanh,
-)
+from ranvier.ops.convolution import conv as conv
+from ranvier.ops.convolution import conv_transpose as conv_transpose
+from ranvier.ops.creation import arange as arange
+from ranvier.ops.creation import asarray as asarray
+from ranvier.ops.creation import empty as empty
+from ranvier.ops.creation import empty_like as empty_like
+from ranvier.ops.creation import eye as eye
+from ranvier.ops.creation import from_dlpack as from_dlpack
+from ranvier.ops.creation import full as full
+from ranvier.ops.creation import full_like as full_like
+from ranvier.ops.creation import linspace as linspace
+from ranvier.ops.creation import meshgrid as meshgrid
+from ranvier.ops.creation import one_hot as one_hot
+from ranvier.ops.creation import ones as ones
+from ranvier.ops.creation import ones_like as ones_like
+from ranvier.ops.creation import tril as tril
+from ranvier.ops.creation import triu as triu
+from ranvier.ops.creation import zeros as zeros
+from ranvier.ops.creation import zeros_like as zeros_like
+from ranvier.ops.data_types import __array_namespace_info__ as __array_namespace_info__
+from ranvier.ops.data_types import astype as astype
+from ranvier.ops.data_types import bitcast as bitcast
+from ranvier.ops.data_types import can_cast as can_cast
+from ranvier.ops.data_types import finfo as finfo
+from ranvier.ops.data_types import iinfo as iinfo
+from ranvier.ops.data_types import isdtype as isdtype
+from ranvier.ops.data_types import result_type as result_type
+from ranvier.ops.elementwise import ceil as ceil
+from ranvier.ops.elementwise import clip as clip
+from ranvier.ops.elementwise import conj as conj
+from ranvier.ops.elementwise import copysign as copysign
+from ranvier.ops.elementwise import floor as floor
+from ranvier.ops.elementwise import imag as imag
+from ranvier.ops.elementwise import isclose as isclose
+from ranvier.ops.elementwise import isfinite as isfinite
+from ranvier.ops.elementwise import isinf as isinf
+from ranvier.ops.elementwise import isnan as isnan
+from ranvier.ops.elementwise import logical_and as logical_and
+from ranvier.ops.elementwise import logical_not as logical_not
+from ranvier.ops.elementwise import logical_or as logical_or
+from ranvier.ops.elementwise import logical_xor as logical_xor
+from ranvier.ops.elementwise import maximum as maximum
+from ranvier.ops.elementwise import minimum as minimum
+from ranvier.ops.elementwise import nextafter as nextafter
+from ranvier.ops.elementwise import real as real
+from ranvier.ops.elementwise import reciprocal as reciprocal
+from ranvier.ops.elementwise import round as round
+from ranvier.ops.elementwise import sign as sign
+from ranvier.ops.elementwise import signbit as signbit
+from ranvier.ops.elementwise import square as square
+from ranvier.ops.elementwise import trunc as trunc
+from ranvier.ops.gathering import dynamic_slice as dynamic_slice
+from ranvier.ops.gathering import dynamic_update_slice as dynamic_update_slice
+from ranvier.ops.gathering import gather as gather
+from ranvier.ops.gathering import scatter as scatter
+from ranvier.ops.gathering import take as take
+from ranvier.ops.gathering import take_along_axis as take_along_axis
+from ranvier.ops.manipulation import broadcast_arrays as broadcast_arrays
+from ranvier.ops.manipulation import broadcast_to as broadcast_to
+from ranvier.ops.manipulation import concat as concat
+from ranvier.ops.manipulation import expand_dims as expand_dims
+from ranvier.ops.manipulation import flip as flip
+from ranvier.ops.manipulation import moveaxis as moveaxis
+from ranvier.ops.manipulation import permute_dims as permute_dims
+from ranvier.ops.manipulation import repeat as repeat
+from ranvier.ops.manipulation import reshape as reshape
+from ranvier.ops.manipulation import roll as roll
+from ranvier.ops.manipulation import split as split
+from ranvier.ops.manipulation import squeeze as squeeze
+from ranvier.ops.manipulation import stack as stack
+from ranvier.ops.manipulation import tile as tile
+from ranvier.ops.manipulation import unstack as unstack
+from ranvier.ops.padding import pad as pad
+from ranvier.ops.products import einsum as einsum
+from ranvier.ops.products import matrix_transpose as matrix_transpose
+from ranvier.ops.products import tensordot as tensordot
+from ranvier.ops.products import vecdot as vecdot
+from ranvier.ops.reductions import all as all
+from ranvier.ops.reductions import allclose as allclose
+from ranvier.ops.reductions import any as any
+from ranvier.ops.reductions import argmax as argmax
+from ranvier.ops.reductions import argmin as argmin
+from ranvier.ops.reductions import count_nonzero as count_nonzero
+from ranvier.ops.reductions import cumulative_max as cumulative_max
+from ranvier.ops.reductions import cumulative_min as cumulative_min
+from ranvier.ops.reductions import cumulative_prod as cumulative_prod
+from ranvier.ops.reductions import cumulative_sum as cumulative_sum
+from ranvier.ops.reductions import diff as diff
+from ranvier.ops.reductions import logsumexp as logsumexp
+from ranvier.ops.reductions import max as max
+from ranvier.ops.reductions import min as min
+from ranvier.ops.reductions import prod as prod
+from ranvier.ops.reductions import sum as sum
+from ranvier.ops.sets import nonzero as nonzero
+from ranvier.ops.sets import unique_all as unique_all
+from ranvier.ops.sets import unique_counts as unique_counts
+from ranvier.ops.sets import unique_inverse as unique_inverse
+from ranvier.ops.sets import unique_values as unique_values
+from ranvier.ops.sorting import argsort as argsort
+from ranvier.ops.sorting import searchsorted as searchsorted
+from ranvier.ops.sorting import sort as sort
+from ranvier.ops.sorting import top_k as top_k
+from ranvier.ops.statistics import cov as cov
+from ranvier.ops.statistics import mean as mean
+from ranvier.ops.statistics import median as median
+from ranvier.ops.statistics import std as std
+from ranvier.ops.statistics import var as var
+from ranvier.ops.transcendental import acos as acos
+from ranvier.ops.transcendental import acosh as acosh
+from ranvier.ops.transcendental import asin as asin
+from ranvier.ops.transcendental import asinh as asinh
+from ranvier.ops.transcendental import atan as atan
+from ranvier.ops.transcendental import atan2 as atan2
+from ranvier.ops.transcendental import atanh as atanh
+from ranvier.ops.transcendental import cbrt as cbrt
+from ranvier.ops.transcendental import cos as cos
+from ranvier.ops.transcendental import cosh as cosh
+from ranvier.ops.transcendental import erf as erf
+from ranvier.ops.transcendental import erfc as erfc
+from ranvier.ops.transcendental import erfinv as erfinv
+from ranvier.ops.transcendental import exp as exp
+from ranvier.ops.transcendental import expm1 as expm1
+from ranvier.ops.transcendental import hypot as hypot
+from ranvier.ops.transcendental import log as log
+from ranvier.ops.transcendental import log1p as log1p
+from ranvier.ops.transcendental import log2 as log2
+from ranvier.ops.transcendental import log10 as log10
+from ranvier.ops.transcendental import logaddexp as logaddexp
+from ranvier.ops.transcendental import rsqrt as rsqrt
+from ranvier.ops.transcendental import sigmoid as sigmoid
+from ranvier.ops.transcendental import sin as sin
+from ranvier.ops.transcendental import sinh as sinh
+from ranvier.ops.transcendental import sqrt as sqrt
+from ranvier.ops.transcendental import tan as tan
+from ranvier.ops.transcendental import tanh as tanh
+from ranvier.ops.windows import window_max as window_max
+from ranvier.ops.windows import window_mean as window_mean
+from ranvier.ops.windows import window_min as window_min
+from ranvier.ops.windows import window_sum as window_sum
 
-if TYPE_CHECKING:
-    from ranvier.core.bfloat import bfloat16
-    from ranvier.ops.convolution import conv, conv_transpose
-    from ranvier.ops.gathering import (
-        dynamic_slice,
-        dynamic_update_slice,
-        gather,
-        scatter,
-        take,
-        take_along_axis,
-    )
-    from ranvier.ops.padding import pad
-    from ranvier.ops.products import einsum, matrix_transpose, tensordot, vecdot
-    from ranvier.ops.sets import nonzero, unique_all, unique_counts, unique_inverse, unique_values
-    from ranvier.ops.sorting import argsort, searchsorted, sort, top_k
-    from ranvier.ops.statistics import cov, mean, median, std, var
-    from ranvier.ops.windows import window_max, window_mean, window_min, window_sum
-
+bool = dtypes.bool_
 newaxis = None
 
-__all__ = [
-    "__array_namespace_info__",
-    "abs",
-    "acos",
-    "acosh",
-    "add",
-    "all",
-    "allclose",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "asarray",
-    "asin",
-    "asinh",
-    "astype",
-    "atan",
-    "atan2",
-    "atanh",
-    "bfloat16",
-    "bitcast",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "bool",
-    "broadcast_arrays",
-    "broadcast_to",
-    "can_cast",
-    "cbrt",
-    "ceil",
-    "clip",
-    "complex64",
-    "complex128",
-    "concat",
-    "conj",
-    "conv",
-    "conv_transpose",
-    "copysign",
-    "cos",
-    "cosh",
-    "count_nonzero",
-    "cov",
-    "cumulative_max",
-    "cumulative_min",
-    "cumulative_prod",
-    "cumulative_sum",
-    "diff",
-    "divide",
-    "dynamic_slice",
-    "dynamic_update_slice",
-    "e",
-    "einsum",
-    "empty",
-    "empty_like",
-    "equal",
-    "erf",
-    "erfc",
-    "erfinv",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "finfo",
-    "flip",
-    "float16",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "from_dlpack",
-    "full",
-    "full_like",
-    "gather",
-    "greater",
-    "greater_equal",
-    "hypot",
-    "iinfo",
-    "imag",
-    "inf",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "isclose",
-    "isdtype",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "less",
-    "less_equal",
-    "linspace",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "median",
-    "meshgrid",
-    "min",
-    "minimum",
-    "moveaxis",
-    "multiply",
-    "nan",
-    "negative",
-    "newaxis",
-    "nextafter",
-    "nonzero",
-    "not_equal",
-    "one_hot",
-    "ones",
-    "ones_like",
-    "pad",
-    "permute_dims",
-    "pi",
-    "positive",
-    "pow",
-    "prod",
-    "real",
-    "reciprocal",
-    "remainder",
-    "repeat",
-    "reshape",
-    "result_type",
-    "roll",
-    "round",
-    "rsqrt",
-    "scatter",
-    "searchsorted",
-    "sigmoid",
-    "sign",
-    "signbit",
-    "sin",
-    "sinh",
-    "sort",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "subtract",
-    "sum",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "tensordot",
-    "tile",
-    "top_k",
-    "tril",
-    "triu",
-    "trunc",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-    "unstack",
-    "var",
-    "vecdot",
-    "where",
-    "window_max",
-    "window_mean",
-    "window_min",
-    "window_sum",
-    "zeros",
-    "zeros_like",
-]
-
-_LAZY = {
-    "convolution": ("conv", "conv_transpose"),
-    "gathering": (
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "gather",
-        "scatter",
-        "take",
-        "take_along_axis",
-    ),
-    "padding": ("pad",),
-    "products": ("einsum", "matrix_transpose", "tensordot", "vecdot"),
-    "sets": ("nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
-    "sorting": ("argsort", "searchsorted", "sort", "top_k"),
-    "statistics": ("cov", "mean", "median", "std", "var"),
-    "windows": ("window_max", "window_mean", "window_min", "window_sum"),
-    "ranvier.core.bfloat": ("bfloat16",),
-}
-
-if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
-    __getattr__, __dir__ = on_first_use(globals(), _LAZY)
+exports.collect(globals())

@@ -1,142 +1,63 @@
 """Optimizers, the gradient transforms they are made of, and schedules, under Optax's names."""
 
-from typing import TYPE_CHECKING
-
-from ranvier.core.lazy import on_first_use
-from ranvier.optim.chaining import chain
-from ranvier.optim.optimizers import (
-    adabelief,
-    adagrad,
-    adam,
-    adamw,
-    lamb,
-    noisy_sgd,
-    radam,
-    rmsprop,
-    sgd,
-    yogi,
+from ranvier.core import exports
+from ranvier.optim.accumulation import MultiSteps as MultiSteps
+from ranvier.optim.chaining import chain as chain
+from ranvier.optim.masking import masked as masked
+from ranvier.optim.momentum import ema as ema
+from ranvier.optim.momentum import trace as trace
+from ranvier.optim.norms import centralize as centralize
+from ranvier.optim.norms import clip as clip
+from ranvier.optim.norms import clip_by_global_norm as clip_by_global_norm
+from ranvier.optim.norms import global_norm as global_norm
+from ranvier.optim.norms import scale_by_trust_ratio as scale_by_trust_ratio
+from ranvier.optim.optimizers import adabelief as adabelief
+from ranvier.optim.optimizers import adagrad as adagrad
+from ranvier.optim.optimizers import adam as adam
+from ranvier.optim.optimizers import adamw as adamw
+from ranvier.optim.optimizers import lamb as lamb
+from ranvier.optim.optimizers import noisy_sgd as noisy_sgd
+from ranvier.optim.optimizers import radam as radam
+from ranvier.optim.optimizers import rmsprop as rmsprop
+from ranvier.optim.optimizers import sgd as sgd
+from ranvier.optim.optimizers import yogi as yogi
+from ranvier.optim.regularizers import add_decayed_weights as add_decayed_weights
+from ranvier.optim.regularizers import add_noise as add_noise
+from ranvier.optim.rms import scale_by_rms as scale_by_rms
+from ranvier.optim.rms import scale_by_rss as scale_by_rss
+from ranvier.optim.rms import scale_by_stddev as scale_by_stddev
+from ranvier.optim.scaling import identity as identity
+from ranvier.optim.scaling import scale as scale
+from ranvier.optim.scaling import scale_by_learning_rate as scale_by_learning_rate
+from ranvier.optim.scaling import scale_by_schedule as scale_by_schedule
+from ranvier.optim.schedules import Schedule as Schedule
+from ranvier.optim.schedules import constant_schedule as constant_schedule
+from ranvier.optim.schedules import cosine_decay_schedule as cosine_decay_schedule
+from ranvier.optim.schedules import exponential_decay as exponential_decay
+from ranvier.optim.schedules import join_schedules as join_schedules
+from ranvier.optim.schedules import linear_schedule as linear_schedule
+from ranvier.optim.schedules import piecewise_constant_schedule as piecewise_constant_schedule
+from ranvier.optim.schedules import piecewise_interpolate_schedule as piecewise_interpolate_schedule
+from ranvier.optim.schedules import polynomial_schedule as polynomial_schedule
+from ranvier.optim.transform import GradientTransformation as GradientTransformation
+from ranvier.optim.transform import Transform as Transform
+from ranvier.optim.transform import apply_updates as apply_updates
+from ranvier.optim.transform import learning_rate as learning_rate
+from ranvier.optim.transform import scale_learning_rate as scale_learning_rate
+from ranvier.optim.transform import set_learning_rate as set_learning_rate
+from ranvier.optim.two_moments import scale_by_adam as scale_by_adam
+from ranvier.optim.two_moments import scale_by_belief as scale_by_belief
+from ranvier.optim.two_moments import scale_by_radam as scale_by_radam
+from ranvier.optim.two_moments import scale_by_yogi as scale_by_yogi
+from ranvier.optim.warmup import cosine_onecycle_schedule as cosine_onecycle_schedule
+from ranvier.optim.warmup import linear_onecycle_schedule as linear_onecycle_schedule
+from ranvier.optim.warmup import warmup_constant_schedule as warmup_constant_schedule
+from ranvier.optim.warmup import warmup_cosine_decay_schedule as warmup_cosine_decay_schedule
+from ranvier.optim.warmup import (
+    warmup_exponential_decay_schedule as warmup_exponential_decay_schedule,
 )
-from ranvier.optim.scaling import identity, scale, scale_by_learning_rate, scale_by_schedule
-from ranvier.optim.schedules import (
-    Schedule,
-    constant_schedule,
-    cosine_decay_schedule,
-    exponential_decay,
-    join_schedules,
-    linear_schedule,
-    piecewise_constant_schedule,
-    piecewise_interpolate_schedule,
-    polynomial_schedule,
-)
-from ranvier.optim.transform import (
-    GradientTransformation,
-    Transform,
-    apply_updates,
-    learning_rate,
-    scale_learning_rate,
-    set_learning_rate,
-)
-from ranvier.optim.transform import as_transform as as_transform  # For the training loop.
 
-if TYPE_CHECKING:
-    from ranvier.optim.accumulation import MultiSteps
-    from ranvier.optim.masking import masked
-    from ranvier.optim.momentum import ema, trace
-    from ranvier.optim.norms import (
-        centralize,
-        clip,
-        clip_by_global_norm,
-        global_norm,
-        scale_by_trust_ratio,
-    )
-    from ranvier.optim.regularizers import add_decayed_weights, add_noise
-    from ranvier.optim.rms import scale_by_rms, scale_by_rss, scale_by_stddev
-    from ranvier.optim.two_moments import (
-        scale_by_adam,
-        scale_by_belief,
-        scale_by_radam,
-        scale_by_yogi,
-    )
-    from ranvier.optim.warmup import (
-        cosine_onecycle_schedule,
-        linear_onecycle_schedule,
-        warmup_constant_schedule,
-        warmup_cosine_decay_schedule,
-        warmup_exponential_decay_schedule,
-    )
+exports.publish(globals(), pickled=[Schedule, Transform])
 
-__all__ = [
-    "GradientTransformation",
-    "MultiSteps",
-    "Schedule",
-    "Transform",
-    "adabelief",
-    "adagrad",
-    "adam",
-    "adamw",
-    "add_decayed_weights",
-    "add_noise",
-    "apply_updates",
-    "centralize",
-    "chain",
-    "clip",
-    "clip_by_global_norm",
-    "constant_schedule",
-    "cosine_decay_schedule",
-    "cosine_onecycle_schedule",
-    "ema",
-    "exponential_decay",
-    "global_norm",
-    "identity",
-    "join_schedules",
-    "lamb",
-    "learning_rate",
-    "linear_onecycle_schedule",
-    "linear_schedule",
-    "masked",
-    "noisy_sgd",
-    "piecewise_constant_schedule",
-    "piecewise_interpolate_schedule",
-    "polynomial_schedule",
-    "radam",
-    "rmsprop",
-    "scale",
-    "scale_by_adam",
-    "scale_by_belief",
-    "scale_by_learning_rate",
-    "scale_by_radam",
-    "scale_by_rms",
-    "scale_by_rss",
-    "scale_by_schedule",
-    "scale_by_stddev",
-    "scale_by_trust_ratio",
-    "scale_by_yogi",
-    "scale_learning_rate",
-    "set_learning_rate",
-    "sgd",
-    "trace",
-    "warmup_constant_schedule",
-    "warmup_cosine_decay_schedule",
-    "warmup_exponential_decay_schedule",
-    "yogi",
-]
-
-_LAZY = {
-    "accumulation": ("MultiSteps",),
-    "masking": ("masked",),
-    "momentum": ("ema", "trace"),
-    "norms": ("centralize", "clip", "clip_by_global_norm", "global_norm", "scale_by_trust_ratio"),
-    "regularizers": ("add_decayed_weights", "add_noise"),
-    "rms": ("scale_by_rms", "scale_by_rss", "scale_by_stddev"),
-    "two_moments": ("scale_by_adam", "scale_by_belief", "scale_by_radam", "scale_by_yogi"),
-    "warmup": (
-        "cosine_onecycle_schedule",
-        "linear_onecycle_schedule",
-        "warmup_constant_schedule",
-        "warmup_cosine_decay_schedule",
-        "warmup_exponential_decay_schedule",
-    ),
-}
-
-if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
-    __getattr__, __dir__ = on_first_use(globals(), _LAZY)
+# For the training loop, and not public.
+from ranvier.optim.transform import as_transform as as_transform

@@ -2,14 +2,18 @@
 
 from typing import Any
 
-from ranvier import optim
 from ranvier.core.errors import ArgumentError
 from ranvier.core.tensor import Tensor
 from ranvier.optim.chaining import chain
+from ranvier.optim.momentum import trace
+from ranvier.optim.norms import scale_by_trust_ratio
+from ranvier.optim.regularizers import add_decayed_weights, add_noise
+from ranvier.optim.rms import scale_by_rms, scale_by_rss, scale_by_stddev
 from ranvier.optim.scaling import identity, scale_by_learning_rate
 from ranvier.optim.schedules import ScheduleLike
 from ranvier.optim.settings import factory
 from ranvier.optim.transform import MaskLike, Transform
+from ranvier.optim.two_moments import scale_by_adam, scale_by_belief, scale_by_radam, scale_by_yogi
 
 
 @factory
@@ -43,7 +47,7 @@ def noisy_sgd(
     >>> [round(x, 3) for x in updates.tolist()]
     [-1.51, 2.039]
     """
-    return chain(optim.add_noise(eta, gamma, key), scale_by_learning_rate(learning_rate))
+    return chain(add_noise(eta, gamma, key), scale_by_learning_rate(learning_rate))
 
 
 @factory
@@ -58,7 +62,7 @@ def adagrad(
     [-0.497, 0.498]
     """
     return chain(
-        optim.scale_by_rss(initial_accumulator_value, eps), scale_by_learning_rate(learning_rate)
+        scale_by_rss(initial_accumulator_value, eps), scale_by_learning_rate(learning_rate)
     )
 
 
@@ -83,7 +87,7 @@ def rmsprop(
     >>> [round(x, 3) for x in updates.tolist()]
     [-1.0, 1.0]
     """
-    normalize = optim.scale_by_stddev if centered else optim.scale_by_rms
+    normalize = scale_by_stddev if centered else scale_by_rms
     return chain(
         normalize(decay, eps, initial_scale, eps_in_sqrt, bias_correction),
         scale_by_learning_rate(learning_rate),
@@ -109,7 +113,7 @@ def adam(
     -0.5
     """
     return chain(
-        optim.scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
+        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
         scale_by_learning_rate(learning_rate),
     )
 
@@ -137,8 +141,8 @@ def adamw(
     [-0.55, 0.45]
     """
     return chain(
-        optim.scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
-        optim.add_decayed_weights(weight_decay, mask),
+        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
+        add_decayed_weights(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
     )
 
@@ -163,10 +167,10 @@ def adabelief(
     [-0.556, 0.556]
     """
     return chain(
-        optim.scale_by_belief(b1, b2, eps, eps_root, nesterov=nesterov),
+        scale_by_belief(b1, b2, eps, eps_root, nesterov=nesterov),
         identity()
         if weight_decay is None
-        else optim.add_decayed_weights(weight_decay, weight_decay_mask),
+        else add_decayed_weights(weight_decay, weight_decay_mask),
         scale_by_learning_rate(learning_rate),
     )
 
@@ -189,9 +193,9 @@ def lamb(
     [-0.5, 0.5]
     """
     return chain(
-        optim.scale_by_adam(b1, b2, eps, eps_root),
-        optim.add_decayed_weights(weight_decay, mask),
-        optim.scale_by_trust_ratio(),
+        scale_by_adam(b1, b2, eps, eps_root),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_trust_ratio(),
         scale_by_learning_rate(learning_rate),
     )
 
@@ -215,7 +219,7 @@ def radam(
     [-1.5, 2.0]
     """
     return chain(
-        optim.scale_by_radam(b1, b2, eps, eps_root, threshold, nesterov=nesterov),
+        scale_by_radam(b1, b2, eps, eps_root, threshold, nesterov=nesterov),
         scale_by_learning_rate(learning_rate),
     )
 
@@ -231,12 +235,12 @@ def yogi(
     >>> [round(x, 3) for x in updates.tolist()]
     [-0.5, 0.5]
     """
-    return chain(optim.scale_by_yogi(b1, b2, eps), scale_by_learning_rate(learning_rate))
+    return chain(scale_by_yogi(b1, b2, eps), scale_by_learning_rate(learning_rate))
 
 
 def _momentum(momentum: float | None, nesterov: bool, dtype: Any = None) -> Transform:
     if momentum is not None:
-        return optim.trace(momentum, nesterov, dtype)
+        return trace(momentum, nesterov, dtype)
     if nesterov:
         raise ArgumentError("nesterov=True needs momentum. Pass momentum=0.9, for example.")
     return identity()

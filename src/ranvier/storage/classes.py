@@ -1,10 +1,10 @@
 """Named tuples and registered dataclasses, found and rebuilt without running their code."""
 
 import dataclasses
-import importlib
 from collections.abc import Iterable
 from typing import Any
 
+from ranvier.core import exports, lazy
 from ranvier.core.structure import DATACLASSES, is_named_tuple, record
 
 # Loaded lazily, so their classes may not exist yet. No other name in a file causes an import.
@@ -28,10 +28,8 @@ def later_fields(cls: Any) -> dict[str, Any]:
 
 def module_of(cls: type) -> str:
     """The module that a file records. Ranvier's private modules may move, so they are left out."""
-    return next(
-        (package for package in _OWN_PACKAGES if cls.__module__.startswith(package + ".")),
-        cls.__module__,
-    )
+    module = exports.defined_in(cls)
+    return next((package for package in _OWN_PACKAGES if module.startswith(package + ".")), module)
 
 
 def find(module: str, name: str, fields: Iterable[str], preferred: Iterable[type]) -> type | None:
@@ -41,7 +39,7 @@ def find(module: str, name: str, fields: Iterable[str], preferred: Iterable[type
     next. Among equals the latest wins, as it does in a notebook that runs a cell again.
     """
     if module in _OWN_PACKAGES:
-        importlib.import_module(module)
+        lazy.load(module)
     wanted = set(fields)
     for candidates in (preferred, (*_subclasses(tuple), *DATACLASSES)):
         named = [cls for cls in candidates if cls.__name__ == name]

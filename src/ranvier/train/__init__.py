@@ -1,28 +1,14 @@
 """Training: loops, their state, handlers, checkpoints and exact resume."""
 
-from typing import TYPE_CHECKING
+from ranvier.core import exports
+from ranvier.train import state
+from ranvier.train.errors import NonFiniteError as NonFiniteError
+from ranvier.train.files import load_state as load_state
+from ranvier.train.files import save_state as save_state
+from ranvier.train.loop import Loop as Loop
+from ranvier.train.loop import evaluator as evaluator
+from ranvier.train.loop import trainer as trainer
+from ranvier.train.plotting import plot as plot
+from ranvier.train.state import State as State
 
-from ranvier.core.lazy import on_first_use
-from ranvier.train.errors import NonFiniteError
-from ranvier.train.loop import Loop, evaluator, trainer
-from ranvier.train.state import State
-
-if TYPE_CHECKING:
-    from ranvier.train.files import load_state, save_state
-    from ranvier.train.plotting import plot
-
-_LAZY = {"files": ("load_state", "save_state"), "plotting": ("plot",)}
-
-__all__ = [
-    "Loop",
-    "NonFiniteError",
-    "State",
-    "evaluator",
-    "load_state",
-    "plot",
-    "save_state",
-    "trainer",
-]
-
-if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
-    __getattr__, __dir__ = on_first_use(globals(), _LAZY)
+exports.publish(globals(), pickled=[state.from_tree])

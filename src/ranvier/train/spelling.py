@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ranvier.core import exports
 from ranvier.core.tensor import Tensor
 from ranvier.nn import Layer, Model
 from ranvier.nn.description import is_built_in
@@ -64,7 +65,7 @@ def spelled(value: Any) -> str:
     if isinstance(value, Initializer) and is_built_in(type(value)):
         return _call(value.name, _chosen(value, vars(value)))
     named = value if hasattr(value, "__name__") else type(value)
-    is_ours = str(getattr(named, "__module__", "")).startswith("ranvier.")
+    is_ours = exports.is_ours(getattr(named, "__module__", ""))
     return named.__name__ if is_ours else f"your {named.__name__}"
 
 

@@ -4,48 +4,22 @@ Each transform traces its function to a graph, and interprets that graph with th
 primitives. The result is ordinary operations, so transforms compose in any order.
 """
 
-from typing import TYPE_CHECKING
+from ranvier.core import exports
+from ranvier.transforms.branches import cond as cond
+from ranvier.transforms.compiled import eval_shape as eval_shape
+from ranvier.transforms.compiled import jit as jit
+from ranvier.transforms.compiled import make_graph as make_graph
+from ranvier.transforms.custom import custom_vjp as custom_vjp
+from ranvier.transforms.derivatives import grad as grad
+from ranvier.transforms.derivatives import jvp as jvp
+from ranvier.transforms.derivatives import stop_gradient as stop_gradient
+from ranvier.transforms.derivatives import value_and_grad as value_and_grad
+from ranvier.transforms.derivatives import vjp as vjp
+from ranvier.transforms.jacobians import hessian as hessian
+from ranvier.transforms.jacobians import jacobian as jacobian
+from ranvier.transforms.recompute import remat as remat
+from ranvier.transforms.scans import scan as scan
+from ranvier.transforms.vectorize import vmap as vmap
+from ranvier.transforms.while_loops import while_loop as while_loop
 
-from ranvier.core.lazy import on_first_use
-from ranvier.transforms.compiled import eval_shape, jit, make_graph
-from ranvier.transforms.derivatives import grad, jvp, stop_gradient, value_and_grad, vjp
-from ranvier.transforms.while_loops import while_loop
-
-if TYPE_CHECKING:
-    from ranvier.transforms.branches import cond
-    from ranvier.transforms.custom import custom_vjp
-    from ranvier.transforms.jacobians import hessian, jacobian
-    from ranvier.transforms.recompute import remat
-    from ranvier.transforms.scans import scan
-    from ranvier.transforms.vectorize import vmap
-
-__all__ = [
-    "cond",
-    "custom_vjp",
-    "eval_shape",
-    "grad",
-    "hessian",
-    "jacobian",
-    "jit",
-    "jvp",
-    "make_graph",
-    "remat",
-    "scan",
-    "stop_gradient",
-    "value_and_grad",
-    "vjp",
-    "vmap",
-    "while_loop",
-]
-
-_LAZY = {
-    "branches": ("cond",),
-    "custom": ("custom_vjp",),
-    "jacobians": ("hessian", "jacobian"),
-    "recompute": ("remat",),
-    "scans": ("scan",),
-    "vectorize": ("vmap",),
-}
-
-if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
-    __getattr__, __dir__ = on_first_use(globals(), _LAZY)
+exports.collect(globals())

@@ -1,123 +1,54 @@
 """The built-in layers, one family to a file. `ranvier.nn` exports them."""
 
-from typing import TYPE_CHECKING
+from ranvier.core import exports
+from ranvier.nn.layers.attention import MultiHeadAttention as MultiHeadAttention
+from ranvier.nn.layers.convolution import Conv as Conv
+from ranvier.nn.layers.convolution import ConvTranspose as ConvTranspose
+from ranvier.nn.layers.convolution import DepthwiseConv as DepthwiseConv
+from ranvier.nn.layers.convolution import SeparableConv as SeparableConv
+from ranvier.nn.layers.dropout import AlphaDropout as AlphaDropout
+from ranvier.nn.layers.dropout import Dropout as Dropout
+from ranvier.nn.layers.dropout import FeatureAlphaDropout as FeatureAlphaDropout
+from ranvier.nn.layers.dropout import SpatialDropout as SpatialDropout
+from ranvier.nn.layers.embedding import Embedding as Embedding
+from ranvier.nn.layers.embedding import PositionEmbedding as PositionEmbedding
+from ranvier.nn.layers.functions import Activation as Activation
+from ranvier.nn.layers.functions import Cond as Cond
+from ranvier.nn.layers.functions import Lambda as Lambda
+from ranvier.nn.layers.linear import Bias as Bias
+from ranvier.nn.layers.linear import Bilinear as Bilinear
+from ranvier.nn.layers.linear import Dense as Dense
+from ranvier.nn.layers.merging import Add as Add
+from ranvier.nn.layers.merging import Concatenate as Concatenate
+from ranvier.nn.layers.merging import Multiply as Multiply
+from ranvier.nn.layers.merging import Residual as Residual
+from ranvier.nn.layers.merging import Subtract as Subtract
+from ranvier.nn.layers.normalization import BatchNorm as BatchNorm
+from ranvier.nn.layers.normalization import GroupNorm as GroupNorm
+from ranvier.nn.layers.normalization import InstanceNorm as InstanceNorm
+from ranvier.nn.layers.normalization import LayerNorm as LayerNorm
+from ranvier.nn.layers.normalization import RMSNorm as RMSNorm
+from ranvier.nn.layers.pooling import AdaptiveAvgPool as AdaptiveAvgPool
+from ranvier.nn.layers.pooling import AdaptiveLpPool as AdaptiveLpPool
+from ranvier.nn.layers.pooling import AdaptiveMaxPool as AdaptiveMaxPool
+from ranvier.nn.layers.pooling import AvgPool as AvgPool
+from ranvier.nn.layers.pooling import BlurPool as BlurPool
+from ranvier.nn.layers.pooling import GlobalAvgPool as GlobalAvgPool
+from ranvier.nn.layers.pooling import GlobalLpPool as GlobalLpPool
+from ranvier.nn.layers.pooling import GlobalMaxPool as GlobalMaxPool
+from ranvier.nn.layers.pooling import LpPool as LpPool
+from ranvier.nn.layers.pooling import MaxPool as MaxPool
+from ranvier.nn.layers.preprocessing import Normalize as Normalize
+from ranvier.nn.layers.recurrent import GRU as GRU
+from ranvier.nn.layers.recurrent import LSTM as LSTM
+from ranvier.nn.layers.recurrent import Bidirectional as Bidirectional
+from ranvier.nn.layers.recurrent import ConvLSTM as ConvLSTM
+from ranvier.nn.layers.shaping import Flatten as Flatten
+from ranvier.nn.layers.shaping import Pad as Pad
+from ranvier.nn.layers.shaping import Reshape as Reshape
+from ranvier.nn.layers.shaping import Resize as Resize
+from ranvier.nn.layers.shaping import Split as Split
+from ranvier.nn.layers.shaping import Transpose as Transpose
+from ranvier.nn.layers.shaping import Unmask as Unmask
 
-from ranvier.core.lazy import on_first_use
-
-if TYPE_CHECKING:
-    from ranvier.nn.layers.attention import MultiHeadAttention
-    from ranvier.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv, SeparableConv
-    from ranvier.nn.layers.dropout import AlphaDropout, Dropout, FeatureAlphaDropout, SpatialDropout
-    from ranvier.nn.layers.embedding import Embedding, PositionEmbedding
-    from ranvier.nn.layers.functions import Activation, Cond, Lambda
-    from ranvier.nn.layers.linear import Bias, Bilinear, Dense
-    from ranvier.nn.layers.merging import Add, Concatenate, Multiply, Residual, Subtract
-    from ranvier.nn.layers.normalization import (
-        BatchNorm,
-        GroupNorm,
-        InstanceNorm,
-        LayerNorm,
-        RMSNorm,
-    )
-    from ranvier.nn.layers.pooling import (
-        AdaptiveAvgPool,
-        AdaptiveLpPool,
-        AdaptiveMaxPool,
-        AvgPool,
-        BlurPool,
-        GlobalAvgPool,
-        GlobalLpPool,
-        GlobalMaxPool,
-        LpPool,
-        MaxPool,
-    )
-    from ranvier.nn.layers.preprocessing import Normalize
-    from ranvier.nn.layers.recurrent import GRU, LSTM, Bidirectional, ConvLSTM
-    from ranvier.nn.layers.shaping import Flatten, Pad, Reshape, Resize, Split, Transpose, Unmask
-
-__all__ = [
-    "GRU",
-    "LSTM",
-    "Activation",
-    "AdaptiveAvgPool",
-    "AdaptiveLpPool",
-    "AdaptiveMaxPool",
-    "Add",
-    "AlphaDropout",
-    "AvgPool",
-    "BatchNorm",
-    "Bias",
-    "Bidirectional",
-    "Bilinear",
-    "BlurPool",
-    "Concatenate",
-    "Cond",
-    "Conv",
-    "ConvLSTM",
-    "ConvTranspose",
-    "Dense",
-    "DepthwiseConv",
-    "Dropout",
-    "Embedding",
-    "FeatureAlphaDropout",
-    "Flatten",
-    "GlobalAvgPool",
-    "GlobalLpPool",
-    "GlobalMaxPool",
-    "GroupNorm",
-    "InstanceNorm",
-    "Lambda",
-    "LayerNorm",
-    "LpPool",
-    "MaxPool",
-    "MultiHeadAttention",
-    "Multiply",
-    "Normalize",
-    "Pad",
-    "PositionEmbedding",
-    "RMSNorm",
-    "Reshape",
-    "Residual",
-    "Resize",
-    "SeparableConv",
-    "SpatialDropout",
-    "Split",
-    "Subtract",
-    "Transpose",
-    "Unmask",
-]
-
-_LAZY = {
-    "attention": ("MultiHeadAttention",),
-    "convolution": ("Conv", "ConvTranspose", "DepthwiseConv", "SeparableConv"),
-    "dropout": ("AlphaDropout", "Dropout", "FeatureAlphaDropout", "SpatialDropout"),
-    "embedding": ("Embedding", "PositionEmbedding"),
-    "functions": ("Activation", "Cond", "Lambda"),
-    "linear": ("Bias", "Bilinear", "Dense"),
-    "merging": ("Add", "Concatenate", "Multiply", "Residual", "Subtract"),
-    "normalization": (
-        "BatchNorm",
-        "GroupNorm",
-        "InstanceNorm",
-        "LayerNorm",
-        "RMSNorm",
-    ),
-    "pooling": (
-        "AdaptiveAvgPool",
-        "AdaptiveLpPool",
-        "AdaptiveMaxPool",
-        "AvgPool",
-        "BlurPool",
-        "GlobalAvgPool",
-        "GlobalLpPool",
-        "GlobalMaxPool",
-        "LpPool",
-        "MaxPool",
-    ),
-    "preprocessing": ("Normalize",),
-    "recurrent": ("GRU", "LSTM", "Bidirectional", "ConvLSTM"),
-    "shaping": ("Flatten", "Pad", "Reshape", "Resize", "Split", "Transpose", "Unmask"),
-}
-
-if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
-    __getattr__, __dir__ = on_first_use(globals(), _LAZY)
+exports.collect(globals())

@@ -5,24 +5,28 @@ its weight), "sum" (their sum), "weight" (the sum of the weights) or "mean" (the
 other). Set options with `functools.partial`.
 """
 
-from ranvier.nn.losses.cross_entropy import (
-    binary_cross_entropy,
-    categorical_cross_entropy,
-    kl_divergence,
+from ranvier.core import exports
+from ranvier.nn.losses.cross_entropy import binary_cross_entropy as binary_cross_entropy
+from ranvier.nn.losses.cross_entropy import categorical_cross_entropy as categorical_cross_entropy
+from ranvier.nn.losses.cross_entropy import kl_divergence as kl_divergence
+from ranvier.nn.losses.ctc import (
+    connectionist_temporal_classification as connectionist_temporal_classification,
 )
-from ranvier.nn.losses.ctc import connectionist_temporal_classification
-from ranvier.nn.losses.margin import categorical_hinge, hinge, margin_ranking, soft_margin
-from ranvier.nn.losses.regression import (
-    cosine_similarity,
-    huber,
-    log_cosh,
-    mean_absolute_error,
-    mean_squared_error,
-    poisson,
-)
+from ranvier.nn.losses.margin import categorical_hinge as categorical_hinge
+from ranvier.nn.losses.margin import hinge as hinge
+from ranvier.nn.losses.margin import margin_ranking as margin_ranking
+from ranvier.nn.losses.margin import soft_margin as soft_margin
+from ranvier.nn.losses.regression import cosine_similarity as cosine_similarity
+from ranvier.nn.losses.regression import huber as huber
+from ranvier.nn.losses.regression import log_cosh as log_cosh
+from ranvier.nn.losses.regression import mean_absolute_error as mean_absolute_error
+from ranvier.nn.losses.regression import mean_squared_error as mean_squared_error
+from ranvier.nn.losses.regression import poisson as poisson
+from ranvier.nn.losses.selection import get as get
 
-# The names that are repeated with `as` serve the training loop, and are not public.
-from ranvier.nn.losses.selection import get
+exports.publish(globals())
+
+# For the training loop, and not public.
 from ranvier.nn.losses.selection import logits_form as logits_form
 from ranvier.nn.losses.selection import logits_head as logits_head
 from ranvier.nn.losses.selection import mean_and_weight as mean_and_weight
@@ -30,21 +34,3 @@ from ranvier.nn.losses.selection import missing_head as missing_head
 from ranvier.nn.losses.selection import name_of as name_of
 from ranvier.nn.losses.selection import takes_logits as takes_logits
 from ranvier.nn.losses.selection import takes_probabilities as takes_probabilities
-
-__all__ = [
-    "binary_cross_entropy",
-    "categorical_cross_entropy",
-    "categorical_hinge",
-    "connectionist_temporal_classification",
-    "cosine_similarity",
-    "get",
-    "hinge",
-    "huber",
-    "kl_divergence",
-    "log_cosh",
-    "margin_ranking",
-    "mean_absolute_error",
-    "mean_squared_error",
-    "poisson",
-    "soft_margin",
-]

@@ -5,48 +5,32 @@ Factorizations and solvers compute integers and half types in float32. A matrix 
 not positive definite or not finite gives NaN or infinities where NumPy raises.
 """
 
-from ranvier.core.operators import matmul
-from ranvier.ops.linalg.factorizations import (
-    cholesky,
-    det,
-    eigh,
-    eigvalsh,
-    lu,
-    qr,
-    slogdet,
-    svd,
-    svdvals,
-)
-from ranvier.ops.linalg.norms import matrix_norm, vector_norm
-from ranvier.ops.linalg.products import cross, diagonal, matrix_power, outer, trace
-from ranvier.ops.linalg.solvers import inv, lstsq, matrix_rank, pinv, solve, solve_triangular
-from ranvier.ops.products import matrix_transpose, tensordot, vecdot
+from ranvier.core import exports
+from ranvier.core.operators import matmul as matmul
+from ranvier.ops.linalg.factorizations import cholesky as cholesky
+from ranvier.ops.linalg.factorizations import det as det
+from ranvier.ops.linalg.factorizations import eigh as eigh
+from ranvier.ops.linalg.factorizations import eigvalsh as eigvalsh
+from ranvier.ops.linalg.factorizations import lu as lu
+from ranvier.ops.linalg.factorizations import qr as qr
+from ranvier.ops.linalg.factorizations import slogdet as slogdet
+from ranvier.ops.linalg.factorizations import svd as svd
+from ranvier.ops.linalg.factorizations import svdvals as svdvals
+from ranvier.ops.linalg.norms import matrix_norm as matrix_norm
+from ranvier.ops.linalg.norms import vector_norm as vector_norm
+from ranvier.ops.linalg.products import cross as cross
+from ranvier.ops.linalg.products import diagonal as diagonal
+from ranvier.ops.linalg.products import matrix_power as matrix_power
+from ranvier.ops.linalg.products import outer as outer
+from ranvier.ops.linalg.products import trace as trace
+from ranvier.ops.linalg.solvers import inv as inv
+from ranvier.ops.linalg.solvers import lstsq as lstsq
+from ranvier.ops.linalg.solvers import matrix_rank as matrix_rank
+from ranvier.ops.linalg.solvers import pinv as pinv
+from ranvier.ops.linalg.solvers import solve as solve
+from ranvier.ops.linalg.solvers import solve_triangular as solve_triangular
+from ranvier.ops.products import matrix_transpose as matrix_transpose
+from ranvier.ops.products import tensordot as tensordot
+from ranvier.ops.products import vecdot as vecdot
 
-__all__ = [
-    "cholesky",
-    "cross",
-    "det",
-    "diagonal",
-    "eigh",
-    "eigvalsh",
-    "inv",
-    "lstsq",
-    "lu",
-    "matmul",
-    "matrix_norm",
-    "matrix_power",
-    "matrix_rank",
-    "matrix_transpose",
-    "outer",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "solve_triangular",
-    "svd",
-    "svdvals",
-    "tensordot",
-    "trace",
-    "vecdot",
-    "vector_norm",
-]
+exports.collect(globals())

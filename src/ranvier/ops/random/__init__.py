@@ -4,43 +4,21 @@ A key gives the same bits on any CPU, jitted or not: these functions use only in
 `+ - * /` and square roots.
 """
 
-from typing import TYPE_CHECKING
+from ranvier.core import exports
+from ranvier.ops.random.continuous import exponential as exponential
+from ranvier.ops.random.continuous import gumbel as gumbel
+from ranvier.ops.random.continuous import multivariate_normal as multivariate_normal
+from ranvier.ops.random.continuous import normal as normal
+from ranvier.ops.random.continuous import truncated_normal as truncated_normal
+from ranvier.ops.random.continuous import uniform as uniform
+from ranvier.ops.random.discrete import bernoulli as bernoulli
+from ranvier.ops.random.discrete import categorical as categorical
+from ranvier.ops.random.discrete import choice as choice
+from ranvier.ops.random.discrete import permutation as permutation
+from ranvier.ops.random.discrete import randint as randint
+from ranvier.ops.random.keys import bits as bits
+from ranvier.ops.random.keys import fold_in as fold_in
+from ranvier.ops.random.keys import key as key
+from ranvier.ops.random.keys import split as split
 
-from ranvier.core.lazy import on_first_use
-from ranvier.ops.random.continuous import (
-    exponential,
-    gumbel,
-    multivariate_normal,
-    normal,
-    truncated_normal,
-    uniform,
-)
-from ranvier.ops.random.keys import bits, fold_in, key, split
-
-if TYPE_CHECKING:
-    from ranvier.ops.random.discrete import bernoulli, categorical, choice, permutation, randint
-
-__all__ = [
-    "bernoulli",
-    "bits",
-    "categorical",
-    "choice",
-    "exponential",
-    "fold_in",
-    "gumbel",
-    "key",
-    "multivariate_normal",
-    "normal",
-    "permutation",
-    "randint",
-    "split",
-    "truncated_normal",
-    "uniform",
-]
-
-_LAZY = {
-    "discrete": ("bernoulli", "categorical", "choice", "permutation", "randint"),
-}
-
-if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
-    __getattr__, __dir__ = on_first_use(globals(), _LAZY)
+exports.collect(globals())

@@ -1,0 +1,35 @@
+"""Where the first release's pickles look for things that have moved since.
+
+Those pickles name the file that defined each class and function. Later ones hold public names, and
+need an entry only if something that `publish` lists as `pickled` is renamed.
+"""
+
+import sys
+import types
+from typing import Any
+
+#: The name in a pickle, and the public name that it has today. Both are relative to `ranvier`.
+MOVED = {
+    "core.primitive._named": "primitive_named",
+    "nn.layers.normalization.Normalize": "nn.Normalize",
+}
+
+
+def restore(namespace: dict[str, Any]) -> None:
+    """Bind the old names of what the public module with this `namespace` holds.
+
+    Unpickling imports a name's packages from the top down, so this runs before it looks for a
+    module that is gone, and it takes whatever is in `sys.modules` by then.
+    """
+    for old, new in MOVED.items():
+        module, _, name = f"ranvier.{new}".rpartition(".")
+        if module == namespace["__name__"]:
+            old_module, _, old_name = f"ranvier.{old}".rpartition(".")
+            vars(_module(old_module)).setdefault(old_name, namespace[name])
+
+
+def _module(name: str) -> types.ModuleType:
+    if name not in sys.modules:
+        _module(name.rpartition(".")[0])
+        sys.modules[name] = types.ModuleType(name)
+    return sys.modules[name]
