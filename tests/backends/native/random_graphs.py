@@ -137,8 +137,8 @@ class Generator:
             results = results if isinstance(results, list) else [results]
             self.pool += [x for x in results if x is not None and x.size <= MOST_ELEMENTS]
 
-    def do_elementwise(self):
-        primitive = self.random.choice(self.random.choice([COMMON, ELEMENTWISE]))
+    def do_elementwise(self, primitive=None):
+        primitive = primitive or self.random.choice(self.random.choice([COMMON, ELEMENTWISE]))
         x = self.pick(primitive.kinds)
         x = p.cast(x, dtypes.uint64) if primitive is p.threefry else x
         return primitive(x, *[self.like(x.shape, x.dtype) for _ in range(primitive.arity - 1)])
@@ -364,7 +364,10 @@ def random_graph(seed):
             kept = generator.kernelless(KERNELLESS[seed // 10 % len(KERNELLESS)])
             generator.pool += kept
             generator.grow(2)
-        kept += generator.pool[-2:]
+        kept += [
+            *generator.pool[-2:],
+            generator.do_elementwise(ELEMENTWISE[seed % len(ELEMENTWISE)]),
+        ]
         return kept + [x for x in generator.pool if generator.random.random() < 0.2]
 
     return tracing.trace(build, [])
@@ -430,11 +433,11 @@ def assert_matches_numpy(equation, operands, results):
         actual, expected = actual.astype(wide), expected.astype(wide)
         if name in PRODUCTS and not is_complex:
             # In the operands' own precision, BLAS can be further from the true sum than `native`.
-            is_double_dot = name == "dot" and operands[0].dtype == np.float64
-            precise = np.longdouble if is_double_dot else np.float64
-            (expected,) = NumpyBackend().run(
-                primitive, [x.astype(precise) for x in operands], params, ""
-            )
+            if name == "dot" and operands[0].dtype == np.float64:
+                expected = np.matmul(*[x.astype(np.longdouble) for x in operands])
+            else:
+                precise = [x.astype(np.float64) for x in operands]
+                (expected,) = NumpyBackend().run(primitive, precise, params, "")
         scale = np.abs(expected)
         if is_sum:  # The error of a sum goes with the sizes of its terms.
             sizes = [x if x.dtype == np.int64 else np.abs(x.astype(wide)) for x in operands]

@@ -60,8 +60,7 @@ class ProgramCode:
         self._stand_in = functools.cache(lambda parameter, size: Buffer(size))
 
         body = _Caller(self)
-        if self.state:
-            body.note_written(False)
+        body.note_written(False)
         if is_long(program.body):
             polling.start(body.arena)
         body.block(program.body, is_long(program.body))
