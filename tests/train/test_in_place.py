@@ -105,3 +105,14 @@ def test_a_step_that_fails_leaves_the_state_before_it(fault):
         quietly(small_trainer(), iter(batches))
     assert caught.value.state.step == 4
     assert bits(caught.value.state.carry) == bits(expected.carry)
+
+
+@pytest.mark.parametrize("with_ctrl_c", ["native"], indirect=True)
+def test_one_ctrl_c_stops_an_endless_step_and_keeps_the_steps_before_it():
+    def step(total, x, key):
+        rv.debug.callback(lambda x: x == 0 and signal.raise_signal(signal.SIGINT), x)
+        return total + rv.while_loop(lambda n: n < 8, lambda n: n + x, x), {}
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        quietly(train.Loop(step, lambda x, key: 0), [1, 2, 4, 0, 1])
+    assert (caught.value.state.step, caught.value.state.carry.item()) == (3, 24)

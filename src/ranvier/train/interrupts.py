@@ -1,5 +1,6 @@
 """Holding back Ctrl-C and SIGTERM until the loop is between two steps."""
 
+import _thread
 import ctypes
 import functools
 import os
@@ -16,14 +17,24 @@ _DEFAULT_HANDLERS: dict[int, Any] = {
     signal.SIGTERM: signal.SIG_DFL,
 }
 
+# How long a compiled call may run on after a signal, before its steps are abandoned.
+_SECONDS_OF_GRACE = 0.6
+
 Interrupt = KeyboardInterrupt | SystemExit
 
 
 class Interrupts:
-    """A block in which a first signal is only noted, and a second raises at once."""
+    """A block in which a first signal is only noted, and a second raises at once.
+
+    The first raises too if it finds the loop in a compiled call that does not end soon.
+    """
 
     def __init__(self) -> None:
         self.pending: Interrupt | None = None
+        #: Whether the loop is in a call that a signal may cut short, since it is on the host.
+        self.is_in_call = False
+        self._is_insisting = False
+        self._timer: threading.Timer | None = None
         self._taken: list[tuple[int, Callable[[], object]]] = []
         self._process = os.getpid()
 
@@ -35,6 +46,10 @@ class Interrupts:
                     signal.signal(number, self._receive)
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self.is_in_call = False
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer.join()
         while self._taken:
             number, restore = self._taken.pop()
             if signal.getsignal(number) == self._receive:
@@ -60,7 +75,20 @@ class Interrupts:
             # A worker that was forked during the run has no loop to wait for, and must stop now.
             signal.signal(number, _DEFAULT_HANDLERS[number])
             signal.raise_signal(number)
+        if self._is_insisting:
+            self._is_insisting = False
+            if not self.is_in_call:
+                return
         self.defer(interrupt_for(number))
+        if self.is_in_call:
+            self._timer = threading.Timer(_SECONDS_OF_GRACE, self._insist, [number])
+            self._timer.start()
+
+    def _insist(self, number: int) -> None:
+        """Repeat a signal, so that it stops a call that is long or endless."""
+        if self.is_in_call:
+            self._is_insisting = True
+            _thread.interrupt_main(signal.Signals(number))
 
 
 def interrupt_for(number: int) -> Interrupt:

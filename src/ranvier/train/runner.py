@@ -9,6 +9,7 @@ from collections.abc import Generator, Sequence, Sized
 from typing import TYPE_CHECKING, cast
 
 from ranvier import data
+from ranvier.core import devices
 from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.train import carry as carries
 from ranvier.train import pending
@@ -73,6 +74,7 @@ class Run:
         self.is_resumed = options.resume and bool(self.state._event)
         # A monitor is read after the call, and then needs the state from before it.
         self._may_spend = self.placement.reuses_memory and not recipe.monitors
+        self._can_abandon = devices.backend_of(self.placement.device).on_host
         self._first_position = self.state.step, self.state.epoch
         guarded = self.program.task.learns and not recipe.keeps_going
         self.stepper = Stepper(self.program, self._feed, self.placement, guarded)
@@ -287,13 +289,20 @@ class Run:
     def _advance(self, limit: int, spent: bool) -> None:
         """Take steps. If the run's state is `spent`, they are written over it."""
         before = self.state
-        advanced = self.stepper.advance(before, limit, spent)
+        advanced = self.call(self.stepper, before, limit, spent)
         self._is_unseen = True
         self.guard.after_call(before, advanced)
         if advanced.step == self.stepper.inspect_at:
             self._show(advanced, before)
         self._feed.consume()
         self._fire("iteration_completed", advanced)
+
+    def call(self, stepper: Stepper, state: State, limit: int, spent: bool = False) -> State:
+        """One compiled call of `stepper`, which a signal abandons if it takes too long."""
+        self.interrupts.is_in_call = self._can_abandon
+        advanced = stepper.advance(state, limit, spent)
+        self.interrupts.is_in_call = False
+        return advanced
 
     def _fire(self, event: str, state: State, only: list[Listener] | None = None) -> None:
         """Call the listeners that are due, and make the result the run's state."""

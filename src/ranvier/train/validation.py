@@ -64,7 +64,7 @@ class Validation(Handler):
                 feed.go_to(state.epoch - 1, 0, 0, run.placement)
                 while ready := feed.ready(measured.iteration):
                     run.interrupts.check()
-                    measured = stepper.advance(measured, ready)
+                    measured = run.call(stepper, measured, ready)
                     feed.consume()
             if batch := stepper.verdict():
                 raise NonFiniteError(

@@ -39,7 +39,7 @@ Overwrites: TypeAlias = tuple[tuple[int, int], ...]
 
 _RULES = {**lower_indexed.RULES, **lower_layout.RULES, **lower_sums.RULES}
 _VIEWS = ("reshape", "permute", "windows")
-_PRODUCTS = ("dot", "conv", "conv_kernel_grad")
+_PRODUCTS = ("dot", "conv", "conv_kernel_grad", "panel_dot", "panel_conv")
 
 # Each operation copies its operands' steps, so a limit keeps lowering linear in the graph.
 _LONGEST_FORMULA = 48
