@@ -17,9 +17,9 @@ _DEFINED_IN: dict[object, str] = {}
 
 
 def collect(namespace: dict[str, Any], modules: Iterable[str] = ()) -> None:
-    """Set `__all__` to the names so far that have no underscore, and of modules only `modules`."""
-    names = [name for name, value in namespace.items() if not isinstance(value, types.ModuleType)]
-    namespace["__all__"] = sorted([name for name in (*names, *modules) if name[0] != "_"])
+    """Set `__all__` to the public names that are bound so far. Of modules it has only `modules`."""
+    names = [name for name, value in namespace.items() if _is_export(name, value)]
+    namespace["__all__"] = sorted([*names, *modules])
 
 
 def publish(
@@ -70,6 +70,12 @@ def defined_in(value: type | types.FunctionType) -> str:
 def is_ours(module: object) -> bool:
     """Whether `module` is the name of Ranvier or of a part of it."""
     return str(module).partition(".")[0] == "ranvier"
+
+
+def _is_export(name: str, value: object) -> bool:
+    if name.startswith("__"):  # Such as `__array_namespace_info__`, and unlike `__doc__`.
+        return isinstance(value, types.FunctionType | type)
+    return not name.startswith("_") and not isinstance(value, types.ModuleType)
 
 
 def _adopt(value: object, module: str) -> bool:
