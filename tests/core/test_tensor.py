@@ -66,7 +66,8 @@ def test_nothing_handed_out_can_change_a_tensor(backend):
 
     tensor = rv.asarray(MATRIX) + 0
     torch.from_dlpack(tensor)[0] = -1
-    np.from_dlpack(tensor)[0] = -1
+    if (imported := np.from_dlpack(tensor)).flags.writeable:  # NumPy 2.1 never lets it be.
+        imported[0] = -1
     np.array(tensor)[0] = -1
     with pytest.raises(ValueError, match="read-only"):
         np.asarray(tensor)[0] = -1

@@ -266,7 +266,7 @@ RAMP = np.arange(12.0).reshape(3, 4) ** 2
     [
         (lambda xp, n: xp.roll(RAMP, n), -14),
         (lambda xp, n: xp.roll(RAMP, (n, 1), (1, 0)), 5),
-        (lambda xp, n: xp.roll(RAMP, n if xp is rv else int(n)), np.uint64(2**64 - 1)),
+        (lambda xp, n: xp.roll(RAMP, n if xp is rv else int(n) % RAMP.size), np.uint64(2**64 - 1)),
         (lambda xp, n: xp.var(RAMP, 0, correction=n), 1),
         (lambda xp, n: xp.std(RAMP, correction=n), 0.1),
         (lambda xp, n: xp.clip(RAMP.astype(np.uint8), -n, n), 300),

@@ -96,7 +96,7 @@ class Builder:
         return operand if isinstance(operand, str) else self._constant(operand)
 
     def cast(self, name: Operand, dtype: DType) -> str:
-        return self.op("Cast", name, to=helper.np_dtype_to_tensor_dtype(dtype))
+        return self.op("Cast", name, to=_element_type(dtype))
 
     def narrowed(self, name: str, dtype: DType) -> str:
         """`name`, rounded or wrapped round as `dtype` would, but still in its carrier."""
@@ -189,6 +189,12 @@ class Builder:
         return total
 
 
+def _element_type(dtype: DType) -> int:
+    if dtype.name == "bfloat16":  # Older releases of onnx do not know ml_dtypes' type.
+        return onnx.TensorProto.BFLOAT16
+    return helper.np_dtype_to_tensor_dtype(dtype)
+
+
 def _declare(name: str, dtype: DType, shape: Shape) -> onnx.ValueInfoProto:
     sizes = [s if isinstance(s, int) else "batch" if s == BATCH else None for s in shape]
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), sizes)
+    return helper.make_tensor_value_info(name, _element_type(dtype), sizes)
