@@ -64,11 +64,14 @@ USES = {
     "Arrow": lambda weights, x: MODEL.predict(weights, {"x": pa.table(x)}),
     "apply": APPLY,
     "train mode": lambda weights, x: MODEL.build("train")[1](weights, x, rv.random.key(0))[0],
+    "a list of rows": lambda weights, x: MODEL.predict(weights, [row for _, row in x.iterrows()]),
     "row by row": lambda weights, x: np.stack([APPLY(weights, row) for _, row in x.iterrows()]),
 }
 # These read the whole frame before a model sees it.
 NUMERIC_USES = {
     "jit": rv.jit(APPLY),
+    "vmap": rv.vmap(APPLY, in_axes=(None, 0)),
+    "asarray": lambda weights, x: MODEL.predict(weights, rv.asarray(x, rv.float32)),
     "jit of a closure": lambda weights, x: rv.jit(lambda x: rv.jit(APPLY)(weights, x))(x),
     "a batch": lambda weights, x: MODEL.predict(weights, next(iter(data.batches(x, 12)))),
     "a jitted batch": lambda weights, x: rv.jit(APPLY)(weights, next(iter(data.batches(x, 12)))),
@@ -175,6 +178,13 @@ def test_jit_gives_back_the_names_that_it_got(weights):
         assert same(each).columns == each.columns
     with pytest.raises(rv.Error, match="one structure"):
         rv.tree.map(rv.add, weights, other)
+
+
+def test_a_donated_tensor_of_a_frame_is_never_seen_to_change():
+    with rv.use_backend("native"):
+        rows = rv.asarray(FRAME)
+        doubled = rv.jit(lambda x: x * 2, donate=0)(rows)
+        assert (rows * 2).tolist() == doubled.tolist()
 
 
 def test_names_compile_nothing():

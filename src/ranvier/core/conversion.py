@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranvier.core import devices, dtypes, intake, primitives, tracing
+from ranvier.core.columns import Table
 from ranvier.core.dtypes import DType, Scalar
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.spec import Spec
@@ -54,6 +55,8 @@ def to_tensor(value: object, dtype: DType | None = None) -> Tensor:
         tensor = _assembled(value, dtype)
     else:
         tensor = from_array(host_array(value, dtype))
+        if columns := intake.columns_of(value):
+            return Table(tensor if dtype is None else _converted(tensor, dtype), columns)
     return tensor if dtype is None else _converted(tensor, dtype)
 
 

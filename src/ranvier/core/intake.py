@@ -37,6 +37,8 @@ def read(
         array = value
     elif is_frame(value):
         array = _frames().to_array(value, where, finite)
+    elif is_list_of_frames(value):
+        array = _converted([read(item, where, finite=finite) for item in value], where, dtype)
     else:
         array = _converted(value, where, dtype)
     if dtypes.is_supported(array.dtype):
@@ -69,6 +71,11 @@ def is_frame(value: object) -> bool:
     return _may_be_frame(value) and (_frames().is_table(value) or _frames().is_series(value))
 
 
+def is_list_of_frames(value: object) -> bool:
+    """Whether `value` is a list of frames, or of the series that their rows are."""
+    return type(value) is list and bool(value) and is_frame(value[0])
+
+
 def is_lazy(value: object) -> bool:
     """Whether `value` is a query that has yet to give a frame, which `read` refuses."""
     return _may_be_frame(value) and bool(_frames().is_lazy(value))
@@ -93,6 +100,8 @@ def select(value: Any, wanted: Columns, where: str) -> Any:
 
     The others are left out, whatever they hold.
     """
+    if is_list_of_frames(value):
+        return [select(item, wanted, where) for item in value]
     given = columns_of(value)
     if given is None:
         index = _index_of(value)

@@ -17,13 +17,13 @@ from ranvier.core.tracing import Tracer
 from ranvier.nn.names import NO_NAMES, Names
 from ranvier.nn.plan import Plan
 
-_PLAIN = frozenset({np.ndarray, Tensor, Tracer, Spec, list})
+_PLAIN = frozenset({np.ndarray, Tensor, Tracer, Spec})
 
 
 def by_name(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Any]:
     """The arrays, tensors or specs in `x` by input name, with a frame's columns matched."""
     given = _assigned(plan, x)
-    if not _PLAIN.issuperset(map(type, given.values())):
+    if any(map(_may_have_names, given.values())):
         intake.require_paired_rows({_where(name): value for name, value in given.items()})
         for name, wanted in wanted_columns(plan, names).items():
             if name in given:
@@ -104,6 +104,10 @@ def _assigned(plan: Plan, x: Any) -> dict[str, Any]:
         ]
         raise ArgumentError(f"This model has the inputs {list(inputs)}; {'; '.join(faults)}.")
     return given
+
+
+def _may_have_names(value: object) -> bool:
+    return intake.is_list_of_frames(value) if type(value) is list else type(value) not in _PLAIN
 
 
 def _as_input(value: Any, name: str) -> Tensor | Spec | np.ndarray[Any, Any]:

@@ -4,8 +4,9 @@ import functools
 import operator
 from typing import Any
 
+from ranvier.core import intake, tree
 from ranvier.core import primitives as p
-from ranvier.core import tree
+from ranvier.core.columns import TableType
 from ranvier.core.conversion import to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.spec import Shape
@@ -50,7 +51,8 @@ def vmap(
             return fn(*args, **kwargs)
 
         operands, rows = list(batch.values()), staging.flat_arguments(len(batch))
-        graph, captured, returned = staging.stage(one, rows, list(map(flat.row_of, operands)))
+        types = [_row_type(leaves[index], axes[index], x) for index, x in batch.items()]
+        graph, captured, returned = staging.stage(one, rows, types)
         batched = [False] * len(captured) + [True] * len(operands)
         results, has_axis = batching.run(graph, captured + operands, batched)
         targets = _axis_per_leaf(out_axes, returned, "out_axes", "the result")
@@ -96,6 +98,12 @@ def _axis_first(leaf: object, axis: int, structure: Structure, index: int) -> Te
     if not -x.ndim <= axis < x.ndim:
         raise _no_axis(staging.argument_name(structure, index), x.shape, axis, "in")
     return p.move_axis(x, axis % x.ndim, 0)
+
+
+def _row_type(leaf: object, axis: int | None, operand: Tensor) -> staging.LeafType:
+    """The type of one member of a batch. A row of a frame keeps the names of its columns."""
+    row, columns = flat.row_of(operand), intake.columns_of(leaf)
+    return TableType(row, columns) if columns and axis == 0 and row.ndim else row
 
 
 def _no_axis(name: str, shape: Shape, axis: int, side: str) -> ShapeError:
