@@ -11,7 +11,7 @@ import pytest
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.bench import cases
 from ranvier.cli import bench, main
-from ranvier.core import bfloat, devices
+from ranvier.core import devices, dtypes
 from ranvier.core.backend import Interpreter
 from ranvier.core.primitive import PRIMITIVES
 
@@ -139,7 +139,7 @@ def test_dtype_spellings(run):
     assert [row["dtype"] for row in rows] == [
         *("uint8", "int64", "bfloat16", "complex64", "float16", "float32", "bool")
     ]
-    assert len(run("--backend numpy --ops eq --json --data-types all")[1]) == len(bfloat.ALL)
+    assert len(run("--backend numpy --ops eq --json --data-types all")[1]) == len(dtypes.ALL)
 
 
 def test_cooldown_comes_between_rows(run, monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.core import bfloat
+from ranvier.core import dtypes
 
 MATRIX = np.arange(6.0).reshape(2, 3)
 
@@ -77,7 +77,7 @@ def test_nothing_handed_out_can_change_a_tensor(backend):
     assert rv.from_dlpack(torch.from_dlpack(tensor.T)).tolist() == MATRIX.T.tolist()
 
 
-@pytest.mark.parametrize("dtype", bfloat.ALL, ids=str)
+@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
 def test_pickle_and_copy(dtype, backend):
     tensor = rv.asarray(MATRIX.astype(dtype))
     for clone in (pickle.loads(pickle.dumps(tensor)), copy.copy(tensor), copy.deepcopy(tensor)):

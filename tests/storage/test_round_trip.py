@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import ranvier as rv
 from ranvier import storage
-from ranvier.core import bfloat
+from ranvier.core import dtypes
 from tests.storage.samples import Carry, everything, exactly, split_safetensors
 
 FIXTURE = Path(__file__).parent / "fixtures" / "version_1.safetensors"
@@ -55,7 +55,7 @@ def test_values_come_back_exactly(path, name):
     assert exactly(rv.load(path)) == exactly(VALUES[name])
 
 
-@pytest.mark.parametrize("dtype", bfloat.ALL, ids=str)
+@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
 def test_every_dtype_and_layout(path, dtype):
     base = (np.arange(24) % 7).astype(dtype).reshape(2, 3, 4)
     layouts = [base, base.T, base[:, ::-1, ::2], base[0, 0, 1, ...], base[:0]]
@@ -192,7 +192,7 @@ def test_a_file_of_another_kind_says_what_opens_it(path):
 
 
 def test_the_bytes_are_those_that_the_safetensors_library_writes(tmp_path):
-    real = [dtype for dtype in bfloat.ALL if dtype.kind != "c"]
+    real = [dtype for dtype in dtypes.ALL if dtype.kind != "c"]
     arrays = {f"é {n}": np.arange(n).astype(dtype) for n, dtype in enumerate(real * 2)}
     rv.save(tmp_path / "ours", arrays)
     with safetensors.safe_open(tmp_path / "ours", "numpy") as file:

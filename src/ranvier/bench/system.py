@@ -4,6 +4,7 @@ import os
 import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from ranvier.bench.units import format_bytes
@@ -30,8 +31,6 @@ class System:
 
 def describe_system(packages: Iterable[str] = ()) -> System:
     """This machine, with the versions of Ranvier, what it computes with, and `packages`."""
-    from importlib import metadata
-
     versions = {"Python": platform.python_version()}
     for name in ("ranvier", "numpy", "llvmlite", "jax", *packages):
         try:

@@ -16,14 +16,14 @@ from ranvier.bench.system import describe_system
 from ranvier.bench.table import format_table
 from ranvier.bench.trials import run_trial
 from ranvier.bench.units import format_time
-from ranvier.core import bfloat, devices, dtypes
+from ranvier.core import devices, dtypes
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, unknown_name
 
 _DEFAULT_TYPES = (dtypes.uint8, dtypes.float32, dtypes.float64)
 _SHORT_NAMES = {
     re.sub(r"(?<=[uifc])(int|nt|loat|omplex)", "", name): dtype
-    for name, dtype in bfloat.BY_NAME.items()
+    for name, dtype in dtypes.BY_NAME.items()
 }
 _TIMES = ("mean", "std", "min", "max", "first_call")
 
@@ -119,7 +119,7 @@ def _cases(names: list[str], types: list[DType] | None) -> Iterator[tuple[str, D
 
     for name in names:
         if types is None:
-            yield from taken(name, _DEFAULT_TYPES) or taken(name, bfloat.ALL)[:1]
+            yield from taken(name, _DEFAULT_TYPES) or taken(name, dtypes.ALL)[:1]
         else:
             yield from taken(name, types)
 
@@ -134,7 +134,7 @@ def _primitives(text: str) -> list[str]:
 
 def _data_types(text: str) -> list[DType]:
     if text == "all":
-        return list(bfloat.ALL)
+        return list(dtypes.ALL)
     # Short names count bits and come first, so u8 is not NumPy's type of eight bytes.
     chosen = [dtypes.as_dtype(_SHORT_NAMES.get(name, name)) for name in _listed(text)]
     return list(dict.fromkeys(chosen))

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import glob
 import os
 import sys
 from collections.abc import Hashable
@@ -66,8 +67,6 @@ def cache_folder(*names: str) -> str:
 
 def cached_files(backend: str) -> dict[str, os.stat_result]:
     """The files of compiled code that `backend` keeps."""
-    import glob  # Most starts never list the cache.
-
     files, folder = {}, cache_folder(backend)
     for path in glob.iglob(os.path.join(glob.escape(folder), FILE_PATTERNS[backend])):
         with contextlib.suppress(FileNotFoundError):  # Another process has renamed or evicted it.

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any, Literal, TypeAlias, TypeVar, cast
+from typing import Any, Literal, TypeAlias, cast
 
+import ml_dtypes
 import numpy as np
 
 from ranvier.core.errors import DTypeError
@@ -23,40 +23,22 @@ uint8: DType = np.dtype("uint8")
 uint16: DType = np.dtype("uint16")
 uint32: DType = np.dtype("uint32")
 uint64: DType = np.dtype("uint64")
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float16: DType = np.dtype("float16")
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
 complex64: DType = np.dtype("complex64")
 complex128: DType = np.dtype("complex128")
 
-#: Every dtype but bfloat16, which is in `core.bfloat`.
-IN_NUMPY = (
+ALL = (
     *(bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64),
-    *(float16, float32, float64, complex64, complex128),
+    *(bfloat16, float16, float32, float64, complex64, complex128),
 )
-
-_Fact = TypeVar("_Fact")
-
-
-class _Table(dict[DType, _Fact]):
-    """A fact about each dtype. That of bfloat16 joins it when it is first looked up.
-
-    So index a table: `in` and iteration may miss bfloat16.
-    """
-
-    def __init__(self, fact_of: Callable[[DType], _Fact]) -> None:
-        super().__init__({dtype: fact_of(dtype) for dtype in IN_NUMPY})
-        self._fact_of = fact_of
-
-    def __missing__(self, dtype: DType) -> _Fact:
-        if not is_bfloat16(dtype):
-            raise KeyError(dtype)
-        return self.setdefault(dtype, self._fact_of(dtype))
-
+BY_NAME = {dtype.name: dtype for dtype in ALL}
 
 # NumPy's own `dtype.kind` calls bfloat16 "V", so ask this table instead.
-KINDS = _Table(lambda dtype: cast("Kind", dtype.kind if dtype in IN_NUMPY else "f"))
-NAMES = _Table(lambda dtype: dtype.name)  # `dtype.name` takes microseconds.
+KINDS = {dtype: cast("Kind", "f" if dtype == bfloat16 else dtype.kind) for dtype in ALL}
+NAMES = {dtype: dtype.name for dtype in ALL}  # `dtype.name` takes microseconds.
 
 # What `asarray` makes of a Python scalar, and the type that holds one without loss.
 DEFAULTS: dict[type, DType] = {bool: bool_, int: int64, float: float32, complex: complex64}
@@ -66,7 +48,8 @@ WIDEST: dict[type, DType] = {bool: bool_, int: int64, float: float64, complex: c
 _LONG_SUM = 1 << 14
 
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
-_CANONICAL = _Table(lambda dtype: np.dtype(dtype.name))
+_CANONICAL = {dtype: dtype for dtype in ALL}
+_HALVES = frozenset([bfloat16, float16])
 _KIND_NAMES = {
     "b": "bool",
     "i": "signed integer",
@@ -83,28 +66,18 @@ def as_dtype(dtype: object) -> DType:
     if dtype is not None:
         with contextlib.suppress(TypeError, ValueError, KeyError):
             return _CANONICAL[np.dtype(dtype)]  # type: ignore[call-overload]
-    from ranvier.core.bfloat import BY_NAME
-
-    if isinstance(dtype, str) and dtype in BY_NAME:  # NumPy knew no "bfloat16" before that import.
-        return BY_NAME[dtype]
     names = ", ".join(BY_NAME)
     raise DTypeError(f"{dtype!r} is not a dtype that tensors can have. Use one of: {names}.")
 
 
 def is_supported(dtype: DType) -> bool:
     """Whether tensors can have this dtype of NumPy's as it is."""
-    return dtype in KINDS or is_bfloat16(dtype)
-
-
-def is_bfloat16(dtype: DType) -> bool:
-    """Whether `dtype` is bfloat16, which this finds without importing it."""
-    scalar = dtype.type
-    return scalar.__name__ == "bfloat16" and scalar.__module__ == "ml_dtypes" and dtype.isnative
+    return dtype in KINDS
 
 
 def is_half(dtype: DType) -> bool:
     """Whether `dtype` is float16 or bfloat16."""
-    return dtype.itemsize == 2 and (dtype == float16 or is_bfloat16(dtype))
+    return dtype in _HALVES
 
 
 def is_floating(dtype: DType) -> bool:

@@ -1,5 +1,6 @@
 """The errors that Ranvier raises. Each is also the built-in that Python users would catch."""
 
+import difflib
 from collections.abc import Iterable
 
 
@@ -76,8 +77,6 @@ def printable(text: str) -> str:
 
 def unknown_name(kind: str, name: object, choices: Iterable[str]) -> ArgumentError:
     """The error for a misspelt name, with the nearest right one."""
-    import difflib  # Slow to import, and needed only on this path.
-
     known, typed = sorted(choices), str(name).lower()
     # Short forms, such as "acc" and "mse", are too unlike their names for difflib.
     short = [

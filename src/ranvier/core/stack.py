@@ -1,5 +1,6 @@
 """Threads with room for Ranvier's work. Compiled libraries crash when their stack runs out."""
 
+import ctypes
 import os
 import sys
 import threading
@@ -37,8 +38,6 @@ def start(thread: threading.Thread) -> None:
 
 def _size() -> int | None:
     """The bytes in this thread's stack, where the system tells."""
-    import ctypes
-
     if sys.platform not in ("linux", "darwin"):
         return None
     libc, thread = ctypes.CDLL(None), ctypes.c_void_p(threading.get_ident())

@@ -204,7 +204,7 @@ class Tensor:
                 "A tensor is immutable, so DLPack gives only copies of it. Leave out copy=False, "
                 "or take a read-only view with np.asarray(t)."
             )
-        if dtypes.is_bfloat16(self.dtype):
+        if self.dtype == dtypes.bfloat16:
             raise DLPackError("Cannot export bfloat16 by DLPack. Convert to float32 first.")
         array = np.array(self, order="C")
         return array.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
@@ -248,7 +248,7 @@ class Tensor:
 
     def __repr__(self) -> str:
         array = self._host_array("printing")
-        if dtypes.is_bfloat16(self.dtype):
+        if self.dtype == dtypes.bfloat16:
             array = array.astype(np.float32)
         values = np.array2string(array, separator=", ", prefix="Tensor(", suffix=",")
         is_whole = 0 < self.size <= np.get_printoptions()["threshold"]

@@ -1,6 +1,7 @@
 """Reading ahead in a thread."""
 
 import contextvars
+import queue
 import threading
 from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
@@ -17,8 +18,6 @@ def read_ahead(items: Iterable[_Item], depth: int) -> Generator[_Item, None, Non
     An error arrives in its turn, after the items before it. The thread starts with the first item
     asked for, and ends once this generator is closed or dropped.
     """
-    import queue  # Only a program that prefetches pays for it.
-
     ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
     permits: queue.SimpleQueue[bool] = queue.SimpleQueue()
     closed = threading.Event()

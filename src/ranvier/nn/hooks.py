@@ -7,14 +7,13 @@ from typing import Any
 from ranvier import transforms
 from ranvier.core import dtypes, tree
 from ranvier.nn.graph import Hook
+from ranvier.transforms.debug import callback
 
 OCCASIONS = ("initial", "forward", "backward")
 
 
 def watch(hook: Hook, output: Any) -> Any:
     """A layer's `output`, set up to call `hook` with its value or its gradient."""
-    from ranvier.transforms.debug import callback  # Most models have no hook.
-
     if hook.on == "forward":
         callback(hook.function, output)
     if hook.on != "backward" or not any(dtypes.is_inexact(x.dtype) for x in tree.leaves(output)):

@@ -30,6 +30,7 @@ from ranvier.nn.plan import Plan
 from ranvier.nn.scope import digest_of, wide
 from ranvier.nn.weights import Weights, nest
 from ranvier.ops.random.keys import KEY
+from ranvier.transforms.debug import callback
 
 # In units of NumPy's time to draw one value: its overhead for a tensor, and one compilation.
 _OVERHEAD = 8_000
@@ -68,8 +69,6 @@ def initial_weights(
     )
     for hook in plan.hooks:
         if hook.on == "initial":
-            from ranvier.transforms.debug import callback
-
             prefix = next(f"{step.path}/" for step in plan.steps if step.layer is hook.layer)
             own = {
                 p.removeprefix(prefix): x

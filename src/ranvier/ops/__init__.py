@@ -6,7 +6,7 @@ from math import nan as nan
 from math import pi as pi
 
 from ranvier.core import dtypes, exports
-from ranvier.core.bfloat import bfloat16 as bfloat16
+from ranvier.core.dtypes import bfloat16 as bfloat16
 from ranvier.core.dtypes import complex64 as complex64
 from ranvier.core.dtypes import complex128 as complex128
 from ranvier.core.dtypes import float16 as float16

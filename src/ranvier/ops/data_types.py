@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from ranvier.core import devices, dtypes
@@ -124,13 +125,7 @@ def finfo(type: TensorLike | DTypeLike, /) -> FloatInfo:
     """
     dtype = dtypes.real_dtype(_dtype_of(type))
     dtypes.require("finfo", dtype, "fc")
-    info: np.finfo[Any]
-    if dtypes.is_bfloat16(dtype):
-        import ml_dtypes
-
-        info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-    else:
-        info = np.finfo(dtype)
+    info: np.finfo[Any] = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     limits = map(float, (info.eps, info.max, info.min, info.smallest_normal))
     return FloatInfo._make((info.bits, *limits, dtype))
 
@@ -180,7 +175,7 @@ class NamespaceInfo:
         self, *, device: str | None = None, kind: str | tuple[str, ...] | None = None
     ) -> dict[str, DType]:
         """The standard's dtypes of `kind`, by name. It does not list the half types."""
-        standard = [dtype for dtype in dtypes.IN_NUMPY if dtype != dtypes.float16]
+        standard = [dtype for dtype in dtypes.ALL if not dtypes.is_half(dtype)]
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 
     def devices(self) -> list[str]:

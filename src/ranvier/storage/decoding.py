@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.core import bfloat
+from ranvier.core import dtypes
 from ranvier.storage import classes
 from ranvier.storage.arrays import Array, host_tensor
 from ranvier.storage.errors import StrPath, UnknownClassError, interpreting, quoted
@@ -67,7 +67,7 @@ class _Decoder:
             case "bytes", str(digits):
                 return bytes.fromhex(digits)
             case "dtype", str(name):
-                return bfloat.BY_NAME[name]
+                return dtypes.BY_NAME[name]
             case tag, _:
                 raise ValueError(f"it has a malformed entry of type {tag!r}")
 

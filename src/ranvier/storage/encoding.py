@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.core import bfloat
+from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError, DTypeError, printable
 from ranvier.storage import classes, limits
 from ranvier.storage.arrays import Array, canonical
@@ -48,7 +48,7 @@ class _Encoder:
             return {"complex": [self.encode(value.real, path), self.encode(value.imag, path)]}
         if kind is bytes:
             return {"bytes": value.hex()}
-        if isinstance(value, np.dtype) and value.name in bfloat.BY_NAME:
+        if isinstance(value, np.dtype) and value.name in dtypes.BY_NAME:
             return {"dtype": value.name}
         if isinstance(value, np.generic):
             return {"scalar": self._array(value, path)}
@@ -91,7 +91,7 @@ class _Encoder:
                 "Save its .data and its .mask."
             )
         array = np.asarray(value)
-        if array.dtype.name not in bfloat.BY_NAME:
+        if array.dtype.name not in dtypes.BY_NAME:
             raise DTypeError(
                 f"Cannot save {_describe(path)}: its dtype is {array.dtype}, and tensors hold only "
                 "numbers and booleans. Save text as a list of strings."

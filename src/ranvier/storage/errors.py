@@ -1,5 +1,6 @@
 """What can go wrong with a file, and the translation of other libraries' errors into that."""
 
+import difflib
 import errno
 import os
 import stat
@@ -91,8 +92,6 @@ def regular_mode(path: StrPath) -> int:
 
 
 def _what_is_missing(path: StrPath) -> str:
-    import difflib  # Slow to import, and needed only on this path.
-
     folder, name = os.path.split(os.path.abspath(path))
     if not os.path.isdir(folder):
         return f"the folder {quoted(folder)} does not exist. Check the path, or make the folder."

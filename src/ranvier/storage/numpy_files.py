@@ -7,7 +7,7 @@ from typing import IO, BinaryIO
 
 import numpy as np
 
-from ranvier.core import bfloat
+from ranvier.core import dtypes
 from ranvier.core.errors import FormatError
 from ranvier.storage import limits
 from ranvier.storage.arrays import Array, canonical
@@ -75,7 +75,7 @@ def _read_array(path: StrPath, what: str, stream: IO[bytes], size: int) -> Array
         shape, _, dtype = np.lib.format.read_array_header_2_0(header)
     if dtype.hasobject:
         raise FormatError(f"In {quoted(path)}, {what} is a pickle of objects. {PICKLE_ADVICE}")
-    if dtype.name not in bfloat.BY_NAME:
+    if dtype.name not in dtypes.BY_NAME:
         raise FormatError(
             f"In {quoted(path)}, {what} has the dtype {dtype}, which no tensor has. "
             "Read it with np.load."

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ranvier.core import dtypes
-from ranvier.core.bfloat import bfloat16
+from ranvier.core.dtypes import bfloat16
 from ranvier.core.errors import FormatError
 from ranvier.storage import limits
 from ranvier.storage.arrays import Array, memory_of

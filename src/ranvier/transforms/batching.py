@@ -11,7 +11,7 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.transforms import flat
 from ranvier.transforms.graphs import Mask, among
-from ranvier.transforms.rules import Params, rules_of
+from ranvier.transforms.rules import RULES, Params
 
 
 def run(graph: Graph, arguments: Sequence[Tensor], batched: Mask) -> tuple[list[Tensor], Mask]:
@@ -25,7 +25,7 @@ def run(graph: Graph, arguments: Sequence[Tensor], batched: Mask) -> tuple[list[
             if has_axis.isdisjoint(inputs):
                 results: Sequence[Tensor] = primitive.bind(operands, params)
             else:
-                rules = rules_of(primitive) or primitive
+                rules = RULES.get(primitive) or primitive
                 results, mask = rules.batch(operands, among(inputs, has_axis), params)
                 has_axis.update([var for var, marked in zip(outputs, mask, strict=True) if marked])
         values.update(zip(outputs, results, strict=True))

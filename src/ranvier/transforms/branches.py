@@ -16,7 +16,7 @@ from ranvier.core.tree import Tree
 from ranvier.transforms import batching, flat, forward, graphs, staging
 from ranvier.transforms.graphs import Mask, Passes
 from ranvier.transforms.reverse import Sweeps
-from ranvier.transforms.rules import Params, Pullback, Rules, dense, present
+from ranvier.transforms.rules import RULES, Params, Pullback, Rules, dense, present
 from ranvier.transforms.staging import Function, LeafType
 
 
@@ -147,4 +147,4 @@ class _CondRules(Rules):
         return [batching.choose(pred, x, y) for x, y in pairs], [True] * len(if_true.outputs)
 
 
-RULES = _CondRules()
+RULES[control.cond] = _CondRules()

@@ -19,7 +19,7 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.transforms import batching, graphs, reverse
 from ranvier.transforms.graphs import Mask
-from ranvier.transforms.rules import Params, Pullback, Rules, dense, present
+from ranvier.transforms.rules import RULES, Params, Pullback, Rules, dense, present
 from ranvier.transforms.staging import Function, specs_of
 
 # Rules often call their own function, whose rules are then traced in turn. Each level serves one
@@ -162,4 +162,4 @@ def _opened(backward: Graph, residuals: int) -> Graph:
     return _closed(lambda *arguments: inline(backward, arguments, seeds), backward.input_specs)
 
 
-RULES = _CustomRules()
+RULES[control.custom_vjp] = _CustomRules()

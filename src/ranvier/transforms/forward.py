@@ -8,7 +8,7 @@ from ranvier.core.graph import Equation, Graph
 from ranvier.core.primitive import Tangents
 from ranvier.core.tensor import Tensor
 from ranvier.transforms import ties
-from ranvier.transforms.rules import present, rules_of
+from ranvier.transforms.rules import RULES, present
 
 
 def push(
@@ -23,7 +23,7 @@ def push(
         operands, moving = [values[var] for var in inputs], [slopes.get(var) for var in inputs]
         if any(present(moving)):
             with deriving(equation):
-                results, moved = (rules_of(primitive) or primitive).jvp(operands, moving, params)
+                results, moved = (RULES.get(primitive) or primitive).jvp(operands, moving, params)
             slopes.update(zip(outputs, moved, strict=True))
         else:
             with tracing.replaying(equation):

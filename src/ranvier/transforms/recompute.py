@@ -12,7 +12,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.transforms import batching, forward, graphs, reverse, staging
 from ranvier.transforms.graphs import Mask
-from ranvier.transforms.rules import Params, Pullback, Rules, present
+from ranvier.transforms.rules import RULES, Params, Pullback, Rules, present
 from ranvier.transforms.staging import Function
 
 
@@ -89,4 +89,4 @@ class _RematRules(Rules):
         return _call(run), has_axis
 
 
-RULES = _RematRules()
+RULES[control.remat] = _RematRules()

@@ -16,7 +16,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.transforms import graphs, ties
 from ranvier.transforms.forward import deriving
 from ranvier.transforms.graphs import Mask, among, differentiably
-from ranvier.transforms.rules import Pullback, present, rules_of
+from ranvier.transforms.rules import RULES, Pullback, present
 
 # These cost nothing to repeat, and their results are no smaller than their operands.
 VIEWS = frozenset(
@@ -49,7 +49,7 @@ def sweep(
         with tracing.replaying(equation):
             if live.isdisjoint(outputs):
                 results: Sequence[Tensor] = primitive.bind(operands, params)
-            elif rules := rules_of(primitive):
+            elif rules := RULES.get(primitive):
                 masks = among(inputs, live), among(outputs, live)
                 results, pull = rules.vjp(operands, *masks, params)
                 tape.append((equation, pull))

@@ -1,12 +1,11 @@
 """The derivative and batching rules of primitives that hold graphs."""
 
 import abc
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ranvier.core.primitive import Primitive, Tangents
-from ranvier.core.primitives import control, or_zeros
+from ranvier.core.primitives import or_zeros
 from ranvier.core.tensor import Tensor
 from ranvier.transforms.graphs import Mask
 
@@ -41,23 +40,8 @@ class Rules(abc.ABC):
         """As `Primitive.batch`."""
 
 
-# The module whose `RULES` serve each primitive. A graph may hold one before that is imported.
-_MODULES: dict[Primitive, str] = {
-    control.callback: "debug.callbacks",
-    control.cond: "branches",
-    control.custom_vjp: "custom_rules",
-    control.remat: "recompute",
-    control.scan: "scans",
-    control.while_: "while_loops",
-}
-
-
-def rules_of(primitive: Primitive) -> Rules | None:
-    """The rules of a primitive that holds graphs or calls Python, and None for any other."""
-    if primitive not in _MODULES:
-        return None
-    rules: Rules = importlib.import_module(f"ranvier.transforms.{_MODULES[primitive]}").RULES
-    return rules
+#: The rules of each primitive that holds graphs or calls Python. Their files add them here.
+RULES: dict[Primitive, Rules] = {}
 
 
 def present(tangents: Tangents) -> list[bool]:

@@ -7,13 +7,14 @@ from ranvier.core import primitives as p
 from ranvier.core import tracing
 from ranvier.core.errors import ShapeError
 from ranvier.core.primitive import Tangents
+from ranvier.core.primitives import control
 from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree, flatten
 from ranvier.transforms import batching, carries, flat, forward, graphs, staging
 from ranvier.transforms.flat import Tensors
 from ranvier.transforms.graphs import Mask
-from ranvier.transforms.rules import Params, Pullback, Rules, dense, present
+from ranvier.transforms.rules import RULES, Params, Pullback, Rules, dense, present
 from ranvier.transforms.scan_reverse import ReversedScan
 from ranvier.transforms.staging import Function
 
@@ -119,4 +120,4 @@ def _swap_leading_axes(values: Tensors, mask: Mask) -> list[Tensor]:
     return [p.move_axis(x, 0, 1) if marked else x for x, marked in zip(values, mask, strict=True)]
 
 
-RULES = _ScanRules()
+RULES[control.scan] = _ScanRules()

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.graph import Equation, Graph, Var
+from ranvier.core.primitives import matrices
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -47,8 +48,6 @@ def _is_alike(one: Equation, other: Equation) -> bool:
 def _guard(
     graph: Graph, step: Equation, alike: Sequence[Var], results: list[Tensor]
 ) -> list[Tensor]:
-    from ranvier.core.primitives import matrices
-
     values, *vectors = results
     count, last = values.shape[-1], values.ndim - 1
     pairs = zip(step.outputs[1:], _VECTOR_AXES[step.primitive.name], strict=True)

@@ -12,7 +12,7 @@ from ranvier.core.tree import Tree
 from ranvier.transforms import batching, carries, flat, forward, graphs, staging
 from ranvier.transforms.flat import Tensors
 from ranvier.transforms.graphs import Mask
-from ranvier.transforms.rules import Params, Pullback, Rules, dense, present
+from ranvier.transforms.rules import RULES, Params, Pullback, Rules, dense, present
 from ranvier.transforms.staging import Function
 
 
@@ -128,4 +128,4 @@ class _WhileRules(Rules):
         return flat.while_loop(lambda state: [batching.any_lane(state[0])], step, start)[1:], wanted
 
 
-RULES = _WhileRules()
+RULES[control.while_] = _WhileRules()

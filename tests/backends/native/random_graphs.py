@@ -24,7 +24,7 @@ from ranvier.backends.native.runtime.executable import NativeExecutable
 from ranvier.backends.native.target import make_target
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.bench.cases import case_for
-from ranvier.core import bfloat, dtypes, tracing
+from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.graph import Graph
 from ranvier.core.primitive import PRIMITIVES
@@ -84,7 +84,7 @@ class Generator:
     def dtype(self, kinds="biufc"):
         if "f" in kinds and self.random.random() < 0.5:
             return dtypes.float32
-        return self.random.choice([d for d in bfloat.ALL if dtypes.KINDS[d] in kinds])
+        return self.random.choice([d for d in dtypes.ALL if dtypes.KINDS[d] in kinds])
 
     def fresh(self, shape, dtype):
         kind = dtypes.KINDS[dtype]
@@ -153,7 +153,7 @@ class Generator:
     def do_bitcast(self):
         # From integers only: a NaN's bits are unspecified.
         x = self.pick("iu")
-        fitting = [d for d in bfloat.ALL if dtypes.KINDS[d] in "iuf"]
+        fitting = [d for d in dtypes.ALL if dtypes.KINDS[d] in "iuf"]
         return p.bitcast(
             x, dtype=self.random.choice([d for d in fitting if d.itemsize == x.dtype.itemsize])
         )

@@ -16,7 +16,7 @@ from ranvier.backends import native
 from ranvier.backends.native import system, target
 from ranvier.backends.native.runtime.executable import load_or_compile
 from ranvier.backends.native.system import cores
-from ranvier.core import bfloat, dtypes
+from ranvier.core import dtypes
 from tests.backends.native.random_graphs import assert_same_bits, other_cpu, random_graph, run
 
 HOST = target.make_target(None, 2)
@@ -129,7 +129,7 @@ def test_integer_division_never_traps(dtype):
     assert (quotient.tolist(), remainder.tolist()) == ([0, least, 0, 0], [0] * 4)
 
 
-@pytest.mark.parametrize("half", [bfloat.bfloat16, dtypes.float16])
+@pytest.mark.parametrize("half", [dtypes.bfloat16, dtypes.float16])
 @pytest.mark.parametrize("cpu", [HOST, OLDEST], ids=["host", "oldest"])
 @np.errstate(all="ignore")
 def test_half_types_convert_as_in_numpy(half, cpu):

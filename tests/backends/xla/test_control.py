@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.core import bfloat
+from ranvier.core import dtypes
 
 TABLE = np.array([1, 2, 7])
 
@@ -55,7 +55,7 @@ def test_the_branch_not_taken_cannot_fault():
 
 
 def test_every_dtype_goes_through_a_callback_unchanged():
-    arrays = [np.array([[0, 1 + 2.0**-40, 100]]).astype(dtype) for dtype in bfloat.ALL]
+    arrays = [np.array([[0, 1 + 2.0**-40, 100]]).astype(dtype) for dtype in dtypes.ALL]
     arrays += [np.array(2**60 + 1), np.zeros((0, 2)), np.array([1 + 2j, 3 - 4j])]
     specs = [rv.Spec(x.shape, x.dtype) for x in arrays]
     seen = []

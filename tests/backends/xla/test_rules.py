@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.core import bfloat, compilation, dtypes, tracing
+from ranvier.core import compilation, dtypes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.cache import BoundedCache
 from ranvier.core.conversion import to_tensor
@@ -67,7 +67,7 @@ def normal(*shape, dtype=np.float32):
     return (RANDOM.standard_normal(shape) * 3).astype(dtype)
 
 
-REAL = [dtype for dtype in bfloat.ALL if not dtypes.is_complex(dtype)]
+REAL = [dtype for dtype in dtypes.ALL if not dtypes.is_complex(dtype)]
 EXACT = [p.neg, p.abs_, p.floor, p.round_, p.not_, p.add, p.sub, p.mul, p.rem, p.max_, p.min_]
 EXACT += [p.and_, p.or_, p.xor, p.shift_left, p.shift_right, p.eq, p.lt, p.le, p.div]
 
@@ -91,17 +91,17 @@ def test_transcendental_functions_on_edge_values(dtype):
     )
 
 
-@pytest.mark.parametrize("dtype", bfloat.ALL, ids=str)
+@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
 def test_conversion_to_every_dtype(dtype):
     values = edges(dtype)
     if dtypes.is_complex(dtype):
         values = np.append(values, np.array([1j], dtype))
     if dtype in (dtypes.float32, dtypes.float64):
         values = np.append(values, np.array([2**31, 2**32, 2**63, 2**64, -(2**63), 1e30], dtype))
-    assert_agree(lambda x: [p.convert(x, dtype=other) for other in bfloat.ALL], values)
+    assert_agree(lambda x: [p.convert(x, dtype=other) for other in dtypes.ALL], values)
 
 
-@pytest.mark.parametrize("dtype", [bfloat.bfloat16, dtypes.float16], ids=str)
+@pytest.mark.parametrize("dtype", [dtypes.bfloat16, dtypes.float16], ids=str)
 def test_half_types_round_after_each_primitive_and_add_up_in_float32(dtype):
     def function(ones):
         column = p.reshape(ones, shape=(4096, 1))
@@ -122,7 +122,7 @@ def test_reductions_on_edge_values(dtype):
     assert_agree(function, np.stack(all_pairs(dtype)), np.zeros((0, 3), dtype))
 
 
-@pytest.mark.parametrize("dtype", [dtypes.bool_, dtypes.uint8, bfloat.bfloat16, dtypes.float64])
+@pytest.mark.parametrize("dtype", [dtypes.bool_, dtypes.uint8, dtypes.bfloat16, dtypes.float64])
 def test_sorting_is_stable_with_nan_last(dtype):
     assert_agree(lambda x: [p.argsort(x)], RANDOM.choice(edges(dtype), (3, 50)))
 

@@ -13,7 +13,7 @@ from ranvier.core.primitives.random import threefry_rounds
 def convert(x: Array, *, dtype: DType) -> Array:
     if dtypes.is_complex(x.dtype) and dtypes.KINDS[dtype] not in "bc":
         x = x.real
-    if dtypes.is_half(x.dtype) or dtypes.is_bfloat16(dtype):
+    if dtypes.is_half(x.dtype) or dtype == dtypes.bfloat16:
         x = x.astype(np.float32)
     if not (dtypes.is_floating(x.dtype) and dtypes.is_integer(dtype)):
         return x.astype(dtype)

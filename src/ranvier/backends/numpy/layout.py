@@ -21,7 +21,7 @@ def iota(*, spec: Spec, axis: int) -> Array:
 
 
 def broadcast(x: Array, *, shape: Shape) -> Array:
-    if x.ndim or dtypes.is_bfloat16(x.dtype):
+    if x.ndim or x.dtype == dtypes.bfloat16:
         return np.broadcast_to(x, shape)
     # The same view, several times sooner. Every operation with a Python scalar makes one.
     return np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))

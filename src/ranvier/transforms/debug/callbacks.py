@@ -18,7 +18,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.transforms import batching, staging
 from ranvier.transforms.graphs import Mask
-from ranvier.transforms.rules import Params, Pullback, Rules
+from ranvier.transforms.rules import RULES, Params, Pullback, Rules
 from ranvier.transforms.staging import Function
 
 
@@ -126,4 +126,4 @@ class _CallbackRules(Rules):
         return batching.lane_by_lane(control.callback, operands, batched, params)
 
 
-RULES = _CallbackRules()
+RULES[control.callback] = _CallbackRules()

@@ -4,7 +4,7 @@ They use integer instructions. On many CPUs LLVM's own would call helpers that t
 """
 
 from ranvier.backends.native.compiler.ir import Value, bitcast, cast, select
-from ranvier.core.dtypes import DType, float16, float32, float64, is_bfloat16, uint16, uint32
+from ranvier.core.dtypes import DType, bfloat16, float16, float32, float64, uint16, uint32
 
 _REBIAS = (127 - 15) << 23  # Between the exponents of float32 and float16.
 
@@ -12,7 +12,7 @@ _REBIAS = (127 - 15) << 23  # Between the exponents of float32 and float16.
 def widen(bits: Value, dtype: DType) -> Value:
     """The float32 with the value of a half."""
     wide = cast(bits, uint32)
-    if is_bfloat16(dtype):
+    if dtype == bfloat16:
         return bitcast(wide << 16, float32)
     magnitude = wide & 0x7FFF
     normal = (magnitude << 13) + _REBIAS
@@ -25,7 +25,7 @@ def narrow(x: Value, dtype: DType) -> Value:
     """The bits of the half nearest to `x`. As in ml_dtypes, bfloat16 is reached through float32."""
     x = _round_to_odd(x) if x.dtype == float64 and dtype == float16 else cast(x, float32)
     bits = bitcast(x, uint32)
-    if is_bfloat16(dtype):
+    if dtype == bfloat16:
         return cast(select(x == x, _rounded_shift(bits, 16), 0x7FC0), uint16)
     size = abs(x)
     normal = _rounded_shift(bitcast(size, uint32) - _REBIAS, 13)
