@@ -53,6 +53,7 @@ UPDATES = {
     "nothing": lambda c, i: (c, c[:, i]),
     "first axis": lambda c, i: c.at[i % 3, i].add(1.0),
     "middle axis": put,
+    "fixed slots": lambda c, i: (c.at[:, 3].set(c[:, 4] + 1).at[:, 2:4].add(c[:, 3:5]), c[:, 3]),
     "last axis": lambda c, i: c.at[:, 2:7, i % 4].add(1.0),
     "one layer": lambda c, i: c.at[1, i, ::-2].set(rv.arange(2.0)),
     "repeats": lambda c, i: c.at[:, i + rv.arange(4) // 2].add(0.3),
