@@ -10,6 +10,7 @@ import pytest
 import ranvier as rv
 from ranvier.backends.native.compiler import compile_graph
 from ranvier.backends.native.runtime.executable import NativeExecutable
+from ranvier.backends.native.runtime.pool import pool_for
 from ranvier.backends.native.target import make_target
 from ranvier.core import tracing
 
@@ -18,6 +19,7 @@ def compiled(fn, threads):
     graph, constants = tracing.trace(lambda: rv.tree.leaves(fn()), [])
     target = make_target(None, threads)
     executable = NativeExecutable(graph, target, compile_graph(graph, target))
+    pool_for(target)  # Or the signal would strike while the pool starts.
     return lambda: executable(constants, None)
 
 
