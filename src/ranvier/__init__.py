@@ -1,5 +1,6 @@
 """Ranvier: tensors, automatic differentiation and neural networks."""
 
+import sys
 import typing
 
 from ranvier import core, ops, transforms
@@ -33,6 +34,8 @@ if typing.TYPE_CHECKING:  # These are imported on first use.
 
 __version__ = "0.1.0"
 __array_api_version__ = "2024.12"
+
+core.tensor.behind.namespace = sys.modules[__name__]
 
 # What the array API standard calls the functions that NumPy's users reach for most.
 _NUMPY_NAMES = {

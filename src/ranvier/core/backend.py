@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
 
-from ranvier.core import passes
+from ranvier.core import passes, tracing
 from ranvier.core.errors import UnsupportedError
 from ranvier.core.graph import Equation, Graph, Roles
 from ranvier.core.tensor import Tensor
@@ -52,6 +52,15 @@ class Backend(abc.ABC):
 
     def wait(self, buffer: Any) -> None:  # noqa: B027 - Synchronous backends have nothing to do.
         """Block until `buffer` has been computed."""
+
+    def buffer_on(self, tensor: Tensor, device: str) -> Any:
+        """The data of `tensor` as a buffer on `device`, which the caller must not change."""
+        if isinstance(tensor, tracing.Tracer):
+            raise tracing.leaked(tensor)
+        if tensor._placement == device:
+            return tensor._buffer
+        array = tensor._host_array()
+        return array if self.on_host else self.put(array, device)
 
     @abc.abstractmethod
     def run(
@@ -172,9 +181,7 @@ class Interpreter(Executable):
         self._steps = list(zip(graph.equations, passes.last_uses(graph), strict=True))
 
     def __call__(self, arguments: Sequence[Tensor], placement: str | None) -> list[Tensor]:
-        from ranvier.core.devices import buffer_on
-
-        results = self.run([buffer_on(x, self._backend, self._device) for x in arguments])
+        results = self.run([self._backend.buffer_on(x, self._device) for x in arguments])
         specs = self._graph.output_specs
         return [Tensor(spec, data, placement) for spec, data in zip(specs, results, strict=True)]
 

@@ -14,7 +14,6 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from ranvier.core import lazy, tracing
 from ranvier.core.backend import Backend
@@ -172,14 +171,12 @@ def _prevailing(first: str, second: str) -> str:
     )
 
 
-def buffer_on(tensor: Tensor, backend: Backend, device: str) -> Any:
-    """The data of `tensor` as a buffer of `backend` on `device`, copied there if need be."""
-    if isinstance(tensor, tracing.Tracer):
-        raise tracing.leaked(tensor)
-    if tensor._placement == device:
-        return tensor._buffer
-    array = tensor._host_array()
-    return array if backend.on_host else backend.put(array, device)
+def device_of(tensor: Tensor) -> str:
+    """The name of the device that holds the data of `tensor`."""
+    if tensor._placement is not None:
+        return str(tensor._placement)
+    default = default_device()
+    return default if tensor._buffer is None or backend_of(default).on_host else "native"
 
 
 def place(tensor: Tensor, device: str) -> Tensor:
@@ -189,7 +186,7 @@ def place(tensor: Tensor, device: str) -> Tensor:
     now = tensor._placement
     if isinstance(tensor, tracing.Tracer) or (now == device and _prevailing(now, device) is now):
         return tensor
-    return Tensor(tensor.spec, buffer_on(tensor, backend_of(device), device), device)
+    return Tensor(tensor.spec, backend_of(device).buffer_on(tensor, device), device)
 
 
 def wait(tensors: Iterable[Tensor]) -> None:

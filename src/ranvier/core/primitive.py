@@ -48,7 +48,7 @@ class Primitive:
         placement = devices.common_placement(operands)
         device = placement or devices.default_device()
         backend = devices.backend_of(device)
-        buffers = [devices.buffer_on(operand, backend, device) for operand in operands]
+        buffers = [backend.buffer_on(operand, device) for operand in operands]
         try:
             results = backend.run(self, buffers, params, device)
         except MemoryError as error:
@@ -97,11 +97,10 @@ class Primitive:
         It is called only if some operand is batched. A primitive that is content to see every
         operand batched defines `stacked` instead.
         """
-        from ranvier.core.primitives.layout import add_batch_axis
-
+        broadcast = PRIMITIVES["broadcast"]  # A subclass, so its file imports this one.
         size = operands[list(batched).index(True)].shape[0]
         stacked = [
-            operand if has_axis else add_batch_axis(operand, size)
+            operand if has_axis else broadcast(operand, shape=(size, *operand.shape))
             for operand, has_axis in zip(operands, batched, strict=True)
         ]
         results = self.stacked(*stacked, **params)

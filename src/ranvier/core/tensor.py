@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +14,33 @@ from ranvier.core.dtypes import DType, DTypeLike
 from ranvier.core.errors import DLPackError, DTypeError, ShapeError, unknown_name
 from ranvier.core.spec import Shape, Spec
 
+if TYPE_CHECKING:
+    from ranvier.core.backend import Backend
+    from ranvier.core.indexing import At
+
 _Operator: TypeAlias = "Callable[[Tensor, Any], Tensor]"
 
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 _DLPACK_CPU = 1
 
 
-def _namespace() -> ModuleType:
-    return importlib.import_module("ranvier")
+class _Behind:
+    """What a tensor's methods call. It is all built on tensors, so `methods.py` fills it in."""
+
+    namespace: ModuleType  # `ranvier`, which sets this itself.
+    operators: dict[str, Callable[..., Tensor]]
+    to_tensor: Callable[[object], Tensor]
+    matrix_transpose: Callable[[Tensor], Tensor]
+    at: Callable[[Tensor], At]
+    read: Callable[[Tensor, Any], Tensor]
+    unstack: Callable[[Tensor, int], Sequence[Tensor]]
+    device_of: Callable[[Tensor], str]
+    backend_of: Callable[[str], Backend]
+    place: Callable[[Tensor, str], Tensor]
+    wait: Callable[[Sequence[Tensor]], None]
+
+
+behind = _Behind()
 
 
 def _binary(name: str) -> tuple[_Operator, _Operator]:
@@ -31,12 +49,12 @@ def _binary(name: str) -> tuple[_Operator, _Operator]:
     def forward(self: Tensor, other: Any) -> Tensor:
         if not isinstance(other, _OPERAND_TYPES):
             return NotImplemented  # type: ignore[no-any-return]
-        return operators.apply(getattr(operators, name), self, other)
+        return behind.operators[name](self, other)
 
     def reflected(self: Tensor, other: Any) -> Tensor:
         if not isinstance(other, _OPERAND_TYPES):
             return NotImplemented  # type: ignore[no-any-return]
-        return operators.apply(getattr(operators, name), other, self)
+        return behind.operators[name](other, self)
 
     return forward, reflected
 
@@ -46,7 +64,7 @@ def _reduction(name: str) -> Callable[..., Tensor]:
         # Only NumPy passes `out`: `np.sum(t)` calls `t.sum`, and should give NumPy's result.
         if "out" in options:
             return getattr(np.asarray(self), name)(axis=axis, **options)
-        return getattr(_namespace(), name)(self, axis=axis, **options)
+        return getattr(behind.namespace, name)(self, axis=axis, **options)
 
     method.__name__, method.__doc__ = name, f"Short for `rv.{name}(self, axis=axis, ...)`."
     return method
@@ -92,10 +110,7 @@ class Tensor:
     @property
     def device(self) -> str:
         """The name of the device that holds the data, such as "native" or "xla:cpu:0"."""
-        if self._placement is not None:
-            return str(self._placement)
-        default = devices.default_device()
-        return default if self._buffer is None or devices.backend_of(default).on_host else "native"
+        return behind.device_of(self)
 
     @property
     def T(self) -> Tensor:
@@ -112,24 +127,24 @@ class Tensor:
         """This tensor with its last two axes swapped."""
         if self.ndim < 2:
             raise ShapeError(f"Transposing takes two axes or more, not shape {self.shape}.")
-        return primitives.matrix_transpose(self)
+        return behind.matrix_transpose(self)
 
     @property
-    def at(self) -> indexing.At:
+    def at(self) -> At:
         """`t.at[index].set(v)` and `.add(v)` give a changed copy, in place of assignment.
 
         >>> rv.arange(4).at[1:3].set(0).tolist()
         [0, 0, 0, 3]
         """
-        return indexing.At(conversion.to_tensor(self))
+        return behind.at(behind.to_tensor(self))
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
         """This tensor on `device`, where operations on it will then run."""
-        return devices.place(self, device)
+        return behind.place(self, device)
 
     def block_until_ready(self) -> Tensor:
         """This tensor, once its device has finished computing it. Call it when timing."""
-        devices.wait([self])
+        behind.wait([self])
         return self
 
     def _concrete(self, use: str) -> Tensor:
@@ -141,7 +156,7 @@ class Tensor:
         tensor = self._concrete(use)
         if tensor._placement is None:
             return tensor._buffer  # type: ignore[no-any-return]
-        return devices.backend_of(tensor._placement).get(tensor._buffer)
+        return behind.backend_of(tensor._placement).get(tensor._buffer)
 
     def _item(self, use: str) -> Any:
         if self.size != 1:
@@ -161,11 +176,11 @@ class Tensor:
 
     def astype(self, dtype: DTypeLike, /) -> Tensor:
         """Short for `rv.astype(self, dtype)`."""
-        return _namespace().astype(self, dtype)  # type: ignore[no-any-return]
+        return behind.namespace.astype(self, dtype)  # type: ignore[no-any-return]
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """Short for `rv.reshape(self, shape)`. The sizes may be given one by one."""
-        return _namespace().reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[no-any-return]
+        return behind.namespace.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[no-any-return]
 
     def flatten(self) -> Tensor:
         """Short for `rv.reshape(self, -1)`."""
@@ -173,7 +188,7 @@ class Tensor:
 
     def squeeze(self, axis: int | Sequence[int] | None = None) -> Tensor:
         """Short for `rv.squeeze(self, axis)`."""
-        return _namespace().squeeze(self, axis)  # type: ignore[no-any-return]
+        return behind.namespace.squeeze(self, axis)  # type: ignore[no-any-return]
 
     prod, std, var = map(_reduction, ("prod", "std", "var"))
     sum, mean, min, max = map(_reduction, ("sum", "mean", "min", "max"))
@@ -182,7 +197,7 @@ class Tensor:
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version not in (None, *_API_VERSIONS):
             raise unknown_name("array API version", api_version, _API_VERSIONS)
-        return _namespace()
+        return behind.namespace
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         view = self._host_array().view()
@@ -214,7 +229,7 @@ class Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The values alone, so that a pickle loads on a machine with other devices."""
-        return conversion.to_tensor, (np.asarray(self),)
+        return behind.to_tensor, (np.asarray(self),)
 
     def __copy__(self) -> Tensor:
         """A tensor that stays valid if this one is donated. No data is copied."""
@@ -268,13 +283,13 @@ class Tensor:
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter(indexing.unstack(self, 0) if len(self) else ())
+        return iter(behind.unstack(self, 0) if len(self) else ())
 
     def __contains__(self, value: Any) -> bool:
         return bool((self == value).any())
 
     def __getitem__(self, index: Any) -> Tensor:
-        return indexing.read(conversion.to_tensor(self), index)
+        return behind.read(behind.to_tensor(self), index)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise DTypeError(
@@ -283,16 +298,16 @@ class Tensor:
         )
 
     def __neg__(self) -> Tensor:
-        return operators.apply(operators.negative, self)
+        return behind.operators["negative"](self)
 
     def __pos__(self) -> Tensor:
         return self
 
     def __abs__(self) -> Tensor:
-        return operators.apply(operators.abs, self)
+        return behind.operators["abs"](self)
 
     def __invert__(self) -> Tensor:
-        return operators.apply(operators.bitwise_invert, self)
+        return behind.operators["bitwise_invert"](self)
 
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other
@@ -321,6 +336,3 @@ class Tensor:
 
 
 _OPERAND_TYPES = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
-
-# These need `Tensor`, and its methods need them.
-from ranvier.core import conversion, devices, indexing, operators, primitives  # noqa: E402

@@ -10,6 +10,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.core import tree
 from ranvier.core.cache import BoundedCache
+from ranvier.core.contents import host_values
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.spec import Spec
@@ -93,7 +94,7 @@ def specs_of(plan: Plan, example: Any) -> dict[str, Spec]:
 def to_numpy(output: Any) -> Any:
     """A tree of tensors as arrays that the caller may change. Traced values stay as they are."""
     if type(output) is Tensor:
-        return output._host_array().copy()
+        return host_values(output).copy()
     return tree.map(lambda x: to_numpy(x) if type(x) is Tensor else x, output)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from ranvier.core import devices, dtypes, intake, operators
 from ranvier.core import primitives as p
 from ranvier.core.arguments import whole_number
+from ranvier.core.contents import placement_of
 from ranvier.core.conversion import TensorLike, checked_scalar, from_array, to_tensor
 from ranvier.core.dtypes import DType, DTypeLike
 from ranvier.core.errors import ArgumentError, DLPackError, DTypeError, ShapeError, unknown_name
@@ -137,7 +138,7 @@ def full_like(
     """
     like = x if isinstance(x, Spec) else to_tensor(x)
     if device is None and isinstance(like, Tensor):
-        device = like._placement
+        device = placement_of(like)
     return full(like.shape, fill_value, like.dtype if dtype is None else dtype, device=device)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from ranvier.core import dtypes, indexing, tracing
 from ranvier.core import primitives as p
 from ranvier.core.arguments import whole_number
+from ranvier.core.contents import host_values
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.promotion import broadcast_together, promote
@@ -265,7 +266,7 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
     axis = as_axis(axis, x.ndim)
     if isinstance(repeats, int | np.integer):
         return _repeated(x, axis, whole_number("number of repeats", repeats, least=0), whole=False)
-    counts = to_tensor(repeats)._host_array("the shape that repeat gives")
+    counts = host_values(to_tensor(repeats), "the shape that repeat gives")
     dtypes.require("The count of repeat", counts.dtype, "iu")
     if counts.shape not in ((), (1,), (x.shape[axis],)) or (counts < 0).any():
         raise ShapeError(

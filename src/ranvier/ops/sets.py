@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ranvier.core.contents import host_values, placement_of
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.errors import ShapeError
 from ranvier.core.promotion import widened
@@ -47,8 +48,8 @@ def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
     x = to_tensor(x)
     if not x.ndim:
         raise ShapeError("A tensor of shape () has no indices for nonzero to give.")
-    found = np.nonzero(x._host_array("the shape that nonzero gives"))
-    return tuple(placed(to_tensor(indices), x._placement) for indices in found)
+    found = np.nonzero(host_values(x, "the shape that nonzero gives"))
+    return tuple(placed(to_tensor(indices), placement_of(x)) for indices in found)
 
 
 def unique_all(x: TensorLike, /) -> UniqueAll:
@@ -58,8 +59,8 @@ def unique_all(x: TensorLike, /) -> UniqueAll:
     [[3, 5], [1, 0], [1, 0, 1], [1, 2]]
     """
     x = to_tensor(x)
-    _, *found = np.unique_all(widened(x)._host_array("the number of unique elements"))
-    indices, inverse, counts = (placed(to_tensor(array), x._placement) for array in found)
+    _, *found = np.unique_all(host_values(widened(x), "the number of unique elements"))
+    indices, inverse, counts = (placed(to_tensor(array), placement_of(x)) for array in found)
     return UniqueAll(flattened(x)[indices], indices, inverse, counts)
 
 

@@ -153,7 +153,7 @@ class Ledger:
             self._types, self._header = types, _described(tensors, structure)
         checksum = zlib.crc32(self._header, self._checksums[-1])
         for tensor in tensors:
-            values = np.ascontiguousarray(devices.buffer_on(tensor, self._host, "numpy"))
+            values = np.ascontiguousarray(self._host.buffer_on(tensor, "numpy"))
             buffer: Any = values if values.nbytes < _FOLDED_FROM else _fold(values)
             checksum = zlib.crc32(buffer, checksum)
         if not self._used:

@@ -11,6 +11,7 @@ import numpy as np
 from ranvier import nn, ops
 from ranvier.core import devices, dtypes, tree
 from ranvier.core.arguments import finite
+from ranvier.core.contents import placement_of
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.core.primitives import provided
 from ranvier.core.tensor import Tensor
@@ -112,7 +113,7 @@ def _checked_in_step(weights: Any) -> Any:
 def check_sample_weights(sample_weight: Tree) -> None:
     """Refuse weights that are negative or not finite. Those on a device are not read back."""
     for given in sample_weight.values() if isinstance(sample_weight, dict) else [sample_weight]:
-        device = given._placement if isinstance(given, Tensor) else None
+        device = placement_of(given) if isinstance(given, Tensor) else None
         if given is None or (device is not None and not devices.backend_of(device).on_host):
             continue
         weights = np.asarray(given)

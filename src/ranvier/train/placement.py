@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from ranvier.core import devices
 from ranvier.core.backend import Executable
 from ranvier.core.binding import Compiled
+from ranvier.core.contents import placement_of
 from ranvier.core.graph import Graph
 from ranvier.core.tensor import Tensor
 
@@ -32,7 +33,7 @@ class Placement:
     def passing(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         """`tensors` as arguments of one call, which copies host data itself: a batch."""
         here = (None, self.device)
-        return [t if t._placement in here else devices.place(t, self.device) for t in tensors]
+        return [t if placement_of(t) in here else devices.place(t, self.device) for t in tensors]
 
     def groups_steps(self, step: Graph) -> bool:
         """Whether many calls of `step` should run inside one compiled loop."""

@@ -8,6 +8,7 @@ from ranvier import ops
 from ranvier.core import devices
 from ranvier.core.backend import Bound
 from ranvier.core.cache import BoundedCache
+from ranvier.core.contents import host_values
 from ranvier.core.profile import Profile
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
@@ -123,7 +124,7 @@ class Stepper:
 
     def verdict(self) -> int:
         """The verdict of the last call, as `program` describes it. This waits for the device."""
-        return self._verdict._host_array().item()  # type: ignore[no-any-return]
+        return host_values(self._verdict).item()  # type: ignore[no-any-return]
 
     def has_inspected(self, state: State) -> bool:
         """Whether the last call made `state`, and its verdict covers the carry."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ranvier.core import devices, ownership, primitives
 from ranvier.core.backend import Bound
 from ranvier.core.binding import Compiled
+from ranvier.core.contents import copy_borrowed, placement_of
 from ranvier.core.graph import Graph, Roles, Var
 from ranvier.core.primitives import control
 from ranvier.core.profile import Profile
@@ -41,7 +42,7 @@ class Caller:
         compiled, placement = self._place(operands, chosen)
         if borrowed and compiled.returns_views:
             for tensor in borrowed:
-                tensor._buffer, tensor._address = tensor._buffer.copy(), 0
+                copy_borrowed(tensor)
         bound = compiled.bind(operands[: self._constants])
         if given:
             return self._call_giving(bound, operands, given, placement)
@@ -62,7 +63,7 @@ class Caller:
         device, placement = (chosen, chosen) if chosen else _device_of(operands)
         if placement is not None:
             for place in range(self._constants, len(operands)):
-                if operands[place]._placement not in (None, device):
+                if placement_of(operands[place]) not in (None, device):
                     operands[place] = devices.place(operands[place], device)
         return self._compiled.get(device) or self._on(device), placement
 

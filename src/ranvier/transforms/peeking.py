@@ -1,6 +1,7 @@
 """What Python may learn of a value while its derivative is being taken."""
 
 from ranvier.core import dtypes, tracing
+from ranvier.core.contents import concrete
 from ranvier.core.errors import TraceError
 from ranvier.core.graph import Graph, Var
 from ranvier.core.tensor import Tensor
@@ -28,7 +29,7 @@ class DifferentiatedTrace(tracing.Trace):
         for tensor, captured in self.captured.values():
             if captured in sources:
                 sources.remove(captured)
-                tensor._concrete(use)
+                concrete(tensor, use)
         if sources:
             raise TraceError(
                 f"A {var.spec} tensor that is being differentiated was read for {use}, which "

@@ -14,6 +14,7 @@ from ranvier.backends.xla.options import compiler_options
 from ranvier.backends.xla.rule import Array
 from ranvier.core import compilation, ownership, tracing
 from ranvier.core.backend import Bound, BoundFirst, Tensors
+from ranvier.core.contents import buffer_of, host_values, placement_of
 from ranvier.core.graph import Graph, Var
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
@@ -108,14 +109,14 @@ class _XlaBound(Bound):
         executable, device = self.executable, self.executable.device
         writable = self._writable(state, spent) if state else []
         arguments = [*self.constants, *writable, *fresh]
-        buffers = [x._buffer if x._placement == device else _from_host(x) for x in arguments]
+        buffers = [buffer_of(x) if placement_of(x) == device else _from_host(x) for x in arguments]
         label = placement or device
         outputs = zip(executable.output_specs, executable.program(buffers), strict=True)
         results = [Tensor(spec, data, label) for spec, data in outputs]
         return results[: len(state)], results[len(state) :]
 
     def has_used_up(self, state: Tensors) -> bool:
-        return any(isinstance(x._buffer, jax.Array) and x._buffer.is_deleted() for x in state)
+        return any(isinstance(buffer_of(x), jax.Array) and buffer_of(x).is_deleted() for x in state)
 
     def _writable(self, state: Tensors, spent: bool) -> list[Tensor]:
         """`state`, with a copy of each part that somebody may still read. One call copies them."""
@@ -123,7 +124,7 @@ class _XlaBound(Bound):
         shared = [
             place
             for place, x in enumerate(tensors)
-            if x._placement == device and not (spent and ownership.is_unshared(x))
+            if placement_of(x) == device and not (spent and ownership.is_unshared(x))
         ]
         if shared:
             originals = [tensors[place] for place in shared]
@@ -144,4 +145,4 @@ def _from_host(tensor: Tensor) -> Any:
     if isinstance(tensor, tracing.Tracer):
         raise tracing.leaked(tensor)
     # XLA may read it in place after the call has returned, when its owner may be changing it.
-    return tensor._host_array().copy()
+    return host_values(tensor).copy()

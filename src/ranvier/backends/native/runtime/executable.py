@@ -22,7 +22,7 @@ from ranvier.backends.native.runtime.results import (
 from ranvier.backends.native.system.library import Library
 from ranvier.backends.native.target import Target
 from ranvier.backends.numpy.kernel import Array
-from ranvier.core import ownership
+from ranvier.core import contents, ownership
 from ranvier.core.backend import Bound, BoundFirst, Tensors
 from ranvier.core.errors import ShapeError
 from ranvier.core.graph import Graph
@@ -177,11 +177,7 @@ class _NativeBound(Bound):
 def _addresses(tensors: Sequence[Tensor], specs: list[Spec], kept: list[Any]) -> list[int]:
     """Where `tensors` lie. Their memory joins `kept`, so no other thread frees or writes it."""
     _require_types(tensors, specs)
-    addresses = []
-    for tensor in tensors:
-        kept.append(tensor._buffer)
-        addresses.append(tensor._address or memory.address_of(tensor, kept))
-    return addresses
+    return contents.addresses(tensors, kept, memory.address_of)
 
 
 def _require_types(tensors: Iterable[Tensor], specs: list[Spec]) -> None:

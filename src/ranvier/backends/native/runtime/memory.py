@@ -11,6 +11,7 @@ import numpy as np
 from ranvier.backends.native.abi import ALIGNMENT
 from ranvier.backends.numpy.kernel import Array
 from ranvier.core import tracing
+from ranvier.core.contents import buffer_of, remember_address
 from ranvier.core.errors import AllocationError
 from ranvier.core.ownership import Loan
 from ranvier.core.tensor import Tensor
@@ -74,16 +75,14 @@ def allocate(size: int) -> tuple[Array, int, int]:
 
 def address_of(tensor: Tensor, keep: list[Any]) -> int:
     """Where the elements of `tensor` lie in row-major order. A copy made for that joins `keep`."""
-    array = tensor._buffer
+    array = buffer_of(tensor)
     try:
-        tensor._address = ctypes.addressof(_first_byte(array))
-        return tensor._address
+        return remember_address(tensor, ctypes.addressof(_first_byte(array)))
     except (TypeError, ValueError):  # It is traced, strided, read-only, empty or bfloat16.
         if isinstance(tensor, tracing.Tracer):
             raise tracing.leaked(tensor) from None
     if array.flags.c_contiguous:
-        tensor._address = int(array.ctypes.data)
-        return tensor._address
+        return remember_address(tensor, int(array.ctypes.data))
     block, padding, address = allocate(array.nbytes)
     np.ndarray(array.shape, array.dtype, block, padding)[...] = array
     keep.append(block)

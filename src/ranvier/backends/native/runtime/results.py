@@ -11,7 +11,7 @@ import numpy as np
 
 from ranvier.backends.native.abi import ALIGNMENT
 from ranvier.backends.native.runtime.memory import address_of, allocate
-from ranvier.core import ownership
+from ranvier.core import contents, ownership
 from ranvier.core.backend import Tensors
 from ranvier.core.errors import DonatedError
 from ranvier.core.spec import Spec
@@ -66,7 +66,7 @@ class Outputs:
         self._large: dict[int, Any] = {}
         for place in arrangement.large:
             if place in reused:
-                self._large[place] = reused[place]._buffer
+                self._large[place] = contents.buffer_of(reused[place])
                 self.addresses[place] = address_of(reused[place], [])
             else:
                 spec = arrangement.specs[place]
@@ -86,8 +86,8 @@ class Outputs:
         made = cls(arrangement, placement, reused)
         for place, tensor in enumerate(tensors):
             if place not in reused:
-                keep = [tensor._buffer]
-                source = tensor._address or address_of(tensor, keep)
+                keep: list[Any] = []
+                (source,) = contents.addresses([tensor], keep, address_of)
                 ctypes.memmove(made.addresses[place], source, tensor.spec.nbytes)
         for tensor in reused.values():
             ownership.give_up(tensor)
