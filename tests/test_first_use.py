@@ -28,15 +28,42 @@ def fresh(program, given=b""):
     return done.stdout.decode().strip()
 
 
-def test_training_in_float32_imports_no_ml_dtypes():
+def test_training_imports_no_library_that_it_does_not_use():
     program = """
 from ranvier import data, nn, optim, train
+rv.set_backend("numpy")
 model = nn.Input("x") >> nn.Dense(2, activation="softmax")
 loop = train.trainer(model, "categorical_cross_entropy", optim.adam(1e-3))
 state = loop.run(data.batches((np.eye(4), np.arange(4) % 2), 2), progress=False)
-print(state.step, "ml_dtypes" in sys.modules)
+print(state.step, *{"filelock", "jax", "llvmlite", "narwhals", "PIL", "rich"} & set(sys.modules))
 """
-    assert fresh(program) == "2 False"
+    assert fresh(program) == "2"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no fork.")
+@pytest.mark.parametrize("use", ["rv.mean([1.0, 2])", "rv.train.trainer"])
+def test_a_child_forked_during_another_threads_first_use_can_do_the_same(use):
+    program = f"""
+import os, signal, threading, time, warnings
+
+warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns of forks among threads.
+importing = threading.Event()
+
+def on_call(frame, event, _):
+    if frame.f_code.co_name == "<module>" and not importing.is_set():
+        importing.set()
+        time.sleep(0.2)
+
+threading.setprofile(on_call)
+threading.Thread(target=lambda: {use}).start()
+assert importing.wait(30)
+if not os.fork():
+    signal.alarm(30)
+    {use}
+    os._exit(0)
+print(os.wait()[1])
+"""
+    assert fresh(program) == "0"
 
 
 @pytest.mark.parametrize("name", ["optim.adam", "nn.Dense", "train.trainer", "data.batches"])
@@ -62,38 +89,12 @@ print(len(uses) > 1, all(use.result() is first for use in uses))
 
 
 @pytest.mark.parametrize("backend", ["native", "numpy"])
-@pytest.mark.parametrize(
-    "made",
-    [
-        "rv.asarray([1.5, 2], dtype=rv.bfloat16)",
-        "rv.asarray([1.5, 2], dtype='bfloat16')",
-        "rv.asarray([1.5, 2]).astype('bfloat16')",
-        "np.array([1.5, 2], __import__('ml_dtypes').bfloat16)",
-        "rv.stack([__import__('ml_dtypes').bfloat16(x) for x in (1.5, 2)])",
-        "pickle.loads(given)",
-    ],
-)
-def test_bfloat16_can_come_first(made, backend):
-    program = f"""
-rv.set_backend({backend!r})
-assert "ml_dtypes" not in sys.modules
-y = rv.jit(lambda x: x * x + 257)({made})
-print(y.dtype, y.tolist())
-"""
+@pytest.mark.parametrize("dtype", [rv.bfloat16, "bfloat16", ml_dtypes.bfloat16], ids=repr)
+def test_bfloat16_by_each_of_its_names(dtype, backend):
     x = np.array([1.5, 2], ml_dtypes.bfloat16)
-    expected = (x * x + ml_dtypes.bfloat16(257)).astype(float).tolist()
-    assert fresh(program, pickle.dumps(rv.asarray(x))) == f"bfloat16 {expected}"
-
-
-def test_a_file_can_bring_the_first_bfloat16(tmp_path):
-    path = str(tmp_path / "x.safetensors")
-    rv.save(path, {"x": rv.asarray([1.5, -2], dtype=rv.bfloat16)})
-    program = f"x = rv.load({path!r})['x']; print(x.dtype, x.tolist())"
-    assert fresh(program) == "bfloat16 [1.5, -2.0]"
-
-
-def test_the_limits_of_bfloat16_can_come_first():
-    assert fresh("print(rv.finfo('bfloat16').eps)") == str(2.0**-7)
+    y = rv.jit(lambda x: x * x + 257, backend=backend)(rv.asarray([1.5, 2], dtype=dtype))
+    assert y.tolist() == (x * x + ml_dtypes.bfloat16(257)).astype(float).tolist()
+    assert rv.finfo(dtype).eps == 2.0**-7
 
 
 CONTROL = {

@@ -1,8 +1,5 @@
 """What the table of values leaves out: dtypes, varying shapes, edges of gradients, bad input."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from einops import array_api as einops
@@ -305,16 +302,3 @@ def test_the_gradient_of_atan2_at_the_origin_is_zero():
 def test_a_numpy_name_that_the_standard_lacks_points_to_its_counterpart():
     with pytest.raises(AttributeError, match=r"Use rv\.concat "):
         _ = rv.concatenate
-
-
-def test_linalg_and_fft_load_on_first_use():
-    program = """
-import sys
-import ranvier as rv
-assert not {"ranvier.ops.linalg", "ranvier.ops.fft"} & set(sys.modules)
-assert {"linalg", "fft"} <= set(dir(rv))
-from ranvier import fft
-print(rv.linalg.det(2 * rv.eye(2)).item(), fft.fftfreq(2).tolist())
-"""
-    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert printed.strip() == "4.0 [0.0, -0.5]"

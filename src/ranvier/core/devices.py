@@ -140,7 +140,8 @@ def register(name: str, target: str) -> None:
 
 
 def _entry_points() -> dict[str, str]:
-    from importlib import metadata  # Slow to import, and built-in backends do not need it.
+    with lazy.importing():
+        from importlib import metadata  # Slow to import, and built-in backends do not need it.
 
     return {point.name: point.value for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
 

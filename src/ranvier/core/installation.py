@@ -8,6 +8,8 @@ import sys
 import time
 from collections.abc import Iterator
 
+from ranvier.core import lazy
+
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _CODE = (".py", ".pyc", ".so", ".pyd")
 _ZIP: str | None = getattr(__spec__.loader, "archive", None)
@@ -56,7 +58,8 @@ def is_intact(*packages: str) -> bool:
 
 def _contents(packages: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
     if _ZIP:
-        import zipfile
+        with lazy.importing():
+            import zipfile
 
         inside = os.path.relpath(_ROOT, _ZIP).replace(os.sep, "/")
         folders = tuple(f"{inside}/{package}/" for package in packages)

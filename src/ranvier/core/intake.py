@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ranvier.core import dtypes
+from ranvier.core import dtypes, lazy
 from ranvier.core.columns import Columns, Table, TableTracer, positions
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import AllocationError, ArgumentError, DTypeError, Error, ShapeError
@@ -140,7 +140,8 @@ def _may_be_frame(value: object) -> bool:
 
 @functools.cache
 def _frames() -> ModuleType:
-    from ranvier.core import frames  # Narwhals takes longer to import than all of Ranvier.
+    with lazy.importing():
+        from ranvier.core import frames  # Narwhals takes longer to import than all of Ranvier.
 
     return frames
 

@@ -52,7 +52,7 @@ class Tracer(Tensor):
     def _concrete(self, use: str) -> Tensor:
         if self.trace.finished:
             raise leaked(self)
-        return self.trace.peek(self.variable, use)
+        return self.trace.compute_now(self.variable, use)
 
     def __repr__(self) -> str:
         return f"Traced({self.spec})"
@@ -118,7 +118,7 @@ class Trace:
             self.equations.append(Equation(primitive, operands, results, params, origin))
         return [given[var] if var in given else Tracer(self, copies[var]) for var in graph.outputs]
 
-    def peek(self, var: Var, use: str) -> Tensor:
+    def compute_now(self, var: Var, use: str) -> Tensor:
         """Compute `var` now, which is possible if the trace was given its inputs' values."""
         if not self.values:
             raise TraceError(

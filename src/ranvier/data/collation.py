@@ -18,9 +18,9 @@ def collate(examples: Sequence[Any], indices: Sequence[int], where: str) -> Any:
     Tuples and mappings are structure. A list of numbers, or of such lists, is one array.
     """
     first = examples[0]
-    layout = _layout(first)
+    layout = _fields(first)
     for index, example in zip(indices, examples, strict=True):
-        if _layout(example) != layout:
+        if _fields(example) != layout:
             raise ShapeError(
                 f"The examples of {where} differ in structure: example {indices[0]} is "
                 f"{_describe(first)}, but example {index} is {_describe(example)}."
@@ -48,7 +48,7 @@ def narrowed(doubles: _Array, numbers: Any) -> _Array:
     return singles
 
 
-def _layout(example: Any) -> frozenset[Any] | int | None:
+def _fields(example: Any) -> frozenset[Any] | int | None:
     if isinstance(example, Mapping):
         return frozenset(example)
     # PyTorch datasets often give [image, label] for (image, label).
@@ -61,7 +61,7 @@ def _layout(example: Any) -> frozenset[Any] | int | None:
 def _describe(example: Any) -> str:
     if isinstance(example, Mapping):
         return f"a dict with the keys {list(example)}"
-    return "one value" if _layout(example) is None else f"a sequence of {len(example)}"
+    return "one value" if _fields(example) is None else f"a sequence of {len(example)}"
 
 
 def _stack(examples: Sequence[Any], indices: Sequence[int], where: str) -> _Array:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from ranvier.core import lazy
 from ranvier.core.arguments import whole_number
 from ranvier.core.columns import listed
 from ranvier.core.errors import (
@@ -123,7 +124,8 @@ def image_folder(
     (('cats', 'dogs'), (64, 64, 3))
     """
     try:
-        import PIL  # noqa: F401
+        with lazy.importing():
+            import PIL  # noqa: F401
     except ImportError as error:
         raise MissingExtraError.of("data.image_folder", "images") from error
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
@@ -227,7 +229,8 @@ def _images_below(folder: Path, above: set[str]) -> Iterator[Path]:
 
 
 def _read(path: Path, size: tuple[int, int]) -> NDArray[np.float32]:
-    from PIL import Image, UnidentifiedImageError
+    with lazy.importing():
+        from PIL import Image, UnidentifiedImageError
 
     Image.init()
     formats = [name for name in (*_FORMATS, "HEIF") if name in Image.OPEN]
@@ -247,7 +250,8 @@ def _read(path: Path, size: tuple[int, int]) -> NDArray[np.float32]:
 
 def _upright(image: "Image") -> "Image":
     """`ImageOps.exif_transpose` would also write the other tags again, which can fail."""
-    from PIL.Image import Transpose
+    with lazy.importing():
+        from PIL.Image import Transpose
 
     image.load()  # Pillow turns a TIFF as it loads it, and then drops the tag.
     turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
@@ -264,7 +268,8 @@ def _white(image: "Image") -> int:
 
 
 def _pixels(image: "Image", size: tuple[int, int], white: int) -> NDArray[np.float32]:
-    from PIL import Image
+    with lazy.importing():
+        from PIL import Image
 
     def resized(image: "Image.Image") -> NDArray[np.float32]:
         return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR), np.float32)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ranvier import storage
+from ranvier.core import lazy
 from ranvier.core.errors import DTypeError, MissingExtraError
 from ranvier.export.inference import Inference
 from ranvier.nn import Model, Weights
@@ -36,7 +37,8 @@ def to_onnx(
     (5, 2)
     """
     try:
-        from ranvier.export.assembly import assemble
+        with lazy.importing():
+            from ranvier.export.assembly import assemble
     except ImportError as error:
         raise MissingExtraError.of("export.to_onnx", "onnx") from error
     if not (isinstance(model, Model) and isinstance(weights, Weights)):

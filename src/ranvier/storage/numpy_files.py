@@ -7,7 +7,7 @@ from typing import IO, BinaryIO
 
 import numpy as np
 
-from ranvier.core import dtypes
+from ranvier.core import dtypes, lazy
 from ranvier.core.errors import FormatError
 from ranvier.storage import limits
 from ranvier.storage.arrays import Array, canonical
@@ -28,7 +28,8 @@ def read_npy(path: StrPath, file: BinaryIO) -> Array:
 
 def read_npz(path: StrPath, file: BinaryIO, max_bytes: int | None) -> dict[str, Array]:
     """The arrays in an .npz file, which may expand to `max_bytes` in all."""
-    import zipfile
+    with lazy.importing():
+        import zipfile
 
     if max_bytes is None:
         max_bytes = max(limits.NPZ_BYTES, limits.NPZ_RATIO * os.fstat(file.fileno()).st_size)

@@ -57,7 +57,7 @@ class custom_vjp:
         name = staging.name_of(self._fn)
         if self._rules is None:
             raise ArgumentError(f"{name} has no derivative yet. Call {name}.defvjp(fwd, bwd).")
-        call = _Call(self._by_position(args, kwargs), self._nondiff)
+        call = _Arguments(self._by_position(args, kwargs), self._nondiff)
         operands = call.operands
         if not tracing.is_tracing():
             leaves, returned = staging.flatten(call.apply(self._fn, *operands), "result")
@@ -100,7 +100,7 @@ class custom_vjp:
         return args
 
 
-class _Call:
+class _Arguments:
     """The arguments of one call. Its `operands` are the tensors that may have a derivative."""
 
     def __init__(self, args: tuple[Any, ...], nondiff: Sequence[int]) -> None:
@@ -147,7 +147,7 @@ class _Call:
 
 
 def _trace_rules(
-    fwd: Function, bwd: Function, body: staging.Staged, call: _Call
+    fwd: Function, bwd: Function, body: staging.Staged, call: _Arguments
 ) -> tuple[tracing.Traced, Graph]:
     """The forward and backward graphs. The residuals are whatever the backward one captures."""
     specs, backward = body.graph.output_specs, []

@@ -13,7 +13,7 @@ from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.transforms import forward, graphs, reverse, staging
-from ranvier.transforms.peeking import DifferentiatedTrace
+from ranvier.transforms.differentiated_trace import DifferentiatedTrace
 from ranvier.transforms.staging import Function, Staged, specs_of
 
 Argnums: TypeAlias = int | Sequence[int]

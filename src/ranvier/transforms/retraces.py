@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from typing import Any, TypeAlias
 
+from ranvier.core import lazy
 from ranvier.core.structure import Structure
 from ranvier.transforms.staging import LeafType, argument_name
 
@@ -18,7 +19,8 @@ _REASONS_SHOWN = 3
 
 def log(name: str, before: Signature, now: Signature, changed: str | None) -> None:
     """Tell the logger "ranvier.jit" what value has `changed`, or else how the arguments have."""
-    import logging  # Slow to import, and many programs trace each function once.
+    with lazy.importing():
+        import logging  # Slow to import, and many programs trace each function once.
 
     logger = logging.getLogger("ranvier.jit")
     if logger.isEnabledFor(logging.INFO):

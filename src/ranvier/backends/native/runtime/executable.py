@@ -22,7 +22,7 @@ from ranvier.backends.native.runtime.results import (
 from ranvier.backends.native.system.library import Library
 from ranvier.backends.native.target import Target
 from ranvier.backends.numpy.kernel import Array
-from ranvier.core import contents, ownership
+from ranvier.core import contents, lazy, ownership
 from ranvier.core.backend import Bound, BoundFirst, Tensors
 from ranvier.core.errors import ShapeError
 from ranvier.core.graph import Graph
@@ -38,7 +38,8 @@ def load_or_compile(graph: Graph, target: Target) -> "NativeExecutable":
     """`graph` as machine code, from the disk cache if it is there."""
 
     def build() -> disk.Entry:
-        from ranvier.backends.native.compiler import compile_graph
+        with lazy.importing():
+            from ranvier.backends.native.compiler import compile_graph
 
         return compile_graph(graph, target, overwrites=graph.roles.overwrites)
 
@@ -91,7 +92,8 @@ class NativeExecutable(BoundFirst):
         return None
 
     def explain(self) -> str:
-        from ranvier.backends.native.compiler import explain
+        with lazy.importing():
+            from ranvier.backends.native.compiler import explain
 
         return explain(self._graph, self._target, overwrites=self.roles.overwrites)
 
@@ -120,7 +122,8 @@ class NativeExecutable(BoundFirst):
 
     @functools.cached_property
     def _timed(self) -> "NativeExecutable":
-        from ranvier.backends.native.compiler import compile_graph
+        with lazy.importing():
+            from ranvier.backends.native.compiler import compile_graph
 
         entry = compile_graph(
             self._graph, self._target, overwrites=self.roles.overwrites, timed=True

@@ -7,7 +7,7 @@ import threading
 from ranvier.backends.native import abi, disk
 from ranvier.backends.native.system.library import Library, function_address
 from ranvier.backends.native.target import Target
-from ranvier.core import compilation, stack
+from ranvier.core import compilation, lazy, stack
 
 
 class Pool:
@@ -58,8 +58,9 @@ def pool_for(target: Target) -> Pool:
 
 def _pool_code(target: Target) -> disk.Entry:
     def build() -> disk.Entry:
-        from ranvier.backends.native.compiler.emit.threads import pool_module
-        from ranvier.backends.native.compiler.machine import assemble
+        with lazy.importing():
+            from ranvier.backends.native.compiler.emit.threads import pool_module
+            from ranvier.backends.native.compiler.machine import assemble
 
         return assemble(str(pool_module(target)), target)
 

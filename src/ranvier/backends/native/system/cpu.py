@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ranvier.backends.native import disk
 from ranvier.backends.native.system.library import Library
+from ranvier.core import lazy
 from ranvier.core.errors import BackendError
 
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
@@ -54,7 +55,8 @@ def host_cpu() -> Cpu:
 
 
 def _ask_llvm() -> disk.Entry:
-    import llvmlite.binding as llvm
+    with lazy.importing():
+        import llvmlite.binding as llvm
 
     try:
         features = dict(llvm.get_host_cpu_features())

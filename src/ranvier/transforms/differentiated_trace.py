@@ -15,13 +15,13 @@ _READS = frozenset(["float()", "complex()", "item()", "tolist()", "a NumPy array
 class DifferentiatedTrace(tracing.Trace):
     """A trace that refuses to cut a value off from its derivative, which would silently be zero."""
 
-    def peek(self, var: Var, use: str) -> Tensor:
+    def compute_now(self, var: Var, use: str) -> Tensor:
         if use not in _READS:
-            return super().peek(var, use)
+            return super().compute_now(var, use)
         if dtypes.is_inexact(var.spec.dtype):
             self._require_constant(var, use)
         # Enclosing traces have been asked about all that matters, and must not object to the rest.
-        return super().peek(var, f"the sake of {use}")
+        return super().compute_now(var, f"the sake of {use}")
 
     def _require_constant(self, var: Var, use: str) -> None:
         sources = graphs.upstream(Graph([], self.equations, []), [var], graphs.differentiably)
