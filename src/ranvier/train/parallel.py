@@ -49,7 +49,7 @@ class DataParallel(Strategy):
 
     def feed(self, source: Source) -> Feed:
         # A map sees whole batches, so that its randomness is the same on any number of processes.
-        can_read_share = isinstance(source, data.Batches) and not source._maps
+        can_read_share = isinstance(source, data.Batches) and not source.is_mapped
         return (_ShareFeed if can_read_share else _CuttingFeed)(source, _mesh(self.devices))
 
     def placement(self, tensors: Iterable[Tensor]) -> Placement:
