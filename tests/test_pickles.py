@@ -16,7 +16,7 @@ import pytest
 
 import ranvier as rv
 from ranvier import data, nn, optim, train
-from ranvier.core import moved_names
+from ranvier.core import exports, moved_names
 from scripts import build_reference
 from tests.released import samples
 
@@ -31,7 +31,10 @@ def error_of(mistake):
 
 
 def subclasses(cls):
-    ours = [child for child in cls.__subclasses__() if child.__module__.startswith("ranvier")]
+    """Those that Ranvier's files define, and not its tests or its docstrings' examples."""
+    homes = {child: exports.defined_in(child) for child in cls.__subclasses__()}
+    files = {child: sys.modules[home] for child, home in homes.items() if exports.is_ours(home)}
+    ours = [child for child, file in files.items() if vars(file).get(child.__name__) is child]
     return [each for child in ours for each in (child, *subclasses(child))]
 
 

@@ -1,13 +1,11 @@
 """Checks of the options that loops take."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from ranvier.core.arguments import whole_number
 from ranvier.core.errors import DTypeError
-
-if TYPE_CHECKING:
-    from pathlib import Path
 
 
 def optional_count(name: str, value: Any, least: int = 1) -> int | None:
@@ -17,8 +15,6 @@ def optional_count(name: str, value: Any, least: int = 1) -> int | None:
 
 def as_path(path: object) -> "Path":
     """`path`, which must be a string or a path."""
-    from pathlib import Path  # Slow to import, and only loops that keep files need it.
-
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"Expected a path, not a {type(path).__name__}.")
     return Path(path)

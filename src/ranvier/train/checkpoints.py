@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ranvier import storage
+from ranvier.core import lazy
 from ranvier.core.errors import ArgumentError
 from ranvier.storage.errors import accessing, quoted
 from ranvier.train import files, identity
@@ -39,7 +40,8 @@ class Folder:
         writes: bool,
         overwrite: bool,
     ) -> None:
-        from ranvier.train.locking import locked  # Slow to import, and only a run needs it.
+        with lazy.importing():
+            from ranvier.train.locking import locked  # Slow to import, and only a run needs it.
 
         self.path = path.absolute()  # A handler may change the working directory.
         self.sources = Sources()

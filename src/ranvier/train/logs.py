@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from ranvier.core import lazy
 from ranvier.core.errors import ArgumentError, MissingExtraError
 from ranvier.storage.atomic import write_atomically
 from ranvier.storage.errors import accessing, interpreting, quoted
@@ -172,9 +173,10 @@ class TensorBoardFolder(LogFile):
         super().__init__(path)
         # tensorboardX's SummaryWriter queues events for a thread, and a kill loses them.
         try:
-            from tensorboardX.proto.event_pb2 import Event, SessionLog
-            from tensorboardX.record_writer import masked_crc32c
-            from tensorboardX.summary import scalar
+            with lazy.importing():
+                from tensorboardX.proto.event_pb2 import Event, SessionLog
+                from tensorboardX.record_writer import masked_crc32c
+                from tensorboardX.summary import scalar
         except ImportError as error:
             raise MissingExtraError.of("Logging to TensorBoard", "tensorboard") from error
         self._event, self._scalar, self._checksum = Event, scalar, masked_crc32c

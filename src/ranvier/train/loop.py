@@ -16,8 +16,13 @@ from ranvier.core.errors import ArgumentError, DTypeError, TraceError, unknown_n
 from ranvier.core.profile import Profile
 from ranvier.nn import Model
 from ranvier.train.arguments import as_path, optional_count
+from ranvier.train.checkpoints import Checkpointing
 from ranvier.train.events import EVENTS, Callback, Handler, Listener, Rank, UserHandler
 from ranvier.train.feeds import Source
+from ranvier.train.logs import CsvFile, Log, TensorBoardFolder
+from ranvier.train.monitors import EarlyStop, Monitor, ReduceOnPlateau
+from ranvier.train.parallel import DataParallel
+from ranvier.train.plotting import LivePlot
 from ranvier.train.program import Program
 from ranvier.train.recipe import Options, Recipe
 from ranvier.train.runner import Run
@@ -124,8 +129,6 @@ class Loop:
         With `restore_best` the run returns the best epoch's weights, whether it halts or completes.
         `mode` is "min" or "max"; losses and built-in metrics know their own.
         """
-        from ranvier.train.monitors import EarlyStop, Monitor
-
         watched = Monitor(monitor, mode, min_delta)
         return self._with(EarlyStop(watched, whole_number("patience", patience, 0), restore_best))
 
@@ -143,8 +146,6 @@ class Loop:
 
         It scales a schedule too, goes no lower than `min_lr`, and compiles nothing.
         """
-        from ranvier.train.monitors import Monitor, ReduceOnPlateau
-
         if not 0 < finite("factor", factor) < 1:
             raise ArgumentError(f"factor must lie between 0 and 1, not {factor}.")
         return self._with(
@@ -187,29 +188,20 @@ class Loop:
         The newest `keep` checkpoints stay (all, with None), and so does that of the epoch in which
         the figure `best` was best. Run with `resume=True` to go on from them.
         """
-        from ranvier.train.checkpoints import Checkpointing
-        from ranvier.train.monitors import Monitor
-
         counts = optional_count("option every", every), optional_count("option keep", keep)
         monitor = None if best is None else Monitor(best, mode)
         return self._with(Checkpointing(as_path(folder), *counts, monitor))
 
     def log_csv(self, path: StrPath) -> Loop:
         """Keep the history in a CSV file, a row an epoch. Only `overwrite` replaces other work."""
-        from ranvier.train.logs import CsvFile, Log
-
         return self._with(Log(as_path(path), CsvFile))
 
     def log_tensorboard(self, folder: StrPath) -> Loop:
         """Keep the history in `folder` for TensorBoard. Needs `ranvier[tensorboard]`."""
-        from ranvier.train.logs import Log, TensorBoardFolder
-
         return self._with(Log(as_path(folder), TensorBoardFolder))
 
     def live_plot(self) -> Loop:
         """In a notebook, show `plot(state.history)` and redraw it as epochs end."""
-        from ranvier.train.plotting import LivePlot
-
         return self._with(LivePlot())
 
     def data_parallel(self, devices: int | None = None) -> Loop:
@@ -223,8 +215,6 @@ class Loop:
         >>> loop.data_parallel().run(data.batches(np.arange(10), 8), progress=False).carry.item()
         45
         """
-        from ranvier.train.parallel import DataParallel
-
         strategy = DataParallel(optional_count("number of devices", devices))
         return _loop(self._recipe._replace(strategy=strategy))
 

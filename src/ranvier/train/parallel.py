@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ranvier import data
-from ranvier.core import compilation, devices
+from ranvier.core import compilation, devices, lazy
 from ranvier.core.backend import Executable
 from ranvier.core.errors import ArgumentError
 from ranvier.core.graph import Graph
@@ -118,7 +118,8 @@ def _mesh(count: int | None) -> Mesh:
 
 @functools.cache
 def _mesh_on(platform: str, count: int | None) -> Mesh:
-    from ranvier.backends.xla.mesh import Mesh  # It loads JAX.
+    with lazy.importing():
+        from ranvier.backends.xla.mesh import Mesh  # It loads JAX.
 
     return Mesh(platform, count)
 
@@ -133,7 +134,8 @@ class _MeshPlacement(Placement):
         self.reuses_memory = False
 
     def compile(self, graph: Graph, data_inputs: int) -> Executable:
-        from ranvier.backends.xla.mesh import MeshExecutable
+        with lazy.importing():
+            from ranvier.backends.xla.mesh import MeshExecutable
 
         first = len(graph.inputs) - data_inputs
         divided = [first + place for place in _divided(graph.input_specs[first:])]

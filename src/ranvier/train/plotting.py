@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ranvier.core import lazy
 from ranvier.core.errors import ArgumentError, DTypeError, MissingExtraError, UnsupportedError
 from ranvier.train.events import Handler, Listener, Rank, at_epoch_end
 from ranvier.train.state import State
@@ -33,8 +34,9 @@ def plot(history: Sequence[Mapping[str, float]]) -> Figure:
     [2]
     """
     try:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator
+        with lazy.importing():
+            from matplotlib.figure import Figure
+            from matplotlib.ticker import MaxNLocator
     except ImportError as error:
         raise MissingExtraError.of("Plotting", "plot") from error
     if not isinstance(history, Sequence) or not all(isinstance(r, Mapping) for r in history):
@@ -82,7 +84,8 @@ class LivePlot(Handler):
 
     def attach(self, run: Run) -> Iterable[Listener]:
         try:
-            from IPython.display import DisplayHandle
+            with lazy.importing():
+                from IPython.display import DisplayHandle
         except ImportError as error:
             raise UnsupportedError(
                 "A live plot needs a notebook, and IPython is not installed. In a script, use "

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from ranvier.core import lazy
 from ranvier.core.errors import printable
 from ranvier.train.events import Handler, Listener, Rank, at_epoch_end
 from ranvier.train.state import State
@@ -102,7 +103,8 @@ class Progress(Handler):
 
 
 def _new_bar() -> Bar:
-    from rich import console, progress, table  # Slow to import, and a short run needs no bar.
+    with lazy.importing():
+        from rich import console, progress, table  # Slow to import, and a short run needs no bar.
 
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

@@ -8,7 +8,7 @@ from ranvier.core import tree
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.data.matching import Matcher
-from ranvier.train import naming
+from ranvier.train import identity, naming
 from ranvier.train.carry import with_wide_buffers
 from ranvier.train.feeds import Feed
 from ranvier.train.placement import Placement
@@ -91,8 +91,6 @@ def find_start(
 
 def _facts(recipe: Recipe, options: Options, state: State) -> dict[str, object]:
     """What the processes of one run must agree on."""
-    from ranvier.train import identity  # A run in one process with no folder never needs it.
-
     return {
         "loop or data": identity.declared(recipe, options),
         "metrics": [watch.name for watch in recipe.program.watches],

@@ -30,6 +30,7 @@ from ranvier.train.objective import (
     total,
     weighted_pass,
 )
+from ranvier.train.spelling import outline, spelled
 from ranvier.train.tally import Watch
 from ranvier.train.task import Outputs, Stall, Task, figure_name
 
@@ -93,8 +94,6 @@ class Evaluation(Task):
         return type(self), self._model.cache_key, digest
 
     def settings(self, weights: Any) -> dict[str, Any]:
-        from ranvier.train.spelling import outline, spelled  # Only checkpoints need them.
-
         terms = " + ".join(
             spelled(loss) + ("" if output is None else f" of {output} times {weight}")
             for output, loss, weight in self._terms
