@@ -13,7 +13,7 @@ def optional_count(name: str, value: Any, least: int = 1) -> int | None:
     return None if value is None else whole_number(name, value, least)
 
 
-def as_path(path: object) -> "Path":
+def as_path(path: object) -> Path:
     """`path`, which must be a string or a path."""
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"Expected a path, not a {type(path).__name__}.")

@@ -44,7 +44,7 @@ class Pattern:
         nodes: list[Any] = [tree]
         keys: list[Any] = []
         for place, kind, length in self._steps:
-            node = nodes[place]
+            node: Any = nodes[place]
             if type(node) is not kind:
                 return None
             if kind is dict:
