@@ -19,7 +19,7 @@ class Pattern:
 
     def __init__(self, structure: Structure) -> None:
         # Each container's place in a breadth-first list of the nodes, its type and its length.
-        self._steps: list[tuple[int, type, int]] = []
+        self._steps: list[tuple[int, Any, int]] = []
         self._settings: dict[int, list[Any]] = {}
         self._keys: list[Any] = []
         self._leaf_places = [0] * structure.num_leaves
