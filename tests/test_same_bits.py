@@ -10,7 +10,7 @@ import pytest
 from ranvier.backends.native import target
 from ranvier.core import compilation
 from ranvier.core.cache import BoundedCache
-from ranvier.train import program
+from ranvier.train.step import traced
 from tests.backends.native.random_graphs import SHAPES, other_cpu, shaped_like
 from tests.digests import DIGESTS, digest
 
@@ -35,5 +35,5 @@ def test_every_job_trains_to_its_recorded_bits(cpu, threads):
 def test_tiles_and_vectors_for_other_cpus_give_those_bits_too(shape, monkeypatch):
     monkeypatch.setattr(target, "current_target", lambda: shaped_like(shape, 2))
     monkeypatch.setattr(compilation, "_executables", BoundedCache(8))
-    monkeypatch.setattr(program, "_shared", BoundedCache(8))
+    monkeypatch.setattr(traced, "_shared", BoundedCache(8))
     assert {name: digest(name) for name in DIGESTS} == DIGESTS

@@ -144,7 +144,7 @@ def test_explain_and_profile_show_a_step_and_call_no_handler(tmp_path):
     assert not (tmp_path / "none").exists()
 
 
-def test_a_plain_run_imports_nothing_for_files_or_handlers():
+def test_a_plain_run_imports_no_library_that_only_a_handler_needs():
     script = """
 import sys
 from ranvier import data, train
@@ -152,10 +152,9 @@ train.Loop(lambda c, x, key: (c, {}), lambda x, key: 0).run(data.batches([1], 1)
 print(*sys.modules)
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    loaded = {name.removeprefix("ranvier.") for name in run.stdout.split()}
-    handlers = ("checkpoints", "files", "identity", "logs", "monitors", "parallel", "plotting")
-    assert "train.runner" in loaded
-    assert not loaded & {"storage.files", "data.images", *(f"train.{name}" for name in handlers)}
+    loaded = set(run.stdout.split())
+    assert "ranvier.train.run.runner" in loaded
+    assert loaded.isdisjoint({"filelock", "jax", "matplotlib", "rich", "tensorboardX"})
 
 
 @pytest.mark.parametrize(

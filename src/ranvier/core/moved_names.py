@@ -12,6 +12,10 @@ from typing import Any
 MOVED = {
     "core.primitive._named": "primitive_named",
     "nn.layers.normalization.Normalize": "nn.Normalize",
+    "train.files.load_state": "train.load_state",
+    "train.files.save_state": "train.save_state",
+    "train.guard.NonFiniteError": "train.NonFiniteError",
+    "train.plotting.plot": "train.plot",
 }
 
 

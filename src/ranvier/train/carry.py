@@ -22,7 +22,7 @@ Flat: TypeAlias = tuple[list[Tensor], Structure]
 _MOST_DIFFERENCES = 12
 
 
-class Parted:
+class SplitCarry:
     """The leaves of a carry, in two parts: those that a step leaves alone, and those it changes."""
 
     __slots__ = ("fixed", "moved", "moves")
@@ -33,7 +33,7 @@ class Parted:
         self.moved = moved
 
     @classmethod
-    def of(cls, leaves: Tensors, moves: list[bool]) -> "Parted":
+    def of(cls, leaves: Tensors, moves: list[bool]) -> "SplitCarry":
         """`leaves`, of which a step changes those where `moves` is true."""
         if type(leaves) is cls and leaves.moves == moves:
             return leaves

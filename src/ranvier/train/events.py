@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
-    from ranvier.train.runner import Run
+    from ranvier.train.run.runner import Run
     from ranvier.train.state import State
 
 EVENTS = (

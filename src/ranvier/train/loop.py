@@ -16,20 +16,20 @@ from ranvier.core.errors import ArgumentError, DTypeError, TraceError, unknown_n
 from ranvier.core.profile import Profile
 from ranvier.nn import Model
 from ranvier.train.arguments import as_path, optional_count
-from ranvier.train.checkpoints import Checkpointing
+from ranvier.train.checkpoints.folder import Checkpointing
 from ranvier.train.events import EVENTS, Callback, Handler, Listener, Rank, UserHandler
-from ranvier.train.feeds import Source
-from ranvier.train.logs import CsvFile, Log, TensorBoardFolder
-from ranvier.train.monitors import EarlyStop, Monitor, ReduceOnPlateau
-from ranvier.train.parallel import DataParallel
-from ranvier.train.plotting import LivePlot
-from ranvier.train.program import Program
+from ranvier.train.feeds.base import Source
+from ranvier.train.handlers.logs import CsvFile, Log, TensorBoardFolder
+from ranvier.train.handlers.monitors import EarlyStop, Monitor, ReduceOnPlateau
+from ranvier.train.handlers.plotting import LivePlot
+from ranvier.train.handlers.validation import Validation
 from ranvier.train.recipe import Options, Recipe
-from ranvier.train.runner import Run
+from ranvier.train.run.runner import Run
 from ranvier.train.state import State
-from ranvier.train.supervised import Evaluation, Training
-from ranvier.train.task import CustomTask, InitFunction, StepFunction
-from ranvier.train.validation import Validation
+from ranvier.train.step.supervised import Evaluation, Training
+from ranvier.train.step.task import CustomTask, InitFunction, StepFunction
+from ranvier.train.step.traced import StepDefinition
+from ranvier.train.strategies.parallel import DataParallel
 
 if TYPE_CHECKING:
     from ranvier.storage.errors import StrPath
@@ -54,7 +54,7 @@ class Loop:
     """
 
     def __init__(self, step: StepFunction, init: InitFunction, seed: int = 0) -> None:
-        self._recipe = Recipe(Program(CustomTask(step, init, seed)))
+        self._recipe = Recipe(StepDefinition(CustomTask(step, init, seed)))
 
     def metric(self, metric: Any, name: str | None = None, *, output: str | None = None) -> Loop:
         """Also measure `metric`: a name from `nn.metrics`, a function or an `nn.Metric`.
@@ -64,14 +64,14 @@ class Loop:
         """
         if not isinstance(name, str | None):
             raise DTypeError(f"A metric's name is a string, not {name!r}. Attach one at a time.")
-        task, watches = self._recipe.program.task, self._recipe.program.watches
+        task, watches = self._recipe.definition.task, self._recipe.definition.watches
         for watch in task.watches(metric, name, output):
             if watch.name in (other.name for other in watches):
                 raise ArgumentError(
                     f"The loop has a metric called {watch.name!r} already. Give this one a name."
                 )
             watches += (watch,)
-        return _loop(self._recipe._replace(program=Program(task, watches)))
+        return _loop(self._recipe._replace(definition=StepDefinition(task, watches)))
 
     def on(
         self,
@@ -292,7 +292,7 @@ class Loop:
     def _bare_run(self, batches: Source, weights: Any) -> Generator[Run, None, None]:
         with contextlib.ExitStack() as resources:
             yield Run(
-                Recipe(self._recipe.program, strategy=self._recipe.strategy),
+                Recipe(self._recipe.definition, strategy=self._recipe.strategy),
                 Options(batches, weights),
                 resources,
             )
@@ -304,8 +304,8 @@ class Loop:
         return _loop(self._recipe._replace(handlers=(*self._recipe.handlers, handler)))
 
     def _checked(self, options: Options) -> Options:
-        program, handlers, origin, *_ = self._recipe
-        if not program.task.modes() and not program.watches:
+        definition, handlers, origin, *_ = self._recipe
+        if not definition.task.modes() and not definition.watches:
             raise ArgumentError("The evaluator has nothing to measure. Give it a loss or a metric.")
         if tracing.is_tracing():
             raise TraceError("A loop compiles its own step, and cannot run inside jit or grad.")
@@ -358,7 +358,9 @@ def trainer(
     >>> round(state.weights.params["dense_0"]["kernel"].item(), 3)
     3.0
     """
-    return _loop(Recipe(Program(Training(model, loss, loss_weights, optimizer, seed, dtype))))
+    return _loop(
+        Recipe(StepDefinition(Training(model, loss, loss_weights, optimizer, seed, dtype)))
+    )
 
 
 def evaluator(
@@ -372,4 +374,4 @@ def evaluator(
     >>> loop.run([(x, y)], model.init(x), progress=False).metrics
     {'accuracy': 0.5}
     """
-    return _loop(Recipe(Program(Evaluation(model, loss, loss_weights))))
+    return _loop(Recipe(StepDefinition(Evaluation(model, loss, loss_weights))))

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from ranvier.train.events import Handler
-from ranvier.train.feeds import Source
-from ranvier.train.program import Program
+from ranvier.train.feeds.base import Source
 from ranvier.train.state import State
-from ranvier.train.strategy import Strategy
+from ranvier.train.step.traced import StepDefinition
+from ranvier.train.strategies.single import Strategy
 
 #: The name of a run's own source. That of a validation pass is "{name} data".
 TRAINING = "data"
@@ -15,7 +15,7 @@ TRAINING = "data"
 class Recipe(NamedTuple):
     """What a loop is made of."""
 
-    program: Program
+    definition: StepDefinition
     handlers: tuple[Handler, ...] = ()
     #: The state given to `from_state`.
     origin: State | None = None

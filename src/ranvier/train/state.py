@@ -17,7 +17,7 @@ from ranvier.core.structure import Structure
 from ranvier.core.tree import Tree
 from ranvier.train import carry as carries
 from ranvier.train.events import EPOCH_ENDS, EVENTS
-from ranvier.train.tally import NOTHING_YET, Running
+from ranvier.train.step.tally import NOTHING_YET, Sums
 
 _REPLACEABLE = ("weights", "carry", "learning_rate", "metrics", "memory")
 
@@ -44,7 +44,7 @@ class State:
     # The carry stays flat from call to call. It becomes a tree only when someone asks.
     _leaves: Tensors
     _structure: Structure
-    _running: Running
+    _running: Sums
     #: None until someone asks, since reading the figures waits for the device.
     _metrics: dict[str, float] | None
     #: Once `restore_best` has put back an earlier epoch's weights, that epoch's figures.
@@ -229,7 +229,7 @@ def from_tree(data: Mapping[str, Any]) -> State:
         **counts,
         memory=dict(data["memory"]),
         halted=bool(data["halted"]),
-        _running=Running.from_names(data["running"]),
+        _running=Sums.from_names(data["running"]),
         _metrics=_figures(data["metrics"]),
         _restored_metrics=None if restored is None else _figures(restored),
         _rows=[_figures(row) for row in rows],

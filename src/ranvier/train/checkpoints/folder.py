@@ -1,0 +1,212 @@
+"""Checkpoints: claiming a folder, writing to it, and pruning it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ranvier import storage
+from ranvier.core import lazy
+from ranvier.core.errors import ArgumentError
+from ranvier.storage.errors import accessing, quoted
+from ranvier.train.checkpoints import files, identity
+from ranvier.train.checkpoints.files import Checkpoint
+from ranvier.train.checkpoints.rereading import Resume, Sources
+from ranvier.train.events import OPENED, Handler, Listener, Rank, at_epoch_end
+from ranvier.train.feeds.base import BatchTypes
+from ranvier.train.feeds.ledger import Record
+from ranvier.train.handlers.monitors import Monitor
+from ranvier.train.recipe import Options, Recipe
+from ranvier.train.state import State
+
+if TYPE_CHECKING:
+    from ranvier.train.run.runner import Run
+
+
+class Folder:
+    """A folder of checkpoints that one run has to itself until `resources` is closed.
+
+    Of a run's processes only the one that `writes` changes it.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        keep: int | None,
+        resources: contextlib.ExitStack,
+        writes: bool,
+        overwrite: bool,
+    ) -> None:
+        with lazy.importing():
+            from ranvier.train.checkpoints.locking import (
+                locked,  # Slow to import, and only a run needs it.
+            )
+
+        self.path = path.absolute()  # A handler may change the working directory.
+        self.sources = Sources()
+        #: The records of the checkpoint that the run goes on from. A new run has none.
+        self.records: dict[str, Record] | None = {}
+        self._settings: dict[str, Any] = {}
+        self._keep = keep
+        self._writes = writes
+        self._saved: State | None = None
+        #: Whether the checkpoints here are another run's, which go when this one has saved its own.
+        self.is_superseded = overwrite
+        #: What else is to be replaced at that moment, given the state that was saved.
+        self.on_superseding: list[Callable[[State], None]] = []
+        self._unsound: Path | None = None
+        with accessing(path, "keep checkpoints in"):
+            path.mkdir(parents=True, exist_ok=True)
+            if not writes:
+                return
+            self._require_held = resources.enter_context(locked(self.path))
+        storage.remove_leftovers(self.path)
+
+    def newest(self) -> Checkpoint | None:
+        """The checkpoint to resume from, if there is one."""
+        return files.newest_good(self.path)
+
+    def require_unused(self, origin: State | None) -> None:
+        """Raise if there are checkpoints, unless `origin` is the state of the newest of them."""
+        found = files.checkpoints_in(self.path)
+        if not found:
+            return
+        if origin is not None and (origin.step, origin.epoch) in found:
+            newest = self.newest()
+            if newest is not None and _progress(newest.state) == _progress(origin):
+                self._set_aside_after(origin)
+                return
+        raise ArgumentError(
+            f"The folder {quoted(self.path)} has checkpoints already. Run with resume=True to go "
+            "on from them, or with overwrite=True to delete them and start afresh."
+        )
+
+    def begin(
+        self, recipe: Recipe, options: Options, start: Checkpoint | State, types: BatchTypes | None
+    ) -> None:
+        """Note what run this is. One that starts from a checkpoint must be that checkpoint's."""
+        if isinstance(start, State):
+            self._settings = identity.of_new_run(recipe, options, start, types)
+        else:
+            self._settings = identity.of_resumed_run(recipe, options, start, self.path)
+            self.records = start.sources
+            self._set_aside_after(start.state)
+
+    def _set_aside_after(self, state: State) -> None:
+        """Rename the damaged checkpoints that come after `state`, the newest good one."""
+        for position, path in files.checkpoints_in(self.path).items():
+            if self._writes and position > (state.step, state.epoch):
+                with accessing(path, "set aside"):
+                    path.replace(path.with_suffix(".damaged"))
+
+    def save_aside(self, state: State) -> Path | None:
+        """Write `state` where it displaces no checkpoint and no resume finds it."""
+        if not self._writes:
+            return None
+        path = (self.path / files.file_name((state.step, state.epoch))).with_suffix(".stopped")
+        files.write(path, self._checkpoint(state))
+        return path
+
+    def save(self, state: State, is_sound: bool) -> None:
+        """Write a checkpoint, and only then delete those that are no longer wanted."""
+        if state is self._saved or not self._writes:
+            return
+        self._require_held()
+        path = self.path / files.file_name((state.step, state.epoch))
+        files.write(path, self._checkpoint(state))
+        self._saved = state
+        # A state that is not finite displaces no checkpoint, and gives way to the next.
+        self._delete([self._unsound] if self._unsound and self._unsound != path else [])
+        self._unsound = None if is_sound else path
+        if not is_sound:
+            return
+        found = files.checkpoints_in(self.path)
+        if self.is_superseded:
+            self.is_superseded = False
+            self._delete(other for other in found.values() if other != path)
+            while self.on_superseding:
+                self.on_superseding.pop()(state)
+            return
+        # An epoch's end supersedes the checkpoint of its last step, so steps are what is counted.
+        latest_by_step = list({step: (step, epoch) for step, epoch in found}.values())
+        kept = {
+            *latest_by_step[-(self._keep or 0) :],
+            *files.best_positions(state.memory.get(files.BEST, {})),
+        }
+        self._delete(path for position, path in found.items() if position not in kept)
+
+    def _checkpoint(self, state: State) -> Checkpoint:
+        return Checkpoint(state, self._settings, self.sources.records(state))
+
+    def _delete(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            with accessing(path, "delete the checkpoint"):
+                path.unlink(missing_ok=True)
+
+
+def _progress(state: State) -> str:
+    return repr((state.step, state.iteration, state.history))  # As text, so that NaN equals NaN.
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Checkpointing(Handler):
+    """Saves the state at each epoch's end, and every so many steps."""
+
+    folder: Path
+    every: int | None
+    keep: int | None
+    best: Monitor | None
+
+    rank = Rank.CHECKPOINT
+
+    @property
+    def memory_key(self) -> str:
+        return files.BEST
+
+    def claim(self, resources: contextlib.ExitStack, writes: bool, overwrite: bool) -> Folder:
+        """The folder, for one run."""
+        return Folder(self.folder, self.keep, resources, writes, overwrite)
+
+    def attach(self, run: Run) -> Iterable[Listener]:
+        folder = run.folder
+        assert folder is not None
+        # This handler is attached last, so the run has all its sources by now.
+        resume = Resume(run.state, run.options, run.placement, folder.path)
+        folder.sources.catch_up(folder.records, resume)
+
+        def save(state: State) -> None:
+            folder.save(state, run.guard.is_sound(state))
+
+        def forget_if_foreign(state: State) -> None:
+            # The state may remember the best in another folder, or the best by another figure.
+            record = state.memory.pop(files.BEST, None)
+            if record is None or folder.is_superseded:
+                return
+            here = files.checkpoints_in(folder.path)
+            kept = [list(each) for each in files.best_positions(record) if each in here]
+            is_same_contest = self.best is None or record.get("by") == criterion
+            if is_same_contest and files.best_position(record) in here:
+                state.memory[files.BEST] = record
+            elif kept:
+                state.memory[files.BEST] = {"best": None, "earlier": kept}
+
+        listeners = [Listener(OPENED, forget_if_foreign), *at_epoch_end(save)]
+        listeners.append(Listener(OPENED, lambda _: folder.sources.before_first_step()))
+        if self.every is not None:
+            listeners.append(Listener("iteration_completed", save, self.every))
+        if self.best is None:
+            return listeners
+        judge = self.best.judge(run.modes)
+        criterion = f"{'least' if judge.sign > 0 else 'greatest'} {judge.name}"
+
+        def mark_if_best(state: State) -> State | None:
+            value, record = judge.read(state), state.memory.get(files.BEST)
+            if value is None or not (judge.improves(value, record) and run.guard.is_sound(state)):
+                return None
+            best = {"best": value, "step": state.step, "epoch": state.epoch, "by": criterion}
+            return state.replace(memory={**state.memory, files.BEST: {**(record or {}), **best}})
+
+        return [*at_epoch_end(mark_if_best), *listeners]

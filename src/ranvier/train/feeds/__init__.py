@@ -1,0 +1,1 @@
+"""Feeds: how the batches of an epoch reach the compiled step."""

@@ -1,0 +1,238 @@
+"""Logs of the history, in CSV and for TensorBoard.
+
+A log is a view of `state.history`. Each run writes it afresh from the state it starts with and
+then appends to it, so wherever the last run was killed no row is doubled or missing. That loses
+nothing as long as the history has all that the log held, which is checked first.
+"""
+
+from __future__ import annotations
+
+import abc
+import csv
+import dataclasses
+import io
+import struct
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ranvier.core import lazy
+from ranvier.core.errors import ArgumentError, MissingExtraError
+from ranvier.storage.atomic import write_atomically
+from ranvier.storage.errors import accessing, interpreting, quoted
+from ranvier.train.events import OPENED, Handler, Listener, Rank, at_epoch_end
+from ranvier.train.state import State
+
+if TYPE_CHECKING:
+    from ranvier.train.run.runner import Run
+
+Row: TypeAlias = Mapping[str, float]
+#: A row as a log keeps it: the text of each figure, by the log's name for it.
+Entry: TypeAlias = dict[str, str]
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_EVENT_FILES = "events.out.tfevents.{}.ranvier"
+
+
+class LogFile(abc.ABC):
+    """A log in one format, as one run writes it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()  # A handler may change the working directory.
+
+    @abc.abstractmethod
+    def open(self) -> list[Entry] | None:
+        """Make sure of the place, and give the epochs logged there, or None if it has no log."""
+
+    @abc.abstractmethod
+    def entry(self, row: Row) -> Entry:
+        """What `open` would find of `row`."""
+
+    @abc.abstractmethod
+    def rewrite(self, history: Sequence[Row]) -> None:
+        """Replace what is there."""
+
+    @abc.abstractmethod
+    def append(self, state: State) -> None:
+        """Add the epoch that has just ended."""
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Log(Handler):
+    """Keeps the history at `path`."""
+
+    path: Path
+    format: Callable[[Path], LogFile]
+
+    rank = Rank.REPORT
+
+    def attach(self, run: Run) -> Iterable[Listener]:
+        file = self.format(self.path)
+        written: int | None = None
+
+        def update(state: State) -> None:
+            nonlocal written
+            with accessing(self.path, "write the log"):
+                if written is None:
+                    file.rewrite(state.history)
+                elif written < state.epoch:
+                    file.append(state)
+            written = state.epoch
+
+        def begin(state: State) -> None:
+            with accessing(self.path, "write the log"):
+                found = file.open()
+            if not run.options.overwrite:
+                own = [file.entry(row) for row in state.history[: len(found or ())]]
+                self._require_own(found, own, run.is_resumed)
+                update(state)
+            elif run.folder is not None:  # A resume must not find the old log with its checkpoint.
+                run.folder.on_superseding.append(update)
+
+        return [Listener(OPENED, begin), *at_epoch_end(update)]
+
+    def _require_own(self, found: list[Entry] | None, own: list[Entry], is_resumed: bool) -> None:
+        # A resume from an older checkpoint than the log's last epoch makes the same epochs again.
+        if found == own or (found and own and is_resumed and found[: len(own)] == own):
+            return
+        holds = "something other than a log" if found is None else "epochs that this run lacks"
+        raise ArgumentError(
+            f"The log {quoted(self.path)} would be lost: it holds {holds}. Give this run a path of "
+            "its own, move what is there, or start afresh with overwrite=True."
+        )
+
+
+class CsvFile(LogFile):
+    """A CSV file with a row for each epoch."""
+
+    _columns: dict[str, None]
+
+    def open(self) -> list[Entry] | None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._add(b"")
+        if not self.path.is_file():  # Such as a terminal, in which there is nothing to lose.
+            return []
+        with self.path.open(newline="", encoding="utf-8", errors="replace") as file:
+            try:
+                rows = csv.reader(file)
+                first, *names = next(rows, ["epoch"]) or [""]
+                cells = list(rows) if first == "epoch" else None
+            except csv.Error:
+                return None
+        if cells is None or any(len(row) > 1 + len(names) for row in cells):
+            return None
+        return [{n: c for n, c in zip(names, row[1:], strict=False) if c} for row in cells]
+
+    def entry(self, row: Row) -> Entry:
+        return {_heading(name): str(value) for name, value in row.items()}
+
+    def rewrite(self, history: Sequence[Row]) -> None:
+        self._columns = {name: None for row in history for name in row}
+        header = ["epoch", *map(_heading, self._columns)]
+        content = _lines([header, *(self._cells(*pair) for pair in enumerate(history, 1))])
+        if self.path.is_file():
+            write_atomically(self.path, content)
+        else:
+            self._add(content)
+
+    def append(self, state: State) -> None:
+        if state.metrics.keys() <= self._columns.keys():
+            self._add(_lines([self._cells(state.epoch, state.metrics)]))
+        else:
+            self.rewrite(state.history)
+
+    def _cells(self, epoch: int, row: Row) -> list[object]:
+        return [epoch, *(row.get(name, "") for name in self._columns)]
+
+    def _add(self, content: bytes) -> None:
+        with self.path.open("ab") as file:
+            file.write(content)
+
+
+def _lines(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue().encode()
+
+
+def _heading(name: str) -> str:
+    """`name` as a cell that no reader takes for the first column's, or for a formula."""
+    if name == "epoch":
+        return "epoch (metric)"
+    name = name.encode(errors="replace").decode()
+    return f"'{name}" if name.startswith(_FORMULA_STARTS) else name
+
+
+class TensorBoardFolder(LogFile):
+    """A folder with an event file, which has a point for each metric and epoch."""
+
+    _file: Path
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        # tensorboardX's SummaryWriter queues events for a thread, and a kill loses them.
+        try:
+            with lazy.importing():
+                from tensorboardX.proto.event_pb2 import Event, SessionLog
+                from tensorboardX.record_writer import masked_crc32c
+                from tensorboardX.summary import scalar
+        except ImportError as error:
+            raise MissingExtraError.of("Logging to TensorBoard", "tensorboard") from error
+        self._event, self._scalar, self._checksum = Event, scalar, masked_crc32c
+        self._restart = SessionLog(status=SessionLog.START)  # Makes it drop the points it has.
+
+    def open(self) -> list[Entry] | None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        epochs: dict[int, Entry] = {}
+        for path in self._event_files():
+            with interpreting(path):
+                for event in map(self._event.FromString, _records(path.read_bytes())):
+                    if event.step:
+                        epochs.setdefault(event.step, {}).update(_points(event.summary))
+        return [epochs.get(epoch, {}) for epoch in range(1, max(epochs, default=0) + 1)]
+
+    def entry(self, row: Row) -> Entry:
+        return dict(point for figure in row.items() for point in _points(self._scalar(*figure)))
+
+    def rewrite(self, history: Sequence[Row]) -> None:
+        old = self._event_files()
+        # A TensorBoard that is watching moves on only to a file whose name sorts later.
+        self._file = self.path / _EVENT_FILES.format(f"{time.time():.6f}")
+        start = [{"file_version": "brain.Event:2"}, {"step": 0, "session_log": self._restart}]
+        self._write([*start, *(e for pair in enumerate(history, 1) for e in self._events(*pair))])
+        for path in old:
+            path.unlink()
+
+    def append(self, state: State) -> None:
+        self._write(self._events(state.epoch, state.metrics))
+
+    def _event_files(self) -> list[Path]:
+        return sorted(self.path.glob(_EVENT_FILES.format("*")))
+
+    def _events(self, epoch: int, row: Row) -> list[dict[str, object]]:
+        return [{"step": epoch, "summary": self._scalar(*figure)} for figure in row.items()]
+
+    def _write(self, events: Iterable[Mapping[str, object]]) -> None:
+        """Add records in one write, so that a kill leaves no half of an epoch."""
+        parts = []
+        for fields in events:
+            record = self._event(wall_time=time.time(), **fields).SerializeToString()
+            for part in (struct.pack("<Q", len(record)), record):
+                parts += [part, struct.pack("<I", self._checksum(part))]
+        with self._file.open("ab") as file:
+            file.write(b"".join(parts))
+
+
+def _records(content: bytes) -> Iterator[bytes]:
+    """The whole records of an event file. Each has its length, and a checksum after both."""
+    start = 0
+    while (end := start + 16 + int.from_bytes(content[start : start + 8], "little")) <= len(
+        content
+    ):
+        yield content[start + 12 : end - 4]
+        start = end
+
+
+def _points(summary: Any) -> list[tuple[str, str]]:
+    return [(value.tag, str(value.simple_value)) for value in summary.value]

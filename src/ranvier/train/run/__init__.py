@@ -1,0 +1,1 @@
+"""One run of a loop: where it starts, the order of its events, and what stops it."""

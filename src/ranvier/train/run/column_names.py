@@ -1,0 +1,62 @@
+"""Between the names that weights keep, by input and output, and the places in a run's batches."""
+
+import dataclasses
+from typing import Any
+
+from ranvier import data
+from ranvier.core import intake
+from ranvier.core.columns import Columns, require_distinct
+from ranvier.core.structure import Path
+from ranvier.core.tree import Tree
+from ranvier.data.matching import Matcher
+from ranvier.nn import Weights
+from ranvier.nn.feeding import names_for, sole_input, wanted_columns
+from ranvier.nn.names import NO_NAMES
+from ranvier.train import carry as carries
+from ranvier.train.feeds.base import Source
+from ranvier.train.state import State
+from ranvier.train.step.task import Task
+
+# The key of `state.memory` for columns that no weights keep, and that a resume could not find anew.
+_COLUMNS = "columns of the data"
+
+
+def matcher_for(task: Task, weights: Any, resumed: State | None = None) -> Matcher:
+    """What the data of a run must be matched to, if it starts from `weights`."""
+    names = weights.names if isinstance(weights, Weights) else NO_NAMES
+    columns: dict[Path, Columns] = {} if resumed is None else dict(resumed.memory.get(_COLUMNS, {}))
+    if task.model is None:  # What a custom step gives its model is not known.
+        return Matcher(columns, {}, orders=dict(names.inputs).values())
+    plan = task.model.plan
+    for name, wanted in wanted_columns(plan, names).items():
+        columns[0, name] = wanted
+        if name == sole_input(plan):
+            columns[0,] = wanted
+    columns |= {_target_path(output): wanted for output, wanted in names.targets}
+    return Matcher(columns, {_target_path(output): wanted for output, wanted in names.classes})
+
+
+def named(state: State, task: Task, batch: Tree, matcher: Matcher, source: Source) -> State:
+    """`state` with the names of `batch`, the first of `source`, where it has none."""
+    carry = state.carry
+    if task.model is not None and task.learns and batch is not None:
+        weights, (x, y, *_) = carry["weights"], batch
+        targets = y if isinstance(y, dict) else {"": y}
+        columns = {output: own for output in targets if (own := intake.columns_of(targets[output]))}
+        for own in columns.values():
+            require_distinct(own, own, "the targets")
+        classes = {o: own for o in targets if (own := matcher.classes.get(_target_path(o)))}
+        inputs = dict(names_for(task.model.plan, x).inputs)
+        names = weights.names.filled(inputs=inputs, targets=columns, classes=classes)
+        if names:
+            weights = dataclasses.replace(weights, names=names)
+            state = state.replace(carry=carries.with_weights(carry, weights))
+    if not isinstance(source, data.Batches | list | tuple):
+        kept = matcher_for(task, state.weights).columns
+        if others := {path: own for path, own in matcher.columns.items() if path not in kept}:
+            state = state.replace(memory={**state.memory, _COLUMNS: others})
+    return state
+
+
+def _target_path(output: str) -> Path:
+    return (1, output) if output else (1,)

@@ -1,0 +1,196 @@
+"""The loss of a model: one function, or a weighted sum over several outputs."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ranvier import nn, ops
+from ranvier.core import devices, dtypes, tree
+from ranvier.core.arguments import finite
+from ranvier.core.contents import placement_of
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
+from ranvier.core.primitives import provided
+from ranvier.core.tensor import Tensor
+from ranvier.core.tracing import Tracer
+from ranvier.core.tree import Tree
+from ranvier.nn import Model, Weights, activations, losses
+from ranvier.nn.execution import Pass, forward
+from ranvier.nn.sample_weights import rows_present, usable_features
+from ranvier.nn.scope import Logits
+from ranvier.nn.structure import Pack
+from ranvier.train.step.tally import LogProbabilities, Means
+from ranvier.train.step.task import figure_name
+
+
+class Term(NamedTuple):
+    """The loss of one output. `output` is None for a model with only one."""
+
+    output: str | None
+    loss: Callable[..., Any]
+    weight: float
+
+
+class Score(NamedTuple):
+    """How a model did on a batch."""
+
+    #: The value of each term, and how much it counts against that of other batches.
+    terms: Means
+    figures: dict[str, Means]
+    #: The outputs, as metrics are to get them.
+    y_pred: Tree
+
+
+def output_names(model: Model) -> tuple[str, ...]:
+    """The names of a model's several outputs, or () if it has one."""
+    last = model.plan.steps[-1].layer
+    return last.keys or () if isinstance(last, Pack) else ()
+
+
+def terms_of(model: Model, loss: Any, loss_weights: Mapping[str, float] | None) -> tuple[Term, ...]:
+    """The terms that the arguments of `trainer` describe, in the order of their outputs' names."""
+    declared = output_names(model)
+    if not isinstance(loss, Mapping):
+        if not declared and loss_weights is None:
+            return () if loss is None else (Term(None, losses.get(loss), 1.0),)
+        loss = {} if loss is None else dict.fromkeys(declared, loss)
+    if not loss:
+        raise ArgumentError(
+            "A dict of losses, or loss_weights, must have an entry for at least one output of a "
+            "model made by nn.outputs({...})."
+        )
+    if not isinstance(loss_weights, Mapping | None):
+        raise DTypeError(f"loss_weights is a dict by output name, not {loss_weights!r}.")
+    weights = loss_weights or {}
+    for name in loss.keys() - (declared or loss):
+        raise unknown_name("output", name, declared)
+    for name in weights.keys() - loss.keys():
+        raise unknown_name("output with a loss", name, loss)
+    return tuple(
+        Term(name, losses.get(loss[name]), finite("A loss weight", weights.get(name, 1), least=0))
+        for name in sorted(loss)
+    )
+
+
+def check_heads(model: Model, terms: tuple[Term, ...]) -> None:
+    """Refuse a cross-entropy of probabilities for an output that plainly has none."""
+    steps = model.plan.steps
+    sources = dict(zip(output_names(model), steps[-1].inputs, strict=False))
+    for output, loss, _ in terms:
+        layer = steps[-1 if output is None else sources.get(output, -1)].layer
+        head = losses.missing_head(loss)
+        if head and type(layer) is nn.Dense and layer.activation is None:
+            what, name = f"output {output!r}" if output else "model", losses.name_of(loss)
+            raise ArgumentError(
+                f"The {what} ends in a Dense with no activation, but {name} takes probabilities. "
+                f"Give that layer activation={head!r}, or use "
+                f"functools.partial(nn.losses.{name}, from_logits=True)."
+            )
+
+
+def split_batch(batch: Tree) -> tuple[Tree, Tree, Tree]:
+    """The inputs, the targets, and the sample weights or None."""
+    if isinstance(batch, tuple | list) and len(batch) in (2, 3):
+        return batch[0], batch[1], tree.map(_checked_in_step, batch[2]) if len(batch) == 3 else None
+    size = f" of {len(batch)}" if isinstance(batch, tuple | list | dict) else ""
+    raise DTypeError(
+        f"A batch must be (x, y) or (x, y, sample_weight), but this is a {type(batch).__name__}"
+        f"{size}. For arrays, use data.batches((x, y), size)."
+    )
+
+
+def _checked_in_step(weights: Any) -> Any:
+    """The check for weights that `check_sample_weights` leaves unread, on a device."""
+    if not isinstance(weights, Tracer) or dtypes.KINDS[weights.dtype] not in "if":
+        return weights
+    message = "Sample weights must be finite and not negative, but a batch has others."
+    return provided(ops.all((weights >= 0) & ops.isfinite(weights)), weights, message)
+
+
+def check_sample_weights(sample_weight: Tree) -> None:
+    """Refuse weights that are negative or not finite. Those on a device are not read back."""
+    for given in sample_weight.values() if isinstance(sample_weight, dict) else [sample_weight]:
+        device = placement_of(given) if isinstance(given, Tensor) else None
+        if given is None or (device is not None and not devices.backend_of(device).on_host):
+            continue
+        weights = np.asarray(given)
+        if weights.dtype.kind in "cO" or not weights.size:  # A step refuses those dtypes itself.
+            continue
+        # This may run for every step, and these two cost far less than `min` and `max`.
+        if weights.item(weights.argmin()) >= 0 and weights.item(weights.argmax()) < math.inf:
+            continue
+        weights = np.atleast_1d(weights).astype(np.float64)
+        first = tuple(np.argwhere(~((weights >= 0) & np.isfinite(weights)))[0])
+        raise ArgumentError(
+            f"Sample weights must be finite and not negative, but row {first[0]} of "
+            f"{len(weights):,} has {weights[first]}. To leave an example out, give it the weight 0."
+        )
+
+
+def weighted_pass(
+    model: Model, weights: Weights, x: Tree, sample_weight: Tree, key: Tensor | None = None
+) -> Pass:
+    """A forward pass in which a row of weight 0 reaches no statistic, and no gradient as NaN."""
+    if isinstance(sample_weight, dict):
+        present = rows_present([sample_weight.get(name) for name in output_names(model)])
+    else:
+        present = rows_present([sample_weight])
+    if present is not None:
+        x = usable_features(x, present)
+    return forward(model.plan, weights, x, key, present=present)
+
+
+def score(terms: tuple[Term, ...], result: Pass, y_true: Tree, sample_weight: Tree) -> Score:
+    """The loss of a forward pass, and its figures: "loss", and one for each of several outputs."""
+    values, weights, by_output, measured = [], [], {}, result.output
+    for output, loss, factor in terms:
+        target, y_pred, logits, weighting = y_true, result.output, result.logits, sample_weight
+        if output is not None:
+            y_pred, logits = _entry(y_pred, output, "The model's outputs"), logits[output]
+            target = _entry(y_true, output, "The targets")
+            if isinstance(sample_weight, dict):
+                for name in sample_weight.keys() - result.output.keys():
+                    raise unknown_name("output among the sample weights", name, result.output)
+                weighting = sample_weight.get(output)
+        if isinstance(logits, Logits):
+            if logits.activation == "log_softmax" and losses.takes_probabilities(loss):
+                logs = LogProbabilities(y_pred)
+                measured = logs if output is None else {**measured, output: logs}
+                y_pred = ops.exp(y_pred)
+            loss, y_pred = _through_head(loss, y_pred, logits)
+        value, weight = losses.mean_and_weight(loss, target, y_pred, weighting)
+        if output is not None:
+            by_output[figure_name("loss", output)] = Means((value,), (weight,))
+        values.append(value if factor == 1 else value * factor)
+        weights.append(weight)
+    means = Means(tuple(values), tuple(weights))
+    return Score(means, {"loss": means, **by_output} if terms else {}, measured)
+
+
+def _through_head(loss: Any, y_pred: Tensor, logits: Logits) -> tuple[Any, Tensor]:
+    """A loss and its predictions, in the form that is exact for the head that made them."""
+    if logits.activation != "sigmoid" and logits.values.shape[-1:] == (1,):
+        raise ShapeError(
+            f"The model ends in a {logits.activation} of one output, which is the same for every "
+            "input. Use sigmoid for a yes or no, or give the layer an output for each class."
+        )
+    exact = losses.logits_form(loss, activations.get(logits.activation))
+    return (loss, y_pred) if exact is None else (exact, logits.values)
+
+
+def total(tensors: Iterable[Any]) -> Tensor:
+    """The sum of the terms' values, or of their weights."""
+    summed: Tensor = functools.reduce(operator.add, tensors)
+    return summed
+
+
+def _entry(values: Any, output: str, what: str) -> Any:
+    if isinstance(values, dict) and output in values:
+        return values[output]
+    found = f"have {sorted(values)}" if isinstance(values, dict) else "are no dict"
+    raise ShapeError(
+        f"{what} must be a dict with the key {output!r}, which has a loss, but {found}."
+    )

@@ -1,0 +1,226 @@
+"""From a step function to compiled calls.
+
+A step is traced once for each type of batch. The graph of a *call* is built around that trace: it
+gathers a batch, takes the step and adds to the running metrics, as many times as its cursor says.
+Its arguments are flat: the leaves of the carry that stay fixed and those that move, the sums, the
+key, the cursor, the last verdict, then the data.
+
+A call's last result is its *verdict*. That is the number of the first step that failed, in this
+call or an earlier one; or else `SUSPECT`; or else 0. A call takes no step after one that fails.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from ranvier import ops, transforms
+from ranvier.core import compilation, dtypes, passes, primitives, tracing, tree
+from ranvier.core.backend import Executable
+from ranvier.core.cache import BoundedCache
+from ranvier.core.conversion import to_tensor
+from ranvier.core.graph import Graph, Roles
+from ranvier.core.spec import Spec
+from ranvier.core.structure import Structure
+from ranvier.core.tensor import Tensor
+from ranvier.nn.description import describe
+from ranvier.ops.random.keys import KEY
+from ranvier.train import carry as carries
+from ranvier.train.feeds.base import BatchTypes
+from ranvier.train.placement import Placement
+from ranvier.train.step.tally import Sums, Tally, Watch
+from ranvier.train.step.task import Stall, Task, init_and_step_keys
+from ranvier.transforms.reads import watching
+
+#: The number of the first step, the place of its first row in the order, how many to take, and
+#: what to check.
+CURSOR = Spec((4,), dtypes.int64)
+CHECK_NOTHING, CHECK_STEPS, CHECK_CARRY_TOO = range(3)
+
+VERDICT = Spec((), dtypes.int64)
+#: The verdict on good steps that left NaN or infinity in the carry, which may be by design.
+SUSPECT = -1
+
+# Traces made of Ranvier's own code alone, for any equal loop to use. Their keys settle all that is
+# in them, so none is ever stale, and they hold no weights, data or functions of a user's.
+_shared: BoundedCache[Hashable, TracedStep] = BoundedCache(32)
+
+
+class CompiledStep(NamedTuple):
+    """The compiled form of a step, for one type of data on one device."""
+
+    executable: Executable
+    #: What the step closed over. These go before the other arguments.
+    constants: list[Tensor]
+    #: Whether the cursor may ask for more than one step.
+    groups: bool
+
+
+class StepDefinition:
+    """A task with its metrics, and the traces that have been made of them."""
+
+    def __init__(self, task: Task, watches: tuple[Watch, ...] = ()) -> None:
+        self.task = task
+        self.watches = watches
+        self._own: BoundedCache[Hashable, TracedStep] = BoundedCache(64)
+
+    def traced(
+        self, validating: bool, structure: Structure, specs: tuple[Spec, ...], types: BatchTypes
+    ) -> TracedStep:
+        """The step of training or validation, for a carry and a batch of these types."""
+        cache = self._own if self._key is None else _shared
+        key = (self._key, validating, structure, specs, types.structure, types.batch)
+        if (found := cache.get(key)) is not None and not found.reads.changed():
+            return found
+        return cache.put(key, TracedStep(self, validating, structure, specs, types))
+
+    @functools.cached_property
+    def _key(self) -> Hashable | None:
+        digest, exact, holds_data = describe(self.watches)
+        if self.task.cache_key is None or not exact or holds_data:
+            return None
+        return self.task.cache_key, digest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepDefinition, (self.task, self.watches)
+
+
+class TracedStep:
+    """One trace of a step function, and the calls compiled from it."""
+
+    #: Whether a step changes each leaf of the carry. Frozen weights, say, are never copied.
+    moves: list[bool]
+    tally: Tally
+    #: A step fails if one of these figures is not finite, or for the reason that `stall` gives.
+    losses: list[str]
+    stall: Stall | None
+
+    def __init__(
+        self,
+        definition: StepDefinition,
+        validating: bool,
+        structure: Structure,
+        specs: tuple[Spec, ...],
+        types: BatchTypes,
+    ) -> None:
+        task, watches = definition.task, definition.watches
+        step = task.evaluate if validating else task.step
+
+        def flat_step(key: Tensor, *leaves: Tensor) -> list[Tensor]:
+            old = list(leaves[: len(specs)])
+            batch = types.structure.unflatten(leaves[len(specs) :])
+            carry, outputs = step(structure.unflatten(old), batch, key)
+            new = carries.flatten_like(carry, structure, old)
+            complaint = "A step must return a carry with the shapes and dtypes of the one it got."
+            carries.check_fit(new, (old, structure), complaint)
+            self.moves = list(map(operator.is_not, new[0], old))
+
+            self._names = list(outputs)
+            values = tree.map(_wide_if_float, list(outputs.values()))
+            results, self._results = carries.flatten(values, "The list of a step's outputs")
+            rows = next((spec.shape[0] for spec in types.batch if spec.ndim), 1)
+            self.tally = Tally(self._outputs(results), watches, rows)
+            self.losses = [n for n, _ in self.tally.types if n in outputs and _is_loss(n)]
+            stalls = None if validating else task.stalls(*map(structure.unflatten, (old, new[0])))
+            is_stalled, self.stall = stalls or (False, None)
+            stalled = [to_tensor(is_stalled)] if stalls else []
+            return [*itertools.compress(new[0], self.moves), *results, *stalled]
+
+        self._specs = specs
+        self._batch = types.batch
+        self._calls: BoundedCache[Hashable, CompiledStep] = BoundedCache(8)
+        compilation.count("traces")
+        with watching(task, watches, structure, types.structure) as self.reads:
+            self._graph, self._captured = tracing.trace(flat_step, [KEY, *specs, *types.batch])
+        #: Whether running it runs Python too.
+        self.calls_back = self._graph.has_effects
+
+    def digest(self) -> str:
+        """A hash of what the step computes, with the arrays that it closed over."""
+        return describe((self._graph.fingerprint, self._captured)).digest
+
+    def call(self, whole: tuple[Spec, ...] | None, placement: Placement) -> CompiledStep:
+        """The step compiled for batches that are passed in, or gathered from `whole` arrays."""
+        key = (whole, placement.key)
+        if (found := self._calls.get(key)) is not None:
+            return found
+        groups = whole is not None and placement.groups_steps(self._graph)
+        sums = [tensor.spec for tensor in self.tally.zeros]
+        carry = [self._specs[i] for i in sorted(range(len(self.moves)), key=self.moves.__getitem__)]
+        specs = [*carry, *sums, KEY, CURSOR, VERDICT, *(whole or self._batch)]
+        body = functools.partial(self._take_steps, whole is not None, groups)
+        graph, constants = tracing.trace(body, specs)
+        self.reads.settle()  # That ran the metrics' code again.
+        roles = Roles(len(constants) + self.moves.count(False), self.moves.count(True))
+        # The verdict on a lone step comes before its updates, so that their kernels can apply it.
+        *outputs, on_steps = graph.outputs
+        graph = Graph(graph.inputs, passes.computing_first(graph, on_steps), outputs, roles=roles)
+        executable = placement.compile(graph, len(whole or self._batch))
+        call = CompiledStep(executable, placement.resident(constants), groups)
+        return self._calls.put(key, call)
+
+    def _take_steps(self, gathers: bool, groups: bool, *arguments: Tensor) -> list[Tensor]:
+        """The results of a call, and then its verdict as it is before any look at the carry."""
+        carried, summed = len(self._specs), len(self.tally.zeros)
+        fixed = list(arguments[: self.moves.count(False)])
+        moving, sums = list(arguments[len(fixed) : carried]), list(arguments[carried:][:summed])
+        seed, cursor, verdict, *data = arguments[carried + summed :]
+        first_step, first_row, count, check = (cursor[i] for i in range(CURSOR.size))
+        steps_key = init_and_step_keys(seed)[1]
+
+        def take_step(state: Any) -> Any:
+            done, moving, sums, verdict = state
+            carry = carries.SplitCarry(self.moves, fixed, moving)
+            batch = self._gather(data, first_row, done) if gathers else data
+            key = ops.random.fold_in(steps_key, first_step + done)
+            results = tracing.evaluate(self._graph, [*self._captured, key, *carry, *batch])
+            stalled = [results.pop()] if self.stall else []
+            sums = self.tally.add(sums, self._outputs(results[len(moving) :]))
+            by_name = Sums(self.tally.types, sums, None).by_name()
+            faults = [~ops.isfinite(total) for name in self.losses for total in by_name[name][::2]]
+            if faults or stalled:
+                fails = functools.reduce(operator.or_, faults + stalled) & (check != CHECK_NOTHING)
+                verdict = ops.where(fails & (verdict == 0), first_step + done + 1, verdict)
+            return done + 1, results[: len(moving)], sums, verdict
+
+        def goes_on(state: Any) -> Any:
+            return (state[0] < count) & (state[-1] == 0)
+
+        state = to_tensor(0), moving, sums, ops.maximum(verdict, 0)
+        state = transforms.while_loop(goes_on, take_step, state) if groups else take_step(state)
+        _, moved, sums, verdict = state
+        if not groups and (self.losses or self.stall):
+            # A batch that was passed in may not come again, so a step that fails writes nothing.
+            moved = [ops.where(verdict == 0, *pair) for pair in zip(moved, moving, strict=True)]
+        moving, on_steps = moved, verdict
+        if floats := [leaf for leaf in moving if dtypes.KINDS[leaf.dtype] in "fc"]:
+            is_due = (check == CHECK_CARRY_TOO) & (verdict == 0)
+            verdict = transforms.cond(is_due, lambda: _verdict_on(floats), lambda: verdict)
+        return [*moving, *sums, self.tally.figures(sums), verdict, on_steps]
+
+    def _gather(self, data: list[Tensor], first_row: Tensor, done: Tensor) -> list[Tensor]:
+        *arrays, order = data
+        size = self._batch[0].shape[0]
+        offsets = primitives.iota(spec=Spec((size,), dtypes.int64), axis=0)
+        rows = primitives.gather(order, first_row + done * size + offsets)
+        return [primitives.gather(array, rows) for array in arrays]
+
+    def _outputs(self, results: Sequence[Tensor]) -> dict[str, Any]:
+        return dict(zip(self._names, self._results.unflatten(results), strict=True))
+
+
+def _is_loss(name: str) -> bool:
+    return name == "loss" or name.endswith("_loss")
+
+
+def _verdict_on(leaves: list[Tensor]) -> Tensor:
+    # Zero times a number is zero unless the number is not finite, and no such sum can overflow.
+    total = functools.reduce(operator.add, (ops.sum(leaf * 0) for leaf in leaves))
+    return ops.where(total == 0, to_tensor(0), SUSPECT)
+
+
+def _wide_if_float(value: Any) -> Any:
+    return to_tensor(value, dtypes.float64) if type(value) is float else value

@@ -1,0 +1,118 @@
+"""A training loop gives its state's buffers to the next call, and nobody can tell."""
+
+import math
+import signal
+
+import numpy as np
+import pytest
+
+import ranvier as rv
+from ranvier import data, train
+from ranvier.train.run import guard
+from ranvier.train.step.stepper import Stepper
+from tests.train.loops import bits, digest, examples, quietly, small_trainer
+
+
+@pytest.fixture(autouse=True, params=["native", "xla"])
+def with_ctrl_c(request, monkeypatch):
+    monkeypatch.setattr(guard, "_SECONDS_BETWEEN_COPIES", math.inf)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with rv.use_backend(request.param):
+        yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """For each call, the steps of its epoch before it, and whether it used up its state."""
+    found, advance = [], Stepper.advance
+
+    def noting(self, state, *arguments):
+        advanced = advance(self, state, *arguments)
+        found.append((state.iteration, self.has_used_up(state)))
+        return advanced
+
+    monkeypatch.setattr(Stepper, "advance", noting)
+    return found
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_only_states_that_nobody_saw_are_used_up(calls, as_list):
+    batches = data.batches(examples(10), 4)
+    batches = list(batches) if as_list else batches
+    loop, seen = small_trainer(), []
+    weights = quietly(loop, batches, epochs=0).weights
+    before = bits(weights)
+    last = quietly(loop.on("epoch_completed", seen.append), batches, weights, epochs=3)
+    assert all(is_used_up == (iteration > 0) for iteration, is_used_up in calls)
+    assert bits(weights) == before
+
+    stepwise = []
+    quietly(loop.on("iteration_completed", stepwise.append), batches, weights, epochs=3)
+    expected = [bits(state.weights) for state in stepwise[2::3]]
+    assert [bits(state.weights) for state in seen] == expected
+    assert bits(last.weights) == expected[-1]
+    streamed = list(loop.stream(batches, weights, epochs=3, progress=False))
+    assert [bits(state.weights) for state in streamed] == expected
+
+
+def test_a_carry_may_repeat_a_value_drop_one_or_be_empty():
+    def step(carry, x, key):
+        return (carry[1] + x, carry[1] + x, x, carry[3] + 1), {}
+
+    loop = train.Loop(step, lambda x, key: (x, x, x, rv.zeros(0)))
+    state = quietly(loop, [np.full(2, n) for n in (1, 2, 3, 4)])
+    assert [x.tolist() for x in state.carry] == [[11, 11], [11, 11], [4, 4], []]
+
+
+def test_steps_between_handlers_are_taken_in_place(calls):
+    loop = small_trainer().on("iteration_completed", lambda state: None, every=4)
+    quietly(loop, list(data.batches(examples(32), 4)))
+    assert [is_used_up for _, is_used_up in calls] == [False, True, True, False] * 2
+
+
+@pytest.mark.parametrize(("seconds", "step"), [(math.inf, 0), (0, 2)])
+def test_a_stop_that_spoils_the_state_falls_back_on_a_recent_one(monkeypatch, seconds, step):
+    loop, batches, advance = small_trainer(), list(data.batches(examples(16), 4)), Stepper.advance
+    unbroken = quietly(loop, batches)
+
+    def interrupted(self, state, *arguments):
+        advanced = advance(self, state, *arguments)
+        if state.step == 3 and not stops:
+            stops.append(self.has_used_up(state))
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+        return advanced
+
+    stops = []
+    monkeypatch.setattr(guard, "_SECONDS_BETWEEN_COPIES", seconds)
+    monkeypatch.setattr(guard, "_COPIED_BYTES_A_SECOND", math.inf)
+    monkeypatch.setattr(Stepper, "advance", interrupted)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        quietly(loop, batches)
+    assert (stops, caught.value.state.step) == ([True], step)
+    assert digest(quietly(loop.from_state(caught.value.state), batches)) == digest(unbroken)
+
+
+@pytest.mark.parametrize("fault", ["feature", "label"])
+@pytest.mark.parametrize("with_ctrl_c", ["native"], indirect=True)
+def test_a_step_that_fails_leaves_the_state_before_it(fault):
+    batches = [tuple(map(np.array, batch)) for batch in data.batches(examples(24), 4)]
+    expected = quietly(small_trainer(), batches, iterations=4)
+    x, y = batches[4]
+    batches[4] = (x * np.nan, y) if fault == "feature" else (x, y + 9)
+    with pytest.raises(rv.Error) as caught:
+        quietly(small_trainer(), iter(batches))
+    assert caught.value.state.step == 4
+    assert bits(caught.value.state.carry) == bits(expected.carry)
+
+
+@pytest.mark.parametrize("with_ctrl_c", ["native"], indirect=True)
+def test_one_ctrl_c_stops_an_endless_step_and_keeps_the_steps_before_it():
+    def step(total, x, key):
+        rv.debug.callback(lambda x: x == 0 and signal.raise_signal(signal.SIGINT), x)
+        return total + rv.while_loop(lambda n: n < 8, lambda n: n + x, x), {}
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        quietly(train.Loop(step, lambda x, key: 0), [1, 2, 4, 0, 1])
+    assert (caught.value.state.step, caught.value.state.carry.item()) == (3, 24)
