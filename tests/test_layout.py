@@ -10,8 +10,6 @@ import ranvier as rv
 
 SOURCE = Path(rv.__file__).parent
 LARGEST_CYCLE = 5
-# A package whose cycle is still too large.
-KNOWN_CYCLES = ("ranvier.nn.",)
 
 
 def test_no_cycle_of_imports_that_run_is_large():
@@ -19,7 +17,7 @@ def test_no_cycle_of_imports_that_run_is_large():
     for module in graph.modules:
         cycle = graph.find_upstream_modules(module) & graph.find_downstream_modules(module)
         largest = 1 if module.startswith("ranvier.core.") else LARGEST_CYCLE
-        assert len(cycle | {module}) <= largest or module.startswith(KNOWN_CYCLES), sorted(cycle)
+        assert len(cycle | {module}) <= largest, sorted(cycle)
 
 
 def is_private(name):

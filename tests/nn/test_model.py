@@ -11,7 +11,7 @@ import pytest
 
 import ranvier as rv
 from ranvier import nn
-from ranvier.nn.execution import forward
+from ranvier.nn.graph.execution import forward
 from tests.nn.layers.harness import assert_close, normal, random_weights
 
 X, Y = nn.Input("x"), nn.Input("y")

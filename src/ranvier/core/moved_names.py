@@ -11,7 +11,16 @@ from typing import Any
 #: The name in a pickle, and the public name that it has today. Both are relative to `ranvier`.
 MOVED = {
     "core.primitive._named": "primitive_named",
+    "nn.graph.Hook": "nn.Hook",
     "nn.layers.normalization.Normalize": "nn.Normalize",
+    "nn.plan.Plan": "nn.Plan",
+    "nn.plan.Step": "nn.PlanStep",
+    "nn.porting.from_pytorch": "nn.from_pytorch",
+    "nn.porting.rename_paths": "nn.rename_paths",
+    "nn.structure.ConstantLayer": "nn.ConstantLayer",
+    "nn.structure.InputLayer": "nn.InputLayer",
+    "nn.structure.Pack": "nn.Pack",
+    "nn.structure.Select": "nn.Select",
     "train.files.load_state": "train.load_state",
     "train.files.save_state": "train.save_state",
     "train.guard.NonFiniteError": "train.NonFiniteError",

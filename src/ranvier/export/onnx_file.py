@@ -8,8 +8,8 @@ from ranvier.core import lazy
 from ranvier.core.errors import DTypeError, MissingExtraError
 from ranvier.export.inference import Inference
 from ranvier.nn import Model, Weights
-from ranvier.nn.feeding import by_name
-from ranvier.nn.programs import specs_of
+from ranvier.nn.graph.feeding import by_name
+from ranvier.nn.graph.traces import specs_of
 from ranvier.storage.errors import StrPath
 
 

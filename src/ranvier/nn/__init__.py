@@ -4,14 +4,10 @@ from ranvier.core import exports
 from ranvier.nn import activations as activations
 from ranvier.nn import functional as functional
 from ranvier.nn import initializers as initializers
-from ranvier.nn import (
-    layers,
-    model,
-    names,
-    plan,
-)
+from ranvier.nn import layers, model, names, nodes
 from ranvier.nn import losses as losses
 from ranvier.nn import metrics as metrics
+from ranvier.nn.graph import plan
 from ranvier.nn.layer import Block as Block
 from ranvier.nn.layer import Layer as Layer
 from ranvier.nn.layers import *
@@ -20,8 +16,8 @@ from ranvier.nn.model import Constant as Constant
 from ranvier.nn.model import Input as Input
 from ranvier.nn.model import Model as Model
 from ranvier.nn.model import outputs as outputs
-from ranvier.nn.porting import from_pytorch as from_pytorch
-from ranvier.nn.porting import rename_paths as rename_paths
+from ranvier.nn.porting.pytorch import from_pytorch as from_pytorch
+from ranvier.nn.porting.pytorch import rename_paths as rename_paths
 from ranvier.nn.saving import load as load
 from ranvier.nn.saving import save as save
 from ranvier.nn.scope import Scope as Scope
@@ -45,7 +41,7 @@ def _advice(name: str) -> str:
 exports.publish(
     globals(),
     modules=["activations", "functional", "initializers", "losses", "metrics"],
-    pickled=[Layer, model.from_plan, names.Names, plan.Plan, plan.Step],
+    pickled=[Layer, model.from_plan, names.Names, nodes.Hook, plan.Plan, plan.PlanStep],
     advice=_advice,
 )
 

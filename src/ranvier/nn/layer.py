@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from ranvier.core.errors import ArgumentError, DTypeError, UnsupportedError, unknown_name
-from ranvier.nn.graph import Node
+from ranvier.nn.nodes import Node, Source
 
 if TYPE_CHECKING:
     from ranvier.nn.model import Model
@@ -155,9 +155,14 @@ class Layer(metaclass=_LayerType):
 
     def __call__(self, *inputs: Model, **keywords: Model | Sequence[Model] | None) -> Model:
         """The model that applies this layer to the outputs of `inputs`."""
-        from ranvier.nn.model import connect  # Models are made of layers, and layers make models.
-
-        return connect(self, inputs, keywords)
+        if not inputs:
+            raise DTypeError(f"Apply {type(self).__name__} to a model, such as nn.Input('x').")
+        first: object = inputs
+        while isinstance(first, tuple | list) and first:
+            first = first[0]
+        if not isinstance(first, Source):
+            raise not_a_model(self, first)
+        return first._grown(self, inputs, keywords)
 
     def __rshift__(self, other: Layer) -> Block:
         if not isinstance(other, Layer):
@@ -294,6 +299,15 @@ def not_a_layer(value: object) -> DTypeError:
     else:
         hint = "Use a layer such as nn.Dense(8) or nn.Activation('relu')."
     return DTypeError(f"Expected a layer, but got a {type(value).__name__}. {hint}")
+
+
+def not_a_model(layer: Layer, value: object) -> DTypeError:
+    """The error for something else where a layer's input belongs."""
+    return DTypeError(
+        f"A layer is applied to models, but {type(layer).__name__} got a "
+        f"{type(value).__name__}. Start from nn.Input(name) or nn.Constant(array). Inside "
+        "another layer, use scope.apply(name, layer, x); for plain tensors, see nn.functional."
+    )
 
 
 def _members(layer: Layer) -> tuple[Layer, ...]:

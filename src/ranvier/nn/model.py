@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,22 +13,20 @@ from ranvier.core import dtypes
 from ranvier.core.dtypes import DType, DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.core.tensor import Tensor
-from ranvier.nn import checks, execution, hooks
-from ranvier.nn.description import Description, describe
-from ranvier.nn.feeding import by_name, names_for
-from ranvier.nn.graph import Hook, Node
-from ranvier.nn.initialization import initial_weights
-from ranvier.nn.layer import Layer, not_a_layer
-from ranvier.nn.plan import Plan, cut, make_graph, make_plan
-from ranvier.nn.programs import Programs, programs_for, specs_of, to_numpy
-from ranvier.nn.structure import ConstantLayer, InputLayer, Pack, Select
+from ranvier.nn import checks
+from ranvier.nn.graph import execution, hooks, views
+from ranvier.nn.graph.description import Description, describe
+from ranvier.nn.graph.feeding import by_name, names_for
+from ranvier.nn.graph.initialization import initial_weights
+from ranvier.nn.graph.plan import Plan, cut, make_graph, make_plan
+from ranvier.nn.graph.structure import ConstantLayer, InputLayer, Pack, Select
+from ranvier.nn.graph.traces import Traces, specs_of, to_numpy, traces_for
+from ranvier.nn.layer import Layer, not_a_layer, not_a_model
+from ranvier.nn.nodes import Hook, Node, Source
 from ranvier.nn.weights import Weights, float_dtype
 
-if TYPE_CHECKING:
-    from ranvier.nn.views import Summary
 
-
-class Model:
+class Model(Source):
     """An immutable graph of layers, which holds no weights. Start one with `nn.Input`.
 
     >>> model = nn.Input("x") >> nn.Dense(8, "relu") >> nn.Dense(2)
@@ -36,9 +34,6 @@ class Model:
     >>> model.predict(model.init(x), x).shape
     (5, 2)
     """
-
-    def __init__(self, node: Node) -> None:
-        self._node = node
 
     def __rshift__(self, layer: Layer) -> Model:
         if not isinstance(layer, Layer):
@@ -81,7 +76,7 @@ class Model:
         if debug:
             found = execution.survey(self.plan, specs_of(self.plan, example), resolved, debug)
         else:
-            found = self._programs.survey(example, resolved)
+            found = self._traces.survey(example, resolved)
         weights = initial_weights(self.plan, found.needs, seed, resolved)
         return dataclasses.replace(weights, names=names_for(self.plan, example))
 
@@ -91,10 +86,10 @@ class Model:
         Gives NumPy arrays, or tensors if `x` holds tensors.
         """
         if batch_size is None and type(x) is np.ndarray and x.dtype.kind in "biuf":
-            return to_numpy(self._programs.infer(weights, x))
+            return to_numpy(self._traces.infer(weights, x))
         if execution.check_type(weights).names.inputs:
             x = by_name(self.plan, x, weights.names)
-        return self._programs.predict(weights, x, batch_size)
+        return self._traces.predict(weights, x, batch_size)
 
     def build(
         self, mode: str = "inference", debug: bool = False
@@ -219,27 +214,19 @@ class Model:
         """
         return self._planned[0]
 
-    def summary(self, example: Any, dtype: DTypeLike = dtypes.float32) -> Summary:
+    def summary(self, example: Any, dtype: DTypeLike = dtypes.float32) -> views.Summary:
         """A table of each layer's output shape, parameters and memory. Nothing is computed."""
-        from ranvier.nn import views
-
         resolved = float_dtype(dtype)
-        return views.summarize(self.plan, self._programs.survey(example, resolved), resolved)
+        return views.summarize(self.plan, self._traces.survey(example, resolved), resolved)
 
     def to_mermaid(self) -> str:
         """The graph as a Mermaid flowchart."""
-        from ranvier.nn import views
-
         return views.mermaid(self.plan)
 
     def _repr_html_(self) -> str:
-        from ranvier.nn import views
-
         return views.html(self.plan)
 
     def __repr__(self) -> str:
-        from ranvier.nn import views
-
         return views.text(self.plan)
 
     def __eq__(self, other: object) -> bool:
@@ -254,6 +241,19 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_plan, (self.plan,)  # Flat, where pickle would recurse down the nodes.
+
+    def _grown(
+        self, layer: Layer, inputs: Sequence[object], keywords: Mapping[str, object]
+    ) -> Model:
+        def node_of(value: object) -> Node:
+            if isinstance(value, Model):
+                return value._node
+            if isinstance(value, tuple | list) and value:
+                return Node(Pack(), tuple(map(node_of, value)), {})
+            raise not_a_model(layer, value)
+
+        named = {name: node_of(value) for name, value in keywords.items() if value is not None}
+        return Model(layer._attach(tuple(map(node_of, inputs)), named, ()))
 
     def _layer(self, name: str) -> Layer:
         layers = self.layers
@@ -275,8 +275,8 @@ class Model:
         return describe((self.plan.steps, self.plan.compute_dtype))
 
     @functools.cached_property
-    def _programs(self) -> Programs:
-        return programs_for(self.plan, self.cache_key)
+    def _traces(self) -> Traces:
+        return traces_for(self.plan, self.cache_key)
 
 
 class Input(Model):
@@ -319,23 +319,3 @@ def outputs(models: Mapping[str, Model]) -> Model:
 def from_plan(plan: Plan) -> Model:
     """The model that has this plan."""
     return Model(make_graph(plan))
-
-
-def connect(layer: Layer, inputs: Sequence[object], keywords: Mapping[str, object]) -> Model:
-    """The model that applies `layer` to the outputs of other models."""
-
-    def node_of(value: object) -> Node:
-        if isinstance(value, Model):
-            return value._node
-        if isinstance(value, tuple | list) and value:
-            return Node(Pack(), tuple(map(node_of, value)), {})
-        raise DTypeError(
-            f"A layer is applied to models, but {type(layer).__name__} got a "
-            f"{type(value).__name__}. Start from nn.Input(name) or nn.Constant(array). Inside "
-            "another layer, use scope.apply(name, layer, x); for plain tensors, see nn.functional."
-        )
-
-    if not inputs:
-        raise DTypeError(f"Apply {type(layer).__name__} to a model, such as nn.Input('x').")
-    named = {name: node_of(value) for name, value in keywords.items() if value is not None}
-    return Model(layer._attach(tuple(map(node_of, inputs)), named, ()))

@@ -15,11 +15,12 @@ from ranvier import ops, storage
 from ranvier.core import exports
 from ranvier.core.errors import ArgumentError, DTypeError, Error, FormatError
 from ranvier.core.tensor import Tensor
-from ranvier.nn import activations, functional, initializers, layers, structure
-from ranvier.nn.description import is_built_in
+from ranvier.nn import activations, functional, initializers, layers
+from ranvier.nn.graph import structure
+from ranvier.nn.graph.description import is_built_in
+from ranvier.nn.graph.plan import Plan, PlanStep
 from ranvier.nn.layer import Block, Composite, Layer, options_of, with_options
 from ranvier.nn.model import Model, from_plan
-from ranvier.nn.plan import Plan, Step
 from ranvier.nn.weights import Weights
 from ranvier.ops import fft, linalg
 from ranvier.transforms import stop_gradient
@@ -71,7 +72,7 @@ def load(
     with storage.interpreting(path):
         graph = contents["graph"]
         made = {name: decoder.decode(layer) for name, layer in graph["layers"].items()}
-        steps: list[Step] = []
+        steps: list[PlanStep] = []
         for name, inputs, keywords in graph["steps"]:
             sources = [*inputs, *keywords.values()]
             if (
@@ -81,7 +82,7 @@ def load(
                 or not all(type(i) is int and 0 <= i < len(steps) for i in sources)
             ):
                 raise ValueError(f"step {len(steps)} is malformed")
-            steps.append(Step(made[name], name, tuple(inputs), tuple(keywords.items())))
+            steps.append(PlanStep(made[name], name, tuple(inputs), tuple(keywords.items())))
         model = from_plan(Plan(tuple(steps), frozenset(graph["spare"])))
         return model.mixed_precision(graph["compute_dtype"]), Weights.from_tree(contents)
 

@@ -19,7 +19,7 @@ from ranvier.nn import activations, checks, initializers
 from ranvier.nn.functional.masks import with_rank
 
 if TYPE_CHECKING:
-    from ranvier.nn.execution import Run
+    from ranvier.nn.graph.execution import ForwardPass
     from ranvier.nn.layer import Layer
 
 Activation = str | Callable[[Tensor], Tensor] | None
@@ -40,7 +40,7 @@ class Scope:
     the layer computes in; its floating inputs and weights arrive in that type.
     """
 
-    def __init__(self, run: Run, path: str, dtype: DType, inputs: Any) -> None:
+    def __init__(self, run: ForwardPass, path: str, dtype: DType, inputs: Any) -> None:
         self._run = run
         self._inputs = inputs
         self.path = path

@@ -41,7 +41,7 @@ def conv_transpose(
 ) -> Tensor:
     """`rv.conv_transpose` plus `bias`, but with a kernel of `(*window, in / groups, out)`.
 
-    That is the layout of every other kernel, which initializers and optimizers rely on.
+    That is the order of axes of every other kernel, which initializers and optimizers rely on.
     """
     if kernel.ndim < 3 or groups < 1 or kernel.shape[-1] % groups:
         raise ShapeError(f"{kernel.shape} is no (*window, in / groups, out) for {groups} groups.")

@@ -14,8 +14,8 @@ from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
 from ranvier.nn.functional.masks import step_mask
-from ranvier.nn.graph import Node
 from ranvier.nn.layer import Composite, Layer, attach_member, not_a_layer
+from ranvier.nn.nodes import Node
 from ranvier.nn.scope import Scope
 
 

@@ -10,7 +10,8 @@ from ranvier.core import dtypes, intake
 from ranvier.core.columns import require_distinct
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.tensor import Tensor
-from ranvier.nn import checks, functional, narrowing
+from ranvier.nn import checks, functional
+from ranvier.nn.graph import narrowing
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Scope
 

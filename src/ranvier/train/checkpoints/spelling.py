@@ -16,7 +16,7 @@ import numpy as np
 from ranvier.core import exports
 from ranvier.core.tensor import Tensor
 from ranvier.nn import Layer, Model
-from ranvier.nn.description import is_built_in
+from ranvier.nn.graph.description import is_built_in
 from ranvier.nn.initializers import Initializer
 from ranvier.nn.layer import options_of
 

@@ -10,7 +10,7 @@ from ranvier.core.structure import Path
 from ranvier.core.tree import Tree
 from ranvier.data.matching import Matcher
 from ranvier.nn import Weights
-from ranvier.nn.feeding import names_for, sole_input, wanted_columns
+from ranvier.nn.graph.feeding import names_for, sole_input, wanted_columns
 from ranvier.nn.names import NO_NAMES
 from ranvier.train import carry as carries
 from ranvier.train.feeds.base import Source

@@ -18,10 +18,10 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer
 from ranvier.core.tree import Tree
 from ranvier.nn import Model, Weights, activations, losses
-from ranvier.nn.execution import Pass, forward
+from ranvier.nn.graph.execution import ForwardResult, forward
+from ranvier.nn.graph.structure import Pack
 from ranvier.nn.sample_weights import rows_present, usable_features
 from ranvier.nn.scope import Logits
-from ranvier.nn.structure import Pack
 from ranvier.train.step.tally import LogProbabilities, Means
 from ranvier.train.step.task import figure_name
 
@@ -132,7 +132,7 @@ def check_sample_weights(sample_weight: Tree) -> None:
 
 def weighted_pass(
     model: Model, weights: Weights, x: Tree, sample_weight: Tree, key: Tensor | None = None
-) -> Pass:
+) -> ForwardResult:
     """A forward pass in which a row of weight 0 reaches no statistic, and no gradient as NaN."""
     if isinstance(sample_weight, dict):
         present = rows_present([sample_weight.get(name) for name in output_names(model)])
@@ -143,7 +143,9 @@ def weighted_pass(
     return forward(model.plan, weights, x, key, present=present)
 
 
-def score(terms: tuple[Term, ...], result: Pass, y_true: Tree, sample_weight: Tree) -> Score:
+def score(
+    terms: tuple[Term, ...], result: ForwardResult, y_true: Tree, sample_weight: Tree
+) -> Score:
     """The loss of a forward pass, and its figures: "loss", and one for each of several outputs."""
     values, weights, by_output, measured = [], [], {}, result.output
     for output, loss, factor in terms:

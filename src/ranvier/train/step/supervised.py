@@ -12,9 +12,9 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_n
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import Model, Weights
-from ranvier.nn.description import describe
-from ranvier.nn.execution import Pass
-from ranvier.nn.feeding import by_name
+from ranvier.nn.graph.description import describe
+from ranvier.nn.graph.execution import ForwardResult
+from ranvier.nn.graph.feeding import by_name
 from ranvier.optim.coverage import require_all_stepped
 from ranvier.train import carry as carries
 from ranvier.train.checkpoints.spelling import outline, spelled
@@ -116,7 +116,7 @@ class Evaluation(Task):
         names = [figure_name("loss", term.output) for term in self._terms]
         return dict.fromkeys(["loss", *names] if names else [], "min")
 
-    def _score(self, x: Tree, result: Pass, y: Tree, sample_weight: Tree) -> Score:
+    def _score(self, x: Tree, result: ForwardResult, y: Tree, sample_weight: Tree) -> Score:
         """`score`, which blames an input of one axis if the outputs have lost the examples."""
         try:
             return score(self._terms, result, y, sample_weight)

@@ -26,7 +26,7 @@ from ranvier.core.graph import Graph, Roles
 from ranvier.core.spec import Spec
 from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
-from ranvier.nn.description import describe
+from ranvier.nn.graph.description import describe
 from ranvier.ops.random.keys import KEY
 from ranvier.train import carry as carries
 from ranvier.train.feeds.base import BatchTypes

@@ -23,7 +23,7 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.data.batching import share_positions
-from ranvier.nn.description import describe
+from ranvier.nn.graph.description import describe
 from ranvier.train.feeds.base import BatchTypes, Feed, Source
 from ranvier.train.feeds.iterables import IterableFeed
 from ranvier.train.placement import Placement

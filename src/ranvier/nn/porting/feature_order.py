@@ -14,11 +14,11 @@ from ranvier.core import exports, primitives
 from ranvier.core.errors import ShapeError
 from ranvier.core.spec import Shape, Spec
 from ranvier.nn import layers
-from ranvier.nn.description import is_built_in
+from ranvier.nn.graph.description import is_built_in
+from ranvier.nn.graph.plan import PlanStep, ancestors
+from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.layer import Layer
 from ranvier.nn.model import Model
-from ranvier.nn.plan import Step, ancestors
-from ranvier.nn.structure import InputLayer
 
 #: For each of Ranvier's features, its place among PyTorch's.
 Order: TypeAlias = NDArray[np.int64]
@@ -56,7 +56,7 @@ def feature_orders(
     return found
 
 
-def _plain(step: Step, outputs: Sequence[Any]) -> Step:
+def _plain(step: PlanStep, outputs: Sequence[Any]) -> PlanStep:
     """The step, with a `Reshape` in place of a `Lambda` that does nothing else."""
     sources = [outputs[index] for index in step.inputs]
     if not isinstance(step.layer, layers.Lambda) or [type(x) for x in sources] != [Spec]:
@@ -71,14 +71,14 @@ def _plain(step: Step, outputs: Sequence[Any]) -> Step:
 
 
 def _output_orders(
-    steps: Sequence[Step], shapes: Sequence[Shape]
+    steps: Sequence[PlanStep], shapes: Sequence[Shape]
 ) -> tuple[dict[int, Order], set[int]]:
     """The order of each step's output, where it is flattened feature maps or will become them.
 
     Also the reshaping steps whose counterparts in PyTorch could be written in several ways.
     """
     alike = [
-        [i for i in step.inputs if _keeps_layout(step.layer, shapes[i], shape)]
+        [i for i in step.inputs if _keeps_order(step.layer, shapes[i], shape)]
         for step, shape in zip(steps, shapes, strict=True)
     ]
     from_images, into_images = _next_to_images(steps, alike)
@@ -103,7 +103,7 @@ def _output_orders(
                     orders.setdefault(groups[other], order), order
                 ):
                     doubts.add(index)
-            # Pictures may come in either layout, unless they have one channel.
+            # Pictures may have their channels first or last, unless they have one channel.
             is_picture = len(shapes[source]) > 3 and shapes[source][1] > 1
             is_raw = source in from_inputs and source not in from_images
             if is_raw and is_picture and _parts_channels(shapes[source], shapes[index]):
@@ -123,7 +123,7 @@ def _parts_channels(maps: Shape, other: Shape) -> bool:
 
 
 def _lost_orders(
-    steps: Sequence[Step], shapes: Sequence[Shape], orders: dict[int, Order], owners: set[str]
+    steps: Sequence[PlanStep], shapes: Sequence[Shape], orders: dict[int, Order], owners: set[str]
 ) -> set[int]:
     """The steps that read reordered features in a way that cannot be made to match."""
     lost = set()
@@ -143,7 +143,7 @@ def _lost_orders(
 
 
 def _refuse(
-    steps: Sequence[Step], shapes: Sequence[Shape], doubts: set[int], owners: set[str]
+    steps: Sequence[PlanStep], shapes: Sequence[Shape], doubts: set[int], owners: set[str]
 ) -> None:
     """Raise if a layer with loaded tensors is, or follows, one of the steps `doubts`."""
     behind: dict[int, int] = {}
@@ -163,7 +163,7 @@ def _refuse(
             )
 
 
-def _keeps_layout(layer: Layer, source: Shape, output: Shape) -> bool:
+def _keeps_order(layer: Layer, source: Shape, output: Shape) -> bool:
     """Whether the axes of a layer's output mean what those of this input do."""
     is_transposed = source[-1:] != output[-1:] and sorted(source) == sorted(output)
     if isinstance(layer, layers.Flatten | layers.Reshape) and source == output:
@@ -172,7 +172,7 @@ def _keeps_layout(layer: Layer, source: Shape, output: Shape) -> bool:
     return len(source) == len(output) > 0 and not (is_transposed or is_other_kind)
 
 
-def _next_to_images(steps: Sequence[Step], alike: list[list[int]]) -> tuple[set[int], set[int]]:
+def _next_to_images(steps: Sequence[PlanStep], alike: list[list[int]]) -> tuple[set[int], set[int]]:
     """The steps whose outputs come from a convolution or pooling, and those that go into one."""
     sliding = {
         index

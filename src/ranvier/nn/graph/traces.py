@@ -16,21 +16,21 @@ from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
-from ranvier.nn.execution import Survey, check_type, forward, survey
-from ranvier.nn.feeding import by_name
-from ranvier.nn.plan import Plan
+from ranvier.nn.graph.execution import Survey, check_type, forward, survey
+from ranvier.nn.graph.feeding import by_name
+from ranvier.nn.graph.plan import Plan
 from ranvier.nn.weights import Weights
 from ranvier.transforms.compiled import Jitted
 from ranvier.transforms.reads import Reads, watching
 
-_shared: BoundedCache[Hashable, Programs] = BoundedCache(32)
+_shared: BoundedCache[Hashable, Traces] = BoundedCache(32)
 
 
-def programs_for(plan: Plan, cache_key: Hashable | None) -> Programs:
-    """The programs of an equal model if there was one lately, else new ones."""
+def traces_for(plan: Plan, cache_key: Hashable | None) -> Traces:
+    """The traces of an equal model if there was one lately, else new ones."""
     if cache_key is None:
-        return Programs(plan)
-    return _shared.get(cache_key) or _shared.put(cache_key, Programs(plan))
+        return Traces(plan)
+    return _shared.get(cache_key) or _shared.put(cache_key, Traces(plan))
 
 
 def _inference(plan: Plan, dtype: DType) -> Jitted:
@@ -40,7 +40,7 @@ def _inference(plan: Plan, dtype: DType) -> Jitted:
     return Jitted(predict, constants=2)
 
 
-class Programs:
+class Traces:
     """What has been traced for one plan."""
 
     def __init__(self, plan: Plan) -> None:

@@ -1,4 +1,4 @@
-"""Bringing in weights that have other names, or PyTorch's layouts."""
+"""Bringing in weights that have other names, or PyTorch's order of axes."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from ranvier.core import dtypes
 from ranvier.core.dtypes import DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.nn import layers
-from ranvier.nn.feature_order import NORMS, feature_orders
 from ranvier.nn.layer import Layer
 from ranvier.nn.model import Model
+from ranvier.nn.porting.feature_order import NORMS, feature_orders
 from ranvier.nn.weights import Faults, Weights, by_path
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
@@ -66,7 +66,7 @@ def from_pytorch(
     """The weights of `model` for inputs like `example`, from a PyTorch state dict.
 
     The module `a.b` fills the layer named `a/b` or `a.b`; `rename_paths` bridges other names.
-    Kernels, gates and attention's projections are put in Ranvier's layouts, and so are the layers
+    Kernels, gates and attention's projections are put in Ranvier's order, and so are the layers
     that read flattened feature maps or whose output is reshaped into them. Any missing, extra or
     misshapen tensor is an error. The layers or blocks named in `fresh`, such as a new head, keep
     their initial values, drawn from `seed`. With `partial`, so does everything that does not fit.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,24 +17,22 @@ from ranvier.core.promotion import to_full_precision
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import named_scope
-from ranvier.nn import narrowing
-from ranvier.nn.feeding import bind_inputs
-from ranvier.nn.graph import Node
-from ranvier.nn.hooks import watch
+from ranvier.nn.graph import narrowing
+from ranvier.nn.graph.feeding import bind_inputs
+from ranvier.nn.graph.hooks import watch
+from ranvier.nn.graph.masking import Masks
+from ranvier.nn.graph.plan import Plan, ancestors, make_plan
+from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.layer import Composite, Layer, not_a_layer
-from ranvier.nn.plan import Plan, ancestors, make_plan
+from ranvier.nn.nodes import Node
 from ranvier.nn.scope import Logits, Scope, cast_floats
-from ranvier.nn.structure import InputLayer
 from ranvier.nn.weights import Faults, Weights, by_path, nest
 from ranvier.ops.random.keys import KEY
-
-if TYPE_CHECKING:
-    from ranvier.nn.masking import Masks
 
 _GROUPS = ("params", "buffers")
 
 
-class Pass(NamedTuple):
+class ForwardResult(NamedTuple):
     """The result of a forward pass."""
 
     output: Any
@@ -68,12 +66,12 @@ def forward(
     *,
     debug: bool = False,
     present: Tensor | None = None,
-) -> Pass:
+) -> ForwardResult:
     """Run a model: in training mode if there is a `key`, else in inference mode.
 
     Only the rows where `present` is true count in statistics of the batch.
     """
-    run = Run(plan, check_type(weights), key, debug)
+    run = ForwardPass(plan, check_type(weights), key, debug)
     run.present = present
     inputs = bind_inputs(plan, x, weights.names)
     try:
@@ -83,7 +81,7 @@ def forward(
         _check_fit(run, plan, inputs)
     if key is not None:
         weights = dataclasses.replace(weights, buffers=nest(run.tensors["buffers"]))
-    return Pass(cast_floats(output, run.dtype), tree.map(run.logits_of, output), weights)
+    return ForwardResult(cast_floats(output, run.dtype), tree.map(run.logits_of, output), weights)
 
 
 def survey(plan: Plan, inputs: Mapping[str, Any], dtype: DType, debug: bool) -> Survey:
@@ -91,7 +89,7 @@ def survey(plan: Plan, inputs: Mapping[str, Any], dtype: DType, debug: bool) -> 
     needs = {}
 
     def trace(inputs: dict[str, Any], key: Tensor) -> list[Any]:
-        run = Run(plan, Weights({}, {}, (), dtype), key, debug)
+        run = ForwardPass(plan, Weights({}, {}, (), dtype), key, debug)
         needs.update(run.asked)
         return run.whole(plan, bind_inputs(plan, inputs))
 
@@ -104,7 +102,7 @@ def check_weights(plan: Plan, weights: Weights, specs: Mapping[str, Spec]) -> No
     transforms.eval_shape(lambda x, key: forward(plan, weights, x, key).output, dict(specs), KEY)
 
 
-class Run:
+class ForwardPass:
     """The state of one pass, which scopes read and change."""
 
     def __init__(self, plan: Plan, weights: Weights, key: Tensor | None, debug: bool) -> None:
@@ -200,10 +198,11 @@ class Run:
 
     def start_masks(self) -> Masks:
         """`masks`, made if this is the first."""
-        from ranvier.nn.masking import Masks  # Most models have no mask.
 
         def rehearsal(scope: Scope) -> Scope:
-            run = Run(self._plan, Weights({}, {}, tuple(self.frozen), self.dtype), self.key, False)
+            run = ForwardPass(
+                self._plan, Weights({}, {}, tuple(self.frozen), self.dtype), self.key, False
+            )
             return Scope(run, scope.path, scope.dtype, ())
 
         self.masks = self.masks or Masks(rehearsal)
@@ -254,7 +253,7 @@ class Run:
         return output
 
 
-def _check_fit(run: Run, plan: Plan, inputs: Mapping[str, Any]) -> None:
+def _check_fit(run: ForwardPass, plan: Plan, inputs: Mapping[str, Any]) -> None:
     if run.finished:
         ignored = plan.spare | run.skipped
         unused = [

@@ -14,8 +14,8 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer
+from ranvier.nn.graph.plan import Plan
 from ranvier.nn.names import NO_NAMES, Names
-from ranvier.nn.plan import Plan
 
 _PLAIN = frozenset({np.ndarray, Tensor, Tracer, Spec})
 

@@ -15,13 +15,13 @@ from ranvier.core import dtypes, tracing, tree
 from ranvier.core.errors import ShapeError
 from ranvier.core.graph import Graph
 from ranvier.core.tensor import Tensor
-from ranvier.nn import positionwise
-from ranvier.nn.description import describe, is_built_in
 from ranvier.nn.functional.masks import as_mask, both, cleared, with_rank
+from ranvier.nn.graph import positionwise
+from ranvier.nn.graph.description import describe, is_built_in
+from ranvier.nn.graph.plan import Plan
+from ranvier.nn.graph.structure import InputLayer, Pack, Select
 from ranvier.nn.layer import Layer
-from ranvier.nn.plan import Plan
 from ranvier.nn.scope import Scope
-from ranvier.nn.structure import InputLayer, Pack, Select
 
 
 class _Mark(NamedTuple):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from ranvier.core.dtypes import DType
     from ranvier.nn.layer import Layer
+    from ranvier.nn.model import Model
 
 
 class Node:
@@ -32,6 +33,19 @@ class Node:
     def noted(self, notes: Notes) -> Node:
         """A node that computes nothing: it stands for this one, and carries `notes`."""
         return Node(self.layer, (self,), {}, notes=notes)
+
+
+class Source:
+    """What a layer is applied to: a model, as seen by the layers that it is made of."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def _grown(
+        self, layer: Layer, inputs: Sequence[object], keywords: Mapping[str, object]
+    ) -> Model:
+        """The model that applies `layer` to the outputs of `inputs`, of which this is the first."""
+        raise NotImplementedError
 
 
 class Hook(NamedTuple):

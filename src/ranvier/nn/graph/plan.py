@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError
-from ranvier.nn.graph import Hook, Node, Notes, in_order
+from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.layer import Composite, Layer, not_a_layer, options_of, snake_case
-from ranvier.nn.structure import InputLayer
+from ranvier.nn.nodes import Hook, Node, Notes, in_order
 
 
-class Step(NamedTuple):
+class PlanStep(NamedTuple):
     """A layer applied to the results of earlier steps. Steps with one path share one layer."""
 
     layer: Layer
@@ -25,7 +25,7 @@ class Step(NamedTuple):
 class Plan(NamedTuple):
     """Steps in running order. The last gives the model's output."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[PlanStep, ...]
     spare: frozenset[str] = frozenset()
     compute_dtype: DType | None = None
     hooks: tuple[Hook, ...] = ()
@@ -53,7 +53,7 @@ def make_plan(root: Node) -> tuple[Plan, list[Node]]:
             nodes.append(node)
     paths = _assign_paths(nodes, {id(layer): path for note in notes for layer, path in note.paths})
     steps = tuple(
-        Step(
+        PlanStep(
             node.layer,
             paths[id(node.layer)],
             tuple(position[source] for source in node.inputs),
@@ -103,7 +103,7 @@ def _repeats_input(node: Node, inputs: dict[str | None, Node]) -> bool:
 
 def _assign_paths(nodes: list[Node], earlier: dict[int, str]) -> dict[int, str]:
     """A path for each layer: its given name, else the path it had before, else its position."""
-    names = _Names()
+    names = _Paths()
     pending: dict[int, tuple[Layer, str, str | None]] = {}
     for node in nodes:
         layer, prefix = node.layer, ""
@@ -137,7 +137,7 @@ def ancestors(path: str) -> Iterable[str]:
     return (path[:end] for end, character in enumerate(path) if character == "/")
 
 
-class _Names:
+class _Paths:
     """Who holds each path."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ranvier import transforms
 from ranvier.core import dtypes, tree
-from ranvier.nn.graph import Hook
+from ranvier.nn.nodes import Hook
 from ranvier.transforms.debug import callback
 
 OCCASIONS = ("initial", "forward", "backward")

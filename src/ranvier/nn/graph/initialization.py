@@ -24,9 +24,9 @@ from ranvier.core.dtypes import DType
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import initializers
-from ranvier.nn.description import is_built_in
-from ranvier.nn.execution import Need, check_key
-from ranvier.nn.plan import Plan
+from ranvier.nn.graph.description import is_built_in
+from ranvier.nn.graph.execution import Need, check_key
+from ranvier.nn.graph.plan import Plan
 from ranvier.nn.scope import digest_of, wide
 from ranvier.nn.weights import Weights, nest
 from ranvier.ops.random.keys import KEY

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from ranvier.core import tree
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import printable
-from ranvier.nn.execution import Survey
+from ranvier.nn.graph.execution import Survey
+from ranvier.nn.graph.plan import Plan, PlanStep, ancestors
+from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.layer import Layer
-from ranvier.nn.plan import Plan, Step, ancestors
-from ranvier.nn.structure import InputLayer
 
 _MARKUP = re.compile(
     r"""[^\w /=,.'()-]                 # Anything that is not known to be safe.
@@ -145,7 +145,7 @@ def _label(layer: Layer) -> str:
 _SOURCES = ("InputLayer(", "ConstantLayer(")
 
 
-def _sources(plan: Plan, step: Step) -> tuple[str, ...]:
+def _sources(plan: Plan, step: PlanStep) -> tuple[str, ...]:
     return (
         *(plan.steps[source].path for source in step.inputs),
         *(f"{keyword}={plan.steps[source].path}" for keyword, source in step.keywords),
