@@ -44,7 +44,7 @@ class Pattern:
         nodes: list[Any] = [tree]
         keys: list[Any] = []
         for place, kind, length in self._steps:
-            node: Any = nodes[place]
+            node = nodes[place]
             if type(node) is not kind:
                 return None
             if kind is dict:
