@@ -11,7 +11,6 @@ from ranvier.nn import checks, functional
 from ranvier.nn.functional.masks import position_mask, step_mask
 from ranvier.nn.functional.shapes import channels, spatial_rank
 from ranvier.nn.layer import Layer
-from ranvier.nn.layers.preprocessing import Normalize as Normalize  # Older pickles look here.
 from ranvier.nn.scope import Initializer, Scope
 
 _ONE_VALUE = (
