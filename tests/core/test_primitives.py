@@ -1,7 +1,7 @@
 """Every primitive's derivative against finite differences, and its batching rule against a loop."""
 
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ import ranvier as rv
 from ranvier.core import primitives as p
 from ranvier.core.primitive import PRIMITIVES
 from ranvier.core.primitives import control, decompositions, fourier, linalg
+from ranvier.core.primitives.indexed import Write
 from tests.transforms.checks import assert_close, check_batching, check_derivatives
 
 
@@ -128,10 +129,13 @@ CASES = [
     case(p.gather, real(5, 2), whole(2, 4)),
     case(p.gather, real(5, 5, 2), whole(7), whole(7)),
     case(p.gather, real(5), whole()),
-    *[case(p.scatter, real(5, 2), real(7, 2), whole(7), op=op) for op in ("set", "add")],
+    *[case(p.scatter, real(5, 2), real(7, 2), whole(7), op=op) for op in get_args(Write)],
+    case(p.scatter, with_zeros(5, 2), with_zeros(7, 2), whole(7, high=3), op="mul"),
+    case(p.scatter, real(5, 5), real(2, 3), whole(2, 3, high=2), whole(2, 3, high=2), op="mul"),
     case(p.scatter, real(5, 5), real(2, 3), whole(2, 3, high=2), whole(2, 3, high=2), op="set"),
     case(p.scatter, real(5, 2), real(2), whole(), op="set"),
     case(p.argsort, ANY),
+    case(p.top_k, ANY, k=2),
     case(p.dot, ANY, real(3, 4)),
     case(p.dot, real(2, 1, 3), real(2, 3, 2)),
     case(p.dot, COMPLEX, complex_(3, 2)),

@@ -63,6 +63,20 @@ def with_nans(x):
 
 
 FUNCTIONS = {
+    "top_k": lambda x: [
+        rv.top_k(each, k).indices
+        for each in (with_nans(x), -with_nans(x), x > 0, (x * 2).astype(rv.int8))
+        for k in (1, 3)
+    ],
+    "combining": lambda x: [
+        getattr(each.at[:, [0, 1, 0]], op)(each[:, :3])
+        for each in (with_nans(x), (x * 50).astype(rv.int8), x > 0)
+        for op in ("multiply", "max", "min")[each.dtype == rv.bool :]
+    ],
+    "segments": lambda x: [
+        reduce(x, rv.arange(x.shape[0]) % 2, 3)
+        for reduce in (rv.segment_sum, rv.segment_mean, rv.segment_max, rv.segment_min)
+    ],
     "identity": lambda x: (x, x),
     "constant": lambda x: (rv.ones(3), rv.zeros_like(x), rv.arange(x.shape[0])),
     "saturating": lambda x: [(with_nans(x) * 200).astype(t) for t in (rv.int8, rv.int64, rv.bool)],

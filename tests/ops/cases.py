@@ -150,6 +150,10 @@ def _scattered(x, indices, updates):
     return result
 
 
+def _segments(reduce, x, ids):
+    return np.stack([reduce(x[ids == n], axis=0) for n in range(3)])
+
+
 def _with_block(x, block, i):
     result = x.copy()
     result[:, i : i + 2, 1:3] = block
@@ -188,6 +192,9 @@ LAYOUT = [
     both("pad-value", lambda xp, x, y: xp.pad(x, 1, constant_values=y[0]), X, Y),
     same("take", CUBE, PAIRS, axis=1),
     same("take_along_axis", CUBE, PAIRS[None], axis=2),
+    *[case(f"segment_{name}", functools.partial(getattr(rv, f"segment_{name}"), count=3),
+           functools.partial(_segments, getattr(np, name)), X.T, np.array([2, 0, 2, 1, 2]))
+      for name in ("sum", "mean", "max", "min")],
     case("gather", rv.gather, lambda x, i: x[tuple(i.T)], CUBE, PAIRS),
     case("scatter", functools.partial(rv.scatter, op="add"), _scattered, CUBE, PAIRS, real(3, 4)),
     case(

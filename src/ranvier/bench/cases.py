@@ -194,6 +194,7 @@ _CALLS: dict[Primitive, Callable[[_Operands], Call]] = {
     p.gather: lambda make: ([make.values(), make.indices()], {}),
     p.scatter: lambda make: ([make.values(), make.values(), make.indices()], {"op": "set"}),
     p.argsort: lambda make: ([make.values()], {}),
+    p.top_k: lambda make: ([make.values()], {"k": 5}),
     p.reduce: lambda make: _reduction(make, axes=(1,)),
     p.cumulative: lambda make: _reduction(make, axis=1),
     p.dot: lambda make: ([make.values(), make.values()], {}),

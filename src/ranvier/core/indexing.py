@@ -6,7 +6,8 @@ tensor as it lies, so that a backend can make it in place.
 """
 
 import operator
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from ranvier.core.errors import (
     TraceError,
     index_out_of_range,
 )
+from ranvier.core.primitives.indexed import Write
 from ranvier.core.promotion import broadcast_shapes
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
@@ -29,9 +31,17 @@ _LONG_AXIS, _THINNESS = 16, 8
 
 _VALID = "Index with integers, slices, None, `...`, and integer or boolean tensors."
 
+_COMBINE: dict[Write, Callable[[Tensor, Tensor], Tensor]] = {
+    "set": lambda _, new: new,
+    "add": operator.add,
+    "mul": operator.mul,
+    "max": p.max_,
+    "min": p.min_,
+}
+
 
 class At:
-    """What `tensor.at` gives. Index it, then call `set` or `add`."""
+    """What `tensor.at` gives. Index it, then call `set`, `add`, `multiply`, `max` or `min`."""
 
     __slots__ = ("_tensor",)
 
@@ -59,6 +69,18 @@ class Place:
         """A copy with `values` added to these elements. Every repeat of an index counts."""
         return _write(self._tensor, self._index, values, "add")
 
+    def multiply(self, values: TensorLike, /) -> Tensor:
+        """A copy with these elements times `values`. Every repeat of an index counts."""
+        return _write(self._tensor, self._index, values, "mul")
+
+    def max(self, values: TensorLike, /) -> Tensor:
+        """A copy with these elements raised to at least `values`. NaN wins."""
+        return _write(self._tensor, self._index, values, "max")
+
+    def min(self, values: TensorLike, /) -> Tensor:
+        """A copy with these elements lowered to at most `values`. NaN wins."""
+        return _write(self._tensor, self._index, values, "min")
+
 
 def read(x: Tensor, index: Any) -> Tensor:
     """`x[index]`."""
@@ -76,14 +98,14 @@ def unstack(x: Tensor, axis: int) -> list[Tensor]:
     return [p.reshape(piece, shape=x.shape[:axis] + x.shape[axis + 1 :]) for piece in pieces]
 
 
-def _write(x: Tensor, index: Any, values: TensorLike, op: Literal["set", "add"]) -> Tensor:
+def _write(x: Tensor, index: Any, values: TensorLike, op: Write) -> Tensor:
     updates, entries = as_updates(values, x.dtype), _entries(index)
     mask: Any = entries[0] if len(entries) == 1 else None
     if _is_mask(mask) and mask.shape == x.shape[: mask.ndim] and updates.ndim + mask.ndim <= x.ndim:
         # Every chosen element gets the same values, so their number need not be known.
         chosen = p.reshape_to(mask, mask.shape + (1,) * (x.ndim - mask.ndim))
         updates = p.broadcast_to(_fitted(updates, x.shape[mask.ndim :]), x.shape)
-        return p.select(p.broadcast_to(chosen, x.shape), updates if op == "set" else x + updates, x)
+        return p.select(p.broadcast_to(chosen, x.shape), _COMBINE[op](x, updates), x)
     plan = _Plan(x.shape, entries)
     updates = _fitted(updates, plan.result_shape)
     if plan.picks or plan.is_sliver:
@@ -95,7 +117,7 @@ def _write(x: Tensor, index: Any, values: TensorLike, op: Literal["set", "add"])
     if not updates.size:
         return x
     region = p.reshape_to(updates, plan.counts)
-    return plan.with_region(x, region if op == "set" else plan.region(x) + region)
+    return plan.with_region(x, _COMBINE[op](plan.region(x), region))
 
 
 class _Plan:

@@ -19,7 +19,8 @@ def without_widening(graph: Graph) -> list[Equation]:
         wide = (*x.outputs, *updates.outputs, *scatter.outputs)
         narrow = {var.spec.dtype for var in (*x.inputs, *updates.inputs, *result.outputs)}
         if (
-            (*scatter.inputs[:2], *result.inputs) == wide
+            scatter.params["op"] == "add"
+            and (*scatter.inputs[:2], *result.inputs) == wide
             and all(uses[var] == 1 and var.spec.dtype == dtypes.float64 for var in wide)
             and len(narrow) == 1
             and dtypes.is_floating(*narrow)

@@ -140,7 +140,7 @@ def _target(equation: Equation, operand: int, axis: int, result: Shape) -> int |
         return axis if operand else from_the_end
     if primitive is p.dot:
         is_apart = axis != len(shape) - 1 - operand
-    elif primitive in (p.concatenate, p.split, p.cumulative, p.argsort):
+    elif primitive in (p.concatenate, p.split, p.cumulative, p.argsort, p.top_k):
         is_apart = axis != params.get("axis", len(shape) - 1)
     elif primitive is p.slice_:
         is_apart = shape[axis] == result[axis] and params["step"][axis] == 1

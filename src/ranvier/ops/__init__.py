@@ -138,6 +138,10 @@ from ranvier.ops.reductions import max as max
 from ranvier.ops.reductions import min as min
 from ranvier.ops.reductions import prod as prod
 from ranvier.ops.reductions import sum as sum
+from ranvier.ops.segments import segment_max as segment_max
+from ranvier.ops.segments import segment_mean as segment_mean
+from ranvier.ops.segments import segment_min as segment_min
+from ranvier.ops.segments import segment_sum as segment_sum
 from ranvier.ops.sets import nonzero as nonzero
 from ranvier.ops.sets import unique_all as unique_all
 from ranvier.ops.sets import unique_counts as unique_counts

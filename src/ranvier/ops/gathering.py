@@ -25,7 +25,7 @@ def take(x: TensorLike, indices: TensorLike, /, axis: int | None = None) -> Tens
     [[3, 1], [6, 4]]
     """
     x = to_tensor(x)
-    return x[(slice(None),) * only_axis(axis, x) + (_integers(indices),)]
+    return x[(slice(None),) * only_axis(axis, x) + (as_indices(indices),)]
 
 
 def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int = -1) -> Tensor:
@@ -36,7 +36,7 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int = -1) -> Te
     >>> rv.take_along_axis([[1, 2], [3, 4]], [[1], [0]], axis=1).tolist()
     [[2], [3]]
     """
-    x, indices = to_tensor(x), _integers(indices)
+    x, indices = to_tensor(x), as_indices(indices)
     axis = as_axis(axis, x.ndim)
     sizes = enumerate(zip(x.shape, indices.shape, strict=False))
     if x.ndim != indices.ndim or any(a != axis and len({m, n, 1}) > 2 for a, (m, n) in sizes):
@@ -118,7 +118,7 @@ def _block(shape: Shape, starts: Any, sizes: Shape) -> tuple[list[int], tuple[An
         start, choices = starts[axis], shape[axis] - sizes[axis] + 1
         what = f"start of a block of size {sizes[axis]} on axis {axis},"
         if axis in moving:
-            first = p.reshape_to(_integers(start), ())
+            first = p.reshape_to(as_indices(start), ())
             first = p.check_index(first, size=choices, wrap=False, what=what)
             index.append(first + _counting(sizes[axis], moving.index(axis), len(moving)))
         elif 0 <= start < choices:
@@ -133,14 +133,15 @@ def _counting(size: int, axis: int, ndim: int) -> Tensor:
     return p.iota(spec=Spec((size,) + (1,) * (ndim - 1 - axis), dtypes.int64), axis=0)
 
 
-def _integers(indices: TensorLike) -> Tensor:
+def as_indices(indices: TensorLike) -> Tensor:
+    """`indices` as a tensor, which must be of integers."""
     tensor = to_tensor(indices, dtypes.int64 if isinstance(indices, list) and not indices else None)
     dtypes.require("Selecting by index", tensor.dtype, "iu")
     return tensor
 
 
 def _coordinates(indices: TensorLike) -> tuple[Tensor, ...]:
-    tensor = _integers(indices)
+    tensor = as_indices(indices)
     if not tensor.ndim or not tensor.shape[-1]:
         raise ShapeError(f"The last axis of the indices holds coordinates, but got {tensor.shape}.")
     return unstack(tensor, axis=-1)

@@ -62,7 +62,8 @@ def top_k(x: TensorLike, /, k: int, *, axis: int = -1) -> TopK:
     axis, k = as_axis(axis, x.ndim), whole_number("count k", k, least=0)
     if k > x.shape[axis]:
         raise ShapeError(f"Axis {axis} of shape {x.shape} has fewer than k={k} elements.")
-    indices = p.slice_axis(argsort(x, axis, descending=True), axis, 0, k)
+    last = x.ndim - 1
+    indices = p.move_axis(p.top_k(p.move_axis(x, axis, last), k=k), last, axis)
     return TopK(p.take_along(x, indices, axis), indices)
 
 

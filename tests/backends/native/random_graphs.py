@@ -261,7 +261,8 @@ class Generator:
         return [write(self.like(selected.shape, x.dtype)), x[tuple(index)]]
 
     def do_argsort(self):
-        return p.argsort(self.pick("biuf", rank=1))
+        x = self.pick("biuf", rank=1)
+        return p.top_k(x, k=-(-x.shape[-1] // 12)) if x.shape[-1] % 2 else p.argsort(x)
 
     def combiner(self):
         op = self.random.choice(["add", "add", "add", "max", "min", "mul"])

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.backends.numpy import control, elementwise, layout, linalg, reductions
+from ranvier.backends.numpy import control, elementwise, layout, linalg, reductions, sorting
 from ranvier.backends.numpy.kernel import Array, Kernel
 from ranvier.core.backend import Backend
 from ranvier.core.primitive import Primitive
@@ -16,6 +16,7 @@ KERNELS: dict[str, Kernel] = {
     **layout.KERNELS,
     **linalg.KERNELS,
     **reductions.KERNELS,
+    **sorting.KERNELS,
 }
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ranvier.backends.numpy.kernel import Array, Kernel, in_float32
+from ranvier.backends.numpy.reductions import UFUNCS, order_zeros
 from ranvier.core import dtypes
 from ranvier.core.dtypes import Scalar
 from ranvier.core.primitives.layout import Axes, offsets, pad
@@ -57,7 +58,9 @@ def overlap_add(x: Array, *, shape: Shape, strides: Axes, dilation: Axes) -> Arr
 
 
 def _clamped(x: Array, indices: tuple[Array, ...]) -> tuple[Array, ...]:
-    return tuple(np.clip(index, 0, size - 1) for index, size in zip(indices, x.shape, strict=False))
+    # For a few indices, `np.clip` would take several times as long.
+    pairs = zip(indices, x.shape, strict=False)
+    return tuple(np.minimum(np.maximum(index, 0), size - 1) for index, size in pairs)
 
 
 def gather(x: Array, *indices: Array) -> Array:
@@ -71,13 +74,22 @@ def scatter(x: Array, updates: Array, *indices: Array, op: str) -> Array:
         return x
     at = tuple(index.ravel() for index in _clamped(x, indices))
     rows = updates.reshape(at[0].size, *x.shape[len(at) :])
-    if op == "add":
-        total = x.astype(np.float32 if dtypes.is_half(x.dtype) else x.dtype)
-        np.add.at(total, at, rows.astype(total.dtype))
-        return total.astype(x.dtype, copy=False)
-    result = x.copy()
-    result[at] = rows
-    return result
+    if op == "set":
+        result = x.copy()
+        result[at] = rows
+        return result
+    total = x.astype(np.float32 if dtypes.is_half(x.dtype) else x.dtype)
+    rows = rows.astype(total.dtype)
+    UFUNCS[op].at(total, at, rows)
+    if op in ("max", "min"):
+
+        def any_of(found: Array) -> Array:
+            present = np.zeros(x.shape, bool)
+            np.logical_or.at(present, tuple(np.tile(index, 2) for index in at), found)
+            return present[at]
+
+        total[at] = order_zeros(total[at], np.concatenate([x[at], rows]), op, any_of)
+    return total.astype(x.dtype, copy=False)
 
 
 KERNELS: dict[str, Kernel] = {
@@ -94,7 +106,4 @@ KERNELS: dict[str, Kernel] = {
     "overlap_add": in_float32(overlap_add),
     "gather": gather,
     "scatter": scatter,
-    "argsort": lambda x: np.argsort(
-        x.astype(np.float32) if dtypes.is_half(x.dtype) else x, kind="stable"
-    ),
 }

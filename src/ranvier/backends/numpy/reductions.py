@@ -15,7 +15,7 @@ from ranvier.core.primitives.reductions import identity
 _SHORT_SUM = 1024
 _PRODUCT_BLOCK = 4096
 
-_UFUNCS: dict[str, np.ufunc] = {
+UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
     "mul": np.multiply,
     "max": np.maximum,
@@ -23,7 +23,7 @@ _UFUNCS: dict[str, np.ufunc] = {
 }
 
 
-def _order_zeros(result: Array, x: Array, op: str, any_of: Callable[[Array], Array]) -> Array:
+def order_zeros(result: Array, x: Array, op: str, any_of: Callable[[Array], Array]) -> Array:
     """`result` with -0 below +0. NumPy's extremes give either."""
     if op not in ("max", "min") or not dtypes.is_floating(x.dtype) or np.all(result):
         return result
@@ -53,13 +53,13 @@ def matmul(a: Array, b: Array) -> Array:
 
 def reduce(x: Array, *, op: str, axes: Axes, first: bool = False) -> Array:
     dtype = dtypes.doubled(x.dtype) if op == "add" and _drifts(x, axes) else x.dtype
-    result = _UFUNCS[op].reduce(x, axes, dtype, initial=identity(op, x.dtype)).astype(x.dtype)
-    return _order_zeros(result, x, op, lambda found: np.asarray(found.any(axes)))
+    result = UFUNCS[op].reduce(x, axes, dtype, initial=identity(op, x.dtype)).astype(x.dtype)
+    return order_zeros(result, x, op, lambda found: np.asarray(found.any(axes)))
 
 
 def cumulative(x: Array, *, op: str, axis: int) -> Array:
-    result = _UFUNCS[op].accumulate(x, axis, x.dtype)
-    return _order_zeros(result, x, op, lambda found: np.logical_or.accumulate(found, axis))
+    result = UFUNCS[op].accumulate(x, axis, x.dtype)
+    return order_zeros(result, x, op, lambda found: np.logical_or.accumulate(found, axis))
 
 
 def _window_settings(geometry: Geometry) -> dict[str, Axes]:

@@ -5,6 +5,7 @@ order, XLA applies all updates one at a time. So each place is given a single up
 """
 
 import math
+from functools import partial
 
 import jax.numpy as jnp
 from jax import lax
@@ -41,7 +42,7 @@ def scatter(x: Array, updates: Array, *indices: Array, op: str) -> Array:
     places = jnp.zeros(indices[0].size, dtypes.int64)
     for index, size in zip(indices, indexed, strict=True):
         places = places * size + jnp.clip(index.ravel(), 0, size - 1)
-    write: Rule = widened(_add_rows) if op == "add" else _set_rows
+    write: Rule = _set_rows if op == "set" else widened(partial(_combine_rows, op=op))
     rows: Array = write(x.reshape(math.prod(indexed), *row), updates.reshape(-1, *row), places)
     return rows.reshape(x.shape)
 
@@ -63,18 +64,20 @@ def _is_last(places: Array, size: int) -> Array:
     return jnp.zeros_like(ends).at[sources].set(ends, unique_indices=True)
 
 
-def _add_rows(x: Array, rows: Array, places: Array) -> Array:
+def _combine_rows(x: Array, rows: Array, places: Array, op: str) -> Array:
     def directly(x: Array, rows: Array, places: Array) -> Array:
-        return x.at[places].add(rows, mode="clip", wrap_negative_indices=False)
+        combined: Array = getattr(x.at[places], op)(rows, mode="clip", wrap_negative_indices=False)
+        return combined
 
-    if not dtypes.is_inexact(x.dtype):
+    if not dtypes.is_inexact(x.dtype) or op in ("max", "min"):  # Their order does not matter.
         return directly(x, rows, places)
-    result: Array = lax.platform_dependent(x, rows, places, cuda=_add_sorted, default=directly)
+    in_order = partial(_combine_sorted, op=op)
+    result: Array = lax.platform_dependent(x, rows, places, cuda=in_order, default=directly)
     return result
 
 
-def _add_sorted(x: Array, rows: Array, places: Array) -> Array:
-    """`x` with `rows` added at `places`. Those for one place are first summed, as a tree."""
+def _combine_sorted(x: Array, rows: Array, places: Array, op: str) -> Array:
+    """`x` plus or times `rows` at `places`. Those for one place are first combined, as a tree."""
     order = jnp.arange(len(places))
     places, sources = lax.sort((places, order), num_keys=1, is_stable=True)
     sums = gather(rows, sources)
@@ -82,9 +85,11 @@ def _add_sorted(x: Array, rows: Array, places: Array) -> Array:
     for reach in (1 << level for level in range((len(places) - 1).bit_length())):
         joins = (order >= reach) & (places == jnp.roll(places, reach))
         joins = lax.expand_dims(joins, range(1, sums.ndim))
-        sums = jnp.where(joins, sums + jnp.roll(sums, reach, axis=0), sums)
+        sums = jnp.where(joins, getattr(lax, op)(sums, jnp.roll(sums, reach, axis=0)), sums)
     ends = _only(places != jnp.append(places[1:], -1), places, len(x))
-    return x.at[ends].add(sums, mode="drop", unique_indices=True, wrap_negative_indices=False)
+    combine = getattr(x.at[ends], op)
+    result: Array = combine(sums, mode="drop", unique_indices=True, wrap_negative_indices=False)
+    return result
 
 
 def _only(kept: Array, places: Array, size: int) -> Array:

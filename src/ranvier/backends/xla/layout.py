@@ -31,6 +31,12 @@ def pad(x: Array, *, widths: tuple[Axes, ...], value: Scalar) -> Array:
     return lax.pad(x, np.asarray(value, x.dtype), [(low, high, gap) for low, high, gap in widths])
 
 
+def top_k(x: Array, *, k: int) -> Array:
+    if dtypes.is_floating(x.dtype):  # XLA tells -0 from 0, and puts NaN with a sign first.
+        x = jnp.where(x == 0, 0, jnp.where(jnp.isnan(x), np.nan, x))
+    return lax.top_k(x.astype(np.uint8) if x.dtype == bool else x, k)[1].astype(dtypes.int64)
+
+
 RULES: dict[str, Rule] = {
     "full": full,
     "iota": lambda spec, axis: lax.broadcasted_iota(spec.dtype, spec.shape, axis),
@@ -42,4 +48,5 @@ RULES: dict[str, Rule] = {
     "concatenate": lambda *parts, axis: lax.concatenate(parts, axis),
     "split": lax.split,
     "argsort": lambda x: jnp.argsort(x, stable=True).astype(dtypes.int64),
+    "top_k": top_k,
 }

@@ -67,6 +67,7 @@ from ranvier.core.primitives.indexed import (
     scatter,
     scatter_add,
     take_along,
+    top_k,
 )
 from ranvier.core.primitives.layout import (
     add_batch_axis,
@@ -190,6 +191,7 @@ __all__ = [
     "tan",
     "tanh",
     "threefry",
+    "top_k",
     "windows",
     "xor",
 ]

@@ -1,11 +1,11 @@
 """Primitives that read, write or order elements by indices known only at run time."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError, ShapeError
-from ranvier.core.primitive import Linear, Primitive, Tangents
+from ranvier.core.primitive import Linear, Primitive, Tangents, add_tangents
 from ranvier.core.primitives.elementwise import cast, not_, select
 from ranvier.core.primitives.layout import (
     add_batch_axis,
@@ -13,10 +13,15 @@ from ranvier.core.primitives.layout import (
     filled,
     iota,
     or_zeros,
+    pad,
     reshape_to,
+    slice_axis,
 )
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
+
+# "set", or the name of the elementwise primitive that combines an element with an update.
+Write: TypeAlias = Literal["set", "add", "mul", "max", "min"]
 
 
 class CheckIndex(Primitive):
@@ -59,23 +64,45 @@ class Gather(Linear):
 
 
 class Scatter(Primitive):
-    """`x` with `updates` written or added at `x[indices]`, in the order of the indices."""
+    """`x` with `updates` set or combined at `x[indices]`, in the order of the indices.
 
-    def infer(self, x: Spec, updates: Spec, *indices: Spec, op: Literal["set", "add"]) -> Spec:
+    Extremes that tie share the derivative equally.
+    """
+
+    def infer(self, x: Spec, updates: Spec, *indices: Spec, op: Write) -> Spec:
         if updates is not (selection := _selection(self.name, x, indices)):
             raise ShapeError(f"Cannot put updates of {updates} in a selection of {selection}.")
-        if op == "add":
-            dtypes.require("Adding at indices", x.dtype, "iufc")
+        if op != "set":
+            kinds = "iufc" if op in ("add", "mul") else "biuf"
+            dtypes.require(f"Combining by {op} at indices", x.dtype, kinds)
         return x
 
     def tangent(
-        self, tangents: Tangents, _out: Tensor, x: Tensor, updates: Tensor, *at: Tensor, op: str
-    ) -> Tensor:
-        return self(or_zeros(tangents[0], x.spec), or_zeros(tangents[1], updates.spec), *at, op=op)
+        self, tangents: Tangents, out: Tensor, x: Tensor, updates: Tensor, *at: Tensor, op: str
+    ) -> Tensor | None:
+        dx, dupdates = or_zeros(tangents[0], x.spec), or_zeros(tangents[1], updates.spec)
+        if op in ("set", "add") or not updates.size:
+            return self(dx, dupdates, *at, op="set" if op == "set" else "add")
+        if op == "mul":
+            return add_tangents(
+                None if tangents[0] is None else self(dx, updates, *at, op="mul"),
+                None if tangents[1] is None else _tangent_of_factors(x, updates, dupdates, at),
+            )
+        wide = dtypes.promote(x.dtype, dtypes.float32)  # float16 cannot count far.
+        wins = (x == out) | (x != x), (updates == gather(out, *at)) | (updates != updates)
+        shares = [
+            cast(select(won, t, filled(0, t.spec)), wide)
+            for won, t in zip(wins, (dx, dupdates), strict=True)
+        ]
+        ties = scatter_add(*[cast(won, wide) for won in wins], *at)
+        return cast(scatter_add(*shares, *at) / ties, x.dtype)
 
     def transpose(
         self, cotangent: Tensor, x: Tensor | Spec, updates: Tensor | Spec, *at: Tensor, op: str
     ) -> Tangents:
+        if op == "mul":
+            assert isinstance(updates, Tensor)
+            return [self(cotangent, updates, *at, op=op), None, *[None] * len(at)]
         of_x, of_updates = cotangent, gather(cotangent, *at)
         if op == "set":
             zeros = filled(0, of_updates.spec)
@@ -101,14 +128,25 @@ class Argsort(Primitive):
             raise ShapeError("Cannot sort a tensor with no axes.")
         return x.with_dtype(dtypes.int64)
 
-    def tangent(self, *_: Any) -> None:
+    def tangent(self, *_: Any, **_params: Any) -> None:
         return None
+
+
+class TopK(Argsort):
+    """The int64 indices of the `k` greatest along the last axis, in descending order.
+
+    Equal elements keep their order, and NaN is the greatest.
+    """
+
+    def infer(self, x: Spec, *, k: int) -> Spec:  # type: ignore[override]
+        return super().infer(x).with_shape((*x.shape[:-1], k))
 
 
 check_index = CheckIndex("check_index")
 gather = Gather("gather")
 scatter = Scatter("scatter")
 argsort = Argsort("argsort")
+top_k = TopK("top_k")
 
 
 def scatter_add(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
@@ -143,6 +181,36 @@ def _selection(name: str, x: Spec, indices: Sequence[Spec]) -> Spec:
     if not 0 < len(indices) <= x.ndim or set(indices) != {indices[0].with_dtype(dtypes.int64)}:
         raise ShapeError(f"{name} of {x} takes int64 indices of one shape, not {list(indices)}.")
     return x.with_shape(indices[0].shape + x.shape[len(indices) :])
+
+
+def _tangent_of_factors(
+    x: Tensor, factors: Tensor, tangents: Tensor, indices: Sequence[Tensor]
+) -> Tensor:
+    """The tangent of a scatter by multiplication, where only the `factors` move.
+
+    Sorting puts those for one place in a run, whose product is built up by doubling its reach.
+    That needs no division, so zeros are no special case.
+    """
+    count, row = indices[0].size, x.shape[len(indices) :]
+    at = [reshape_to(index, (count,)) for index in indices]
+    places = at[0]
+    for index, size in zip(at[1:], x.shape[1:], strict=False):
+        places = places * size + index
+    order = argsort(places)
+    places, at = gather(places, order), [gather(index, order) for index in at]
+    product, t = (gather(reshape_to(each, (count, *row)), order) for each in (factors, tangents))
+
+    def earlier(values: Tensor, reach: int) -> Tensor:
+        widths = ((reach, 0, 0),) + ((0, 0, 0),) * (values.ndim - 1)
+        return slice_axis(pad(values, widths=widths, value=-1), 0, 0, count)
+
+    for reach in (1 << level for level in range((count - 1).bit_length())):
+        joins = reshape_to(earlier(places, reach) == places, (count,) + (1,) * len(row))
+        joins = broadcast_to(joins, t.shape)
+        factor = select(joins, earlier(product, reach), filled(1, t.spec))
+        moved = select(joins, earlier(t, reach), filled(0, t.spec))
+        product, t = product * factor, t * factor + moved * product
+    return scatter(filled(0, x.spec), gather(x, *at) * t, *at, op="set")
 
 
 def _survives(target: Tensor, updates: Tensor, indices: Sequence[Tensor]) -> Tensor:

@@ -106,7 +106,7 @@ def _gather(b: Builder, _shape: Shape, x: Value, *indices: Value) -> str:
 
 
 def scattered(b: Builder, matrix: str, places: str, updates: str, rank: int, op: str) -> str:
-    """`matrix` with `updates` set in or added to the rows at `places`, which has `rank` axes."""
+    """`matrix` with `updates` set in or combined with the rows at `places`, which has `rank` axes."""
     # ONNX Runtime's ScatterND shares the places among threads, which race where one repeats.
     rows, column = (b.op("Flatten", name, axis=rank) for name in (updates, places))
     if op == "set":
@@ -127,13 +127,25 @@ def _scatter(b: Builder, shape: Shape, x: Value, updates: Value, *indices: Value
     for size, index in zip(shape[1:], indices[1:], strict=False):
         places = b.op("Add", b.op("Mul", places, b.number(size, dtypes.int64)), b.dense(index))
     matrix, rows = b.op("Flatten", b.dense(x), axis=len(indices)), b.dense(updates)
-    could_drift = op == "add" and carrier(x.dtype) == dtypes.float32
-    if could_drift:
-        matrix, rows = b.cast(matrix, dtypes.float64), b.cast(rows, dtypes.float64)
-    total = reshaped(b, scattered(b, matrix, places, rows, len(indices[0].shape), op), shape)
-    if could_drift:
-        return b.cast(total, dtypes.float32)
-    return b.narrowed(total, x.dtype) if op == "add" and dtypes.is_integer(x.dtype) else total
+
+    def combined(matrix: str, rows: str, dtype: DType | None = None, op: str = op) -> str:
+        if dtype is not None:
+            matrix, rows = b.cast(matrix, dtype), b.cast(rows, dtype)
+        return reshaped(b, scattered(b, matrix, places, rows, len(indices[0].shape), op), shape)
+
+    if op == "set":
+        return combined(matrix, rows)
+    if x.dtype == dtypes.bool_:
+        return b.cast(combined(matrix, rows, dtypes.int64), dtypes.bool_)
+    if dtypes.is_integer(x.dtype):
+        return b.narrowed(combined(matrix, rows), x.dtype)
+    if op in ("max", "min"):  # Runtimes may skip a NaN.
+        nans = combined(b.op("IsNaN", matrix), b.op("IsNaN", rows), dtypes.int64, "max")
+        is_nan = b.cast(nans, dtypes.bool_)
+        return b.op("Where", is_nan, b.number(np.nan, x.dtype), combined(matrix, rows))
+    if op == "add" and carrier(x.dtype) == dtypes.float32:  # A long sum would drift.
+        return b.cast(combined(matrix, rows, dtypes.float64), dtypes.float32)
+    return combined(matrix, rows)
 
 
 def top(b: Builder, name: str, shape: Shape, axis: int, count: Size, largest: bool) -> list[str]:
@@ -162,6 +174,25 @@ def _argsort(b: Builder, shape: Shape, x: Value) -> str:
     return b.op("GatherElements", first, second, axis=-1)
 
 
+def _top_k(b: Builder, shape: Shape, x: Value, *, k: Size) -> str:
+    def greatest(keys: str, shape: Shape) -> str:
+        return top(b, keys, shape, len(shape) - 1, k, largest=True)[1]
+
+    keys = b.dense(x)
+    if not dtypes.is_floating(x.dtype):
+        return greatest(b.cast(keys, dtypes.int64), x.shape)
+    # TopK has no place for NaN. So take `k` that are NaN if any are, and then `k` that are the
+    # greatest if NaN is the least. The first `k` of those that are what they should be are wanted.
+    is_nan = b.op("IsNaN", keys)
+    nans = b.cast(is_nan, dtypes.int64)
+    numbers = greatest(b.op("Where", is_nan, b.number(-np.inf, x.dtype), keys), x.shape)
+    first = greatest(nans, x.shape)
+    fits = [b.op("GatherElements", nans, each, axis=-1) for each in (first, numbers)]
+    fits[1] = b.op("Sub", integers(1), fits[1])
+    wanted = greatest(b.op("Concat", *fits, axis=-1), shape)
+    return b.op("GatherElements", b.op("Concat", first, numbers, axis=-1), wanted, axis=-1)
+
+
 RULES: dict[str, Callable[..., Any]] = {
     "full": _full,
     "iota": _iota,
@@ -175,4 +206,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "scatter": _scatter,
     "argsort": _argsort,
+    "top_k": _top_k,
 }

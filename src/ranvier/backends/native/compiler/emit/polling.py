@@ -37,7 +37,7 @@ _CYCLES_PER_LOOK = 1 << 18
 PIECE_CYCLES = 1 << 16
 
 _CALL_CYCLES = 16
-MERGE_CYCLES = 8  # For each element in each pass of a sort.
+SORT_CYCLES = 8  # For each element in each pass of a sort.
 _PERIOD_NANOSECONDS = 200_000_000
 
 COUNTDOWN_BYTES = abi.ALIGNMENT
@@ -59,7 +59,7 @@ def cycles_of(work: Instruction | Block) -> int:
         case Branch():
             return max(map(cycles_of, work.blocks))
         case Sort():
-            return work.rows * work.length * work.length.bit_length() * MERGE_CYCLES
+            return work.rows * work.length * work.length.bit_length() * SORT_CYCLES
         case HostCall() | Fence():  # Python handles signals as soon as it is called.
             return 0
         case _:

@@ -122,14 +122,14 @@ def _scatter(
     if op == "set":
         selection.store(result, updates)
     elif not dtypes.is_half(out.dtype):
-        selection.store(result, apply("add", out.dtype, selection.load(result), updates))
+        selection.store(result, apply(op, out.dtype, selection.load(result), updates))
     else:
-        # Each sum is rounded once. Only the selected elements of `sums` are ever touched.
+        # Each result is rounded once. Only the selected elements of `sums` are ever touched.
         wide = out.with_dtype(dtypes.float32)
         sums = in_buffer(Buffer(wide.nbytes), wide)
         selection.store(sums, apply("convert", wide.dtype, selection.load(result)))
         terms = selection.load(sums), apply("convert", wide.dtype, updates)
-        selection.store(sums, apply("add", wide.dtype, *terms))
+        selection.store(sums, apply(op, wide.dtype, *terms))
         selection.store(result, apply("convert", out.dtype, selection.load(sums)))
     return result
 

@@ -86,7 +86,7 @@ def _overlap_add(
 
 def _argsort(builder: BlockBuilder, out: Spec, keys: Formula) -> Formula:
     result, length = builder.result(out), out.shape[-1]
-    outputs = [buffer_of(result), Buffer(3 * length * dtypes.int64.itemsize)]
+    outputs = [buffer_of(result), Buffer(4 * length * dtypes.int64.itemsize)]
     builder.block.append(Sort([builder.place(keys)], outputs, out.size // length, length))
     return result
 

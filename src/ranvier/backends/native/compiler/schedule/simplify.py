@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ranvier.backends.native.compiler.schedule import convolution
+from ranvier.backends.native.compiler.schedule import convolution, sorting
 from ranvier.core import dtypes, passes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.graph import Equation, Graph, Var
@@ -18,7 +18,7 @@ _MOVES = frozenset(
     | {"windows", "gather", "scatter", "select", "convert", "bitcast", "check_index"}
 )
 _COMBINES = frozenset(
-    {"reduce", "cumulative", "overlap_add", "argsort"}
+    {"reduce", "cumulative", "overlap_add", "argsort", "top_k"}
     | {"dot", "conv", "conv_image_grad", "conv_kernel_grad", "panel_dot", "panel_conv"}
 )
 _WITH_KERNELS = _MOVES | _COMBINES
@@ -89,16 +89,4 @@ def _apply(primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str
     return _REWRITES.get(primitive, primitive)(*operands, **params)
 
 
-def _argsort(x: Tensor) -> Tensor:
-    """Sort unsigned keys that have the order of `x`."""
-    top = 1 << 63
-    if dtypes.is_floating(x.dtype):
-        # Adding zero makes -0 equal to +0.
-        bits = p.bitcast(p.cast(x, dtypes.float64) + 0.0, dtype=dtypes.uint64)
-        ordered = p.select(bits >= top, ~bits, bits | top)
-        return p.argsort(p.select(x == x, ordered, p.filled(2 * top - 1, ordered.spec)))
-    keys = p.cast(x, dtypes.uint64)
-    return p.argsort(keys + top if dtypes.KINDS[x.dtype] == "i" else keys)
-
-
-_REWRITES: dict[Primitive, Callable[..., Tensor]] = {p.argsort: _argsort, **convolution.REWRITES}
+_REWRITES: dict[Primitive, Callable[..., Tensor]] = {**sorting.REWRITES, **convolution.REWRITES}
