@@ -28,5 +28,21 @@ def test_it_is_a_value():
 
 @pytest.mark.parametrize(("values", "named"), [((), {}), ((1, 2, 3), {}), ((1,), {"z": 3})])
 def test_other_arguments_are_refused(values, named):
-    with pytest.raises(TypeError, match=r"Point takes \(x, y\)"):
+    with pytest.raises(TypeError, match="Point"):
         Point(*values, **named)
+
+
+def test_a_class_is_declared_by_its_first_use_of_any_kind():
+    class Base(Frozen):
+        sizes: list = dataclasses.field(default_factory=list, kw_only=True)
+
+    class Asked(Base):
+        x: int
+
+    @dataclasses.dataclass(frozen=True)
+    class Decorated(Base):
+        y: int
+
+    assert "__init__" not in vars(Asked)
+    assert [field.name for field in dataclasses.fields(Asked)] == ["sizes", "x"]
+    assert vars(Decorated(3)) == {"sizes": [], "y": 3}

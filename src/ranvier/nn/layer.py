@@ -7,11 +7,11 @@ import functools
 import inspect
 import re
 import sys
-import threading
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from ranvier.core.errors import ArgumentError, DTypeError, UnsupportedError, unknown_name
+from ranvier.core.frozen import Frozen, declare, has_own_init
 from ranvier.nn.nodes import Node, Source
 
 if TYPE_CHECKING:
@@ -19,20 +19,12 @@ if TYPE_CHECKING:
     from ranvier.nn.scope import Scope
 
 _L = TypeVar("_L")
-_declaring = threading.RLock()
 
 
-@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(dataclasses.field,))
 class _LayerType(type):
-    """Makes each layer class a frozen dataclass when it is first used.
-
-    Waiting lets a class carry its own `@dataclass(frozen=True)`, and spares `import` the cost of
-    generating methods for dozens of classes that a program never makes.
-    """
+    """Notes where each layer is made, and explains arguments that do not fit."""
 
     def __call__(cls: type[_L], *args: Any, **options: Any) -> _L:
-        if "_declared" not in vars(cls):
-            _declare(cls)
         try:
             layer: _L = type.__call__(cls, *args, **options)
         except TypeError:
@@ -46,39 +38,9 @@ class _LayerType(type):
 
     @property
     def __signature__(cls) -> inspect.Signature:
-        _declare(cls)
+        declare(cls)
         signature = inspect.signature(cls.__init__)  # type: ignore[misc]
         return signature.replace(parameters=list(signature.parameters.values())[1:])
-
-
-def _declare(cls: Any) -> None:
-    with _declaring:
-        if "_declared" in vars(cls):
-            return
-        _declare_bases(cls)
-        if _has_own_init(cls):
-            cls.__setattr__ = _set_while_being_made
-        elif "__dataclass_fields__" not in vars(cls):
-            dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
-        cls._declared = True
-
-
-def _declare_bases(cls: type) -> None:
-    for base in cls.__bases__:
-        if isinstance(base, _LayerType):
-            _declare(base)
-
-
-def _set_while_being_made(layer: object, name: str, value: object) -> None:
-    if "_origin" in vars(layer):
-        raise dataclasses.FrozenInstanceError(f"A layer cannot change; make one with this {name}.")
-    object.__setattr__(layer, name, value)
-
-
-def _has_own_init(cls: Any) -> bool:
-    """Whether `__init__` was written by hand, and is not that of the nearest dataclass."""
-    nearest = next(base for base in cls.__mro__ if "__dataclass_fields__" in vars(base))
-    return cls.__init__ is not vars(nearest).get("__init__")
 
 
 def _check_options(cls: type, args: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -102,8 +64,7 @@ def _check_name(name: object) -> None:
         )
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Layer(metaclass=_LayerType):
+class Layer(Frozen, metaclass=_LayerType):
     """One step of a model: a frozen dataclass of options, with an `apply` method.
 
     Declare options as annotated fields, and check them in `__post_init__`. A layer holds no
@@ -132,10 +93,8 @@ class Layer(metaclass=_LayerType):
     #: An output as long as the input has its positions, so a later layer's mask holds here too.
     keeps_positions: ClassVar[bool] = False
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if not cls.__module__.startswith("ranvier."):
-            _declare_bases(cls)  # A user's `@dataclass` runs next, and needs their fields.
+    # Equal layers have parameters of their own, so each is only itself.
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def apply(self, scope: Scope, /, *inputs: Any, **keywords: Any) -> Any:
         """Compute the output from tensors, asking `scope` for weights and randomness."""
@@ -172,10 +131,6 @@ class Layer(metaclass=_LayerType):
         vars(block)["layers"] = _members(self) + _members(other)
         return block
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        _declare(type(self))  # Unpickling may be this process's first use of the class.
-        vars(self).update(state)
-
     def __repr__(self) -> str:
         fields = sorted(dataclasses.fields(self), key=lambda field: field.kw_only is True)
         defaults = {field.name: field.default for field in fields if field.init}
@@ -189,6 +144,12 @@ class Layer(metaclass=_LayerType):
         ]
         named = [] if self.name is None else [f"name={self.name!r}"]
         return f"{type(self).__name__}({', '.join(shown + named)})"
+
+    def _assign(self, name: str, value: Any) -> None:
+        if "_origin" in vars(self):
+            complaint = f"A layer cannot change; make one with this {name}."
+            raise dataclasses.FrozenInstanceError(complaint)
+        object.__setattr__(self, name, value)
 
     def _takes(self, keyword: str) -> bool:
         parameters = _apply_signature(type(self)).parameters
@@ -262,7 +223,7 @@ def attach_member(
 
 def options_of(layer: Layer) -> dict[str, Any]:
     """What a layer was made from, but for its name."""
-    if _has_own_init(type(layer)):
+    if has_own_init(type(layer)):
         names = [name for name in vars(layer) if name != "_origin"]
     else:
         names = [field.name for field in dataclasses.fields(layer) if field.init]
@@ -271,8 +232,7 @@ def options_of(layer: Layer) -> dict[str, Any]:
 
 def with_options(cls: type[Layer], options: Mapping[str, Any]) -> Layer:
     """The layer for which `options_of` gives `options`, which may hold its name too."""
-    _declare(cls)
-    if not _has_own_init(cls):
+    if not has_own_init(cls):
         return cls(**options)
     # These are the attributes that `__init__` made of its arguments, and not the arguments.
     _check_name(options.get("name"))

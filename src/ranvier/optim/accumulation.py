@@ -1,7 +1,7 @@
 """Gradient accumulation: several small batches that act as one big one."""
 
 import functools
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
@@ -12,7 +12,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
 from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
-from ranvier.optim.settings import TUNABLE, Settings
+from ranvier.optim.settings import TUNABLE
 from ranvier.optim.transform import (
     Context,
     State,
@@ -25,6 +25,7 @@ from ranvier.optim.transform import (
 from ranvier.transforms import cond
 
 
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class MultiSteps(Transform):
     """Gather `every_k_schedule` gradients, then update once with `opt`. Updates are 0 in between.
 
@@ -51,7 +52,9 @@ class MultiSteps(Transform):
         if not callable(every_k_schedule):
             every_k_schedule = whole_number("every_k_schedule", every_k_schedule, least=1)
         every = as_schedule("every_k_schedule", every_k_schedule)
-        Settings.__init__(self, as_transform(opt), every, bool(use_grad_mean))
+        vars(self).update(
+            opt=as_transform(opt), every_k_schedule=every, use_grad_mean=bool(use_grad_mean)
+        )
         self._made_by(MultiSteps, self.opt, every_k_schedule, use_grad_mean)
 
     def split_by_term(self, state: State, terms: int) -> State:

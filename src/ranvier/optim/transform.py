@@ -1,6 +1,7 @@
 """What a gradient transform is, and what its state holds."""
 
 import contextlib
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeAlias
@@ -105,6 +106,7 @@ class Transform(Settings, ABC):
         return ShapeError(f"This state is from another optimizer than {self!r}. Call its init.")
 
 
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class GradientTransformation(Transform):
     """Your own transform, from `init(params)` and `update(grads, state, params)` functions.
 
@@ -125,7 +127,7 @@ class GradientTransformation(Transform):
     ) -> None:
         if not (callable(init) and callable(update)):
             raise DTypeError("GradientTransformation takes two functions: init and update.")
-        Settings.__init__(self, init, update)
+        vars(self).update(init_fn=init, update_fn=update)
         self._made_by(GradientTransformation, init, update)
 
     def _init(self, params: Tree) -> Tree:
