@@ -106,7 +106,7 @@ def _gather(b: Builder, _shape: Shape, x: Value, *indices: Value) -> str:
 
 
 def scattered(b: Builder, matrix: str, places: str, updates: str, rank: int, op: str) -> str:
-    """`matrix` with `updates` set in or combined with the rows at `places`, which has `rank` axes."""
+    """`matrix` with `updates` written by `op` in the rows at `places`, which has `rank` axes."""
     # ONNX Runtime's ScatterND shares the places among threads, which race where one repeats.
     rows, column = (b.op("Flatten", name, axis=rank) for name in (updates, places))
     if op == "set":
