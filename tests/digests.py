@@ -15,10 +15,10 @@ from benchmarks.models import build_trainer
 
 DIGESTS = {
     "small-mlp": "abd7a4eea80fb99c1e64eb02",
-    "wide-mlp": "0aa1fa7792dd60dcf7cf31f7",
-    "cnn": "0a58b02ea8f0546e8cb62422",
-    "lstm": "e8b5709c44e53ac3360954de",
-    "encoder": "aec5e113843437bb31a92e0e",
+    "wide-mlp": "4396fd90085554c0569004e7",
+    "cnn": "6bbfde1321c62ba0b945b0d2",
+    "lstm": "70652d708097f06e4101a4c9",
+    "encoder": "f1fc6ae97e5634eeeda7c2f7",
 }
 
 

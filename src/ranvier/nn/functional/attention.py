@@ -4,8 +4,9 @@ import math
 
 from ranvier import ops
 from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.primitives import stop_gradient
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
-from ranvier.nn import activations
 from ranvier.nn.functional.dropout import dropout
 from ranvier.nn.functional.masks import as_mask, cleared
 
@@ -65,12 +66,15 @@ def attention(
         allowed = allowed | blind
     if allowed is not None:
         scores = ops.where(allowed, scores, -math.inf)
-    shares = activations.softmax(scores)
+    wide = to_full_precision(scores)
+    shares = ops.exp(wide - ops.max(stop_gradient(wide), axis=-1, keepdims=True))
+    total = ops.sum(shares, axis=-1, keepdims=True)
     if dropout_rate:
         if key is None:
             raise ArgumentError("Attention with a dropout_rate needs key=, a random key.")
         shares = dropout(key, shares, dropout_rate)
-    mixed = shares @ ops.permute_dims(values, (0, 2, 1, 3))
+    # Dividing last spares the gradient a second pass over the keys.
+    mixed = ops.astype(shares @ ops.permute_dims(values, (0, 2, 1, 3)) * (1 / total), scores.dtype)
     return ops.permute_dims(mixed if blind is None else ops.where(blind, 0, mixed), (0, 2, 1, 3))
 
 

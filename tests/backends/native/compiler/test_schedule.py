@@ -222,7 +222,7 @@ def test_a_narrow_layer_reads_its_batch_where_the_rows_lie(width, is_copied):
     assert forward.bytes < 4 * 2 * (20 * 100 + 100 * width + 20 * width)
 
 
-@pytest.mark.parametrize(("rows", "first"), [(128, "[128, 128] dot[196]"), (256, "128] dot[784]")])
+@pytest.mark.parametrize(("rows", "first"), [(128, "[128, 128] dot[384]"), (320, "128] dot[784]")])
 def test_threads_share_out_the_weights_of_a_layer_with_few_rows(rows, first):
     program = schedule(graph_of(rv.matmul, (rows, 784), (784, 128)), 2)
     assert program.body[0].chunks > 1

@@ -91,7 +91,7 @@ def _dot_rows(
             add(first, lanes.width)
     if rest:
         add(length - rest, rest)
-    return chain.value
+    return _identity(code, reduction) + chain.value
 
 
 def _reduce(code: KernelFunction, reduction: Reduction, index: list[Index], lanes: Lanes) -> Value:
@@ -109,7 +109,7 @@ def _reduce(code: KernelFunction, reduction: Reduction, index: list[Index], lane
             else:
                 term = code.run(reduction.steps, [*index, *place], lanes)[-1]
                 chain.value = OPERATIONS[reduction.op](chain.value, term)
-        total.value = total.value + chain.value if reduction.block else chain.value
+        total.value = total.value + chain.value if reduction.op == "dot" else chain.value
         if code.poll and math.prod(reduction.shape) > PIECE_CYCLES:
             code.poll.count(longest_block(reduction))
     return total.value

@@ -76,10 +76,10 @@ class _Tile:
             if early := start - spans[start][0]:
                 total.value = ir.shuffle(total.value, zero, range(early, early + width))
             place_of_sum = sums.at(row * plan.strip + start, dtype)
+            so_far = zero  # Products that underflow can leave -0, which adding this makes +0.
             if isinstance(block.number, Value):
                 so_far = ir.select(block.number > 0, place_of_sum.load(dtype, width), 0)
-                total.value = so_far + total.value
-            place_of_sum.store(total.value)
+            place_of_sum.store(so_far + total.value)
 
     def _span(self, start: int) -> tuple[int, int]:
         """The first column to load for the vector at `start`, and how many."""

@@ -9,7 +9,12 @@ from ranvier.core.primitive import Primitive
 from ranvier.core.tensor import Tensor
 
 _WIDE_CHANNELS = 16
-_MOST_SHARES = 4 << 20
+
+# The shares are as many times the image's size as there are windows over a pixel. That may be more
+# where a position has few of them.
+_MOST_OVERLAP = 4
+_MOST_NARROW_OVERLAP = 32
+_MANY_SHARES = 1024
 
 
 def _padded(image: Tensor, geometry: p.Geometry) -> tuple[Tensor, p.Geometry]:
@@ -35,12 +40,14 @@ def _conv_kernel_grad(image: Tensor, output: Tensor, *, geometry: p.Geometry) ->
 
 
 def _conv_image_grad(output: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> Tensor:
-    """The cheaper of two ways, which shapes alone decide."""
-    pixels, positions = math.prod(geometry.size), math.prod(geometry.positions)
+    """The cheaper of two ways. They round differently, so the image's size has no say in it."""
+    taps, stride = math.prod(geometry.window), math.prod(geometry.strides)
     channels = kernel.shape[-2] * geometry.groups
-    multiplies_few_zeros = 4 * pixels <= 5 * positions and channels >= _WIDE_CHANNELS
-    is_huge = positions * math.prod(geometry.window) * channels > _MOST_SHARES
-    if output.size and (multiplies_few_zeros or is_huge):
+    axes = zip(geometry.window, geometry.dilation, geometry.padding, strict=True)
+    keeps_size = all(sum(padding) >= (window - 1) * gap for window, gap, padding in axes)
+    multiplies_few_zeros = stride == 1 and keeps_size and channels >= _WIDE_CHANNELS
+    most_overlap = _MOST_OVERLAP if taps * channels > _MANY_SHARES else _MOST_NARROW_OVERLAP
+    if output.size and (multiplies_few_zeros or taps > most_overlap * stride):
         return _convolve_backward(output, kernel, geometry)
     return _share_out(output, kernel, geometry)
 

@@ -1,13 +1,18 @@
-"""Lowering reductions and products. The order of every sum is fixed here, by shapes alone.
+"""Lowering reductions and products. The order of every sum is fixed here.
 
-- A reduction of 8 or more terms that include the last axis runs in `LANES` interleaved partial
-  results. Any other runs term by term.
+A term's place in that order follows from its index, never from the length, and a sum is never -0.
+So zeros at the end change no bit.
+
+- A sum over several axes takes them one at a time, from the last to the first.
+- Along the last axis it runs in `LANES` interleaved partial results, which then fold in halves.
+  Along any other it runs term by term.
 - No partial result takes more than `_CHAIN` terms: longer reductions are cut into blocks, whose
   results are reduced in the same way.
 - A dot or convolution adds blocks of at most `_DOT_CHAIN` products with fused multiply-adds,
   starting each from zero, and then adds the blocks in order.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -21,14 +26,21 @@ from ranvier.backends.native.compiler.schedule.formula import (
 )
 from ranvier.backends.native.compiler.schedule.kernel import LANES, Reduction
 from ranvier.backends.native.compiler.schedule.views import Buffer, along, collapse
+from ranvier.core import dtypes
 from ranvier.core.primitives import Geometry
 from ranvier.core.primitives.layout import Axes
 from ranvier.core.primitives.reductions import identity
 from ranvier.core.spec import Shape, Spec
 
 _CHAIN = 128
-_DOT_CHAIN = 320
+_DOT_CHAIN = 384
+
+# A sum of fewer terms is written out, if that takes few enough steps.
+_SHORT_SUM = LANES // 2
+_SHORT_SUM_STEPS = 32
+
 _FEW_RESULTS = 1 << 16
+_LONG_DOT = 1280
 
 # From this many rows on, a transposed right-hand side is worth copying once for all chunks.
 _MANY_ROWS = 512
@@ -43,14 +55,54 @@ def _reduce(
     length = math.prod(x.shape[axis] for axis in axes)
     if not length:
         return constant(identity(op, out.dtype), out)
-    in_lanes = len(x.shape) - 1 in axes and length >= LANES // 2
+    if axes and op in ("add", "mul") and dtypes.is_floating(out.dtype):
+        *inner, first_axis = reversed(axes)
+        for axis in inner:
+            x = _reduce_axis(builder, x, op, axis)
+        return _reduce_axis(builder, x, op, first_axis, builder.result(out))
+    # Nothing rounds, so any order gives the same result.
+    in_lanes = len(x.shape) - 1 in axes and length >= _SHORT_SUM
+    return _reduce_run(builder, x, op, axes, in_lanes, builder.result(out))
+
+
+def _reduce_axis(
+    builder: BlockBuilder, x: Formula, op: str, axis: int, result: Formula | None = None
+) -> Formula:
+    """`x` reduced along one axis. If that takes a kernel, it writes `result` or a new buffer."""
+    length, in_lanes = x.shape[axis], axis == len(x.shape) - 1
+    # The lanes' order for two terms is the plain one, whose kernel has vectors of results.
+    if length < _SHORT_SUM and (result is None or (in_lanes and length > 2)):
+        return _written_out(builder, x, op, axis, in_lanes)
+    if result is None:
+        spec = Spec(x.shape[:axis] + x.shape[axis + 1 :], x.dtype)
+        result = in_buffer(Buffer(spec.nbytes), spec)
+    return _reduce_run(builder, x, op, (axis,), in_lanes and length > 2, result)
+
+
+def _written_out(builder: BlockBuilder, x: Formula, op: str, axis: int, in_lanes: bool) -> Formula:
+    """A short reduction as a formula, in the order of a long one whose other terms are neutral."""
+    length, kept = x.shape[axis], [other for other in range(len(x.shape)) if other != axis]
+    if length > 1 and length * sum(step.cost for step in x.steps) > _SHORT_SUM_STEPS:
+        x = builder.in_memory(x)
+    shape, combine = tuple(x.shape[other] for other in kept), functools.partial(apply, op, x.dtype)
+    terms = [x.reindex(shape, along(*kept), [0] * axis + [place]) for place in range(length)]
+    while in_lanes and len(terms) > 1:
+        half = 1 << (len(terms) - 1).bit_length() >> 1
+        terms = [functools.reduce(combine, terms[lane::half]) for lane in range(half)]
+    return functools.reduce(combine, terms, constant(identity(op, x.dtype), terms[0].spec))
+
+
+def _reduce_run(
+    builder: BlockBuilder, x: Formula, op: str, axes: Axes, in_lanes: bool, result: Formula
+) -> Formula:
+    """Store in `result` the reduction of `axes`, taken as one run in row-major order."""
+    out, length = result.spec, math.prod(x.shape[axis] for axis in axes)
     terms = x.permute([axis for axis in range(len(x.shape)) if axis not in axes] + list(axes))
     block = _CHAIN * (LANES if in_lanes else 1)
     if in_lanes or length > block:
         terms = builder.reshaped(terms, (*out.shape, length))
     while terms.shape[-1:] > (block,) and len(terms.shape) > out.ndim:
         terms = _partial_results(builder, terms, out.ndim, 0, block, op, in_lanes)
-    result = builder.result(out)
     builder.store_total(_reduction(op, terms, out.ndim, in_lanes), result)
     return result
 
@@ -103,41 +155,37 @@ def _contract(
 ) -> None:
     """Store the sum of `a * b` over the axes that they have beyond those of `target`."""
     rank, terms = len(target.shape), apply("mul", a.dtype, a, b)
-    reduced = terms.shape[rank:]
     if not terms.size:
         builder.store(constant(0, target.spec), target)
-    elif math.prod(reduced) <= _DOT_CHAIN:
+    elif (block := _dot_block(terms.shape[rank:])) is None:
         builder.store_total(_reduction("dot", terms, rank), target)
-    elif _shares_blocks(b, target, b_is_weight):
-        partial = _partial_results(builder, terms, rank, *_dot_block(reduced), "dot", False)
+    elif _shares_blocks(b, target, block, b_is_weight):
+        partial = _partial_results(builder, terms, rank, *block, "dot", False)
         builder.store_total(_reduction("add", partial, rank), target)
     else:
-        axis, size = _dot_block(reduced)
-        terms = _merge_axes(terms, rank + axis + 1)
-        reduction = Reduction("dot", terms.shape[rank:], terms.steps, block=(axis, size))
-        builder.store_total(reduction, target)
+        terms = _merge_axes(terms, rank + block[0] + 1)
+        builder.store_total(Reduction("dot", terms.shape[rank:], terms.steps, block=block), target)
 
 
-def _shares_blocks(b: Formula, target: Formula, b_is_weight: bool) -> bool:
+def _shares_blocks(b: Formula, target: Formula, block: tuple[int, int], b_is_weight: bool) -> bool:
     """Whether threads should share out a product's blocks of terms, and not its results.
 
     The order of each sum is the same either way. Sharing the blocks pays for a long sum with few
     results, and where the blocks' sums are fewer than a weight's elements: a thread then reads
     only its own rows of the weight, the same ones that it goes on to update.
     """
-    reduced = b.shape[len(target.shape) :]
-    axis, size = _dot_block(reduced)
+    reduced, (axis, size) = b.shape[len(target.shape) :], block
     blocks = math.prod(reduced[:axis]) * math.ceil(reduced[axis] / size)
     is_lighter = b_is_weight and target.size * blocks < view_of(b).walked(b.shape)
-    return target.size <= _FEW_RESULTS and (math.prod(reduced) >= 4 * _DOT_CHAIN or is_lighter)
+    return target.size <= _FEW_RESULTS and (math.prod(reduced) >= _LONG_DOT or is_lighter)
 
 
-def _dot_block(reduced: Shape) -> tuple[int, int]:
-    """The axis along which a long sum of products is cut, and the size of its even pieces."""
-    axis = max(a for a in range(len(reduced)) if math.prod(reduced[a:]) > _DOT_CHAIN)
-    extent, most = reduced[axis], _DOT_CHAIN // math.prod(reduced[axis + 1 :])
-    divisors = (size for size in range(most, most // 2, -1) if extent % size == 0)
-    return axis, next(divisors, math.ceil(extent / math.ceil(extent / most)))
+def _dot_block(reduced: Shape) -> tuple[int, int] | None:
+    """The axis along which a sum of products is cut and the size of its pieces, if it is long."""
+    for axis in reversed(range(len(reduced))):
+        if math.prod(reduced[axis:]) > _DOT_CHAIN:
+            return axis, _DOT_CHAIN // math.prod(reduced[axis + 1 :])
+    return None
 
 
 def reads_in_place(builder: BlockBuilder, a: Formula) -> bool:
