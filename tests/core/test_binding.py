@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 import weakref
 
 import numpy as np
@@ -113,6 +114,24 @@ def test_one_packed_copy_serves_every_shape_and_goes_with_the_weights(made):
         assert [value() is None for value in made] == [True] * 3 + [False] * 3
     finally:
         gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_while_weights_are_freed_leaves_no_packed_copy_for_others_to_find(made):
+    def interrupt(frame, event, argument):
+        if event == "call":  # Where Python runs the handler of a signal that has come meanwhile.
+            raise KeyboardInterrupt
+
+    x = np.asarray(normal(5, 64))
+    weights = MODEL.init(x)
+    MODEL.predict(weights, x)
+    leaves = rv.tree.leaves(weights)
+    del weights
+    while leaves:
+        sys.setprofile(interrupt)
+        leaves.pop()
+        sys.setprofile(None)
+    assert [value() for value in made] == [None] * 3
 
 
 def test_predict_sees_weights_that_were_changed_in_place():

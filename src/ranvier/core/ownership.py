@@ -1,5 +1,6 @@
 """Who can see a tensor's memory: giving it away, and keeping things for as long as it lives."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Hashable, Iterable
@@ -47,22 +48,23 @@ class WhileAlive(Generic[_Value]):
     """
 
     def __init__(self) -> None:
-        self._values: dict[Hashable, _Value] = {}
-        self._watches: dict[Hashable, list[_Watch]] = {}
-        self.get = self._values.get
+        self._entries: dict[Hashable, tuple[_Value, list[_Watch]]] = {}
+
+    def get(self, key: Hashable) -> _Value | None:
+        """The value under `key`, if its tensors are all still there."""
+        entry = self._entries.get(key)
+        return None if entry is None else entry[0]
 
     def put(self, key: Hashable, tensors: Iterable[Tensor], value: _Value) -> _Value:
         """Remember `value` under `key`, and return it."""
-        cache = weakref.ref(self)  # So that dropping the cache frees its values at once.
-
-        def forget(_: object) -> None:
-            if (alive := cache()) is not None:
-                alive._values.pop(key, None)
-                alive._watches.pop(key, None)
-
-        self._watches[key] = [_Watch(tensor, forget) for tensor in tensors]
-        self._values[key] = value
+        # Ctrl-C could cut a Python function short, and a later tensor with the same `id` would
+        # then find this value. No signal's handler runs inside `pop`.
+        forget = functools.partial(self._entries.pop, key)
+        self._entries[key] = value, [_Watch(tensor, forget) for tensor in tensors]
         return value
+
+    def __del__(self) -> None:
+        self._entries.clear()  # Its watches refer to it, so it would wait for the collector.
 
 
 def twin(tensor: Tensor) -> Tensor:

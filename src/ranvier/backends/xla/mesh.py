@@ -4,7 +4,6 @@ The graph is the one that a single device would run on the whole batch. XLA divi
 adds the collectives, so every sum over the batch is global: gradients, metrics and batch norm.
 """
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from ranvier.core import devices
 from ranvier.core.backend import Executable
 from ranvier.core.errors import ArgumentError
 from ranvier.core.graph import Graph
+from ranvier.core.ownership import WhileAlive
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -50,7 +50,7 @@ class Mesh:
         mesh = jax.sharding.Mesh(chosen, (_AXIS,), axis_types=(jax.sharding.AxisType.Auto,))
         self.everywhere = NamedSharding(mesh, PartitionSpec())  # type: ignore[no-untyped-call]
         self.by_rows = NamedSharding(mesh, PartitionSpec(_AXIS))  # type: ignore[no-untyped-call]
-        self._replicas: dict[int, tuple[Array, weakref.ref[Tensor]]] = {}
+        self._replicas: WhileAlive[Array] = WhileAlive()
 
     def padded(self, spec: Spec) -> Spec:
         """`spec` with enough more rows to divide among the devices."""
@@ -63,14 +63,15 @@ class Mesh:
 
     def replicated(self, tensor: Tensor) -> Array:
         """`tensor`, which is equal in every process, on every device."""
-        if id(tensor) not in self._replicas:
-            self._remember(tensor, _assemble(self.everywhere, np.asarray(tensor), tensor.shape))
-        return self._replicas[id(tensor)][0]
+        if (found := self._replicas.get(id(tensor))) is not None:
+            return found
+        replicas = _assemble(self.everywhere, np.asarray(tensor), tensor.shape)
+        return self._replicas.put(id(tensor), [tensor], replicas)
 
     def local(self, spec: Spec, replicas: Array) -> Tensor:
         """This process's view of an array that is on every device. It copies nothing."""
         tensor = Tensor(spec, replicas.addressable_data(0), self.device)
-        self._remember(tensor, replicas)
+        self._replicas.put(id(tensor), [tensor], replicas)
         return tensor
 
     def exchange(self, data: bytes) -> list[bytes]:
@@ -83,10 +84,6 @@ class Mesh:
         except jax.errors.JaxRuntimeError as error:
             raise translated(error) from error
         return [row.tobytes() for row in rows[:: self.local_devices]]
-
-    def _remember(self, tensor: Tensor, replicas: Array) -> None:
-        key, known = id(tensor), self._replicas
-        known[key] = replicas, weakref.ref(tensor, lambda _: known.pop(key))
 
 
 class MeshExecutable(Executable):
