@@ -96,13 +96,26 @@ def class_indices(y_true: Any, scores: Tensor, sample_weight: Any, what: str = "
     """One-hot labels or class indices, as checked indices of shape `scores.shape[:-1]`."""
     true, rows = ops.asarray(y_true), scores.shape[:-1]
     if true.shape == scores.shape:
-        return ops.argmax(ops.astype(true, scores.dtype), axis=-1)
+        return _likeliest(ops.astype(true, scores.dtype), sample_weight)
     if true.shape not in (rows, (*rows, 1)):
         raise ShapeError(
             f"Labels of shape {true.shape} do not match predictions of shape {scores.shape}. "
             f"Give class indices of shape {rows}, or one-hot labels of shape {scores.shape}."
         )
     return checked_labels(ops.reshape(true, rows), scores.shape[-1], sample_weight, what)
+
+
+def _likeliest(rows: Tensor, sample_weight: Any) -> Tensor:
+    """The class of each one-hot or soft row. A hinge's may have -1 for 0. NaN passes."""
+    shares = ops.where(rows == -1, 0, rows)
+    is_off = ops.abs(ops.sum(shares, axis=-1, keepdims=True) - 1) > _NEAR_ONE
+    message = (
+        "A metric of classes, such as accuracy, takes class indices, one-hot rows or shares that "
+        "sum to 1, but got other rows. For a regression, use r2 or a loss."
+    )
+    is_soft = (shares != 0) & (shares != 1)
+    stray = cleared((shares < -_NEAR_ZERO) | (is_off & is_soft), sample_weight)
+    return provided(~ops.any(stray), ops.argmax(rows, axis=-1), message)
 
 
 def checked_labels(labels: Tensor, classes: int, sample_weight: Any, what: str = "label") -> Tensor:

@@ -9,6 +9,7 @@ from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, ShapeError, index_out_of_range
 from ranvier.core.tensor import Tensor
 from ranvier.nn.activations import log_softmax
+from ranvier.nn.losses.heads import require_logits
 from ranvier.nn.losses.reduction import EPSILON, Reduction, reduce_examples, reduce_outputs
 from ranvier.nn.targets import (
     binary_paired,
@@ -45,6 +46,7 @@ def binary_cross_entropy(
     labels, pred = binary_paired(y_true, y_pred, sample_weight)
     true = _smoothed(labels, label_smoothing, 2)
     if from_logits:
+        require_logits(pred, "sigmoid", "binary_cross_entropy")
         # softplus(x) - x * y, with the large parts cancelled before they are rounded.
         positive = pred > 0
         slope = ops.where(positive, 1 - true, -true)
@@ -85,6 +87,7 @@ def categorical_cross_entropy(
     labels = class_distribution(matched(y_true, y_pred, sample_weight), pred, sample_weight)
     true = _smoothed(labels, label_smoothing, classes)
     if from_logits:
+        require_logits(pred, "softmax", "categorical_cross_entropy")
         logs = log_softmax(pred)
         # A class that is masked with -inf and is not the label costs nothing, rather than NaN.
         logs = ops.where((logs == -math.inf) & (true == 0), 0, logs)

@@ -12,6 +12,7 @@ from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations
 from ranvier.nn.losses import cross_entropy, ctc, margin, regression
+from ranvier.nn.losses.heads import applied_twice
 from ranvier.nn.losses.reduction import reduce_examples
 from ranvier.nn.sample_weights import examples_shape, one_by_one
 from ranvier.nn.targets import Operands, for_users, ratio, takes_weights
@@ -110,10 +111,7 @@ def logits_form(loss: str | Loss, head: Callable[..., Any] | None) -> Loss | Non
     if name not in _HEADS or head is not _HEADS[name]:
         return None
     if takes_logits(loss):
-        raise ArgumentError(
-            f"The model ends in {name_of(head)}, but {name} has from_logits=True, so it would be "
-            "applied twice. Remove the activation, or remove from_logits."
-        )
+        raise applied_twice(name_of(head), name)
     return functools.partial(get(loss), from_logits=True)
 
 

@@ -1,0 +1,68 @@
+"""Probabilities are not taken for logits, nor a regression's targets for classes."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from scipy import special
+
+import ranvier as rv
+from ranvier import data, nn, optim, train
+from ranvier.nn import activations, losses, metrics
+
+X = np.random.default_rng(0).normal(size=(6, 3)).astype("f")
+LABELS = np.array([0, 1, 1, 0, 1, 0])
+CATEGORICAL = partial(losses.categorical_cross_entropy, from_logits=True)
+BINARY = partial(losses.binary_cross_entropy, from_logits=True)
+SOFTMAX, SIGMOID = nn.Dense(2, "softmax"), nn.Dense(1, "sigmoid")
+
+
+@pytest.fixture(autouse=True)
+def _without_compiling():
+    with rv.use_backend("numpy"):
+        yield
+
+
+def fit(head, loss, *weights):
+    loop = train.trainer(nn.Input("x") >> head, loss, optim.sgd(0.1))
+    return loop.run(data.batches((X, LABELS, *weights), 6), progress=False)
+
+
+@pytest.mark.parametrize("weights", [(), (np.arange(6.0),)], ids=["plain", "weighted"])
+@pytest.mark.parametrize(
+    ("head", "loss"),
+    [
+        (SOFTMAX, lambda t, p: 2 * CATEGORICAL(t, p)),
+        (SIGMOID, lambda t, p: BINARY(t, p[:, 0])),
+        (SOFTMAX >> nn.Activation("softmax"), "categorical_cross_entropy"),
+        (nn.Lambda(lambda x: (e := rv.exp(x)) / e.sum(axis=-1, keepdims=True)), CATEGORICAL),
+    ],
+)
+def test_probabilities_are_refused_as_logits(head, loss, weights):
+    with pytest.raises(rv.Error, match="applied twice"):
+        fit(head, loss, *weights)
+
+
+def test_they_are_refused_in_a_step_of_ones_own():
+    model = nn.Input("x") >> SOFTMAX
+    init, apply = model.build()
+    with pytest.raises(rv.Error, match="applied twice"):
+        rv.grad(lambda weights: CATEGORICAL(LABELS, rv.jit(apply)(weights, X)))(init(X))
+
+
+def test_logits_that_were_made_of_probabilities_are_taken():
+    found = rv.jit(lambda x: CATEGORICAL(LABELS, rv.log(activations.softmax(x))))(X)
+    wanted = -special.log_softmax(X, axis=1)[np.arange(6), LABELS].mean()
+    np.testing.assert_allclose(found, wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize("metric", [metrics.accuracy, metrics.f1, metrics.auc])
+@pytest.mark.parametrize("targets", [X, special.expit(X)], ids=["any", "0 to 1"])
+def test_a_metric_of_classes_refuses_rows_that_name_no_class(metric, targets):
+    with pytest.raises(rv.Error, match="For a regression"):
+        metric(targets, special.softmax(X, axis=1))
+
+
+def test_soft_signed_and_absent_rows_are_labels():
+    rows = [[0.1, 0.8, 0.1], [-1, -1, 1], [0, 0, 0]]
+    assert metrics.accuracy(rows, np.eye(3)[[1, 0, 0]], sample_weight=[1, 1, 0]) == 0.5
