@@ -168,8 +168,9 @@ def trace(
 def evaluate(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
     """Apply `graph`'s primitives one by one: to the current trace if there is one, else at once."""
     values = dict(zip(graph.inputs, (*graph.constants, *arguments), strict=True))
-    if state.trace is not None and all(var.spec is x.spec for var, x in values.items()):
-        return state.trace.splice(graph, values)  # Every type in it has been checked before.
+    trace = state.trace if state.watcher is None else None  # A watcher must see each primitive.
+    if trace is not None and all(var.spec is x.spec for var, x in values.items()):
+        return trace.splice(graph, values)  # Every type in it has been checked before.
     for equation, dying in zip(graph.equations, passes.last_uses(graph), strict=True):
         with replaying(equation):
             results = equation.primitive.bind([values[v] for v in equation.inputs], equation.params)

@@ -24,6 +24,32 @@ def first_as_id(x):
     return rv.astype(x[:, 0], rv.int64)
 
 
+def in_a_while_loop(x):
+    zeros = rv.zeros(len(x), dtype=rv.int64)
+    return rv.while_loop(lambda ids: ids[0] == 0, lambda _: first_as_id(x), zeros)
+
+
+def in_a_scan(x):
+    return rv.scan(lambda carry, row: (carry, first_as_id(row[None])[0]), 0, x)[1]
+
+
+NESTED = {
+    "jit": rv.jit(first_as_id),
+    "after jit": lambda x: first_as_id(rv.jit(lambda x: x[:, :1])(x)),
+    "cond": lambda x: rv.cond(x[0, 1] > 0, first_as_id, lambda x: -first_as_id(x), x),
+    "remat": rv.remat(first_as_id),
+    "scan": in_a_scan,
+    "while in jit": rv.jit(in_a_while_loop),
+    "scan in cond": lambda x: rv.cond(x[0, 1] < 0, first_as_id, in_a_scan, x),
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_ids_are_followed_into_nested_graphs(name):
+    model = X >> nn.Lambda(NESTED[name])
+    assert model.predict(model.init(FRAME), FRAME).tolist() == IDS
+
+
 def predicted(model, x):
     return model.predict(model.init(x), x)
 

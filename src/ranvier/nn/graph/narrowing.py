@@ -14,8 +14,11 @@ from typing import Any, NamedTuple
 from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.dtypes import DType
+from ranvier.core.graph import Graph
 from ranvier.core.primitive import Primitive
+from ranvier.core.primitives import control
 from ranvier.core.tensor import Tensor
+from ranvier.transforms import flat, graphs
 
 _FOLLOWED = frozenset(
     (
@@ -25,6 +28,8 @@ _FOLLOWED = frozenset(
         *(p.and_, p.or_, p.xor, p.not_),
     )
 )
+
+_NESTING = (control.cond, control.scan, control.while_, control.remat)
 
 
 class _Source(NamedTuple):
@@ -47,6 +52,8 @@ class _Watcher:
     def __call__(
         self, primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str, Any]
     ) -> list[Tensor]:
+        if primitive in _NESTING and self._may_change_ids(operands, params):
+            return self._traced_again(primitive, operands, params)
         tracing.state.watcher = None
         try:
             results = primitive.bind(operands, params)
@@ -56,7 +63,7 @@ class _Watcher:
             is_narrowed = any(id(x) in self._sources for x in operands)
             if not is_narrowed and not any(id(x) in self._whole for x in operands):
                 return results
-            if is_narrowed and cast and dtypes.is_floating(cast[0]) and dtypes.is_integer(cast[1]):
+            if is_narrowed and cast and _makes_whole(*cast):
                 wide = self.redone(operands[0])
                 return [p.select(wide == p.floor(wide), p.cast(wide, cast[1]), results[0])]
             if is_narrowed or (cast and _loses(*cast)):
@@ -67,6 +74,54 @@ class _Watcher:
             return results
         finally:
             tracing.state.watcher = self
+
+    def _may_change_ids(self, operands: Sequence[Tensor], params: Mapping[str, Any]) -> bool:
+        """Whether a narrowed tensor goes into nested graphs that cast floats to integers."""
+        nested = [graph for graph in params.values() if isinstance(graph, Graph)]
+        return any(id(x) in self._sources for x in operands) and any(
+            step.primitive is p.convert
+            and _makes_whole(step.inputs[0].spec.dtype, step.params["dtype"])
+            for graph in nested
+            for step in graph.walk()
+        )
+
+    def _traced_again(
+        self, primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str, Any]
+    ) -> list[Tensor]:
+        """Control flow whose graphs close over their operands, where they can be followed."""
+
+        def run(name: str, *inputs: Tensor) -> list[Tensor]:
+            with _watched_by(self):
+                return tracing.evaluate(params[name], inputs)
+
+        with _watched_by(None):
+            if primitive is control.cond:
+                flag, *given = operands
+                return flat.cond(
+                    flag, lambda: run("if_true", *given), lambda: run("if_false", *given)
+                )
+            if primitive is control.remat:
+                body, captured = tracing.trace(lambda: run("body", *operands), [])
+                return primitive.bind(captured, {**params, "body": body})
+            consts, first, xs = graphs.cut(
+                operands, params["consts"], params.get("carries", len(operands))
+            )
+            if primitive is control.while_:
+                return flat.while_loop(
+                    lambda carry: run("test", *consts, *carry),
+                    lambda carry: run("body", *consts, *carry),
+                    first,
+                )
+            narrowed = [place for place, x in enumerate(xs) if id(x) in self._sources]
+
+            def step(carry: flat.Tensors, rows: flat.Tensors) -> list[Tensor]:
+                for place, wide in zip(narrowed, rows[len(xs) :], strict=True):
+                    row = rows[place]
+                    self._sources[id(row)] = _Source(p.convert, [wide], {"dtype": row.dtype}, [row])
+                return run("body", *consts, *carry, *rows[: len(xs)])
+
+            wide = [self.redone(xs[place]) for place in narrowed]
+            return flat.scan(step, first, [*xs, *wide], params["length"], params["reverse"])
 
     def redone(self, x: Tensor) -> Tensor:
         """`x` in float64 if it comes from a narrowed input, and else as it is."""
@@ -87,11 +142,15 @@ class _Watcher:
         return wide.get(id(x), x)
 
 
-@contextlib.contextmanager
-def watching(inputs: Iterable[Tensor], dtype: DType) -> Iterator[None]:
+def watching(inputs: Iterable[Tensor], dtype: DType) -> contextlib.AbstractContextManager[None]:
     """The time of a pass over `inputs`, which computes in `dtype` at the narrowest."""
     at_risk = [x for x in inputs if _loses(x.dtype, dtype)]
-    outer, tracing.state.watcher = tracing.state.watcher, _Watcher(at_risk) if at_risk else None
+    return _watched_by(_Watcher(at_risk) if at_risk else None)
+
+
+@contextlib.contextmanager
+def _watched_by(watcher: _Watcher | None) -> Iterator[None]:
+    outer, tracing.state.watcher = tracing.state.watcher, watcher
     try:
         yield
     finally:
@@ -103,11 +162,12 @@ def undone(x: Tensor) -> Tensor:
     watcher = tracing.state.watcher
     if not isinstance(watcher, _Watcher):
         return x
-    tracing.state.watcher = None
-    try:
+    with _watched_by(None):
         return watcher.redone(x)
-    finally:
-        tracing.state.watcher = watcher
+
+
+def _makes_whole(given: DType, dtype: DType) -> bool:
+    return dtypes.is_floating(given) and dtypes.is_integer(dtype)
 
 
 def _loses(given: DType, dtype: DType) -> bool:
