@@ -67,3 +67,12 @@ def test_empty_frames(library):
 def test_a_frame_with_rows_but_no_columns():
     with pytest.raises(rv.Error, match="no columns"):
         data.batches(pd.DataFrame({"a": [1]})[[]], 2)
+
+
+def test_two_samples_of_one_table_do_not_pair():
+    table = pd.DataFrame({"x": np.arange(10.0)})
+    first, second = (table.sample(8, random_state=seed) for seed in (0, 1))
+    with pytest.raises(rv.Error, match="another order"):
+        data.batches((first, second), 4)
+    for pair in [(first, second.reset_index(drop=True)), (table[1:-1], table[2:])]:
+        assert len(list(data.batches(pair, 4))) == 2

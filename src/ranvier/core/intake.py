@@ -126,12 +126,23 @@ def require_paired_rows(parts: Mapping[str, object]) -> None:
         for earlier, other in indexes[:count]:
             if len(index) != len(other) or index.nlevels != other.nlevels or index.equals(other):
                 continue
-            if index.isin(other).all() and other.isin(index).all():
+            if _is_reordered(index, other):
                 raise ArgumentError(
                     f"The indexes of {earlier} and {where} hold the same labels in another order, "
                     "and rows pair by position. Put them in one order, as with y.loc[x.index]. If "
                     "the positions are right, call .reset_index(drop=True) on both."
                 )
+
+
+def _is_reordered(index: Any, other: Any) -> bool:
+    """Whether two unequal pandas indexes of one length have labels in common, in another order."""
+    shared, theirs = index[index.isin(other)], other[other.isin(index)]
+    if len(shared) == len(index) and len(theirs) == len(other):
+        return True
+    # Numbers from 0 mean that the rows have no labels. A shift, as for a forecast, keeps the order.
+    if any(np.array_equal(each, np.arange(len(each))) for each in (index, other)):
+        return False
+    return index.is_unique and other.is_unique and not shared.equals(theirs)
 
 
 def _may_be_frame(value: object) -> bool:
