@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ranvier.core import intake, tree
+from ranvier.core import dtypes, intake, tree
 from ranvier.core.errors import ShapeError
 
 _Array = NDArray[Any]
@@ -18,6 +18,9 @@ def collate(examples: Sequence[Any], indices: Sequence[int], where: str) -> Any:
     Tuples and mappings are structure. A list of numbers, or of such lists, is one array.
     """
     first = examples[0]
+    if _are_plain(examples):
+        stacked = np.array(examples)
+        return narrowed(stacked, examples) if type(first) is float else stacked
     layout = _fields(first)
     for index, example in zip(indices, examples, strict=True):
         if _fields(example) != layout:
@@ -46,6 +49,20 @@ def narrowed(doubles: _Array, numbers: Any) -> _Array:
         if np.array(integers, np.float32).tolist() != integers:
             return doubles
     return singles
+
+
+def _are_plain(examples: Sequence[Any]) -> bool:
+    """Whether these are arrays or numbers of one shape and type, which NumPy stacks as they are."""
+    first = examples[0]
+    kind = type(first)
+    if any(type(example) is not kind for example in examples):
+        return False
+    if kind is not np.ndarray and not issubclass(kind, np.generic):
+        return kind is float or (kind is int and -(2**63) <= min(examples) <= max(examples) < 2**63)
+    shape, dtype = first.shape, first.dtype
+    return dtypes.is_supported(dtype) and all(
+        example.shape == shape and example.dtype == dtype for example in examples
+    )
 
 
 def _fields(example: Any) -> frozenset[Any] | int | None:
