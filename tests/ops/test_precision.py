@@ -122,3 +122,12 @@ def test_each_row_is_scaled_for_itself():
 )
 def test_python_types_name_the_dtypes_that_they_do_in_numpy(make):
     np.testing.assert_array_equal(np.asarray(make(rv)), make(np), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"), [("var", [1e19, -1e19] * 4), ("var", [3e38] * 2), ("std", [3e38, 2e38])]
+)
+def test_a_spread_overflows_only_if_its_result_does(name, values):
+    x = np.float32(values)
+    wanted = getattr(np, name)(x.astype(np.float64))
+    np.testing.assert_allclose(getattr(rv, name)(x), wanted, rtol=1e-6)

@@ -35,8 +35,7 @@ def var(
     4.0
     """
     x = to_inexact(x)
-    wide = widened(x)
-    deviations = wide - mean(wide, axis, keepdims=True)
+    deviations = _deviations(x, axis)
     total = reductions.sum(real(deviations * conj(deviations)), axis, keepdims=keepdims)
     return p.cast(total / _freedom(_count(x, axis), correction), dtypes.real_dtype(x.dtype))
 
@@ -50,9 +49,8 @@ def std(
     2.0
     """
     x = to_inexact(x)
-    wide, axes = widened(x), as_axes(axis, x.ndim)
-    deviations = wide - mean(wide, axes, keepdims=True)
-    spread = reductions.length(deviations, axes, _freedom(_count(x, axes), correction))
+    axes = as_axes(axis, x.ndim)
+    spread = reductions.length(_deviations(x, axes), axes, _freedom(_count(x, axes), correction))
     return reductions.restored(p.cast(spread, dtypes.real_dtype(x.dtype)), x, axes, keepdims)
 
 
@@ -94,6 +92,12 @@ def cov(x: TensorLike, /, *, rowvar: bool = True, correction: float = 1.0) -> Te
     deviations = rows - mean(rows, -1, keepdims=True)
     products = deviations @ conj(deviations).mT
     return p.cast(products / _freedom(rows.shape[-1], correction), x.dtype)
+
+
+def _deviations(x: Tensor, axis: AxisLike) -> Tensor:
+    """`x` less its mean, in double precision, where no narrower type's sum or square overflows."""
+    wide = p.cast(x, dtypes.doubled(x.dtype))
+    return wide - mean(wide, axis, keepdims=True)
 
 
 def _count(x: Tensor, axis: AxisLike) -> int:
