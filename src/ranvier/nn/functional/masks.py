@@ -10,6 +10,10 @@ _NOT_A_MASK = (
     "values. For an additive mask, such as [0, 0, -inf], give mask == 0. To add numbers to "
     "attention's scores, use the bias= of nn.functional.attention."
 )
+_ALL_ZEROS = (
+    "This mask of floats is all zeros, which would hide every key. If it is additive, give "
+    "mask == 0. If nothing is to be seen, give booleans."
+)
 
 
 def as_mask(mask: Tensor) -> Tensor:
@@ -24,6 +28,14 @@ def as_mask(mask: Tensor) -> Tensor:
         return mask
     is_valid = mask >= 0 if dtypes.is_integer(mask.dtype) else (mask == 0) | (mask == 1)
     return primitives.provided(ops.all(is_valid), mask, _NOT_A_MASK) != 0
+
+
+def as_attention_mask(mask: Tensor) -> Tensor:
+    """As `as_mask`, but floats must keep something: all zeros may be an additive mask."""
+    kept = as_mask(mask)
+    if not kept.size or not dtypes.is_floating(ops.asarray(mask).dtype):
+        return kept
+    return primitives.provided(ops.any(kept), kept, _ALL_ZEROS)
 
 
 def step_mask(mask: Tensor, x: Tensor, axes: int) -> Tensor:

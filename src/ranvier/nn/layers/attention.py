@@ -7,7 +7,7 @@ from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
 from ranvier.nn.functional.attention import by_head
-from ranvier.nn.functional.masks import as_mask, cleared, step_mask
+from ranvier.nn.functional.masks import as_attention_mask, cleared, step_mask
 from ranvier.nn.functional.shapes import require_axes
 from ranvier.nn.layers.linear import Affine, Dense
 from ranvier.nn.scope import Scope
@@ -88,7 +88,7 @@ class MultiHeadAttention(Affine):
         allowed = None
         if mask is not None and mask is not scope.mask_of(keys):
             full = (x.shape[0], self.heads, x.shape[1], keys.shape[1])
-            allowed = by_head(as_mask(mask), full, "mask")
+            allowed = by_head(as_attention_mask(mask), full, "mask")
         for source in (keys,) if values is keys else (keys, values):
             if (kept := scope.mask_of(source)) is not None:
                 visible = step_mask(kept, source, 2)[:, None, None, :, 0]
