@@ -1,6 +1,9 @@
 """Merging, freezing and checking weights."""
 
+import dataclasses
+
 import numpy as np
+import pandas as pd
 import pytest
 
 import ranvier as rv
@@ -97,3 +100,20 @@ def test_weights_that_do_not_fit_list_every_path(weights, use):
 def test_an_input_of_another_width_names_the_layer_and_both_shapes(weights):
     with pytest.raises(rv.Error, match=r"body/dense_0/kernel .*\(3, 4\).*input of shape \(2, 5\)"):
         MODEL.predict(weights, np.ones((2, 5)))
+
+
+def test_merging_other_weights_brings_their_buffers_and_columns():
+    frame = pd.DataFrame({"a": [1.0, 2.0], "b": [5.0, 3.0]})
+    trunk = nn.Input("x") >> nn.Dense(3) >> nn.BatchNorm(name="norm")
+    model, tuned = trunk >> nn.Dense(2), trunk >> nn.Dense(4, name="head")
+    trained = model.init(frame, seed=1).merge(buffers={"norm/mean": np.ones(3)})
+    trained = dataclasses.replace(trained, names=trained.names.filled(classes={"": ["no", "yes"]}))
+    swapped = frame[["b", "a"]]
+    start = tuned.init(swapped).merge(trained, partial=True)
+    with rv.use_backend("numpy"):
+        wanted = model.upto("norm").predict(trained, frame)
+        np.testing.assert_array_equal(tuned.upto("norm").predict(start, swapped), wanted)
+    assert start.classes == ()
+    assert model.init(swapped).merge(trained).classes == ("no", "yes")
+    with pytest.raises(rv.Error, match="params="):
+        start.merge(trained.params)

@@ -74,6 +74,8 @@ class Weights:
 
     def merge(
         self,
+        other: Weights | None = None,
+        /,
         *,
         params: Mapping[str, Any] | None = None,
         buffers: Mapping[str, Any] | None = None,
@@ -83,11 +85,18 @@ class Weights:
 
         The dicts may be nested, or have `/`-joined keys. An unknown path or another shape is an
         error; with `partial=True` such entries are left out, and it is an error only if none fits.
+        `other` weights give their parameters, their buffers and the columns that those were trained
+        on, and their targets' names too if they overwrite every parameter.
 
         >>> weights = (nn.Input("x") >> nn.Dense(2)).init(np.zeros((1, 2)))
         >>> weights.merge(params={"dense_0": {"bias": [1, 2]}}).params["dense_0"]["bias"].tolist()
         [1.0, 2.0]
         """
+        if other is not None:
+            if not isinstance(other, Weights) or params is not None or buffers is not None:
+                raise DTypeError("merge takes other Weights, or dicts as params= and buffers=.")
+            merged_in = self.merge(params=other.params, buffers=other.buffers, partial=partial)
+            return dataclasses.replace(merged_in, names=self._names_after(other))
         faults = Faults()
         merged, fitting = {}, 0
         for group, given in (("params", params), ("buffers", buffers)):
@@ -111,6 +120,13 @@ class Weights:
             hint = "" if partial else " Pass partial=True to take only those that fit."
             raise faults.error(f"The given values do not fit these weights.{hint}")
         return dataclasses.replace(self, **merged)  # type: ignore[arg-type]
+
+    def _names_after(self, other: Weights) -> Names:
+        """The names of these weights once those of `other` that fit have overwritten them."""
+        theirs = {path: np.shape(value) for path, value in by_path(other.params).items()}
+        is_whole = all(theirs.get(path) == x.shape for path, x in by_path(self.params).items())
+        taken = other.names if is_whole else NO_NAMES.filled(inputs=other.columns)
+        return taken.filled(**self.names.to_tree())
 
     def freeze(self, *patterns: str) -> Weights:
         """These weights with the matching paths frozen; with no pattern, all of them.
