@@ -39,6 +39,7 @@ from ranvier.optim.schedules import linear_schedule as linear_schedule
 from ranvier.optim.schedules import piecewise_constant_schedule as piecewise_constant_schedule
 from ranvier.optim.schedules import piecewise_interpolate_schedule as piecewise_interpolate_schedule
 from ranvier.optim.schedules import polynomial_schedule as polynomial_schedule
+from ranvier.optim.tables import lazy as lazy
 from ranvier.optim.transform import GradientTransformation as GradientTransformation
 from ranvier.optim.transform import Transform as Transform
 from ranvier.optim.transform import apply_updates as apply_updates

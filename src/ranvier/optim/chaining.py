@@ -2,6 +2,7 @@
 
 from dataclasses import field
 
+from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim.settings import TUNABLE, factory
@@ -18,12 +19,16 @@ class Chain(Transform):
         memories = []
         for part, old in self._paired(memory):
             grads, new = part._update(grads, old, context)
+            grads = context.on_used_rows(grads)
             memories.append(new)
         return grads, tuple(memories)
 
     def _rate(self, memory: Tree) -> Tensor | None:
         rates = (part._rate(own) for part, own in self._paired(memory))
         return next((rate for rate in rates if rate is not None), None)
+
+    def can_skip_rows(self, table: Path, params: Tree, is_lazy: bool = False) -> bool:
+        return all(part.can_skip_rows(table, params, is_lazy) for part in self.parts)
 
     def _paired(self, memory: Tree) -> list[tuple[Transform, Tree]]:
         if not (isinstance(memory, tuple | list) and len(memory) == len(self.parts)):

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ranvier import ops
 from ranvier.core import tree
 from ranvier.core.errors import DTypeError, ShapeError
 from ranvier.core.structure import Path, path_text
@@ -25,7 +26,7 @@ class Masked(Transform):
         return self.inner._init(self.only_chosen(params))
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
-        chosen = self._chosen(grads)
+        chosen = self._chosen(_at_full_size(grads, context.tables or {}))
         if context.params is not None:
             context = context._replace(params=_only(chosen, context.params))
         updates, memory = self.inner._update(_only(chosen, grads), memory, context)
@@ -33,6 +34,11 @@ class Masked(Transform):
 
     def _rate(self, memory: Tree) -> Tensor | None:
         return self.inner._rate(memory)
+
+    def can_skip_rows(self, table: Path, params: Tree, is_lazy: bool = False) -> bool:
+        chosen = self.only_chosen(params)
+        is_chosen = table in tree.flatten_with_paths(chosen)[0]
+        return not is_chosen or self.inner.can_skip_rows(table, chosen, is_lazy)
 
     def only_chosen(self, params: Tree) -> Tree:
         """`params`, with None for those that the mask leaves out."""
@@ -43,6 +49,15 @@ class Masked(Transform):
         choices = dict(_choices(self.mask(values)) if callable(self.mask) else self.mask)
         paths, _, structure = tree.flatten_with_paths(values)
         return tree.unflatten(structure, (_choice_for(path, choices) for path in paths))
+
+
+def _at_full_size(grads: Tree, tables: Mapping[Path, int]) -> Tree:
+    """`grads` with the parameters' own shapes, on which a mask may depend."""
+    paths, leaves, structure = tree.flatten_with_paths(grads)
+    return structure.unflatten(
+        ops.broadcast_to(leaf[:1], (tables[path], *leaf.shape[1:])) if path in tables else leaf
+        for path, leaf in zip(paths, leaves, strict=True)
+    )
 
 
 def _only(chosen: Tree, values: Tree) -> Tree:

@@ -17,6 +17,8 @@ class Trace(Transform):
     nesterov: bool
     accumulator_dtype: dtypes.DType | None
 
+    _keeps_rows_apart = True
+
     def _init(self, params: Tree) -> Tree:
         return {"trace": moments.filled_like(params, dtype=self.accumulator_dtype)}
 
@@ -34,6 +36,8 @@ class Ema(Transform):
     decay: float
     debias: bool
     accumulator_dtype: dtypes.DType | None
+
+    _keeps_rows_apart = True
 
     def _init(self, params: Tree) -> Tree:
         means = moments.filled_like(params, dtype=self.accumulator_dtype)

@@ -5,6 +5,7 @@ from dataclasses import field
 from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.arguments import finite
+from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.ops.reductions import length
@@ -15,6 +16,8 @@ from ranvier.optim.transform import Context, Scalar, Transform, map_leaves, scal
 
 class Clip(Transform):
     max_delta: Number = field(metadata=TUNABLE)
+
+    _keeps_rows_apart = _rests_at_zero = True
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
         limit = run_time(self.max_delta)
@@ -30,6 +33,11 @@ class ClipByGlobalNorm(Transform):
         within = norm <= self.max_norm
         factor = ops.where(within, 1, self.max_norm / ops.where(within, 1, norm))
         return scaled(grads, factor), memory
+
+    def can_skip_rows(self, table: Path, params: Tree, is_lazy: bool = False) -> bool:
+        # Fewer zeros reorder the norm's float64 sum. A float32 factor is too coarse to show that,
+        # but for once in some hundred million steps.
+        return is_lazy or all(leaf.dtype != dtypes.float64 for leaf in tree.leaves(params))
 
 
 class ScaleByTrustRatio(Transform):

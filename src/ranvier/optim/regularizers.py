@@ -19,6 +19,8 @@ from ranvier.optim.transform import Context, MaskLike, Transform, map_leaves, ne
 class AddDecayedWeights(Transform):
     weight_decay: Schedule = field(metadata=TUNABLE)
 
+    _keeps_rows_apart = True
+
     def _init(self, params: Tree) -> Tree:
         return {"count": new_count()}
 

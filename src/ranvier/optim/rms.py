@@ -18,6 +18,8 @@ class ScaleByRms(Transform):
     bias_correction: bool
     centered: bool
 
+    _keeps_rows_apart = True
+
     def _init(self, params: Tree) -> Tree:
         memory = {"nu": moments.filled_like(params, self.initial_scale)}
         if self.centered:
@@ -44,6 +46,8 @@ class ScaleByRms(Transform):
 class ScaleByRss(Transform):
     initial_accumulator_value: float
     eps: float
+
+    _keeps_rows_apart = _rests_at_zero = True
 
     def _init(self, params: Tree) -> Tree:
         return {"sum_of_squares": moments.filled_like(params, self.initial_accumulator_value)}

@@ -10,6 +10,8 @@ from ranvier.optim.transform import Context, Transform, new_count, scaled
 
 
 class Identity(Transform):
+    _keeps_rows_apart = _rests_at_zero = True
+
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
         return grads, memory
 
@@ -17,12 +19,16 @@ class Identity(Transform):
 class Scale(Transform):
     step_size: Number = field(metadata=TUNABLE)
 
+    _keeps_rows_apart = _rests_at_zero = True
+
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
         return scaled(grads, run_time(self.step_size)), memory
 
 
 class ScaleBySchedule(Transform):
     schedule: Schedule = field(metadata=TUNABLE)
+
+    _keeps_rows_apart = _rests_at_zero = True
 
     def _init(self, params: Tree) -> Tree:
         return {"count": new_count()}

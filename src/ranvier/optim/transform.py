@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
-from ranvier.core.structure import path_text
+from ranvier.core.structure import Path, path_text
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim.settings import Number, Settings, number, run_time
@@ -25,6 +25,20 @@ class Context(NamedTuple):
     params: Tree
     weight: Tensor
     rate_factor: Tensor
+    #: The row count of each table, if they are known. An update may get only some of the rows.
+    tables: Mapping[Path, int] | None = None
+    #: Inside `lazy`, which rows of each table are to move.
+    used_rows: Mapping[Path, Tensor] | None = None
+
+    def on_used_rows(self, updates: Tree) -> Tree:
+        """`updates`, with nothing for the rows that are not to move. Adding -0 changes no bit."""
+        if not (used := self.used_rows):
+            return updates
+        paths, leaves, structure = tree.flatten_with_paths(updates)
+        return structure.unflatten(
+            ops.where(used[path], leaf, -0.0) if path in used else leaf
+            for path, leaf in zip(paths, leaves, strict=True)
+        )
 
     def require_params(self, purpose: str) -> Tree:
         """The parameters, which `purpose` cannot do without."""
@@ -49,6 +63,11 @@ class Transform(Settings, ABC):
     [0.5, 1.5]
     """
 
+    # Whether a row's update owes nothing to the other rows that have a zero gradient, and whether
+    # such a row gets a zero update and keeps its memory.
+    _keeps_rows_apart = False
+    _rests_at_zero = False
+
     def init(self, params: Tree) -> State:
         """The state before the first update of `params`."""
         bound = self._bound(self._numbers())
@@ -61,7 +80,12 @@ class Transform(Settings, ABC):
         return self.advance(grads, self.retune(state), params, weight)
 
     def advance(
-        self, grads: Tree, state: State, params: Tree = None, weight: Number = 1.0
+        self,
+        grads: Tree,
+        state: State,
+        params: Tree = None,
+        weight: Number = 1.0,
+        tables: Mapping[Path, int] | None = None,
     ) -> tuple[Tree, State]:
         """As `update`, but with the rates and limits in `state`, whatever this object's are.
 
@@ -70,7 +94,7 @@ class Transform(Settings, ABC):
         :meta private:
         """
         bound = self._bound(_checked(state)["settings"])
-        context = Context(_wide(params), run_time(weight), state["rate_factor"])
+        context = Context(_wide(params), run_time(weight), state["rate_factor"], tables)
         updates, memory = bound._update(_wide(grads), state["memory"], context)
         return updates, state | {"memory": memory, "scheduled_rate": bound._rate(memory)}
 
@@ -82,6 +106,13 @@ class Transform(Settings, ABC):
         settings = self._numbers()
         rate = self._bound(settings)._rate(_checked(state)["memory"])
         return state | {"settings": settings, "scheduled_rate": rate}
+
+    def can_skip_rows(self, table: Path, params: Tree, is_lazy: bool = False) -> bool:
+        """Whether the rows of `table` that have a zero gradient may be left out of an update.
+
+        :meta private:
+        """
+        return self._keeps_rows_apart and (self._rests_at_zero or is_lazy)
 
     # A subclass defines the methods below. They run on a copy whose tunable numbers are tensors.
 

@@ -19,6 +19,8 @@ class _TwoMoments(Transform):
     eps_root: float
     nesterov: bool
 
+    _keeps_rows_apart = True
+
     def _init(self, params: Tree) -> Tree:
         return {
             "mu": moments.filled_like(params),
