@@ -40,8 +40,8 @@ def main(
     Parameters
     ----------
     names
-        Any of small-mlp, wide-mlp, cnn, lstm, encoder, stack, predict, matmul, rerun, scaling,
-        dead-relu, cache-slot, old-rows and resnet. The default is all.
+        Any of small-mlp, wide-mlp, cnn, lstm, encoder, recommender, stack, predict, matmul, top-k,
+        rerun, scaling, dead-relu, cache-slot, old-rows, table-size and resnet. The default is all.
     sizes
         Any of standard, awkward and large, separated by commas. The default is all.
     contenders
@@ -49,7 +49,7 @@ def main(
         commas. The default is all. On the CPU, ranvier-xla trains the standard small-mlp alone
         unless it is named.
     device
-        Where to compute. An NVIDIA gpu runs the five training jobs, on the xla backend and with
+        Where to compute. An NVIDIA gpu runs the training jobs, on the xla backend and with
         every library at full float32 precision.
     torch_compile
         Include torch.compile, which needs a C++ compiler and most of a minute for each job.

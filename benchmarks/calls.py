@@ -1,5 +1,7 @@
 """Single calls: what it costs to get in and out of compiled code, and one large matrix product."""
 
+from functools import partial
+
 import numpy as np
 
 from benchmarks.jobs import JOBS
@@ -65,6 +67,23 @@ def matmul(contender: str, size: str, budget: float) -> Figures:
     # Checked last, because BLAS's threads go on spinning after a call.
     np.testing.assert_allclose(np.asarray(product(*operands)), left @ right, atol=1e-2)
     return {"call_s": best, "per_gflop_s": best / (2e-9 * rows * depth * columns)}
+
+
+def top_k(contender: str, budget: float) -> Figures:
+    """The 50 greatest of 50,257 logits, compiled and not. PyTorch has one way for both."""
+    logits = np.random.default_rng(0).standard_normal(50_257, dtype=np.float32)
+    if contender == "torch-eager":
+        import torch
+
+        x = torch.from_numpy(logits)
+        compiled = plain = partial(torch.topk, k=50)
+    else:
+        rv, jit = _library(contender)
+        x, plain = rv.asarray(logits), partial(rv.top_k, k=50)
+        compiled = jit(plain)
+    for select in (compiled, plain):
+        assert select(x).indices.tolist() == np.argsort(-logits)[:50].tolist()
+    return _medians({"call_s": lambda: compiled(x), "unjitted_s": lambda: plain(x)}, budget)
 
 
 def _library(contender):

@@ -15,7 +15,7 @@ LEARNING_RATE = 1e-3
 class Job:
     """A classifier trained in float32 with softmax cross-entropy."""
 
-    kind: str  # "mlp", "cnn", "lstm" or "encoder".
+    kind: str  # "mlp", "cnn", "lstm", "encoder" or "recommender".
     example: tuple[int, ...]  # The shape of one input.
     widths: tuple[int, ...]  # Of each hidden layer; for an encoder, of each block's feed-forward.
     batch: int
@@ -25,14 +25,22 @@ class Job:
     activation: str = "relu"
     optimizer: str = "adam"
     heads: int = 4
+    table: tuple[int, int] | None = None  # The shape of the table that inputs are ids into.
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         """Random inputs and one-hot labels for one epoch."""
         generator = np.random.default_rng(0)
         rows = self.batch * self.steps
-        x = generator.standard_normal((rows, *self.example), dtype=np.float32)
+        if self.table:
+            x = generator.integers(self.table[0], size=(rows, *self.example))
+        else:
+            x = generator.standard_normal((rows, *self.example), dtype=np.float32)
         y = np.eye(self.classes, dtype=np.float32)[generator.integers(self.classes, size=rows)]
         return x, y
+
+    def example_batch(self) -> np.ndarray:
+        """One input of the right type."""
+        return replace(self, batch=1, steps=1).data()[0]
 
     def stacked_batches(self) -> tuple[np.ndarray, np.ndarray]:
         """`data` with the step as a leading axis."""
@@ -57,6 +65,16 @@ JOBS = {
     "cnn": Job("cnn", example=(28, 28, 1), widths=(32, 64), batch=64, steps=20),
     "lstm": Job("lstm", example=(50, 8), widths=(64,), batch=32, steps=50, epochs=2),
     "encoder": Job("encoder", example=(64, 128), widths=(512, 512), batch=32, steps=8),
+    "recommender": Job(
+        "recommender",
+        example=(2,),
+        widths=(64,),
+        batch=1024,
+        steps=500,
+        classes=2,
+        optimizer="adagrad",
+        table=(500_000, 32),
+    ),
 }
 
 SIZES = {
@@ -69,6 +87,7 @@ SIZES = {
             "cnn": {"example": (29, 31, 3), "widths": (19, 77), "classes": 11},
             "lstm": {"example": (37, 7), "widths": (77,), "classes": 11},
             "encoder": {"example": (53, 77), "widths": (301, 301), "classes": 11, "heads": 7},
+            "recommender": {"example": (3,), "widths": (77,), "table": (50_021, 19), "classes": 3},
         }.items()
     },
     "large": {
@@ -79,6 +98,7 @@ SIZES = {
             "cnn": {"widths": (64, 128), "batch": 168, "steps": 2},
             "lstm": {"example": (50, 16), "widths": (128,), "batch": 80, "steps": 8},
             "encoder": {"example": (64, 256), "widths": (1024, 1024), "batch": 84, "steps": 2},
+            "recommender": {"example": (4,), "widths": (128,), "batch": 2560, "steps": 200},
         }.items()
     },
 }

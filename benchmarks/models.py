@@ -12,7 +12,7 @@ def build_model(job: Job) -> nn.Model:
 
 def build_trainer(job: Job) -> train.Loop:
     """A loop that trains the job's model with the job's optimizer."""
-    optimizer = {"adam": optim.adam, "rmsprop": optim.rmsprop}[job.optimizer](LEARNING_RATE)
+    optimizer = getattr(optim, job.optimizer)(LEARNING_RATE)
     return train.trainer(build_model(job), "categorical_cross_entropy", optimizer)
 
 
@@ -44,4 +44,14 @@ def _encoder(model: nn.Model, job: Job) -> nn.Model:
     return model >> nn.GlobalAvgPool()
 
 
-_BODIES = {"mlp": _mlp, "cnn": _cnn, "lstm": _lstm, "encoder": _encoder}
+def _recommender(model: nn.Model, job: Job) -> nn.Model:
+    return _mlp(model >> nn.Embedding(*job.table) >> nn.Flatten(), job)
+
+
+_BODIES = {
+    "mlp": _mlp,
+    "cnn": _cnn,
+    "lstm": _lstm,
+    "encoder": _encoder,
+    "recommender": _recommender,
+}

@@ -54,9 +54,11 @@ def _other_tasks() -> Iterator[Task]:
             yield Task(
                 "matmul", size, contender, "calls:matmul", {"contender": contender, "size": size}
             )
+    for contender in ("ranvier-native", "torch-eager"):
+        yield Task("top-k", "standard", contender, "calls:top_k", {"contender": contender})
     for name in ("rerun", "scaling", "dead-relu"):
         yield Task(name, "standard", "ranvier-native", f"steadiness:{name.replace('-', '_')}")
-    for name in ("cache-slot", "old-rows"):
+    for name in ("cache-slot", "old-rows", "table-size"):
         yield Task(name, "standard", "ranvier-native", f"updates:{name.replace('-', '_')}")
     for contender in ("ranvier-native", "ranvier-xla", "torch-eager", "torch-compile"):
         arguments, optional = {"contender": contender}, contender == "torch-compile"

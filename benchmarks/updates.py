@@ -3,9 +3,12 @@
 A figure named `slowdown` is a ratio of times per row written, and should be near 1.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import ranvier as rv
+from benchmarks.contenders.with_ranvier import prepare
+from benchmarks.jobs import JOBS
 from benchmarks.worker import Figures, best_seconds
 
 
@@ -51,3 +54,25 @@ def old_rows(budget: float) -> Figures:
 
     small, large = seconds_per_row(2_000), seconds_per_row(20_000)
     return {"row_s": large, "slowdown": large / small}
+
+
+def table_size(budget: float) -> Figures:
+    """A `recommender` step on 200,000 rows and on 2,000,000, from arrays and from a list.
+
+    A step is what a longer run adds. `run` is the rest, such as making and copying the moments.
+    """
+
+    def seconds(variant, rows):
+        job = replace(JOBS["recommender"], table=(rows, 32))
+        runs = [prepare(replace(job, steps=steps), variant, "cpu") for steps in (100, 2100)]
+        for run in runs:
+            run()
+        short, long = (best_seconds(run, budget) for run in runs)
+        step = (long - short) / 2000
+        return step, short - 100 * step
+
+    figures = {}
+    for source, variant in (("arrays", "native"), ("list", "list")):
+        (small, _), (large, rest) = seconds(variant, 200_000), seconds(variant, 2_000_000)
+        figures |= {f"{source}_step_s": large, f"{source}_slowdown": large / small, "run_s": rest}
+    return figures

@@ -15,7 +15,7 @@ _ACTIVATIONS = {"relu": jax.nn.relu, "sigmoid": jax.nn.sigmoid}
 
 def prepare(job: Job, variant: str, device: str) -> Callable[[], float]:
     """Variants: one jitted call per `step`, or a `scan` over each epoch. Both donate the state."""
-    optimizer = {"adam": optax.adam, "rmsprop": optax.rmsprop}[job.optimizer](LEARNING_RATE)
+    optimizer = getattr(optax, job.optimizer)(LEARNING_RATE)
     place = partial(jax.device_put, device=jax.devices(device)[0])
     initial = place(initial_parameters(job))
 
@@ -66,7 +66,7 @@ def initial_parameters(job: Job) -> dict[str, np.ndarray]:
         params[name] = values.astype(np.float32)
         return jnp.zeros(shape, jnp.float32)
 
-    jax.eval_shape(partial(_forward, job, declare), np.zeros((1, *job.example), np.float32))
+    jax.eval_shape(partial(_forward, job, declare), job.example_batch())
     return params
 
 
@@ -136,4 +136,14 @@ def _encoder(job, param, x):
     return x.mean(axis=1)
 
 
-_BODIES = {"mlp": _mlp, "cnn": _cnn, "lstm": _lstm, "encoder": _encoder}
+def _recommender(job, param, x):
+    return _mlp(job, param, param("table/kernel", *job.table)[x].reshape(len(x), -1))
+
+
+_BODIES = {
+    "mlp": _mlp,
+    "cnn": _cnn,
+    "lstm": _lstm,
+    "encoder": _encoder,
+    "recommender": _recommender,
+}

@@ -17,6 +17,7 @@ def prepare(job: Job, variant: str, device: str) -> Callable[[], float]:
     where = {"cpu": "cpu", "gpu": "cuda"}[device]
     torch.backends.cudnn.allow_tf32 = False  # Full float32, which matrix products have already.
     torch.backends.cudnn.benchmark = True
+    torch.sparse.check_sparse_tensor_invariants.disable()
     model = build_model(job).to(where)
     initial = copy.deepcopy(model.state_dict())
     batches = list(
@@ -33,6 +34,8 @@ def prepare(job: Job, variant: str, device: str) -> Callable[[], float]:
         model.load_state_dict(initial)
         if job.optimizer == "adam":
             optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
+        elif job.optimizer == "adagrad":
+            optimizer = torch.optim.Adagrad(model.parameters(), LEARNING_RATE, 0, 0, 0.1)
         else:
             optimizer = torch.optim.RMSprop(model.parameters(), LEARNING_RATE, 0.9, foreach=True)
         total = torch.zeros((), device=where)
@@ -51,7 +54,7 @@ def prepare(job: Job, variant: str, device: str) -> Callable[[], float]:
 def build_model(job: Job) -> nn.Module:
     """The job's model, short of its softmax."""
     body = nn.Sequential(*_BODIES[job.kind](job))
-    features = body(torch.zeros(1, *job.example)).shape[-1]
+    features = body(torch.from_numpy(job.example_batch())).shape[-1]
     return body.append(nn.Linear(features, job.classes)).to(memory_format=torch.channels_last)
 
 
@@ -64,8 +67,8 @@ class _Apply(nn.Module):
         return self.function(x)
 
 
-def _mlp(job):
-    for before, width in zip((*job.example, *job.widths), job.widths, strict=False):
+def _mlp(job, features=None):
+    for before, width in zip((features or job.example[0], *job.widths), job.widths, strict=False):
         yield from (nn.Linear(before, width), _ACTIVATIONS[job.activation]())
 
 
@@ -96,4 +99,15 @@ def _encoder(job):
     yield _Apply(lambda x: x.mean(1))
 
 
-_BODIES = {"mlp": _mlp, "cnn": _cnn, "lstm": _lstm, "encoder": _encoder}
+def _recommender(job):
+    yield from (nn.Embedding(*job.table, sparse=True), nn.Flatten())
+    yield from _mlp(job, job.example[0] * job.table[1])
+
+
+_BODIES = {
+    "mlp": _mlp,
+    "cnn": _cnn,
+    "lstm": _lstm,
+    "encoder": _encoder,
+    "recommender": _recommender,
+}

@@ -19,7 +19,7 @@ from benchmarks.tasks import Task
 def test_every_library_trains_a_model_of_the_same_size(name):
     job = SIZES["awkward"][name]
     with rv.use_backend("numpy"):
-        weights = build_model(job).init(rv.Spec((1, *job.example), rv.float32))
+        weights = build_model(job).init(job.example_batch())
     ours = sum(leaf.size for leaf in rv.tree.leaves(weights.params))
     assert ours == sum(leaf.size for leaf in with_jax.initial_parameters(job).values())
     # PyTorch's LSTM has a second bias, which it adds to the first.
