@@ -44,6 +44,14 @@ def convolved(x, w):
     return nn.functional.conv(x, w, strides=(2, 1), padding="same", dilation=(1, 2))
 
 
+def image_gradient(strides):
+    def fn(x, w):
+        y, pullback = rv.vjp(lambda x: nn.functional.conv(x, w, strides=strides, padding="same"), x)
+        return pullback(x[:, ::strides, ::strides, : y.shape[-1]])
+
+    return fn
+
+
 CASES = {
     "one row": (rv.matmul, (1, 64), (64, 256), rv.float32),
     "ragged columns, long sums": (lambda x, w: rv.tanh(x @ w), (70, 700), (700, 150), rv.float32),
@@ -55,6 +63,8 @@ CASES = {
     "scan": (recurrent, (3, 2, 128), (128, 128), rv.float32),
     "while": (repeated, (2, 128), (128, 128), rv.float32),
     "convolution": (convolved, (2, 7, 6, 8), (3, 3, 8, 130), rv.float32),
+    "flipped kernel": (image_gradient(1), (2, 4, 3, 130), (3, 3, 130, 16), rv.bfloat16),
+    "strided kernel": (image_gradient(2), (2, 4, 3, 32), (3, 3, 32, 32), rv.float32),
     "statistics": (lambda x, v: x * (1 / rv.sqrt(v * v + 1e-3)), (4, 6), (6,), rv.float32),
 }
 

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from ranvier.backends.native.image_gradient import image_gradient
 from ranvier.backends.native.target import Target
 from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
@@ -42,6 +43,8 @@ panel_dot, panel_conv = _PanelProduct(p.dot), _PanelProduct(p.conv)
 def with_packing(equation: Equation, is_constant: Sequence[bool], target: Target) -> Graph | None:
     """`equation` as a product with panels, if it is one with a constant weight that gains by it."""
     primitive, inputs, outputs, params, _ = equation
+    if primitive is p.conv_image_grad:
+        return _spelt_out(equation) if is_constant[1] else None
     if primitive is p.dot and inputs[1].spec.ndim == 2:
         product = panel_dot
     elif primitive is p.conv and params["geometry"].groups == 1:
@@ -62,6 +65,20 @@ def with_packing(equation: Equation, is_constant: Sequence[bool], target: Target
         return [p.cast(p.slice_axis(result, result.ndim - 1, 0, weight.shape[-1]), x.dtype)]
 
     return tracing.trace(packed_product, [var.spec for var in inputs]).graph
+
+
+def _spelt_out(equation: Equation) -> Graph | None:
+    """An image's gradient as the compiler would write it, so that its kernel is flipped once."""
+    output, kernel = [var.spec for var in equation.inputs]
+    if not dtypes.is_floating(kernel.dtype) or kernel.nbytes < _LEAST_BYTES:
+        return None
+    dtype = dtypes.float32 if dtypes.is_half(kernel.dtype) else kernel.dtype
+
+    def gradient(output: Tensor, kernel: Tensor) -> list[Tensor]:
+        wide = image_gradient(p.cast(output, dtype), p.cast(kernel, dtype), **equation.params)
+        return [p.cast(wide, output.dtype)]
+
+    return tracing.trace(gradient, [output, kernel]).graph
 
 
 def _packed(weight: Tensor, width: int) -> Tensor:

@@ -1,0 +1,81 @@
+"""A convolution's gradient for its image, written with other primitives."""
+
+import math
+
+from ranvier.core import primitives as p
+from ranvier.core.tensor import Tensor
+
+_WIDE_CHANNELS = 16
+
+# The shares are as many times the image's size as there are windows over a pixel. That may be more
+# where a position has few of them.
+_MOST_OVERLAP = 4
+_MOST_NARROW_OVERLAP = 32
+_MANY_SHARES = 1024
+
+
+def image_gradient(output: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> Tensor:
+    """The cheaper of two ways. They round differently, so the image's size has no say in it."""
+    taps, stride = math.prod(geometry.window), math.prod(geometry.strides)
+    channels = kernel.shape[-2] * geometry.groups
+    axes = zip(geometry.window, geometry.dilation, geometry.padding, strict=True)
+    keeps_size = all(sum(padding) >= (window - 1) * gap for window, gap, padding in axes)
+    multiplies_few_zeros = stride == 1 and keeps_size and channels >= _WIDE_CHANNELS
+    most_overlap = _MOST_OVERLAP if taps * channels > _MANY_SHARES else _MOST_NARROW_OVERLAP
+    if output.size and (multiplies_few_zeros or taps > most_overlap * stride):
+        return _convolve_backward(output, kernel, geometry)
+    return _share_out(output, kernel, geometry)
+
+
+def _convolve_backward(output: Tensor, kernel: Tensor, geometry: p.Geometry) -> Tensor:
+    """The flipped kernel slid over the output, spaced out with zeros to the size of the image."""
+    rank, groups = len(geometry.size), geometry.groups
+    widths = []
+    for axis, stride in enumerate(geometry.strides):
+        reach = (geometry.window[axis] - 1) * geometry.dilation[axis]
+        covered = (geometry.positions[axis] - 1) * stride + 1
+        low = geometry.padding[axis][0]
+        widths.append((reach - low, geometry.size[axis] + low - covered, stride - 1))
+    # A negative width means padding that no pixel of the image reaches, which is cut off.
+    outward = [(max(low, 0), max(high, 0), gap) for low, high, gap in widths]
+    spaced = p.pad(output, widths=((0, 0, 0), *outward, (0, 0, 0)), value=0)
+    for axis, (low, high, _) in enumerate(widths, 1):
+        start = max(-low, 0)
+        spaced = p.slice_axis(spaced, axis, start, spaced.shape[axis] - start + min(high, 0))
+    inputs, outputs = kernel.shape[-2], kernel.shape[-1] // groups
+    grouped = p.reshape_to(p.flip(kernel, range(rank)), (*geometry.window, inputs, groups, outputs))
+    swapped = p.permute_to(grouped, (*range(rank), rank + 2, rank + 1, rank))
+    flipped = p.reshape_to(swapped, (*geometry.window, outputs, groups * inputs))
+    plain = geometry._replace(
+        size=spaced.shape[1:-1], strides=(1,) * rank, padding=((0, 0),) * rank
+    )
+    return p.conv(spaced, flipped, geometry=plain)
+
+
+def _share_out(output: Tensor, kernel: Tensor, geometry: p.Geometry) -> Tensor:
+    """Each output position's share of its window, added back into the image.
+
+    It multiplies no zeros, whatever the strides, but holds the shares of one image at a time.
+    """
+    groups, batch = geometry.groups, output.shape[0]
+    rows, taps = math.prod(output.shape[:-1]), math.prod(geometry.window)
+    inputs, outputs = kernel.shape[-2], kernel.shape[-1] // groups
+    left = p.reshape_to(output, (rows, groups, outputs))
+    right = p.reshape_to(kernel, (taps, inputs, groups, outputs))
+    if outputs == 1:
+        shares = left * p.permute_to(right, (0, 3, 2, 1))
+    else:
+        right = p.reshape_to(p.permute_to(right, (2, 3, 0, 1)), (groups, outputs, taps * inputs))
+        product = p.dot(p.permute_to(left, (1, 0, 2)), right)
+        shares = p.permute_to(p.reshape_to(product, (groups, rows, taps, inputs)), (2, 1, 0, 3))
+    # Groups keep an axis of their own until the end, so that `shares` is never copied.
+    window, channels = (1, *geometry.window, 1, 1), (groups, inputs)
+    padded = p.overlap_add(
+        p.reshape_to(shares, window + output.shape[:-1] + channels),
+        shape=(batch, *geometry.padded, *channels),
+        strides=(1, *geometry.strides, 1, 1),
+        dilation=(1, *geometry.dilation, 1, 1),
+    )
+    for axis, (size, (low, _)) in enumerate(zip(geometry.size, geometry.padding, strict=True), 1):
+        padded = p.slice_axis(padded, axis, low, size)
+    return p.reshape_to(padded, (batch, *geometry.size, groups * inputs))
