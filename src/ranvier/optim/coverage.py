@@ -10,10 +10,14 @@ from ranvier.optim.transform import GradientTransformation, Transform
 
 
 def require_all_stepped(optimizer: Transform, params: Tree) -> None:
-    """Raise if a mask lets some gradients through to be added to their parameters as they are."""
+    """Raise if some gradients would be added to their parameters as they are."""
     stepped = _stepped(optimizer, params)
     if stepped is None:
-        return
+        raise ArgumentError(
+            f"{optimizer!r} has no learning rate, so it would add gradients to the parameters, "
+            "which goes uphill. End its chain with optim.scale_by_learning_rate(rate), or with an "
+            "optimizer such as optim.adam(1e-3)."
+        )
     for path in tree.flatten_with_paths(params)[0]:
         if path not in stepped:
             raise ArgumentError(
