@@ -180,8 +180,8 @@ def for_users(
     """What a user's `function` is to get: no half types, absent examples or unmeant broadcasting.
 
     Targets of shape `(n,)` must become `(n, 1)` for `t - p`, and must stay as they are for
-    `t - p[:, 0]`. Either mistake makes an `(n, n)` tensor. So where shapes differ by a trailing
-    axis of 1, the function is traced with each form, and gets the one in which least grows.
+    `t - p[:, 0]`. Either mistake makes an `(n, n)` tensor. So where shapes differ by axes of
+    size 1, the function is traced with each form, and gets the one in which least grows.
     """
     true, pred = _tensors(y_true), _tensors(y_pred)
     weights = None if sample_weight is None else widened(ops.asarray(sample_weight))
@@ -210,7 +210,7 @@ def _target_forms(true: Tree, pred: Tree) -> list[Tree]:
     """The targets as they are, then in the shapes of the predictions that they nearly match."""
 
     def fitted(own: Tensor, other: Tensor) -> Tensor:
-        is_near = other.shape == (*own.shape, 1) or own.shape == (*other.shape, 1)
+        is_near = own.shape != other.shape and _without_ones(own) == _without_ones(other)
         return ops.reshape(own, other.shape) if is_near else own
 
     (given, structure), (outputs, outputs_structure) = tree.flatten(true), tree.flatten(pred)
@@ -219,6 +219,11 @@ def _target_forms(true: Tree, pred: Tree) -> list[Tree]:
     changed = list(map(fitted, given, outputs))
     is_same = all(new is old for new, old in zip(changed, given, strict=True))
     return [true] if is_same else [true, structure.unflatten(changed)]
+
+
+def _without_ones(x: Tensor) -> list[int]:
+    """The shape of `x`, less its axes of size 1 but for the batch's."""
+    return [size for axis, size in enumerate(x.shape) if size != 1 or axis == 0]
 
 
 def _weight_forms(weights: Tensor | None, pred: Tree) -> list[Tensor | None]:

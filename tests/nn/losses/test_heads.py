@@ -66,3 +66,10 @@ def test_a_metric_of_classes_refuses_rows_that_name_no_class(metric, targets):
 def test_soft_signed_and_absent_rows_are_labels():
     rows = [[0.1, 0.8, 0.1], [-1, -1, 1], [0, 0, 0]]
     assert metrics.accuracy(rows, np.eye(3)[[1, 0, 0]], sample_weight=[1, 1, 0]) == 0.5
+
+
+@pytest.mark.parametrize(("given", "made"), [((6,), (6, 1, 1, 1)), ((6, 3), (6, 1, 3))])
+def test_a_users_loss_does_not_broadcast_over_axes_of_one(given, made):
+    true = np.arange(np.prod(given), dtype="f").reshape(given)
+    squared = metrics.get(lambda t, p: rv.mean((t - p) ** 2))
+    assert squared(true, true.reshape(made) + 2) == 4
