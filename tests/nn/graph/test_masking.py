@@ -8,6 +8,7 @@ import torch
 
 import ranvier as rv
 from ranvier import nn
+from ranvier.nn.graph.execution import forward
 from tests.nn.layers.harness import assert_close, normal, random_weights
 
 X, Y, MASK = nn.Input("x"), nn.Input("y"), nn.Input("mask", optional=True)
@@ -247,7 +248,7 @@ def test_logits_are_still_known_behind_a_mask_and_mixed_precision():
     block = nn.Conv(2, 3, padding="same") >> nn.Dense(3, "softmax") >> nn.Dropout(0.1)
     model = nn.outputs({"tags": block(X, mask=MASK)}).mixed_precision(rv.bfloat16)
     inputs = {"x": normal(3, 10, 4), "mask": STEPS}
-    result = nn.execution.forward(model.plan, model.init(inputs), inputs)
+    result = forward(model.plan, model.init(inputs), inputs)
     assert_close(nn.activations.softmax(result.logits["tags"].values), result.output["tags"])
 
 
