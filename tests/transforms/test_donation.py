@@ -173,3 +173,10 @@ def test_it_pickles_with_its_choice():
 def test_a_bad_choice_is_an_error(options, message):
     with pytest.raises(rv.Error, match=message):
         rv.jit(write, **options)
+
+
+@pytest.mark.parametrize("rows", [2, 4, 9])
+def test_donating_a_slice_leaves_its_tensor_whole(rows):
+    whole = rv.zeros(SHAPE)
+    rv.jit(write, donate="cache", backend="numpy")(whole[:rows], 0, 1.0)
+    np.testing.assert_array_equal(whole, written())

@@ -5,6 +5,7 @@ then pick from that region with one gather. A write through index tensors is one
 tensor as it lies, so that a backend can make it in place.
 """
 
+import copy
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -87,7 +88,9 @@ def read(x: Tensor, index: Any) -> Tensor:
     plan = _Plan(x.shape, _entries(index))
     region = plan.region(x)
     if not plan.picks:
-        return p.reshape_to(region, plan.kept)
+        part = p.reshape_to(region, plan.kept)
+        # Donating a slice must leave `x` valid, even a slice that happens to take all of it.
+        return copy.copy(x) if part is x else part
     picked = p.gather(p.permute_to(region, plan.picked_first), *plan.picks.values())
     return p.permute_to(p.reshape_to(picked, plan.picks_shape + plan.kept), plan.result_axes)
 
