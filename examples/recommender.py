@@ -1,7 +1,7 @@
-"""Recommend names to Python's modules: those that use `.acquire` and `.notify` may want `.wait`.
+"""Recommend names to Python's modules: those that call `.acquire` may want `.release`.
 
 The data is the source of the Python that runs this, by the Python Software Foundation and its
-contributors. Each module is a customer, and each attribute name in it a purchase.
+contributors. Each module is a customer, and each name that it calls after a dot a purchase.
 """
 
 import re

@@ -12,12 +12,28 @@ from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 
 import ranvier as rv
-from examples import gan, image_folder, mnist, physics, resnet, sweep, tabular, transformer
+from examples import (
+    gan,
+    image_folder,
+    mnist,
+    physics,
+    recommender,
+    resnet,
+    sweep,
+    tabular,
+    transformer,
+)
 from ranvier import train
 
 
 def test_mnist_reaches_96_percent_on_held_out_digits(run):
     assert run(mnist, epochs=4).figure("Held-out accuracy") >= 96
+
+
+def test_the_recommender_beats_popularity(run):
+    output = run(recommender, epochs=6)
+    baseline = output.figure("Held-out hit rate of popularity")
+    assert output.figure("Held-out hit rate of the model") > baseline + 0.03
 
 
 def test_image_folder_goes_on_from_its_checkpoint(run):
