@@ -129,6 +129,18 @@ class MultiSteps(Transform):
         }
 
 
+def gathered_without_update(state: State) -> int:
+    """How many batches a `MultiSteps` in an optimizer's state has gathered, if it has yet to make
+    its first update. Otherwise 0."""
+
+    def is_waiting(node: Tree) -> bool:
+        is_ours = isinstance(node, dict) and node.keys() >= {"gathered", "count", "inner"}
+        return is_ours and not node["count"]
+
+    nodes = filter(is_waiting, tree.leaves(state, is_leaf=is_waiting))
+    return max((int(node["gathered"]) for node in nodes), default=0)
+
+
 def _scaled_by_term(values: Tree, factors: Tensor) -> Tree:
     if not factors.ndim:
         return scaled(values, factors)

@@ -1,13 +1,7 @@
 """The error of a run that has gone wrong."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from ranvier.core.errors import Error
-
-if TYPE_CHECKING:
-    from ranvier.train.state import State
+from ranvier.train.state import State
 
 WAY_ON = "To go on regardless, use loop.keep_going()."
 

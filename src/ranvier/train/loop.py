@@ -1,13 +1,10 @@
-"""The loop, as users build it.
-
-A method imports its own handler, so that a program waits only for those that it uses.
-"""
+"""The loop, as users build it."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Generator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ranvier.core import dtypes, tracing
 from ranvier.core.arguments import finite, require_function, whole_number
@@ -15,24 +12,24 @@ from ranvier.core.dtypes import DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, TraceError, unknown_name
 from ranvier.core.profile import Profile
 from ranvier.nn import Model
-from ranvier.train.arguments import as_path, optional_count
-from ranvier.train.checkpoints.folder import Checkpointing
-from ranvier.train.events import EVENTS, Callback, Handler, Listener, Rank, UserHandler
+from ranvier.storage.errors import StrPath
+from ranvier.train.events import EVENTS
 from ranvier.train.feeds.base import Source
+from ranvier.train.handlers.base import Handler
+from ranvier.train.handlers.checkpointing import Checkpointing
 from ranvier.train.handlers.logs import CsvFile, Log, TensorBoardFolder
 from ranvier.train.handlers.monitors import EarlyStop, Monitor, ReduceOnPlateau
 from ranvier.train.handlers.plotting import LivePlot
+from ranvier.train.handlers.user import UserHandler
 from ranvier.train.handlers.validation import Validation
-from ranvier.train.recipe import Options, Recipe
+from ranvier.train.options import Options, as_path, optional_count
+from ranvier.train.run.recipe import Recipe
 from ranvier.train.run.runner import Run
-from ranvier.train.state import State
+from ranvier.train.state import State, record_of, view_of
 from ranvier.train.step.supervised import Evaluation, Training
 from ranvier.train.step.task import CustomTask, InitFunction, StepFunction
 from ranvier.train.step.traced import StepDefinition
 from ranvier.train.strategies.parallel import DataParallel
-
-if TYPE_CHECKING:
-    from ranvier.storage.errors import StrPath
 
 
 class Loop:
@@ -76,7 +73,7 @@ class Loop:
     def on(
         self,
         event: str,
-        handler: Callback,
+        handler: Callable[[State], State | None],
         every: int = 1,
         *,
         once: int | None = None,
@@ -104,7 +101,7 @@ class Loop:
         once = int(once) or None if isinstance(once, bool) else optional_count("option once", once)
         if once is not None and every != 1:
             raise ArgumentError("Give a handler every= or once=, but not both.")
-        return self._with(UserHandler(Listener(event, handler, every, once, when, built_in=False)))
+        return self._with(UserHandler(event, handler, every, once, when))
 
     def validate(self, batches: Source, *, name: str = "validation") -> Loop:
         """At each epoch's end, measure the loss and metrics on `batches`, as "{name}_loss" etc.
@@ -229,7 +226,7 @@ class Loop:
                 f"from_state takes a State, not a {type(state).__name__}. Read a file with "
                 "train.load_state, or start from weights with run(batches, weights)."
             )
-        return _loop(self._recipe._replace(origin=state))
+        return _loop(self._recipe._replace(origin=record_of(state)))
 
     def run(
         self,
@@ -256,7 +253,7 @@ class Loop:
         """
         options = Options(batches, weights, epochs, iterations, resume, overwrite, progress)
         with contextlib.ExitStack() as resources:
-            return Run(self._recipe, self._checked(options), resources).to_the_end()
+            return view_of(Run(self._recipe, self._checked(options), resources).to_the_end())
 
     def stream(
         self,
@@ -311,7 +308,7 @@ class Loop:
             raise TraceError("A loop compiles its own step, and cannot run inside jit or grad.")
         if options.resume and options.overwrite:
             raise ArgumentError("Choose resume=True to go on, or overwrite=True to start afresh.")
-        has_folder = any(handler.rank is Rank.CHECKPOINT for handler in handlers)
+        has_folder = any(isinstance(handler, Checkpointing) for handler in handlers)
         if options.resume and not has_folder and origin is None:
             raise ArgumentError("resume=True needs a folder to resume from: .checkpoint(folder).")
         if options.weights is not None and origin is not None:
@@ -333,7 +330,8 @@ def _loop(recipe: Recipe) -> Loop:
 
 def _stream(recipe: Recipe, options: Options) -> Generator[State, None, None]:
     with contextlib.ExitStack() as resources:
-        yield from Run(recipe, options, resources).by_epochs()
+        for state in Run(recipe, options, resources).by_epochs():
+            yield view_of(state)
 
 
 def trainer(

@@ -17,16 +17,18 @@ class Placement:
         placed = device or devices.common_placement(tensors)
         self.device = placed or devices.default_device()
         self._backend = devices.backend_of(self.device)
+        #: Whether calls work in this process's memory, and have ended when they return.
+        self.on_host = self._backend.on_host
         #: Equal for placements that can share compiled calls.
         self.key: Hashable = self.device
         #: Whether a call may take over the memory of a state that is no longer needed.
         self.reuses_memory = True
         #: What results are labelled with. Host data that nobody placed stays unplaced.
-        self.label = placed if self._backend.on_host else self.device
+        self.label = placed if self.on_host else self.device
 
     def resident(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         """`tensors` on the device, for many calls to read: state, constants and whole arrays."""
-        if self._backend.on_host:
+        if self.on_host:
             return self.passing(tensors)
         return [devices.place(tensor, self.device) for tensor in tensors]
 

@@ -82,7 +82,7 @@ def test_a_run_goes_on_with_its_own_log(tmp_path, logging):
 def test_a_run_killed_in_its_first_save_goes_on_with_its_log(tmp_path, logging, monkeypatch):
     loop = logging.checkpoint(tmp_path / "run")
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(train.files, "write", lambda *_: raising(Crash)(None))
+        patch.setattr("ranvier.train.checkpoints.files.write", lambda *_: raising(Crash)(None))
         quietly(loop, [1])
     assert quietly(loop, [1], resume=True).epoch == 1
 

@@ -42,8 +42,8 @@ def test_lines_are_written_before_an_error_or_a_yield(capsys):
 
 
 def test_a_long_epoch_reports_as_it_goes(capsys, monkeypatch):
-    monkeypatch.setattr(train.progress, "_SECONDS_BETWEEN_DRAWS", 0)
-    monkeypatch.setattr(train.progress, "_SECONDS_BETWEEN_PLAIN_LINES", 0)
+    monkeypatch.setattr("ranvier.train.handlers.progress._SECONDS_BETWEEN_DRAWS", 0)
+    monkeypatch.setattr("ranvier.train.handlers.progress._SECONDS_BETWEEN_PLAIN_LINES", 0)
     COUNTER.run([1, 2])
     assert capsys.readouterr().out.startswith("epoch 1/1  step 1  loss 1\n")
 
@@ -57,7 +57,7 @@ class Terminal(io.StringIO):
 def test_a_terminal_gets_a_bar_in_which_names_stay_text(monkeypatch, batches):
     terminal = Terminal()
     monkeypatch.setattr(sys, "stdout", terminal)
-    monkeypatch.setattr(train.progress, "_SECONDS_BETWEEN_DRAWS", 0)
+    monkeypatch.setattr("ranvier.train.handlers.progress._SECONDS_BETWEEN_DRAWS", 0)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
     COUNTER.on("epoch_completed", adding("[/b]{x}\x1b[2J")).run(batches, epochs=2)
@@ -134,7 +134,7 @@ def test_a_live_plot_updates_one_output_and_ends_up_to_date(monkeypatch):
 
     notebook = types.SimpleNamespace(DisplayHandle=DisplayHandle)
     monkeypatch.setitem(sys.modules, "IPython.display", notebook)
-    monkeypatch.setattr(train.plotting, "_PAUSE_PER_DRAW", 1e6)
+    monkeypatch.setattr("ranvier.train.handlers.plotting._PAUSE_PER_DRAW", 1e6)
     state = quietly(COUNTER.live_plot(), [1], epochs=5)
     assert [action for action, _ in shown] == ["display", "update"]
     assert shown[-1][1] == train.plot(state.history)._repr_png_()

@@ -10,6 +10,7 @@ import pytest
 import ranvier as rv
 from ranvier import data, train
 from ranvier.train.events import EVENTS
+from ranvier.train.step.stepper import Stepper
 from tests.train.loops import (
     COUNTER,
     Crash,
@@ -78,10 +79,10 @@ def test_filters(event, options, steps):
 
 def test_steps_between_handlers_are_grouped(monkeypatch):
     calls = []
-    advance = train.stepper.Stepper.advance
-    monkeypatch.setattr(train.stepper, "SECONDS_PER_CALL", 1e6)
+    advance = Stepper.advance
+    monkeypatch.setattr("ranvier.train.step.stepper.SECONDS_PER_CALL", 1e6)
     monkeypatch.setattr(
-        train.stepper.Stepper,
+        Stepper,
         "advance",
         lambda self, state, limit: calls.append(state.step) or advance(self, state, limit),
     )

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 from ranvier import storage
 from ranvier.core.errors import ArgumentError, DTypeError, FormatError, MissingFileError
 from ranvier.storage.errors import LimitError, StrPath, accessing, quoted
-from ranvier.train.arguments import as_path
-from ranvier.train.feeds.ledger import Record
-from ranvier.train.state import State, from_tree, to_tree
+from ranvier.train.feeds.ledger import SourceRecord
+from ranvier.train.options import as_path
+from ranvier.train.record import StateRecord
+from ranvier.train.state import State, record_of, view_of
 
 #: A checkpoint's step and epoch. Both only grow in a run, so this orders its checkpoints.
 Position: TypeAlias = tuple[int, int]
@@ -29,11 +30,11 @@ _NAME = re.compile(r"step-([0-9]{9,})-epoch-([0-9]{5,})\.safetensors")
 class Checkpoint(NamedTuple):
     """What a file holds."""
 
-    state: State
+    state: StateRecord
     #: What the run was made of, for a resume to check. Empty in a file from `save_state`.
     settings: dict[str, Any]
     #: What each source has given, by name. None in a file of format version 1.
-    sources: dict[str, Record] | None
+    sources: dict[str, SourceRecord] | None
 
 
 def save_state(path: StrPath, state: State) -> None:
@@ -47,7 +48,7 @@ def save_state(path: StrPath, state: State) -> None:
     """
     if not isinstance(state, State):
         raise DTypeError(f"save_state takes a path and then a State, not {type(state).__name__}.")
-    write(path, Checkpoint(state, {}, {}))
+    write(path, Checkpoint(record_of(state), {}, {}))
 
 
 def load_state(path: StrPath, *, best: bool = False) -> State:
@@ -60,12 +61,12 @@ def load_state(path: StrPath, *, best: bool = False) -> State:
     if not os.path.isdir(path):
         if best:
             raise ArgumentError(f"best=True takes a folder of checkpoints, not {quoted(path)}.")
-        return read(path).state
+        return view_of(read(path).state)
     found = newest_good(path)
     if found is None:
         raise MissingFileError(f"There is no checkpoint in the folder {quoted(path)}.")
     if not best:
-        return found.state
+        return view_of(found.state)
     with storage.interpreting(path):
         position = best_position(found.state.memory.get(BEST, {}))
     if position is None:
@@ -73,14 +74,14 @@ def load_state(path: StrPath, *, best: bool = False) -> State:
             f"No checkpoint in {quoted(path)} is marked as the best. That takes a finished epoch "
             "of a loop with .checkpoint(folder, best='validation_loss')."
         )
-    return read(path / file_name(position)).state
+    return view_of(read(path / file_name(position)).state)
 
 
 def write(path: StrPath, checkpoint: Checkpoint) -> None:
     """Write a state with its settings."""
     state, settings, sources = checkpoint
     records = {name: record.to_tree() for name, record in (sources or {}).items()}
-    storage.write(path, _KIND, {**to_tree(state), "settings": settings, "sources": records})
+    storage.write(path, _KIND, {**state.to_tree(), "settings": settings, "sources": records})
 
 
 def read(path: StrPath) -> Checkpoint:
@@ -89,8 +90,8 @@ def read(path: StrPath) -> Checkpoint:
     with storage.interpreting(path):
         sources = data.get("sources")
         if sources is not None:
-            sources = {name: Record.from_tree(record) for name, record in sources.items()}
-        return Checkpoint(from_tree(data), dict(data["settings"]), sources)
+            sources = {name: SourceRecord.from_tree(record) for name, record in sources.items()}
+        return Checkpoint(StateRecord.from_tree(data), dict(data["settings"]), sources)
 
 
 def file_name(position: Position) -> str:

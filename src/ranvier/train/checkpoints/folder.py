@@ -1,12 +1,11 @@
-"""Checkpoints: claiming a folder, writing to it, and pruning it."""
+"""A folder of checkpoints: claiming it, writing to it, and pruning it."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ranvier import storage
 from ranvier.core import lazy
@@ -14,16 +13,10 @@ from ranvier.core.errors import ArgumentError
 from ranvier.storage.errors import accessing, quoted
 from ranvier.train.checkpoints import files, identity
 from ranvier.train.checkpoints.files import Checkpoint
-from ranvier.train.checkpoints.rereading import Resume, Sources
-from ranvier.train.events import OPENED, Handler, Listener, Rank, at_epoch_end
+from ranvier.train.checkpoints.rereading import Sources
 from ranvier.train.feeds.base import BatchTypes
-from ranvier.train.feeds.ledger import Record
-from ranvier.train.handlers.monitors import Monitor
-from ranvier.train.recipe import Options, Recipe
-from ranvier.train.state import State
-
-if TYPE_CHECKING:
-    from ranvier.train.run.runner import Run
+from ranvier.train.feeds.ledger import SourceRecord
+from ranvier.train.record import StateRecord
 
 
 class Folder:
@@ -40,23 +33,21 @@ class Folder:
         writes: bool,
         overwrite: bool,
     ) -> None:
-        with lazy.importing():
-            from ranvier.train.checkpoints.locking import (
-                locked,  # Slow to import, and only a run needs it.
-            )
+        with lazy.importing():  # filelock is slow to import.
+            from ranvier.train.checkpoints.locking import locked
 
         self.path = path.absolute()  # A handler may change the working directory.
         self.sources = Sources()
         #: The records of the checkpoint that the run goes on from. A new run has none.
-        self.records: dict[str, Record] | None = {}
+        self.records: dict[str, SourceRecord] | None = {}
         self._settings: dict[str, Any] = {}
         self._keep = keep
         self._writes = writes
-        self._saved: State | None = None
+        self._saved: StateRecord | None = None
         #: Whether the checkpoints here are another run's, which go when this one has saved its own.
         self.is_superseded = overwrite
         #: What else is to be replaced at that moment, given the state that was saved.
-        self.on_superseding: list[Callable[[State], None]] = []
+        self.on_superseding: list[Callable[[StateRecord], None]] = []
         self._unsound: Path | None = None
         with accessing(path, "keep checkpoints in"):
             path.mkdir(parents=True, exist_ok=True)
@@ -69,7 +60,7 @@ class Folder:
         """The checkpoint to resume from, if there is one."""
         return files.newest_good(self.path)
 
-    def require_unused(self, origin: State | None) -> None:
+    def require_unused(self, origin: StateRecord | None) -> None:
         """Raise if there are checkpoints, unless `origin` is the state of the newest of them."""
         found = files.checkpoints_in(self.path)
         if not found:
@@ -85,24 +76,24 @@ class Folder:
         )
 
     def begin(
-        self, recipe: Recipe, options: Options, start: Checkpoint | State, types: BatchTypes | None
+        self, inputs: identity.RunInputs, start: Checkpoint | StateRecord, types: BatchTypes | None
     ) -> None:
         """Note what run this is. One that starts from a checkpoint must be that checkpoint's."""
-        if isinstance(start, State):
-            self._settings = identity.of_new_run(recipe, options, start, types)
+        if isinstance(start, StateRecord):
+            self._settings = identity.of_new_run(inputs, start, types)
         else:
-            self._settings = identity.of_resumed_run(recipe, options, start, self.path)
+            self._settings = identity.of_resumed_run(inputs, start, self.path)
             self.records = start.sources
             self._set_aside_after(start.state)
 
-    def _set_aside_after(self, state: State) -> None:
+    def _set_aside_after(self, state: StateRecord) -> None:
         """Rename the damaged checkpoints that come after `state`, the newest good one."""
         for position, path in files.checkpoints_in(self.path).items():
             if self._writes and position > (state.step, state.epoch):
                 with accessing(path, "set aside"):
                     path.replace(path.with_suffix(".damaged"))
 
-    def save_aside(self, state: State) -> Path | None:
+    def save_aside(self, state: StateRecord) -> Path | None:
         """Write `state` where it displaces no checkpoint and no resume finds it."""
         if not self._writes:
             return None
@@ -110,7 +101,7 @@ class Folder:
         files.write(path, self._checkpoint(state))
         return path
 
-    def save(self, state: State, is_sound: bool) -> None:
+    def save(self, state: StateRecord, is_sound: bool) -> None:
         """Write a checkpoint, and only then delete those that are no longer wanted."""
         if state is self._saved or not self._writes:
             return
@@ -138,7 +129,7 @@ class Folder:
         }
         self._delete(path for position, path in found.items() if position not in kept)
 
-    def _checkpoint(self, state: State) -> Checkpoint:
+    def _checkpoint(self, state: StateRecord) -> Checkpoint:
         return Checkpoint(state, self._settings, self.sources.records(state))
 
     def _delete(self, paths: Iterable[Path]) -> None:
@@ -147,66 +138,5 @@ class Folder:
                 path.unlink(missing_ok=True)
 
 
-def _progress(state: State) -> str:
+def _progress(state: StateRecord) -> str:
     return repr((state.step, state.iteration, state.history))  # As text, so that NaN equals NaN.
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class Checkpointing(Handler):
-    """Saves the state at each epoch's end, and every so many steps."""
-
-    folder: Path
-    every: int | None
-    keep: int | None
-    best: Monitor | None
-
-    rank = Rank.CHECKPOINT
-
-    @property
-    def memory_key(self) -> str:
-        return files.BEST
-
-    def claim(self, resources: contextlib.ExitStack, writes: bool, overwrite: bool) -> Folder:
-        """The folder, for one run."""
-        return Folder(self.folder, self.keep, resources, writes, overwrite)
-
-    def attach(self, run: Run) -> Iterable[Listener]:
-        folder = run.folder
-        assert folder is not None
-        # This handler is attached last, so the run has all its sources by now.
-        resume = Resume(run.state, run.options, run.placement, folder.path)
-        folder.sources.catch_up(folder.records, resume)
-
-        def save(state: State) -> None:
-            folder.save(state, run.guard.is_sound(state))
-
-        def forget_if_foreign(state: State) -> None:
-            # The state may remember the best in another folder, or the best by another figure.
-            record = state.memory.pop(files.BEST, None)
-            if record is None or folder.is_superseded:
-                return
-            here = files.checkpoints_in(folder.path)
-            kept = [list(each) for each in files.best_positions(record) if each in here]
-            is_same_contest = self.best is None or record.get("by") == criterion
-            if is_same_contest and files.best_position(record) in here:
-                state.memory[files.BEST] = record
-            elif kept:
-                state.memory[files.BEST] = {"best": None, "earlier": kept}
-
-        listeners = [Listener(OPENED, forget_if_foreign), *at_epoch_end(save)]
-        listeners.append(Listener(OPENED, lambda _: folder.sources.before_first_step()))
-        if self.every is not None:
-            listeners.append(Listener("iteration_completed", save, self.every))
-        if self.best is None:
-            return listeners
-        judge = self.best.judge(run.modes)
-        criterion = f"{'least' if judge.sign > 0 else 'greatest'} {judge.name}"
-
-        def mark_if_best(state: State) -> State | None:
-            value, record = judge.read(state), state.memory.get(files.BEST)
-            if value is None or not (judge.improves(value, record) and run.guard.is_sound(state)):
-                return None
-            best = {"best": value, "step": state.step, "epoch": state.epoch, "by": criterion}
-            return state.replace(memory={**state.memory, files.BEST: {**(record or {}), **best}})
-
-        return [*at_epoch_end(mark_if_best), *listeners]

@@ -11,7 +11,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ranvier import data, storage
 from ranvier.core import installation, tree
@@ -19,12 +19,11 @@ from ranvier.core.errors import ArgumentError, printable
 from ranvier.core.spec import Spec
 from ranvier.storage.errors import quoted
 from ranvier.train.checkpoints.files import Checkpoint
-from ranvier.train.checkpoints.spelling import digest_of, spelled
 from ranvier.train.feeds.base import BatchTypes, Source
 from ranvier.train.feeds.iterables import flatten_batch
-from ranvier.train.handlers.validation import Validation
-from ranvier.train.recipe import Options, Recipe
-from ranvier.train.state import State
+from ranvier.train.options import TRAINING, Options
+from ranvier.train.record import StateRecord
+from ranvier.train.step.model_text import as_text, digest_of
 from ranvier.train.step.traced import StepDefinition
 
 # The types that users' code was traced for. The next batch may have other shapes, or not exist.
@@ -37,31 +36,38 @@ _TRACING_PACKAGES = ("core", "transforms", "ops", "nn", "optim", "train")
 _LONGEST_SHOWN = 600
 
 
-def of_new_run(
-    recipe: Recipe, options: Options, state: State, types: BatchTypes | None
-) -> dict[str, Any]:
+class RunInputs(NamedTuple):
+    """All that a run is given which has a say in its result, but for handlers."""
+
+    definition: StepDefinition
+    options: Options
+    #: The state given to `from_state`.
+    origin: StateRecord | None
+    #: The batches of each validation pass, by its name.
+    validation: dict[str, Source]
+
+
+def of_new_run(inputs: RunInputs, state: StateRecord, types: BatchTypes | None) -> dict[str, Any]:
     """The settings of a run that starts from `state`, on a batch of these types."""
-    settings = {_WEIGHTS: "not given"} | declared(recipe, options) | _of_start(recipe, options)
-    if types is not None and recipe.definition.task.cache_key is None:
+    settings = {_WEIGHTS: "not given"} | declared(inputs) | _of_start(inputs)
+    if types is not None and inputs.definition.task.cache_key is None:
         texts = (" ".join([spec.dtype.name, *map(str, spec.shape)]) for spec in types.batch)
         settings[_BATCH] = types.structure.unflatten(texts)
-        settings[_CARRY] = _carry_types(recipe, types)
-        settings[_TRACE] = _trace(recipe.definition, state, types)
+        settings[_CARRY] = _carry_types(inputs, types)
+        settings[_TRACE] = _trace(inputs.definition, state, types)
     return settings
 
 
-def of_resumed_run(
-    recipe: Recipe, options: Options, saved: Checkpoint, folder: Path
-) -> dict[str, Any]:
+def of_resumed_run(inputs: RunInputs, saved: Checkpoint, folder: Path) -> dict[str, Any]:
     """The settings of a run that goes on from `saved`. It is an error if they are another run's."""
-    recorded, settings = saved.settings, declared(recipe, options)
-    settings |= {name: v for name, v in _of_start(recipe, options).items() if name in recorded}
+    recorded, settings = saved.settings, declared(inputs)
+    settings |= {name: v for name, v in _of_start(inputs).items() if name in recorded}
     types = None
     if _BATCH in recorded:
         with storage.interpreting(folder):
             types = _batch_types(recorded[_BATCH])
         if recorded.get("kind of loop") == settings["kind of loop"]:
-            made = _carry_types(recipe, types)
+            made = _carry_types(inputs, types)
             settings[_CARRY] = _with_saved_buffers(made, recorded.get(_CARRY, {}))
     causes = [
         f"the {name} differs{_contrast(recorded[name], value)}"
@@ -72,7 +78,7 @@ def of_resumed_run(
     if not causes and types is not None:
         with storage.interpreting(folder):
             digest, library = recorded[_TRACE]["digest"], recorded[_TRACE]["library"]
-        now = settings[_TRACE] = _trace(recipe.definition, saved.state, types)
+        now = settings[_TRACE] = _trace(inputs.definition, saved.state, types)
         if now["digest"] != digest and now["library"] == library:
             causes.append(f"the traced step ({_OWN_CODE}) differs")
         elif now["digest"] != digest:
@@ -91,28 +97,29 @@ def of_resumed_run(
     return recorded | settings
 
 
-def declared(recipe: Recipe, options: Options) -> dict[str, Any]:
+def declared(inputs: RunInputs) -> dict[str, Any]:
     """The settings that the loop and its data declare, as text."""
-    given = recipe.definition.task.settings(options.weights)
-    given |= {"number of iterations": options.iterations} | _of_data(options.batches, "data")
-    for handler in recipe.handlers:
-        if isinstance(handler, Validation):
-            given |= _of_data(handler.batches, f"{handler.name} data")
-    return {name: _as_text(value) for name, value in given.items()}
+    given = inputs.definition.task.settings(inputs.options.weights)
+    given["number of iterations"] = inputs.options.iterations
+    given |= _of_data(inputs.options.batches, TRAINING)
+    for name, batches in inputs.validation.items():
+        given |= _of_data(batches, f"{name} data")
+    return {name: _as_setting(value) for name, value in given.items()}
 
 
-def _of_start(recipe: Recipe, options: Options) -> dict[str, str]:
+def _of_start(inputs: RunInputs) -> dict[str, str]:
     """What the run is told to start from. A resume may leave that out, or give a later state."""
-    if (origin := recipe.origin) is not None:
+    if (origin := inputs.origin) is not None:
         name = f"state given to from_state, at step {origin.step} of epoch {origin.epoch + 1},"
         return {name: digest_of(tree.leaves(origin.carry))}
-    return {} if options.weights is None else {_WEIGHTS: digest_of(tree.leaves(options.weights))}
+    weights = inputs.options.weights
+    return {} if weights is None else {_WEIGHTS: digest_of(tree.leaves(weights))}
 
 
-def _as_text(value: Any) -> str | dict[str, str]:
+def _as_setting(value: Any) -> str | dict[str, str]:
     if isinstance(value, dict):
         return value
-    return value if isinstance(value, str) else spelled(value)
+    return value if isinstance(value, str) else as_text(value)
 
 
 def _of_data(source: Source, prefix: str) -> dict[str, Any]:
@@ -127,8 +134,8 @@ def _of_data(source: Source, prefix: str) -> dict[str, Any]:
     return {f"{prefix}'s {name}": value for name, value in facts.items()}
 
 
-def _carry_types(recipe: Recipe, types: BatchTypes) -> dict[str, str]:
-    return recipe.definition.task.carry_types(types.structure.unflatten(types.batch))
+def _carry_types(inputs: RunInputs, types: BatchTypes) -> dict[str, str]:
+    return inputs.definition.task.carry_types(types.structure.unflatten(types.batch))
 
 
 def _with_saved_buffers(types: dict[str, str], saved: dict[str, str]) -> dict[str, str]:
@@ -140,9 +147,9 @@ def _with_saved_buffers(types: dict[str, str], saved: dict[str, str]) -> dict[st
     }
 
 
-def _trace(definition: StepDefinition, state: State, types: BatchTypes) -> dict[str, str]:
-    specs = tuple(leaf.spec for leaf in state._leaves)
-    digest = definition.traced(False, state._structure, specs, types).digest()
+def _trace(definition: StepDefinition, state: StateRecord, types: BatchTypes) -> dict[str, str]:
+    specs = tuple(leaf.spec for leaf in state.leaves)
+    digest = definition.traced(False, state.structure, specs, types).digest()
     return {"digest": digest, "library": _library()}
 
 

@@ -18,10 +18,10 @@ from ranvier.core.errors import ArgumentError
 from ranvier.storage.errors import quoted
 from ranvier.train.feeds.base import Feed, Source
 from ranvier.train.feeds.iterables import IterableFeed, flatten_batch
-from ranvier.train.feeds.ledger import After, Ledger, Reading, Record
+from ranvier.train.feeds.ledger import After, Ledger, Reading, SourceRecord
+from ranvier.train.options import TRAINING, Options
 from ranvier.train.placement import Placement
-from ranvier.train.recipe import TRAINING, Options
-from ranvier.train.state import State
+from ranvier.train.record import StateRecord
 
 _INDEXED = (data.Batches, list, tuple)
 
@@ -41,7 +41,7 @@ class Sources:
             feed.ledger = Ledger(feed.share)
             self._feeds[name] = feed
 
-    def records(self, state: State) -> dict[str, Record]:
+    def records(self, state: StateRecord) -> dict[str, SourceRecord]:
         """What each source had given when the run was at `state`."""
         records = {
             name: feed.ledger.up_to(state.epoch, state.iteration if name == TRAINING else 0)
@@ -50,7 +50,7 @@ class Sources:
         }
         return {name: record for name, record in records.items() if record is not None}
 
-    def catch_up(self, records: Mapping[str, Record] | None, resume: Resume) -> None:
+    def catch_up(self, records: Mapping[str, SourceRecord] | None, resume: Resume) -> None:
         """Go to where a checkpoint's `records` end. It is an error if a source departs from one."""
         if records is None:
             self._repeat_unrecorded(resume)
@@ -105,7 +105,9 @@ class Sources:
 class Resume:
     """A run that goes on from `state`, which is a checkpoint in `folder`."""
 
-    def __init__(self, state: State, options: Options, placement: Placement, folder: Path) -> None:
+    def __init__(
+        self, state: StateRecord, options: Options, placement: Placement, folder: Path
+    ) -> None:
         self.state = state
         self.options = options
         self.placement = placement
@@ -122,7 +124,7 @@ class Resume:
         state, epochs = self.state, self.options.epochs
         is_over = state.halted or (epochs is not None and state.epoch >= epochs)
         if first.feed.one_shot:
-            if is_over or first.feed.position == state.step - state._source_start:
+            if is_over or first.feed.position == state.source_position:
                 return True
             raise self.refusal(first.name, "is an iterator that has been read further since")
         # A pass that was left halfway cannot be taken up, and a constant source can be compared.
@@ -163,7 +165,7 @@ class Resume:
 class _Reader:
     """Reads one source as its record says that it was read."""
 
-    def __init__(self, name: str, feed: IterableFeed, record: Record, resume: Resume) -> None:
+    def __init__(self, name: str, feed: IterableFeed, record: SourceRecord, resume: Resume) -> None:
         self.name = name
         self.source = feed.source
         self.record = record
@@ -310,7 +312,7 @@ def _owner(feed: IterableFeed) -> object:
     return feed.bookmark or feed.source
 
 
-def _ends_alike(read: Record | None, record: Record, one_shot: bool) -> bool:
+def _ends_alike(read: SourceRecord | None, record: SourceRecord, one_shot: bool) -> bool:
     if read is None or read.start != record.start:
         return False
     if one_shot:  # It keeps a batch that was read and not used, and knows its own position.

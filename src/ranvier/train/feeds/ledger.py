@@ -65,7 +65,7 @@ class Start(NamedTuple):
     position: int
 
 
-class Record(NamedTuple):
+class SourceRecord(NamedTuple):
     """A source's passes up to some state. The last is unfinished if that is in mid-epoch."""
 
     start: Start
@@ -86,7 +86,7 @@ class Record(NamedTuple):
         }
 
     @classmethod
-    def from_tree(cls, data: Mapping[str, Any]) -> Record:
+    def from_tree(cls, data: Mapping[str, Any]) -> SourceRecord:
         """The inverse of `to_tree`. Data that describes no record raises a built-in error."""
         start, share = data["start"], data["share"]
         passes = [Reading._make([*map(int, row[:5]), *row[5:]]) for row in data["passes"].tolist()]
@@ -117,7 +117,7 @@ class Ledger:
         self._take_up(Reading())
 
     @classmethod
-    def continuing(cls, record: Record) -> Ledger:
+    def continuing(cls, record: SourceRecord) -> Ledger:
         """The ledger that has just given `record`."""
         ledger = cls(record.share)
         ledger._start, ledger._finished = record.start, record.passes[:-1]
@@ -165,12 +165,12 @@ class Ledger:
         self._after = After.NOT_ASKED
         self._checksums.append(checksum)
 
-    def whole(self) -> Record | None:
+    def whole(self) -> SourceRecord | None:
         """The record of all that has been read."""
         passes = [*self._finished, self.current]
-        return self._start and Record(self._start, passes, self._share, self._early)
+        return self._start and SourceRecord(self._start, passes, self._share, self._early)
 
-    def up_to(self, epoch: int, iteration: int) -> Record | None:
+    def up_to(self, epoch: int, iteration: int) -> SourceRecord | None:
         """The record as it was at that point of the run, which the feed may since have passed."""
         record = self.whole()
         if record is None:

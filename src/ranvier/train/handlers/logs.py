@@ -15,17 +15,15 @@ import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from ranvier.core import lazy
 from ranvier.core.errors import ArgumentError, MissingExtraError
 from ranvier.storage.atomic import write_atomically
 from ranvier.storage.errors import accessing, interpreting, quoted
-from ranvier.train.events import OPENED, Handler, Listener, Rank, at_epoch_end
-from ranvier.train.state import State
-
-if TYPE_CHECKING:
-    from ranvier.train.run.runner import Run
+from ranvier.train.events import OPENED
+from ranvier.train.handlers.base import Handler, Listener, Rank, RunContext, at_epoch_end
+from ranvier.train.record import StateRecord
 
 Row: TypeAlias = Mapping[str, float]
 #: A row as a log keeps it: the text of each figure, by the log's name for it.
@@ -54,7 +52,7 @@ class LogFile(abc.ABC):
         """Replace what is there."""
 
     @abc.abstractmethod
-    def append(self, state: State) -> None:
+    def append(self, state: StateRecord) -> None:
         """Add the epoch that has just ended."""
 
 
@@ -67,11 +65,11 @@ class Log(Handler):
 
     rank = Rank.REPORT
 
-    def attach(self, run: Run) -> Iterable[Listener]:
+    def attach(self, run: RunContext) -> Iterable[Listener]:
         file = self.format(self.path)
         written: int | None = None
 
-        def update(state: State) -> None:
+        def update(state: StateRecord) -> None:
             nonlocal written
             with accessing(self.path, "write the log"):
                 if written is None:
@@ -80,7 +78,7 @@ class Log(Handler):
                     file.append(state)
             written = state.epoch
 
-        def begin(state: State) -> None:
+        def begin(state: StateRecord) -> None:
             with accessing(self.path, "write the log"):
                 found = file.open()
             if not run.options.overwrite:
@@ -136,7 +134,7 @@ class CsvFile(LogFile):
         else:
             self._add(content)
 
-    def append(self, state: State) -> None:
+    def append(self, state: StateRecord) -> None:
         if state.metrics.keys() <= self._columns.keys():
             self._add(_lines([self._cells(state.epoch, state.metrics)]))
         else:
@@ -204,7 +202,7 @@ class TensorBoardFolder(LogFile):
         for path in old:
             path.unlink()
 
-    def append(self, state: State) -> None:
+    def append(self, state: StateRecord) -> None:
         self._write(self._events(state.epoch, state.metrics))
 
     def _event_files(self) -> list[Path]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,9 @@ from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.core.tree import Tree
 from ranvier.train import carry as carries
-from ranvier.train.events import EPOCH_ENDS, OPENED, Handler, Listener, at_epoch_end
-from ranvier.train.state import State
-
-if TYPE_CHECKING:
-    from ranvier.train.run.runner import Run
+from ranvier.train.events import EPOCH_ENDS, OPENED
+from ranvier.train.handlers.base import Handler, Listener, RunContext, at_epoch_end
+from ranvier.train.record import StateRecord
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -58,10 +56,10 @@ class Judge(NamedTuple):
     sign: int
     min_delta: float
 
-    def read(self, state: State) -> float | None:
+    def read(self, state: StateRecord) -> float | None:
         """The figure of the epoch that has just ended, or None if it has none to judge by."""
         value = state.metrics.get(self.name)
-        if value is None and state._event == "epoch_completed":
+        if value is None and state.event == "epoch_completed":
             raise ArgumentError(
                 f"{_unknown_figure(self.name, state.metrics)} A handler that sets a figure must be "
                 "chained before those that watch it."
@@ -89,36 +87,38 @@ class _Patient(Handler):
     monitor: Monitor
     patience: int
 
-    def _counter(self, run: Run, then: Callable[[State, bool], State]) -> list[Listener]:
+    def _counter(
+        self, run: RunContext, then: Callable[[StateRecord, bool], StateRecord]
+    ) -> list[Listener]:
         """Listeners that count an epoch, and call `then` with whether it is the best."""
         judge, key = self.monitor.judge(run.modes), self.memory_key or ""
 
-        def count(state: State) -> State | None:
+        def count(state: StateRecord) -> StateRecord | None:
             value = judge.read(state)
             if value is None:
                 return None
             record = state.memory.get(key, {"best": None, "best_epoch": None, "waited": 0})
-            improved = judge.improves(value, record) and run.guard.is_sound(state)
+            improved = judge.improves(value, record) and run.is_sound(state)
             change = {"best": value, "best_epoch": state.epoch} if improved else {}
             waited = 0 if improved else record["waited"] + 1
             record = {**record, **change, "waited": waited, "epoch": state.epoch}
-            return then(state._evolve(memory={**state.memory, key: record}), improved)
+            return then(state.remembering(key, record), improved)
 
-        def catch_up(state: State) -> State | None:
+        def catch_up(state: StateRecord) -> StateRecord | None:
             # The loop that made this state may have lacked this handler, or not got to it.
             counted = state.memory.get(key, {}).get("epoch") == state.epoch
-            is_due = state._event in EPOCH_ENDS and judge.name in state.metrics and not counted
+            is_due = state.event in EPOCH_ENDS and judge.name in state.metrics and not counted
             return count(state) if is_due else None
 
         return [Listener(OPENED, catch_up), *(c._replace(name=key) for c in at_epoch_end(count))]
 
-    def _record(self, state: State) -> dict[str, Any]:
+    def _record(self, state: StateRecord) -> dict[str, Any]:
         return dict(state.memory.get(self.memory_key or "", {}))
 
-    def _remembering(self, state: State, record: dict[str, Any]) -> State:
-        return state._evolve(memory={**state.memory, self.memory_key: record})
+    def _remembering(self, state: StateRecord, record: dict[str, Any]) -> StateRecord:
+        return state.remembering(self.memory_key or "", record)
 
-    def _is_out_of_patience(self, state: State) -> bool:
+    def _is_out_of_patience(self, state: StateRecord) -> bool:
         return bool(self._record(state).get("waited", 0) >= max(self.patience, 1))
 
 
@@ -132,7 +132,7 @@ class EarlyStop(_Patient):
     def memory_key(self) -> str:
         return f"early_stop/{self.monitor.name}"
 
-    def attach(self, run: Run) -> Iterable[Listener]:
+    def attach(self, run: RunContext) -> Iterable[Listener]:
         return [
             Listener(OPENED, self._undo_restore),
             *self._counter(run, self._after_epoch),
@@ -141,7 +141,7 @@ class EarlyStop(_Patient):
             Listener("completed", self._restore),
         ]
 
-    def _after_epoch(self, state: State, improved: bool) -> State:
+    def _after_epoch(self, state: StateRecord, improved: bool) -> StateRecord:
         if improved:
             record = self._record(state)
             record.pop("best_weights", None)
@@ -150,18 +150,18 @@ class EarlyStop(_Patient):
             state = self._remembering(state, record)
         return self._halt_if_due(state)
 
-    def _halt_if_due(self, state: State) -> State:
-        return state.halt() if self._is_out_of_patience(state) else state
+    def _halt_if_due(self, state: StateRecord) -> StateRecord:
+        return state._replace(halted=True) if self._is_out_of_patience(state) else state
 
-    def _restore(self, state: State) -> State | None:
+    def _restore(self, state: StateRecord) -> StateRecord | None:
         record = self._record(state)
         if not self.restore_best or "best_weights" not in record:
             return None
         state = self._remembering(state, {**record, "last_weights": _trained(state)})
         figures = dict(state.history[record["best_epoch"] - 1])
-        return _with_trained(state, record["best_weights"])._evolve(_restored_metrics=figures)
+        return _with_trained(state, record["best_weights"])._replace(restored_figures=figures)
 
-    def _undo_restore(self, state: State) -> State | None:
+    def _undo_restore(self, state: StateRecord) -> StateRecord | None:
         """Go on from the last weights, as an unbroken run would, unless the user has set others."""
         record = self._record(state)
         if "last_weights" not in record:
@@ -172,14 +172,15 @@ class EarlyStop(_Patient):
         return self._remembering(state, record)
 
 
-def _trained(state: State) -> Tree:
+def _trained(state: StateRecord) -> Tree:
     weights = state.weights
     return state.carry if weights is None else weights
 
 
-def _with_trained(state: State, trained: Tree) -> State:
+def _with_trained(state: StateRecord, trained: Tree) -> StateRecord:
     trained = carries.with_wide_buffers(trained)  # It may have come from a checkpoint.
-    return state.replace(carry=trained) if state.weights is None else state.replace(weights=trained)
+    is_all = state.weights is None
+    return state.with_carry(trained if is_all else carries.with_weights(state.carry, trained))
 
 
 def _bits(value: Tree) -> list[bytes]:
@@ -197,19 +198,19 @@ class ReduceOnPlateau(_Patient):
     def memory_key(self) -> str:
         return f"reduce_lr_on_plateau/{self.monitor.name}"
 
-    def attach(self, run: Run) -> Iterable[Listener]:
+    def attach(self, run: RunContext) -> Iterable[Listener]:
         carries.require_rate(run.state.carry)
 
-        def reduce_if_due(state: State, _improved: bool) -> State:
+        def reduce_if_due(state: StateRecord, _improved: bool) -> StateRecord:
             if not self._is_out_of_patience(state):
                 return state
             state = self._remembering(state, {**self._record(state), "waited": 0})
-            rate = (state.learning_rate or 0.0) if self.min_lr else math.inf
+            rate = (carries.learning_rate(state.carry) or 0.0) if self.min_lr else math.inf
             if rate <= self.min_lr:
                 return state
             factor = max(self.factor, self.min_lr / rate)
-            return state.replace(
-                carry=carries.with_rate(state.carry, optim.scale_learning_rate, factor)
+            return state.with_carry(
+                carries.with_rate(state.carry, optim.scale_learning_rate, factor)
             )
 
         return self._counter(run, reduce_if_due)

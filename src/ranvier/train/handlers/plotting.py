@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING
 
 from ranvier.core import lazy
 from ranvier.core.errors import ArgumentError, DTypeError, MissingExtraError, UnsupportedError
-from ranvier.train.events import Handler, Listener, Rank, at_epoch_end
-from ranvier.train.state import State
+from ranvier.train.handlers.base import Handler, Listener, Rank, RunContext, at_epoch_end
+from ranvier.train.record import StateRecord
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from ranvier.train.run.runner import Run
 
 _PANELS_IN_A_ROW = 3
 # Drawing takes a good part of a second, so the pause after it is a multiple of what it took.
@@ -82,7 +80,7 @@ class LivePlot(Handler):
 
     rank = Rank.REPORT
 
-    def attach(self, run: Run) -> Iterable[Listener]:
+    def attach(self, run: RunContext) -> Iterable[Listener]:
         try:
             with lazy.importing():
                 from IPython.display import DisplayHandle
@@ -94,7 +92,7 @@ class LivePlot(Handler):
         output = DisplayHandle()
         drawn_epoch, next_draw = 0, 0.0
 
-        def draw(state: State) -> None:
+        def draw(state: StateRecord) -> None:
             nonlocal drawn_epoch, next_draw
             if state.epoch > drawn_epoch and any(state.history):
                 started = time.perf_counter()
@@ -104,7 +102,7 @@ class LivePlot(Handler):
                 drawn_epoch = state.epoch
                 next_draw = finished + (finished - started) * _PAUSE_PER_DRAW
 
-        def draw_if_due(state: State) -> None:
+        def draw_if_due(state: StateRecord) -> None:
             if time.perf_counter() >= next_draw:
                 draw(state)
 

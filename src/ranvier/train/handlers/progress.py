@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING
 
 from ranvier.core import lazy
 from ranvier.core.errors import printable
-from ranvier.train.events import Handler, Listener, Rank, at_epoch_end
-from ranvier.train.state import State
+from ranvier.train.handlers.base import Handler, Listener, Rank, RunContext, at_epoch_end
+from ranvier.train.record import StateRecord
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
-
-    from ranvier.train.run.runner import Run
 
 _SECONDS_BETWEEN_DRAWS = 0.1
 _SECONDS_BETWEEN_PLAIN_LINES = 30.0
@@ -39,12 +37,12 @@ class Progress(Handler):
         self._drawn = self._written = time.perf_counter()
         self._longest_epoch = 0
 
-    def attach(self, run: Run) -> Iterable[Listener]:
+    def attach(self, run: RunContext) -> Iterable[Listener]:
         self._epoch_step = run.state.step - run.state.iteration
         run.resources.callback(self.hide)
         return at_epoch_end(self._epoch_ended)
 
-    def show(self, state: State) -> None:
+    def show(self, state: StateRecord) -> None:
         """Bring the display up to date with `state`, if that is due."""
         now = time.perf_counter()
         if now - self._drawn < _SECONDS_BETWEEN_DRAWS:
@@ -63,7 +61,7 @@ class Progress(Handler):
             self._bar.stop()
             self._bar = None
 
-    def _epoch_ended(self, state: State) -> None:
+    def _epoch_ended(self, state: StateRecord) -> None:
         self._longest_epoch = max(self._longest_epoch, state.step - self._epoch_step)
         self._epoch_step = state.step
         self._write(f"epoch {state.epoch}{self._of_epochs}  {_figures(state.metrics)}")
@@ -82,11 +80,11 @@ class Progress(Handler):
             self._lines_above_bar.clear()
         print(end="", flush=True)
 
-    def _position(self, state: State) -> str:
+    def _position(self, state: StateRecord) -> str:
         epoch = state.epoch + 1 if state.iteration else max(state.epoch, 1)
         return f"epoch {epoch}{self._of_epochs}  step {state.step}"
 
-    def _draw_bar(self, state: State) -> None:
+    def _draw_bar(self, state: StateRecord) -> None:
         per_epoch = self._steps_per_epoch or self._longest_epoch
         total = self._epochs * per_epoch if self._epochs and per_epoch else None
         done = state.epoch * per_epoch + min(state.iteration, per_epoch)
@@ -103,8 +101,8 @@ class Progress(Handler):
 
 
 def _new_bar() -> Bar:
-    with lazy.importing():
-        from rich import console, progress, table  # Slow to import, and a short run needs no bar.
+    with lazy.importing():  # It is slow to import, and a short run needs no bar.
+        from rich import console, progress, table
 
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

@@ -5,20 +5,16 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Generator, Iterable
-from typing import TYPE_CHECKING
 
 from ranvier import data
 from ranvier.core.errors import DTypeError, Error
 from ranvier.data.matching import Matcher
 from ranvier.train.errors import WAY_ON, NonFiniteError
-from ranvier.train.events import OPENED, Handler, Listener, Rank, at_epoch_end
+from ranvier.train.events import OPENED
 from ranvier.train.feeds.base import Source
-from ranvier.train.state import State
+from ranvier.train.handlers.base import Handler, Listener, Rank, RunContext, at_epoch_end
+from ranvier.train.record import NOTHING_YET, StateRecord
 from ranvier.train.step.stepper import Stepper
-from ranvier.train.step.tally import NOTHING_YET
-
-if TYPE_CHECKING:
-    from ranvier.train.run.runner import Run
 
 
 class Validation(Handler):
@@ -44,12 +40,14 @@ class Validation(Handler):
             matched.batches = matched._matcher.source(self.batches)
         return matched
 
-    def attach(self, run: Run) -> Iterable[Listener]:
+    def attach(self, run: RunContext) -> Iterable[Listener]:
         with self._named_in_errors():
             feed = run.feed(f"{self.name} data", self.batches, self._matcher)
-        stepper = Stepper(run.definition, feed, run.placement, run.stepper.guarded, validating=True)
+        stepper = Stepper(
+            run.definition, feed, run.placement, run.interrupts, run.is_guarded, validating=True
+        )
 
-        def try_first_batch(state: State) -> None:
+        def try_first_batch(state: StateRecord) -> None:
             # A function of the epoch may need what the epoch makes, so it is not asked early.
             if run.is_resumed or run.is_over() or callable(self.batches):
                 return
@@ -58,13 +56,13 @@ class Validation(Handler):
                 if feed.ready(0):
                     stepper.select(state)
 
-        def validate(state: State) -> State:
-            measured = state._evolve(step=0, iteration=0, _running=NOTHING_YET)
+        def validate(state: StateRecord) -> StateRecord:
+            measured = state._replace(step=0, iteration=0, sums=NOTHING_YET)
             with self._named_in_errors():
                 feed.go_to(state.epoch - 1, 0, 0, run.placement)
                 while ready := feed.ready(measured.iteration):
                     run.interrupts.check()
-                    measured = run.call(stepper, measured, ready)
+                    measured = stepper.advance(measured, ready)
                     feed.consume()
             if batch := stepper.verdict():
                 raise NonFiniteError(
@@ -73,7 +71,7 @@ class Validation(Handler):
                     f"in that batch. {WAY_ON}"
                 )
             figures = {f"{self.name}_{name}": value for name, value in measured.metrics.items()}
-            return state._evolve(_metrics={**state.metrics, **figures})
+            return state._replace(figures={**state.metrics, **figures})
 
         return [Listener(OPENED, try_first_batch), *at_epoch_end(validate)]
 

@@ -14,14 +14,14 @@ from ranvier.nn.graph.feeding import names_for, sole_input, wanted_columns
 from ranvier.nn.names import NO_NAMES
 from ranvier.train import carry as carries
 from ranvier.train.feeds.base import Source
-from ranvier.train.state import State
+from ranvier.train.record import StateRecord
 from ranvier.train.step.task import Task
 
 # The key of `state.memory` for columns that no weights keep, and that a resume could not find anew.
 _COLUMNS = "columns of the data"
 
 
-def matcher_for(task: Task, weights: Any, resumed: State | None = None) -> Matcher:
+def matcher_for(task: Task, weights: Any, resumed: StateRecord | None = None) -> Matcher:
     """What the data of a run must be matched to, if it starts from `weights`."""
     names = weights.names if isinstance(weights, Weights) else NO_NAMES
     columns: dict[Path, Columns] = {} if resumed is None else dict(resumed.memory.get(_COLUMNS, {}))
@@ -36,7 +36,9 @@ def matcher_for(task: Task, weights: Any, resumed: State | None = None) -> Match
     return Matcher(columns, {_target_path(output): wanted for output, wanted in names.classes})
 
 
-def named(state: State, task: Task, batch: Tree, matcher: Matcher, source: Source) -> State:
+def named(
+    state: StateRecord, task: Task, batch: Tree, matcher: Matcher, source: Source
+) -> StateRecord:
     """`state` with the names of `batch`, the first of `source`, where it has none."""
     carry = state.carry
     if task.model is not None and task.learns and batch is not None:
@@ -50,11 +52,11 @@ def named(state: State, task: Task, batch: Tree, matcher: Matcher, source: Sourc
         names = weights.names.filled(inputs=inputs, targets=columns, classes=classes)
         if names:
             weights = dataclasses.replace(weights, names=names)
-            state = state.replace(carry=carries.with_weights(carry, weights))
+            state = state.with_carry(carries.with_weights(carry, weights))
     if not isinstance(source, data.Batches | list | tuple):
         kept = matcher_for(task, state.weights).columns
         if others := {path: own for path, own in matcher.columns.items() if path not in kept}:
-            state = state.replace(memory={**state.memory, _COLUMNS: others})
+            state = state.remembering(_COLUMNS, others)
     return state
 
 

@@ -6,6 +6,7 @@ shown ends with a pass over it. Only when a call objects does Python find out wh
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,13 +14,15 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from ranvier.core import devices, dtypes
+from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError, Error, unknown_name
 from ranvier.core.structure import Path, path_text
 from ranvier.core.tensor import Tensor
 from ranvier.train.errors import WAY_ON, NonFiniteError
-from ranvier.train.state import State
+from ranvier.train.feeds.base import Feed
+from ranvier.train.record import StateRecord
 from ranvier.train.step.stepper import Stepper
+from ranvier.train.step.traced import SUSPECT
 
 # Reading a verdict waits for the device, so a device's is read only this often.
 _STEPS_BETWEEN_READINGS = 100
@@ -42,29 +45,29 @@ class Guard:
     def __init__(
         self,
         stepper: Stepper,
-        start: State,
+        start: StateRecord,
         monitors: Sequence[str],
-        replay: Callable[[State, int], State] | None,
+        new_feed: Callable[[], Feed] | None,
     ) -> None:
-        """`replay` takes a state to a later step of its epoch, if batches can be read again."""
+        """`new_feed` is given if the batches can be read again."""
         self._stepper = stepper
-        self._monitors = monitors
-        self._replay = replay
-        self._reads_each_call = bool(monitors) or devices.backend_of(stepper.device).on_host
+        self.monitors = monitors
+        self._new_feed = new_feed
+        self._reads_each_call = bool(monitors) or stepper.placement.on_host
         self._next_reading = start.step + _STEPS_BETWEEN_READINGS
         #: The last state that was shown. No call has used up its memory.
         self.shown = start
-        size = sum(leaf.spec.nbytes for leaf in start._leaves)
+        size = sum(leaf.spec.nbytes for leaf in start.leaves)
         self._keeps_for = max(_SECONDS_BETWEEN_COPIES, size / _COPIED_BYTES_A_SECOND)
         self._kept_until = math.inf
         #: Once the guard has stopped the run, the last state that it found sound.
-        self.sound: State | None = None
+        self.sound: StateRecord | None = None
         # Such as a running minimum, or a buffer that is filled with NaN until it is written.
         self._unbounded = {
             path for path, leaf in _floats(start) if not _is_trained(path) and not _is_finite(leaf)
         }
 
-    def keep(self, shown: State) -> None:
+    def keep(self, shown: StateRecord) -> None:
         """Note a sound state to fall back on, which no call may write over."""
         self.shown, self._kept_until = shown, time.monotonic() + self._keeps_for
 
@@ -72,24 +75,25 @@ class Guard:
         """Whether falling back would lose so much that it is time to be shown a newer state."""
         return time.monotonic() > self._kept_until
 
-    def after_call(self, before: State, after: State) -> None:
-        """Raise if a step is known to have failed."""
-        if not self._reads_each_call and after.step < self._next_reading:
+    def after_call(self, before: StateRecord, after: StateRecord, is_shown: bool) -> None:
+        """Raise if a step is known to have failed, or if `after` is to be shown and is unsound."""
+        if not (self._reads_each_call or is_shown or after.step >= self._next_reading):
             return
         self._next_reading = after.step + _STEPS_BETWEEN_READINGS
-        if self._stepper.verdict() > 0 or (self._monitors and self._in_monitors(after)):
+        verdict = self._stepper.verdict() if self._stepper.guarded else 0
+        if (
+            verdict > 0
+            or (self.monitors and self._in_monitors(after))
+            or (verdict == SUSPECT and self._in_carry(after))
+        ):
             self._stop(before, after)
 
-    def before_showing(self, state: State, before: State | None = None) -> None:
-        """Raise unless `state`, which came from the last call, is sound."""
-        if not self._stepper.guarded:
-            return
-        verdict = self._stepper.verdict()
-        is_cleared = not verdict and self._stepper.has_inspected(state)
-        if not is_cleared and (verdict > 0 or self._in_carry(state)):
-            self._stop(before, state)
+    def before_showing(self, state: StateRecord) -> None:
+        """Raise unless `state` is sound. The last call made it, not knowing it would be shown."""
+        if self._stepper.guarded and (self._stepper.verdict() > 0 or self._in_carry(state)):
+            self._stop(None, state)
 
-    def salvage(self, state: State) -> State:
+    def salvage(self, state: StateRecord) -> StateRecord:
         """The last sound state at hand of a run that ends at `state`. This takes no step."""
         if self.sound is not None:
             return self.sound
@@ -101,7 +105,7 @@ class Guard:
             is_sound = False
         return state if is_sound else self.shown
 
-    def after_handler(self, new: State, old: State) -> None:
+    def after_handler(self, new: StateRecord, old: StateRecord) -> None:
         """Raise if a handler has spoilt the weights."""
         if not self._stepper.guarded:
             return
@@ -112,18 +116,18 @@ class Guard:
                     f"{WAY_ON}"
                 )
 
-    def after_epoch(self, state: State) -> None:
+    def after_epoch(self, state: StateRecord) -> None:
         """Raise if no example of a whole epoch counted."""
         if not self._stepper.guarded or abs(state.metrics.get("loss", 1)) > 0:
             return
-        weights = state._running.by_name().get("loss", [])[1::2]
+        weights = state.sums.by_name().get("loss", [])[1::2]
         if weights and not any(weights):
             raise ArgumentError(
                 f"Every example of epoch {state.epoch + 1} had the weight 0, so there was nothing "
                 f"to learn from. Look at the sample weights and class weights. {WAY_ON}"
             )
 
-    def is_sound(self, state: State) -> bool:
+    def is_sound(self, state: StateRecord) -> bool:
         """Whether a state that is being shown has finite weights, in a run with no guard too."""
         return self._stepper.guarded or all(
             _is_finite(leaf)
@@ -131,7 +135,7 @@ class Guard:
             if path not in self._unbounded and _is_held_finite(state, path)
         )
 
-    def _stop(self, before: State | None, after: State) -> NoReturn:
+    def _stop(self, before: StateRecord | None, after: StateRecord) -> NoReturn:
         """Find the first bad step and the last sound state, as nearly as can be, and raise."""
         verdict = self._stepper.verdict()
         trouble, step = self._trouble(after), after.step
@@ -144,8 +148,8 @@ class Guard:
         if before is not None and before.step < step and not self._trouble(before):
             sound = before
         # The same steps give the same bits. In all, this repeats each of them at most once.
-        while self._replay is not None and step > sound.step + 1:
-            middle = self._replay(sound, (sound.step + step) // 2)
+        while self._new_feed is not None and step > sound.step + 1:
+            middle = self._retake(self._new_feed(), sound, (sound.step + step) // 2)
             if found := self._trouble(middle):
                 trouble, step = found, middle.step
             else:
@@ -156,26 +160,37 @@ class Guard:
         self.sound = sound
         raise trouble.kind(f"{trouble.what} {place} of epoch {sound.epoch + 1}. {trouble.advice}")
 
-    def _trouble(self, state: State) -> _Trouble | None:
+    def _retake(self, feed: Feed, state: StateRecord, step: int) -> StateRecord:
+        """The state after `step`, from an earlier one of the same epoch. No handler runs."""
+        own = self._stepper
+        stepper = Stepper(own.definition, feed, own.placement, own.interrupts, guarded=False)
+        with contextlib.closing(feed):
+            feed.go_to(state.epoch, state.iteration, state.source_position, own.placement)
+            while state.step < step:
+                state = stepper.advance(state, min(feed.ready(state.iteration), step - state.step))
+                feed.consume()
+        return state
+
+    def _trouble(self, state: StateRecord) -> _Trouble | None:
         if not self._stepper.guarded:
             return self._in_monitors(state)
         return self._in_losses(state) or self._in_monitors(state) or self._in_carry(state)
 
-    def _in_losses(self, state: State) -> _Trouble | None:
+    def _in_losses(self, state: StateRecord) -> _Trouble | None:
         return _in_figures(state, self._stepper.losses, WAY_ON)
 
-    def _in_monitors(self, state: State) -> _Trouble | None:
-        for name in self._monitors:
+    def _in_monitors(self, state: StateRecord) -> _Trouble | None:
+        for name in self.monitors:
             if name not in state.metrics and state.step > self.shown.step:
                 raise unknown_name("figure to guard", name, state.metrics)
-        return _in_figures(state, self._monitors, "")
+        return _in_figures(state, self.monitors, "")
 
     def _in_stall(self) -> _Trouble:
         stall = self._stepper.stall
         assert stall is not None
         return _Trouble(stall.kind, "The run could not learn", f"{stall.why} {WAY_ON}")
 
-    def _in_carry(self, state: State) -> _Trouble | None:
+    def _in_carry(self, state: StateRecord) -> _Trouble | None:
         for (path, leaf), (_, was) in zip(_floats(state), _floats(self.shown), strict=True):
             if leaf is was or path in self._unbounded:
                 continue
@@ -188,7 +203,7 @@ class Guard:
         return None
 
 
-def _in_figures(state: State, names: Sequence[str], way_on: str) -> _Trouble | None:
+def _in_figures(state: StateRecord, names: Sequence[str], way_on: str) -> _Trouble | None:
     for name in names:
         if not math.isfinite(value := state.metrics.get(name, 0.0)):
             return _Trouble(NonFiniteError, f"The {name} became {value}", _advice(way_on))
@@ -202,8 +217,8 @@ def _advice(way_on: str) -> str:
     ).rstrip()
 
 
-def _floats(state: State) -> Iterator[tuple[Path, Tensor]]:
-    leaves = zip(state._structure.paths(), state._leaves, strict=True)
+def _floats(state: StateRecord) -> Iterator[tuple[Path, Tensor]]:
+    leaves = zip(state.structure.paths(), state.leaves, strict=True)
     return ((path, leaf) for path, leaf in leaves if dtypes.KINDS[leaf.dtype] in "fc")
 
 
@@ -216,6 +231,6 @@ def _is_trained(path: Path) -> bool:
     return bool(path) and path[0] in ("weights", "optimizer", "params")
 
 
-def _is_held_finite(state: State, path: Path) -> bool:
+def _is_held_finite(state: StateRecord, path: Path) -> bool:
     """Whether an infinity is a fault here. With a loss and no weights, the carry is the weights."""
     return _is_trained(path) or ("loss" in state.metrics and state.weights is None)

@@ -6,8 +6,8 @@ lack some, such as the one that kept the state.
 
 from collections.abc import Sequence
 
-from ranvier.train.events import Callback, Listener
-from ranvier.train.state import State
+from ranvier.train.handlers.base import Callback, Listener
+from ranvier.train.record import StateRecord
 
 
 def marking(listeners: Sequence[Listener]) -> list[Listener]:
@@ -31,8 +31,8 @@ def among(listeners: Sequence[Listener], names: Sequence[str]) -> list[Listener]
 
 
 def _told(call: Callback, later: tuple[str, ...]) -> Callback:
-    def told(state: State) -> State | None:
-        result = call(state._evolve(_pending=later))
-        return result._evolve(_pending=()) if isinstance(result, State) else result
+    def told(state: StateRecord) -> StateRecord | None:
+        result = call(state._replace(pending=later))
+        return None if result is None else result._replace(pending=())
 
     return told

@@ -1,8 +1,6 @@
 """Where a run starts: from a checkpoint, from a state it was given, or afresh."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ranvier.core import tree
 from ranvier.core.tensor import Tensor
@@ -10,23 +8,22 @@ from ranvier.core.tree import Tree
 from ranvier.data.matching import Matcher
 from ranvier.train.carry import with_wide_buffers
 from ranvier.train.checkpoints import identity
+from ranvier.train.checkpoints.files import Checkpoint
+from ranvier.train.checkpoints.folder import Folder
 from ranvier.train.feeds.base import Feed
 from ranvier.train.handlers.validation import Validation
+from ranvier.train.options import Options
 from ranvier.train.placement import Placement
-from ranvier.train.recipe import Options, Recipe
-from ranvier.train.run import column_names as naming
-from ranvier.train.state import State, detached
-
-if TYPE_CHECKING:
-    from ranvier.train.checkpoints.files import Checkpoint
-    from ranvier.train.checkpoints.folder import Folder
+from ranvier.train.record import StateRecord
+from ranvier.train.run import column_names
+from ranvier.train.run.recipe import Recipe
 
 
 class Origin(NamedTuple):
     """What a run goes on from, if anything, and so what its data must be matched to."""
 
     saved: Checkpoint | None
-    state: State | None
+    state: StateRecord | None
     matcher: Matcher
 
 
@@ -40,22 +37,24 @@ def find_origin(recipe: Recipe, options: Options, folder: Folder | None) -> Orig
         folder.require_unused(recipe.origin)
     state = recipe.origin if saved is None else saved.state
     if state is not None:
-        state = state.replace(carry=with_wide_buffers(state.carry))
+        state = state.with_carry(with_wide_buffers(state.carry))
         saved = None if saved is None else saved._replace(state=state)
     weights = options.weights if state is None else state.weights
-    matcher = naming.matcher_for(recipe.definition.task, weights, saved.state if saved else None)
+    matcher = column_names.matcher_for(
+        recipe.definition.task, weights, saved.state if saved else None
+    )
     return Origin(saved, state, matcher)
 
 
 def find_start(
     recipe: Recipe, options: Options, feed: Feed, folder: Folder | None, origin: Origin
-) -> tuple[State, Placement, Recipe]:
+) -> tuple[StateRecord, Placement, Recipe]:
     """The first state of a run, where it lives, and the recipe with its validation data matched.
 
     This also tells `folder` what run it is for.
     """
     task, (saved, state, matcher) = recipe.definition.task, origin
-    held = tree.leaves(options.weights) if state is None else state._leaves
+    held = tree.leaves(options.weights) if state is None else state.leaves
     tensors = [leaf for leaf in held if isinstance(leaf, Tensor)]
     placement = recipe.strategy.placement([*tensors, *feed.tensors()])
 
@@ -65,36 +64,35 @@ def find_start(
 
     if state is None:
         batch = next_batch(0, 0, 0)
-        state = State(with_wide_buffers(task.start(batch, options.weights)))
-        state = naming.named(state, task, batch, matcher, options.batches)
+        state = StateRecord.first(with_wide_buffers(task.start(batch, options.weights)))
+        state = column_names.named(state, task, batch, matcher, options.batches)
     elif saved is None:
         is_over = options.epochs is not None and state.epoch >= options.epochs
-        position = state.step - state._source_start
+        position = state.source_position
         batch = None if is_over else next_batch(state.epoch, state.iteration, position)
-        state = state.replace(carry=task.adopt(state.carry, batch))._evolve(halted=False)
-        state = naming.named(state, task, batch, matcher, options.batches)
+        state = state.with_carry(task.adopt(state.carry, batch))._replace(halted=False)
+        state = column_names.named(state, task, batch, matcher, options.batches)
 
-    kept = naming.matcher_for(task, state.weights)
+    kept = column_names.matcher_for(task, state.weights)
     handlers = [
         h.matched(matcher.joined(kept)) if isinstance(h, Validation) else h for h in recipe.handlers
     ]
     recipe = recipe._replace(handlers=tuple(handlers))
     if folder is not None:
-        folder.begin(recipe, options, saved or state, feed.types)
+        folder.begin(recipe.inputs(options), saved or state, feed.types)
 
-    running = state._running._replace(tensors=placement.resident(state._running.tensors))
-    placed = detached(state)._evolve(
-        _leaves=placement.resident(state._leaves), _running=running, _bookmark=feed.bookmark
+    placed = state.detached()._replace(
+        leaves=placement.resident(state.leaves), bookmark=feed.bookmark
     )
     recipe.strategy.meet(lambda: _facts(recipe, options, placed))
     return placed, placement, recipe
 
 
-def _facts(recipe: Recipe, options: Options, state: State) -> dict[str, object]:
+def _facts(recipe: Recipe, options: Options, state: StateRecord) -> dict[str, object]:
     """What the processes of one run must agree on."""
     return {
-        "loop or data": identity.declared(recipe, options),
+        "loop or data": identity.declared(recipe.inputs(options)),
         "metrics": [watch.name for watch in recipe.definition.watches],
         "epochs or iterations": (options.epochs, options.iterations),
-        "starting state": (state.step, state.epoch, list(state._leaves)),
+        "starting state": (state.step, state.epoch, list(state.leaves)),
     }

@@ -5,6 +5,7 @@ overflow is dropped and halves the scale; a long run of good steps doubles it.
 """
 
 import functools
+import math
 import operator
 from typing import TypeAlias
 
@@ -49,6 +50,11 @@ def adjusted(state: LossScale, finite: Tensor) -> LossScale:
 def is_stuck(old: LossScale, new: LossScale) -> Tensor:
     """Whether a step overflowed at the least scale, just after another had overflowed."""
     return (old["scale"] == _LEAST_SCALE) & (old["good_steps"] == 0) & (new["good_steps"] == 0)
+
+
+def dropped_all(state: LossScale, steps: int) -> bool:
+    """Whether each of the first `steps` overflowed. Past the least scale, `is_stuck` tells."""
+    return float(state["scale"]) == math.ldexp(_FIRST_SCALE, -steps)
 
 
 def kept_if(finite: Tensor, new: Tree, old: Tree) -> Tree:

@@ -15,11 +15,12 @@ from ranvier.nn import Model, Weights
 from ranvier.nn.graph.description import describe
 from ranvier.nn.graph.execution import ForwardResult
 from ranvier.nn.graph.feeding import by_name
+from ranvier.optim.accumulation import gathered_without_update
 from ranvier.optim.coverage import require_all_stepped
 from ranvier.train import carry as carries
-from ranvier.train.checkpoints.spelling import outline, spelled
 from ranvier.train.errors import NonFiniteError
 from ranvier.train.step import loss_scaling, remainders
+from ranvier.train.step.model_text import as_text, outline
 from ranvier.train.step.objective import (
     Score,
     check_heads,
@@ -95,7 +96,7 @@ class Evaluation(Task):
 
     def settings(self, weights: Any) -> dict[str, Any]:
         terms = " + ".join(
-            spelled(loss) + ("" if output is None else f" of {output} times {weight}")
+            as_text(loss) + ("" if output is None else f" of {output} times {weight}")
             for output, loss, weight in self._terms
         )
         return {"kind of loop": "evaluator", "model": outline(self._model), "loss": terms}
@@ -232,6 +233,21 @@ class Training(Evaluation):
             return True, _NOTHING_TO_TRAIN
         if "loss_scale" in old:
             return loss_scaling.is_stuck(old["loss_scale"], new["loss_scale"]), _OVERFLOWING
+        return None
+
+    def without_update(self, carry: Tree, steps: int) -> Stall | None:
+        if "loss_scale" in carry and loss_scaling.dropped_all(carry["loss_scale"], steps):
+            return Stall(
+                NonFiniteError,
+                f"The gradients overflowed float16 in every step, of {steps}, while the loss scale "
+                "was coming down. Take more steps, normalise the data, or use bfloat16.",
+            )
+        if gathered := gathered_without_update(carry["optimizer"]):
+            return Stall(
+                ArgumentError,
+                f"MultiSteps is still gathering its first period, and has {gathered} of its "
+                "batches. Take more steps, or lower every_k_schedule.",
+            )
         return None
 
     def settings(self, weights: Any) -> dict[str, Any]:

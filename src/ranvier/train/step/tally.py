@@ -5,54 +5,87 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from ranvier import ops
-from ranvier.core import dtypes, tracing, tree
+from ranvier.core import compilation, dtypes, tracing, tree
+from ranvier.core.contents import host_values
 from ranvier.core.conversion import to_tensor
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.nn import activations, losses
+from ranvier.nn import Metric, activations, losses
 from ranvier.train import carry as carries
-
-if TYPE_CHECKING:
-    from ranvier.nn import Metric
+from ranvier.train.placement import Placement
+from ranvier.train.record import Sums
 
 #: The name of each figure, and the types of the tensors that it is added up in.
 SumTypes: TypeAlias = tuple[tuple[str, tuple[Spec, ...]], ...]
+
+_TOTAL = Spec((), dtypes.float64)
 
 # Outputs of a step that feed its metrics, and are no figures themselves.
 _METRIC_INPUTS = ("y_true", "y_pred", "sample_weight")
 
 
-class Sums(NamedTuple):
-    """The sums of an epoch so far."""
+class Readout:
+    """How the sums of a call become figures. It keeps nothing of the loop that it is from."""
 
-    types: SumTypes
-    tensors: list[Tensor]
-    #: A vector with the figure for each name. The call that made the sums made this too.
-    figures: Tensor | None
+    def __init__(
+        self, types: SumTypes, means: int, results: tracing.Traced | None, placement: Placement
+    ) -> None:
+        """The first few of `types` are `means`. `results` gives the figures of the others."""
+        self.types = types
+        self._sizes = [(name, len(specs)) for name, specs in types[:means]]
+        self._totals = sum(size for _, size in self._sizes)
+        self._metrics = [name for name, _ in types[means:]]
+        self._results = results
+        self._placement = placement
 
-    def read(self) -> dict[str, float]:
-        """The figures, by name."""
-        values = [] if self.figures is None else self.figures.tolist()
-        return {name: value for (name, _), value in zip(self.types, values, strict=True)}
+    def by_name(self, tensors: list[Tensor]) -> dict[str, list[Tensor]]:
+        """The sums behind each figure."""
+        report, *states = tensors
+        totals = [Tensor(_TOTAL, np.array(total)) for total in report.tolist()[: self._totals]]
+        return _by_name(self.types, [*totals, *states])
+
+    def figures(self, tensors: list[Tensor]) -> dict[str, float]:
+        """The figures, by name. A float64 division has the same bits here as in compiled code."""
+        report, *states = tensors
+        figures, totals = {}, iter(host_values(report).tolist())
+        for name, size in self._sizes:
+            terms = [next(totals) / (next(totals) or 1.0) for _ in range(size // 2)]
+            figures[name] = functools.reduce(operator.add, terms)
+        if self._results is not None:
+            graph, captured = self._results
+            executable = compilation.executable_for(graph, self._placement.device)
+            (values,) = executable(
+                [*self._placement.passing(captured), *states], self._placement.label
+            )
+            figures.update(zip(self._metrics, values.tolist(), strict=True))
+        return figures
+
+
+class CallSums:
+    """The sums as a call leaves them. No figure is worked out until someone asks."""
+
+    __slots__ = ("_figures", "readout", "tensors")
+
+    def __init__(self, readout: Readout, tensors: list[Tensor]) -> None:
+        self.readout = readout
+        #: The call's report, and then the states of the metrics.
+        self.tensors = tensors
+        self._figures: dict[str, float] | None = None
 
     def by_name(self) -> dict[str, list[Tensor]]:
-        """The sums of each figure."""
-        rest = iter(self.tensors)
-        return {name: [next(rest) for _ in specs] for name, specs in self.types}
+        return self.readout.by_name(self.tensors)
 
-    @classmethod
-    def from_names(cls, sums: Mapping[str, Sequence[Tensor]]) -> Sums:
-        """The inverse of `by_name`."""
-        types = tuple((name, tuple(t.spec for t in tensors)) for name, tensors in sums.items())
-        return cls(types, [tensor for tensors in sums.values() for tensor in tensors], None)
-
-
-NOTHING_YET = Sums((), [], None)
+    def figures(self) -> dict[str, float]:
+        if self._figures is None:
+            self._figures = self.readout.figures(self.tensors)
+        return self._figures
 
 
 class Means(NamedTuple):
@@ -103,17 +136,34 @@ class Tally:
                 sums[watch.name], structure = carries.flatten(start, f"The state of {watch.name}")
             self._structures.append(structure)
         self._mean_names = list(means)
-        self.types, self.zeros, _ = Sums.from_names(sums)
+        self.types: SumTypes = tuple((name, _specs(tensors)) for name, tensors in sums.items())
+        self._zeros = sums
+        #: How many of the sums are the totals and counts of means. Those come first.
+        self.totals = sum(len(sums[name]) for name in means)
 
-    def continuing(self, running: Sums) -> list[Tensor]:
-        """The sums to go on from. A figure that `running` lacks starts from nothing."""
-        known, sums = set(running.types), running.by_name()
-        start = Sums(self.types, self.zeros, None).by_name()
-        return [t for entry in self.types for t in (sums if entry in known else start)[entry[0]]]
+    def arguments(self, sums: Sums, verdict: int) -> list[Tensor]:
+        """`sums` as a call takes them. A figure that they lack starts from nothing."""
+        known, flat = sums.by_name(), []
+        for name, specs in self.types:
+            fits = name in known and _specs(known[name]) == specs
+            flat += (known if fits else self._zeros)[name]
+        report = np.array([*map(float, flat[: self.totals]), verdict], _TOTAL.dtype)
+        return [Tensor(_TOTAL.with_shape(report.shape), report), *flat[self.totals :]]
+
+    def by_name(self, tensors: Sequence[Tensor]) -> dict[str, list[Tensor]]:
+        """The sums behind each figure."""
+        return _by_name(self.types, tensors)
+
+    def readout(self, placement: Placement) -> Readout:
+        """What reads these sums. This traces the metrics' `result`, and compiles nothing."""
+        means = len(self._mean_names)
+        specs = [spec for _, own in self.types[means:] for spec in own]
+        results = tracing.trace(self._results, specs) if self._watches else None
+        return Readout(self.types, means, results, placement)
 
     def add(self, tensors: list[Tensor], outputs: Mapping[str, Any]) -> list[Tensor]:
         """The sums after one more step."""
-        sums = Sums(self.types, tensors, None).by_name()
+        sums = self.by_name(tensors)
         added = []
         for name, mean in self._means(outputs).items():
             for (total, count), value, weight in zip(_pairs(sums[name]), *mean, strict=True):
@@ -129,13 +179,10 @@ class Tally:
             added += flat[0]
         return added
 
-    def figures(self, tensors: list[Tensor]) -> Tensor:
-        """The vector of figures for these sums."""
-        sums = Sums(self.types, tensors, None).by_name()
+    def _results(self, *states: Tensor) -> list[Tensor]:
+        """The vector of the metrics' figures."""
+        sums = _by_name(self.types[len(self._mean_names) :], states)
         figures = []
-        for name in self._mean_names:
-            terms = (total / ops.where(count == 0, 1, count) for total, count in _pairs(sums[name]))
-            figures.append(functools.reduce(operator.add, terms))
         for watch, structure in zip(self._watches, self._structures, strict=True):
             figure = watch.metric.result(structure.unflatten(sums[watch.name]))
             figures.append(to_tensor(figure, dtypes.float64))
@@ -143,7 +190,7 @@ class Tally:
                 raise ShapeError(
                     f"The metric {watch.name!r} must give one number, not shape {figure.shape}."
                 )
-        return ops.stack(figures) if figures else ops.zeros(0, dtype=dtypes.float64)
+        return [ops.stack(figures)]
 
     def _means(self, outputs: Mapping[str, Any]) -> dict[str, Means]:
         means = {}
@@ -154,6 +201,15 @@ class Tally:
                 dtypes.require(f"Averaging the output {name!r}", value.dtype, "biuf")
                 means[name] = Means((value,), (self._rows,))
         return means
+
+
+def _by_name(types: SumTypes, tensors: Sequence[Tensor]) -> dict[str, list[Tensor]]:
+    rest = iter(tensors)
+    return {name: [next(rest) for _ in specs] for name, specs in types}
+
+
+def _specs(tensors: list[Tensor]) -> tuple[Spec, ...]:
+    return tuple([tensor.spec for tensor in tensors])
 
 
 def _pairs(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:

@@ -62,6 +62,10 @@ class Task(abc.ABC):
         does, and why."""
         return None
 
+    def without_update(self, carry: Tree, steps: int) -> Stall | None:
+        """If the `steps` that led from the first carry to this one made no update: why."""
+        return None
+
     def evaluate(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         """A step of validation: the carry as it was, and the outputs."""
         return carry, self.step(carry, batch, key)[1]

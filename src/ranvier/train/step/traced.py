@@ -2,11 +2,13 @@
 
 A step is traced once for each type of batch. The graph of a *call* is built around that trace: it
 gathers a batch, takes the step and adds to the running metrics, as many times as its cursor says.
-Its arguments are flat: the leaves of the carry that stay fixed and those that move, the sums, the
-key, the cursor, the last verdict, then the data.
+Its arguments are flat: the leaves of the carry that stay fixed and those that move, the last
+report, the states of the metrics, the key, the cursor, then the data.
 
-A call's last result is its *verdict*. That is the number of the first step that failed, in this
-call or an earlier one; or else `SUSPECT`; or else 0. A call takes no step after one that fails.
+A call's *report* is one float64 vector, since each tensor in or out costs time. It has the totals
+and counts of the means, and ends with the *verdict*. That is the number of the first step that
+failed, in this call or an earlier one; or else `SUSPECT`; or else 0. A call takes no step after
+one that fails.
 """
 
 from __future__ import annotations
@@ -31,7 +33,8 @@ from ranvier.ops.random.keys import KEY
 from ranvier.train import carry as carries
 from ranvier.train.feeds.base import BatchTypes
 from ranvier.train.placement import Placement
-from ranvier.train.step.tally import Sums, Tally, Watch
+from ranvier.train.record import NOTHING_YET
+from ranvier.train.step.tally import Readout, Tally, Watch
 from ranvier.train.step.task import Stall, Task, init_and_step_keys
 from ranvier.transforms.reads import watching
 
@@ -40,7 +43,6 @@ from ranvier.transforms.reads import watching
 CURSOR = Spec((4,), dtypes.int64)
 CHECK_NOTHING, CHECK_STEPS, CHECK_CARRY_TOO = range(3)
 
-VERDICT = Spec((), dtypes.int64)
 #: The verdict on good steps that left NaN or infinity in the carry, which may be by design.
 SUSPECT = -1
 
@@ -57,6 +59,9 @@ class CompiledStep(NamedTuple):
     constants: list[Tensor]
     #: Whether the cursor may ask for more than one step.
     groups: bool
+    readout: Readout
+    #: The report and the metrics' states before an epoch's first step.
+    zeros: list[Tensor]
 
 
 class StepDefinition:
@@ -148,26 +153,30 @@ class TracedStep:
         if (found := self._calls.get(key)) is not None:
             return found
         groups = whole is not None and placement.groups_steps(self._graph)
-        sums = [tensor.spec for tensor in self.tally.zeros]
+        zeros = placement.resident(self.tally.arguments(NOTHING_YET, verdict=0))
         carry = [self._specs[i] for i in sorted(range(len(self.moves)), key=self.moves.__getitem__)]
-        specs = [*carry, *sums, KEY, CURSOR, VERDICT, *(whole or self._batch)]
+        specs = [*carry, *(tensor.spec for tensor in zeros), KEY, CURSOR, *(whole or self._batch)]
         body = functools.partial(self._take_steps, whole is not None, groups)
         graph, constants = tracing.trace(body, specs)
+        readout = self.tally.readout(placement)
         self.reads.settle()  # That ran the metrics' code again.
         roles = Roles(len(constants) + self.moves.count(False), self.moves.count(True))
         # The verdict on a lone step comes before its updates, so that their kernels can apply it.
         *outputs, on_steps = graph.outputs
         graph = Graph(graph.inputs, passes.computing_first(graph, on_steps), outputs, roles=roles)
         executable = placement.compile(graph, len(whole or self._batch))
-        call = CompiledStep(executable, placement.resident(constants), groups)
+        call = CompiledStep(executable, placement.resident(constants), groups, readout, zeros)
         return self._calls.put(key, call)
 
     def _take_steps(self, gathers: bool, groups: bool, *arguments: Tensor) -> list[Tensor]:
         """The results of a call, and then its verdict as it is before any look at the carry."""
-        carried, summed = len(self._specs), len(self.tally.zeros)
-        fixed = list(arguments[: self.moves.count(False)])
-        moving, sums = list(arguments[len(fixed) : carried]), list(arguments[carried:][:summed])
-        seed, cursor, verdict, *data = arguments[carried + summed :]
+        rest = iter(arguments)
+        fixed, moving = (list(itertools.islice(rest, self.moves.count(m))) for m in (False, True))
+        report, totals = next(rest), self.tally.totals
+        states = itertools.islice(rest, sum(len(specs) for _, specs in self.tally.types) - totals)
+        sums = [*(report[i] for i in range(totals)), *states]
+        verdict = ops.astype(report[totals], dtypes.int64)
+        seed, cursor, *data = rest
         first_step, first_row, count, check = (cursor[i] for i in range(CURSOR.size))
         steps_key = init_and_step_keys(seed)[1]
 
@@ -179,7 +188,7 @@ class TracedStep:
             results = tracing.evaluate(self._graph, [*self._captured, key, *carry, *batch])
             stalled = [results.pop()] if self.stall else []
             sums = self.tally.add(sums, self._outputs(results[len(moving) :]))
-            by_name = Sums(self.tally.types, sums, None).by_name()
+            by_name = self.tally.by_name(sums)
             faults = [~ops.isfinite(total) for name in self.losses for total in by_name[name][::2]]
             if faults or stalled:
                 fails = functools.reduce(operator.or_, faults + stalled) & (check != CHECK_NOTHING)
@@ -199,7 +208,8 @@ class TracedStep:
         if floats := [leaf for leaf in moving if dtypes.KINDS[leaf.dtype] in "fc"]:
             is_due = (check == CHECK_CARRY_TOO) & (verdict == 0)
             verdict = transforms.cond(is_due, lambda: _verdict_on(floats), lambda: verdict)
-        return [*moving, *sums, self.tally.figures(sums), verdict, on_steps]
+        report = ops.stack([*sums[:totals], ops.astype(verdict, dtypes.float64)])
+        return [*moving, report, *sums[totals:], on_steps]
 
     def _gather(self, data: list[Tensor], first_row: Tensor, done: Tensor) -> list[Tensor]:
         *arrays, order = data

@@ -26,8 +26,8 @@ from ranvier.data.batching import share_positions
 from ranvier.nn.graph.description import describe
 from ranvier.train.feeds.base import BatchTypes, Feed, Source
 from ranvier.train.feeds.iterables import IterableFeed
+from ranvier.train.interrupts import Interrupts, interrupt_for
 from ranvier.train.placement import Placement
-from ranvier.train.strategies.interrupts import Interrupts, interrupt_for
 from ranvier.train.strategies.single import Strategy
 
 if TYPE_CHECKING:
@@ -119,8 +119,8 @@ def _mesh(count: int | None) -> Mesh:
 
 @functools.cache
 def _mesh_on(platform: str, count: int | None) -> Mesh:
-    with lazy.importing():
-        from ranvier.backends.xla.mesh import Mesh  # It loads JAX.
+    with lazy.importing():  # It loads JAX.
+        from ranvier.backends.xla.mesh import Mesh
 
     return Mesh(platform, count)
 

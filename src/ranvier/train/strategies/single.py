@@ -7,8 +7,8 @@ from ranvier.core.tensor import Tensor
 from ranvier.train.feeds.arrays import ArrayFeed
 from ranvier.train.feeds.base import Feed, Source
 from ranvier.train.feeds.iterables import IterableFeed
+from ranvier.train.interrupts import Interrupts
 from ranvier.train.placement import Placement
-from ranvier.train.strategies.interrupts import Interrupts
 
 
 class Strategy:

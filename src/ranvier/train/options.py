@@ -1,11 +1,27 @@
-"""Checks of the options that loops take."""
+"""The options of a run, and checks of those that loops take."""
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ranvier.core.arguments import whole_number
 from ranvier.core.errors import DTypeError
+from ranvier.train.feeds.base import Source
+
+#: The name of a run's own source. That of a validation pass is "{name} data".
+TRAINING = "data"
+
+
+class Options(NamedTuple):
+    """The arguments of one run."""
+
+    batches: Source
+    weights: Any
+    epochs: int | None = 1
+    iterations: int | None = None
+    resume: bool = False
+    overwrite: bool = False
+    progress: bool = False
 
 
 def optional_count(name: str, value: Any, least: int = 1) -> int | None:

@@ -31,7 +31,7 @@ def outline(model: Model) -> dict[str, str]:
     for step in steps:
         parts = layers.setdefault(step.path, [])
         labels.append(f"{step.path}#{len(parts)}" if parts else step.path)
-        parts += [] if parts else [spelled(step.layer)]
+        parts += [] if parts else [as_text(step.layer)]
         inputs = [labels[index] for index in step.inputs]
         # A block gives its mask to every member. It is spelt where `apply` takes it, as files have.
         takes = inspect.signature(step.layer.apply).parameters
@@ -43,7 +43,7 @@ def outline(model: Model) -> dict[str, str]:
     return texts if dtype is None else texts | {"mixed_precision": dtype.name}
 
 
-def spelled(value: Any) -> str:
+def as_text(value: Any) -> str:
     """An option, a layer or a loss, much as a user would write it."""
     if type(value) in _PLAIN:
         return repr(value)
@@ -54,14 +54,14 @@ def spelled(value: Any) -> str:
     if isinstance(value, np.dtype):
         return value.name
     if isinstance(value, tuple | list):
-        return f"({', '.join(map(spelled, value))})"
+        return f"({', '.join(map(as_text, value))})"
     if isinstance(value, Mapping):
-        pairs = sorted(f"{spelled(key)}: {spelled(item)}" for key, item in value.items())
+        pairs = sorted(f"{as_text(key)}: {as_text(item)}" for key, item in value.items())
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, functools.partial):
-        return _call(spelled(value.func), value.keywords, value.args)
+        return _call(as_text(value.func), value.keywords, value.args)
     if isinstance(value, Layer):
-        return _call(spelled(type(value)), _chosen(value, options_of(value)))
+        return _call(as_text(type(value)), _chosen(value, options_of(value)))
     if isinstance(value, Initializer) and is_built_in(type(value)):
         return _call(value.name, _chosen(value, vars(value)))
     named = value if hasattr(value, "__name__") else type(value)
@@ -81,18 +81,18 @@ def digest_of(arrays: Iterable[Any]) -> str:
 def _chosen(owner: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that are not defaults. A user's layer may hold lists that change as it runs."""
     fields = dataclasses.fields(owner)
-    defaults = {field.name: spelled(field.default) for field in fields}
+    defaults = {field.name: as_text(field.default) for field in fields}
     # Such as the names of columns, which decide no result once the data has been matched.
     remarks = {field.name for field in fields if not field.compare and is_built_in(type(owner))}
     return {
         name: value
         for name, value in options.items()
         if (is_built_in(type(owner)) or type(value) in _PLAIN)
-        and spelled(value) != defaults.get(name)
+        and as_text(value) != defaults.get(name)
         and name not in remarks
     }
 
 
 def _call(name: str, keywords: Mapping[str, Any], args: Iterable[Any] = ()) -> str:
-    named = (f"{key}={spelled(keywords[key])}" for key in sorted(keywords))
-    return f"{name}({', '.join([*map(spelled, args), *named])})"
+    named = (f"{key}={as_text(keywords[key])}" for key in sorted(keywords))
+    return f"{name}({', '.join([*map(as_text, args), *named])})"

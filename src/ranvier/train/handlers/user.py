@@ -1,0 +1,50 @@
+"""Users' own handlers, which are given a `State` and may give one back."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+
+from ranvier.core.errors import ArgumentError, DTypeError
+from ranvier.train.handlers.base import Handler, Listener, RunContext
+from ranvier.train.record import StateRecord
+from ranvier.train.state import State, record_of, view_of
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class UserHandler(Handler):
+    """A function given to `Loop.on`."""
+
+    event: str
+    function: Callable[[State], State | None]
+    every: int
+    once: int | None
+    when: Callable[[State], object] | None
+
+    def attach(self, run: RunContext) -> Iterable[Listener]:
+        name = _name_of(self.function)
+        return [Listener(self.event, self._call, self.every, self.once, built_in=False, name=name)]
+
+    def _call(self, record: StateRecord) -> StateRecord | None:
+        state = view_of(record)
+        result = self.function(state) if self.when is None or self.when(state) else None
+        if result is None:
+            return None
+        if not isinstance(result, State):
+            raise DTypeError(
+                "A handler must return None, state.replace(...), state.halt_epoch() or "
+                f"state.halt(), but one returned {result!r}."
+            )
+        new = record_of(result)
+        if (new.step, new.epoch, new.event) != (record.step, record.epoch, record.event):
+            raise ArgumentError(
+                f"A handler returned a state from another point of a run: {result}. To go back to "
+                "earlier values, return state.replace(carry=earlier.carry)."
+            )
+        return new
+
+
+def _name_of(call: Callable[..., object]) -> str:
+    function = call.func if isinstance(call, functools.partial) else call
+    name: str = getattr(function, "__qualname__", type(function).__qualname__)
+    # Lambdas are told apart by the names that they use.
+    return " ".join([name, *function.__code__.co_names]) if name.endswith("<lambda>") else name
