@@ -213,5 +213,5 @@ def _not_numbers(array: NDArray[Any], where: str) -> DTypeError:
         f"Cannot make a tensor: {where} holds {held}{example}. Tensors hold only booleans and "
         "numbers of up to 64 bits, so convert or drop text, None and other objects: "
         ".astype('float32') converts numbers, np.unique(labels, return_inverse=True) numbers text "
-        "labels, and sequences of unequal length need padding."
+        "labels, and data.batches and predict take sequences of unequal length as a list."
     )

@@ -1,5 +1,6 @@
 """Batches of a source, in an order that depends on the seed and the epoch alone."""
 
+import functools
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from ranvier import ops
+from ranvier.core import tree
 from ranvier.core.arguments import require_function, whole_number
 from ranvier.core.errors import ArgumentError, DTypeError, OutOfRangeError
+from ranvier.core.ragged import Indices, is_padded
 from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
-from ranvier.data import shuffling
+from ranvier.data import grouping, shuffling
 from ranvier.data.background import read_ahead
-from ranvier.data.sources import Column, Indices, Source
+from ranvier.data.sources import Column, Source, as_tensor
 
 #: The process's number, how many there are, and what the rows of each must be a multiple of.
 Share = tuple[int, int, int]
@@ -93,13 +96,18 @@ class Batches:
         """The numbers of all the examples, in the order in which `epoch` takes them."""
         epoch = whole_number("epoch", epoch, 0)
         if self.shuffle:
-            return shuffling.permutation(self.examples, self.seed, epoch)
-        return np.arange(self.examples, dtype=np.int64)
+            order = shuffling.permutation(self.examples, self.seed, epoch)
+        else:
+            order = np.arange(self.examples, dtype=np.int64)
+        if self._buckets is None:
+            return order
+        return grouping.grouped(order, self._buckets, self.size, self.drop_last)
 
     def tensors(self) -> Any:
         """The whole source as tensors, from which a loop can gather batches in compiled code.
 
-        None if batches must be made one at a time: for memory maps, windows, datasets and `map`.
+        None if batches must be made one at a time: for memory maps, windows, sequences, datasets
+        and `map`.
 
         :meta private:
         """
@@ -138,6 +146,11 @@ class Batches:
             "contents": self._source.digest(),
         }
 
+    @functools.cached_property
+    def _buckets(self) -> Indices | None:
+        lengths = self._source.lengths()
+        return None if lengths is None else grouping.buckets_for(lengths, self.size)
+
     def _open(self, epoch: int, start: int, share: Share | None) -> Generator[Any, None, None]:
         epoch, start = whole_number("epoch", epoch, 0), whole_number("start", start, 0)
         if start > len(self):
@@ -146,15 +159,28 @@ class Batches:
         return read_ahead(produced, self._read_ahead) if self._read_ahead else produced
 
     def _produce(self, epoch: int, start: int, share: Share | None) -> Generator[Any, None, None]:
-        read = self._source.reader()
-        order = self.order(epoch) if self.shuffle else None
+        read = self._source.reader(self._buckets)
+        order = self.order(epoch) if self.shuffle or self._buckets is not None else None
         for number in range(start, len(self)):
             begin = number * self.size
             end = begin + self.rows(number)
             indices = np.arange(begin, end) if order is None else order[begin:end]
-            if share is not None:
-                indices = indices[share_positions(len(indices), *share)]
-            yield self._mapped(read(indices), epoch, number)
+            if share is None:
+                yield self._mapped(read(indices), epoch, number)
+            else:
+                yield self._read_share(read, indices, share)
+
+    def _read_share(self, read: Callable[[Indices], Any], indices: Indices, share: Share) -> Any:
+        own = share_positions(len(indices), *share)
+        if self._buckets is not None:  # Every process must pad to the length of the whole batch.
+            return tree.map(lambda x: as_tensor(np.asarray(x)[own]), read(indices))
+        batch = read(indices[own])
+        if share[1] > 1 and any(map(is_padded, tree.leaves(batch, is_padded))):
+            raise ArgumentError(
+                "Several processes must pad a batch to one length, but each reads only its own "
+                "examples of a dataset. Give the dataset `lengths`, with one for each example."
+            )
+        return batch
 
     def _mapped(self, batch: Any, epoch: int, number: int) -> Any:
         for place, fn in enumerate(self._maps):
@@ -175,6 +201,9 @@ def batches(
     tensors with the source's structure and dtypes. Arrays are not copied, so leave them unchanged
     during a run. With `shuffle` each epoch has its own order, which depends on `seed` and the epoch
     alone.
+
+    Examples that differ in their first axis arrive as a `Padded`, and those of like length are put
+    in one batch, with or without `shuffle`.
 
     >>> x, y = np.zeros((5, 3), np.float32), np.arange(5)
     >>> [(x.shape, y.tolist()) for x, y in data.batches((x, y), 2)]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ranvier.core import dtypes, intake, tree
 from ranvier.core.errors import ShapeError
+from ranvier.core.ragged import Ragged
 
 _Array = NDArray[Any]
 
@@ -16,6 +17,7 @@ def collate(examples: Sequence[Any], indices: Sequence[int], where: str) -> Any:
     """Stack equally structured examples into one tree of arrays. Errors cite their `indices`.
 
     Tuples and mappings are structure. A list of numbers, or of such lists, is one array.
+    Arrays that differ in their first axis become a `Ragged`.
     """
     first = examples[0]
     if _are_plain(examples):
@@ -81,25 +83,23 @@ def _describe(example: Any) -> str:
     return "one value" if _fields(example) is None else f"a sequence of {len(example)}"
 
 
-def _stack(examples: Sequence[Any], indices: Sequence[int], where: str) -> _Array:
+def _stack(examples: Sequence[Any], indices: Sequence[int], where: str) -> _Array | Ragged:
     if columns := intake.columns_of(examples[0]):
         examples = [intake.select(e, columns, f"an example of {where}") for e in examples]
     arrays = [
         intake.read(example, f"example {index} of {where}", finite=True)
         for example, index in zip(examples, indices, strict=True)
     ]
-    for index, array in zip(indices, arrays, strict=True):
-        if array.shape != arrays[0].shape:
-            raise ShapeError(
-                f"The examples of {where} differ in shape: example {indices[0]} has "
-                f"{arrays[0].shape}, but example {index} has {array.shape}. Pad or resize them to "
-                "one shape. (A list is a sequence of examples: features and labels go in a tuple, "
-                "(x, y).)"
-            )
-    stacked = np.stack(arrays)
-    if stacked.dtype == np.float64 and _is_python(examples):
-        return narrowed(stacked, examples)
-    return stacked
+    if all(array.shape == arrays[0].shape for array in arrays):
+        return _in_own_dtype(np.stack(arrays), examples)
+    ragged = Ragged(arrays, indices, where)
+    ragged.values = _in_own_dtype(ragged.values, examples)
+    return ragged
+
+
+def _in_own_dtype(joined: _Array, examples: Sequence[Any]) -> _Array:
+    is_narrowed = joined.dtype == np.float64 and _is_python(examples)
+    return narrowed(joined, examples) if is_narrowed else joined
 
 
 def _is_python(examples: Sequence[Any]) -> bool:

@@ -1,4 +1,4 @@
-"""A source is a tree of columns of equal length, each an array or a dataset."""
+"""A source is a tree of columns of equal length, each an array, a dataset or sequences."""
 
 import copy
 import functools
@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from ranvier.core import intake, tree
 from ranvier.core.columns import Table
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.ragged import Indices, Ragged, round_length
 from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
 from ranvier.data.collation import collate
+from ranvier.data.grouping import padded_lengths
 from ranvier.storage.arrays import host_tensor, memory_of
-
-Indices = NDArray[np.int64]
 
 _CHUNK_BYTES = 16 << 20
 _MAPPED_BYTES_TO_READ = 256 << 20
@@ -27,6 +27,8 @@ _MAPPED_BYTES_TO_READ = 256 << 20
 
 class ArrayColumn:
     """Rows of an array, a memory map or a tensor, which is neither copied nor changed."""
+
+    lengths = None
 
     def __init__(self, where: str, values: NDArray[Any] | Tensor) -> None:
         self.where = where
@@ -73,6 +75,7 @@ class FrameColumn:
     """Rows of a frame. It is read on first use, so that a loop can first leave columns out."""
 
     fits_one_tensor = True
+    lengths = None
 
     def __init__(self, where: str, frame: Any) -> None:
         self.where = where
@@ -94,8 +97,32 @@ class FrameColumn:
         return ArrayColumn(self.where, self.values).digest()
 
 
+class RaggedColumn:
+    """Sequences of unequal length, which are padded a batch at a time."""
+
+    fits_one_tensor = False
+
+    def __init__(self, where: str, ragged: Ragged) -> None:
+        self.where = where
+        self.ragged = ragged
+        self.lengths = ragged.lengths
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def reader(self, padded: Indices) -> Callable[[Indices], Any]:
+        return lambda indices: self.ragged.padded(indices, padded[indices].max())
+
+    def digest(self) -> str:
+        parts = (self.ragged.values, self.lengths)
+        return " ".join(ArrayColumn(self.where, part).digest() for part in parts)
+
+
 class DatasetColumn:
-    """Examples that an object with `__len__` and `__getitem__` gives one at a time."""
+    """Examples that an object with `__len__` and `__getitem__` gives one at a time.
+
+    None is read before its batch is, so sequences are grouped only if the object has `lengths`.
+    """
 
     fits_one_tensor = False
 
@@ -106,13 +133,49 @@ class DatasetColumn:
     def __len__(self) -> int:
         return len(self.values)
 
-    def reader(self) -> Callable[[Indices], Any]:
-        return self._read
+    @property
+    def lengths(self) -> Indices | None:
+        """What the dataset says of the length of each example, if they turn out to differ."""
+        return self._declared[0]
+
+    def reader(self, padded: Indices | None = None) -> Callable[[Indices], Any]:
+        lengths, ragged_paths = self._declared
+
+        def finished(indices: Indices, path: Path, part: Any) -> Any:
+            if path in ragged_paths and not isinstance(part, Ragged):
+                part = Ragged(part, indices.tolist(), self.where)
+            if not isinstance(part, Ragged):
+                return as_tensor(part)
+            if padded is not None and lengths is not None and all(part.lengths == lengths[indices]):
+                return part.padded(steps=padded[indices].max())
+            return part.padded(steps=round_length(part.shape[1]))
+
+        def read(indices: Indices) -> Any:
+            paths, parts, structure = tree.flatten_with_paths(self._read(indices))
+            return structure.unflatten(map(functools.partial(finished, indices), paths, parts))
+
+        return read
 
     def digest(self) -> str:
         # Reading examples would be slow, and they may be augmented at random.
         fingerprint = getattr(self.values, "fingerprint", "")
-        return f"dataset {fingerprint if isinstance(fingerprint, str) else ''}"
+        order = "" if self.lengths is None else ArrayColumn(self.where, self.lengths).digest()
+        return f"dataset {fingerprint if isinstance(fingerprint, str) else ''}{order}"
+
+    @functools.cached_property
+    def _declared(self) -> tuple[Indices | None, list[Path]]:
+        """`lengths`, and the parts in which the shortest example differs from the longest."""
+        given = getattr(self.values, "lengths", None)
+        if not hasattr(given, "__len__") or len(given) != len(self):  # type: ignore[arg-type]
+            return None, []
+        lengths = np.asarray(given)
+        if lengths.ndim != 1 or lengths.dtype.kind not in "iu":
+            return None, []
+        # A dataset that pads its own examples may have such an attribute too.
+        ends = self._read(np.array([lengths.argmin(), lengths.argmax()]))
+        paths, parts, _ = tree.flatten_with_paths(ends)
+        ragged = [path for path, part in zip(paths, parts, strict=True) if type(part) is Ragged]
+        return lengths.astype(np.int64) if ragged else None, ragged
 
     def _read(self, indices: Indices) -> Any:
         numbers = indices.tolist()
@@ -125,10 +188,10 @@ class DatasetColumn:
             except Exception as error:
                 error.add_note(f"While reading example {index} of {self.where}.")
                 raise
-        return tree.map(as_tensor, collate(examples, numbers, self.where))
+        return collate(examples, numbers, self.where)
 
 
-Column: TypeAlias = ArrayColumn | FrameColumn | DatasetColumn
+Column: TypeAlias = ArrayColumn | FrameColumn | RaggedColumn | DatasetColumn
 
 
 class Source:
@@ -165,9 +228,20 @@ class Source:
             return None
         return tree.map(lambda column: as_tensor(column.values), self._tree)
 
-    def reader(self) -> Callable[[Indices], Any]:
-        """A function from the numbers of examples to the batch of them."""
-        readers = tree.map(lambda column: column.reader(), self._tree)
+    def lengths(self) -> Indices | None:
+        """The length of each example's longest sequence, or None if none is known to vary."""
+        known = [column.lengths for column in self._columns if column.lengths is not None]
+        return np.max(known, axis=0) if known else None
+
+    def reader(self, buckets: Indices | None) -> Callable[[Indices], Any]:
+        """A function from the numbers of examples to the batch of them, padded by `buckets`."""
+
+        def reader(column: Any) -> Any:
+            if buckets is None or column.lengths is None:
+                return column.reader()
+            return column.reader(padded_lengths(column.lengths, buckets))
+
+        readers = tree.map(reader, self._tree)
         return lambda indices: tree.map(lambda read: read(indices), readers)
 
     def digest(self) -> str:
@@ -189,6 +263,8 @@ def _columns(source: Any, where: str, frames: dict[str, Any]) -> Any:
     """The tree of the columns of `source`. Its frames and series join `frames`."""
     if source is None:
         return None
+    if isinstance(source, Ragged):
+        return RaggedColumn(where, source)
     if isinstance(source, Mapping):
         return {key: _columns(part, f"{where}[{key!r}]", frames) for key, part in source.items()}
     if isinstance(source, tuple):

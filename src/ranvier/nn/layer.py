@@ -92,6 +92,8 @@ class Layer(Frozen, metaclass=_LayerType):
     rearranges: ClassVar[bool] = False
     #: An output as long as the input has its positions, so a later layer's mask holds here too.
     keeps_positions: ClassVar[bool] = False
+    #: Whether later layers see the padding of its input as zeros.
+    ends_masks: ClassVar[bool] = False
 
     # Equal layers have parameters of their own, so each is only itself.
     __eq__, __hash__ = object.__eq__, object.__hash__

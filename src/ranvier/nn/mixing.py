@@ -51,6 +51,11 @@ def follow(graph: Graph, inputs: Mapping[Var, Axes]) -> list[Axes | None]:
             axis = counting[old] + new.spec.ndim - old.spec.ndim
             if old.spec.shape[counting[old]] == new.spec.shape[axis]:
                 counting[new] = axis
+        elif equation.primitive in (p.reshape, p.check_index) and equation.inputs[0] in counting:
+            (old,), (new,) = equation.inputs, equation.outputs
+            leading = old.spec.shape[: counting[old] + 1]
+            if new.spec.shape[: len(leading)] == leading:
+                counting[new] = counting[old]
         operands = {i: found[var] for i, var in enumerate(equation.inputs) if var in found}
         if operands:
             results = zip(equation.outputs, _results(equation, operands, counting), strict=True)
@@ -73,6 +78,8 @@ def _results(
         return [operands.get(index) for index in range(len(equation.outputs))]
     if isinstance(primitive, control.Call):
         return through(params["body"])
+    if primitive is control.scan:
+        return _scanned(equation, operands)
     if primitive is control.cond and 0 not in operands:
         pairs = zip(through(params["if_true"], 1), through(params["if_false"], 1), strict=True)
         return [_joined(equation, [a, b]) if a and b else a or b for a, b in pairs]
@@ -82,6 +89,23 @@ def _results(
         )
         for out in range(len(equation.outputs))
     ]
+
+
+def _scanned(equation: Equation, operands: Mapping[int, Axes]) -> list[Axes | None]:
+    """The masked axes of a scan's results. A row has the strides of the tensor that it is in."""
+    body, consts, carries = (equation.params[name] for name in ("body", "consts", "carries"))
+    inputs = {body.inputs[place]: axes for place, axes in operands.items()}
+    for var in body.inputs[consts + carries :]:
+        for axis in inputs.get(var, ()):
+            if axis is not None and var.spec.size % (axis.stride * len(axis.positions)):
+                raise MixingError(equation.primitive.name)
+    while True:
+        outputs, before = follow(body, inputs), dict(inputs)
+        for var, axes in zip(body.inputs[consts:], outputs[:carries], strict=False):
+            if axes is not None:
+                inputs[var] = _joined(equation, [axes, inputs.get(var, axes)])
+        if inputs == before:
+            return [*map(inputs.get, body.inputs[consts:][:carries]), *outputs[carries:]]
 
 
 def _joined(equation: Equation, operands: Sequence[Axes]) -> Axes:
@@ -116,7 +140,7 @@ def _moved(
             target = counting.get(equation.inputs[1 + axis])  # As in `take_along_axis`.
             target = target if target is not None and result[target] == shape[axis] else None
         else:
-            target = _target(equation, operand, axis, result)
+            target = target_axis(equation, operand, axis, result)
         if target is None:
             raise MixingError(primitive.name)
         stride = inner * math.prod(result[target + 1 :])
@@ -125,7 +149,7 @@ def _moved(
     return tuple(None if masked is None else move(masked) for masked in axes)
 
 
-def _target(equation: Equation, operand: int, axis: int, result: Shape) -> int | None:
+def target_axis(equation: Equation, operand: int, axis: int, result: Shape) -> int | None:
     """The axis of the result that runs along an operand's, if places on it stay apart."""
     primitive, params = equation.primitive, equation.params
     shape = equation.inputs[operand].spec.shape
@@ -138,6 +162,9 @@ def _target(equation: Equation, operand: int, axis: int, result: Shape) -> int |
         return None if axis in params["axes"] else axis - sum(a < axis for a in params["axes"])
     if primitive is p.gather:
         return axis if operand else from_the_end
+    if primitive is p.windows:
+        is_single = params["window"][axis] == params["strides"][axis] == 1
+        return len(shape) + axis if is_single else None
     if primitive is p.dot:
         is_apart = axis != len(shape) - 1 - operand
     elif primitive in (p.concatenate, p.split, p.cumulative, p.argsort, p.top_k):

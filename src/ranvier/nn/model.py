@@ -19,8 +19,9 @@ from ranvier.nn.graph.description import Description, describe
 from ranvier.nn.graph.feeding import by_name, names_for
 from ranvier.nn.graph.initialization import initial_weights
 from ranvier.nn.graph.plan import Plan, cut, make_graph, make_plan
+from ranvier.nn.graph.prediction import to_numpy
 from ranvier.nn.graph.structure import ConstantLayer, InputLayer, Pack, Select
-from ranvier.nn.graph.traces import Traces, specs_of, to_numpy, traces_for
+from ranvier.nn.graph.traces import Traces, specs_of, traces_for
 from ranvier.nn.layer import Layer, not_a_layer, not_a_model
 from ranvier.nn.nodes import Hook, Node, Source
 from ranvier.nn.weights import Weights, float_dtype
@@ -83,13 +84,19 @@ class Model(Source):
     def predict(self, weights: Weights, x: Any, batch_size: int | None = None) -> Any:
         """Compiled inference on `x`, at most `batch_size` rows at a time.
 
-        Gives NumPy arrays, or tensors if `x` holds tensors.
+        Gives NumPy arrays, or tensors if `x` holds tensors. An input may be a list of sequences of
+        unequal length. An output that keeps their steps is then such a list too, in their order.
+
+        >>> model = nn.Input("ids") >> nn.Embedding(10, 4) >> nn.GRU(3, return_sequences=True)
+        >>> texts = [[1, 2], [3, 4, 5]]
+        >>> [output.shape for output in model.predict(model.init(texts), texts)]
+        [(2, 3), (3, 3)]
         """
-        if batch_size is None and type(x) is np.ndarray and x.dtype.kind in "biuf":
-            return to_numpy(self._traces.infer(weights, x))
-        if execution.check_type(weights).names.inputs:
-            x = by_name(self.plan, x, weights.names)
-        return self._traces.predict(weights, x, batch_size)
+        predictor = self._traces.predictor
+        is_array = batch_size is None and type(x) is np.ndarray and x.dtype.kind in "biuf"
+        if is_array and x.shape in predictor.direct:
+            return to_numpy(predictor.infer(weights, x))
+        return predictor.predict(weights, x, batch_size)
 
     def build(
         self, mode: str = "inference", debug: bool = False
@@ -276,7 +283,7 @@ class Model(Source):
 
     @functools.cached_property
     def _traces(self) -> Traces:
-        return traces_for(self.plan, self.cache_key)
+        return traces_for(self.plan, self._is_known, self.cache_key)
 
 
 class Input(Model):

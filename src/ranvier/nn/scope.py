@@ -113,6 +113,14 @@ class Scope:
         self.knows_masks = True
         return self._run.masks.of(x) if self._run.masks else None
 
+    @property
+    def examples(self) -> Tensor | None:
+        """The numbers of the batch's examples, if it is Ranvier that padded them, and else None.
+
+        :meta private:
+        """
+        return self._run.masks.examples if self._run.masks else None
+
     def counted(self, x: Tensor) -> Tensor | None:
         """The mask for statistics of the batch `x`: `mask_of(x)`, less the rows of weight 0."""
         mask, present = self.mask_of(x), self._run.present

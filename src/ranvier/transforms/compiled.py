@@ -45,7 +45,8 @@ class _Trace(NamedTuple):
 class Jitted:
     """A function that is traced once for each type of arguments, and then runs compiled.
 
-    Its first `constants` arguments are the same in many calls, as a model's weights are.
+    Its first `constants` arguments are the same in many calls, as a model's weights are. Unless
+    it `is_quiet`, it warns once if it keeps compiling for new shapes.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Jitted:
         backend: str | None = None,
         donate: Choice = (),
         constants: int = 0,
+        is_quiet: bool = False,
     ) -> None:
         staging.wraps("jit", fn)(self)
         self._fn = fn
@@ -71,6 +73,7 @@ class Jitted:
         self._traces: BoundedCache[Signature, _Trace] = BoundedCache(_TRACES_KEPT)
         self._latest: _Trace | None = None
         self._last_traced: Signature | None = None
+        self._churn = None if is_quiet else retraces.Churn()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.state.trace is not None:
@@ -143,6 +146,8 @@ class Jitted:
         if not trace or trace.signature != signature:
             trace = self._latest = self._traces.get(signature)
             if trace is None:
+                if self._churn is not None and convert is _host_operand:
+                    self._churn.note(staging.name_of(self._fn), signature)
                 return self._trace(signature, fixed), leaves
         if trace.reads.places and (changed := trace.reads.changed()):
             trace = self._trace(signature, fixed, changed)

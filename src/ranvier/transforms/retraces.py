@@ -1,10 +1,14 @@
-"""The log of why a jitted function was traced again."""
+"""Telling why a jitted function was traced again: in a log, and in a warning if it goes on."""
 
+import collections
+import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any, TypeAlias
 
-from ranvier.core import lazy
-from ranvier.core.structure import Structure
+from ranvier.core import lazy, tree
+from ranvier.core.ragged import is_padded
+from ranvier.core.spec import Shape, Spec
+from ranvier.core.structure import Path, Structure
 from ranvier.transforms.staging import LeafType, argument_name
 
 # All that a trace depends on: the structure of `(args, kwargs)`, the types of its leaves, each
@@ -15,6 +19,39 @@ Signature: TypeAlias = tuple[
 ]
 
 _REASONS_SHOWN = 3
+_TOO_MANY_SHAPES = 12
+
+
+class Churn:
+    """The shapes that each argument of one function has been compiled for."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[Path, list[Shape]] | None = collections.defaultdict(list)
+
+    def note(self, name: str, signature: Signature) -> None:
+        """Warn, this once, if an argument in `signature` has had too many shapes."""
+        if (seen := self._shapes) is None:
+            return
+        structure, kinds = signature[:2]
+        # A `Padded` has few shapes by design.
+        paths, places, _ = tree.flatten_with_paths(
+            structure.unflatten(range(len(kinds))), is_padded
+        )
+        for path, place in zip(paths, places, strict=True):
+            if is_padded(place) or not isinstance(spec := kinds[place], Spec):
+                continue
+            if spec.shape not in (shapes := seen[path]):
+                shapes.append(spec.shape)
+            if len(shapes) == _TOO_MANY_SHAPES:
+                self._shapes = None
+                message = (
+                    f"jit({name}) compiles again for each new shape, and "
+                    f"{argument_name(structure, place)} has had {len(shapes)}, the last of them "
+                    f"{shapes[-2]} and {shapes[-1]}. Pad it to a few sizes. data.batches and "
+                    "predict do that for a list of sequences."
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=4)
+                return
 
 
 def log(name: str, before: Signature, now: Signature, changed: str | None) -> None:

@@ -78,6 +78,21 @@ def cleared(x: Tensor, mask: Tensor) -> Tensor:
     return ops.where(with_rank(mask, x.ndim), x, ops.zeros((), dtype=x.dtype))
 
 
+def each_provided(is_valid: Tensor, examples: Tensor | None, x: Tensor, message: str) -> Tensor:
+    """`x`, or an error unless each row `is_valid`. `{}` in `message` is the first bad example."""
+    if not is_valid.size:
+        return x
+    numbers = ops.arange(is_valid.size, dtype=dtypes.int64) if examples is None else examples
+    first = ops.min(ops.where(is_valid, ops.max(numbers) + 1, numbers))
+    before, _, after = (
+        part.replace("{", "{{").replace("}", "}}") for part in message.partition("{}")
+    )
+    # A check reports the number that it refuses, but lets 0 pass, which so needs one of its own.
+    stray = ops.where(ops.all(is_valid), 0, first)
+    zero = primitives.check_index(stray, size=1, wrap=False, what=before + "{}" + after)
+    return primitives.provided(first != zero, x, f"{before}0{after}")
+
+
 def extent(mask: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """For each example, its first kept index along `axis`, and the length up to its last."""
     size = mask.shape[axis]

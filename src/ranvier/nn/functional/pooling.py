@@ -9,9 +9,9 @@ import numpy as np
 from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.errors import ShapeError
-from ranvier.core.promotion import to_full_precision
+from ranvier.core.promotion import to_full_precision, to_inexact
 from ranvier.core.tensor import Tensor
-from ranvier.nn.functional.masks import cleared, extent, span_mask, step_mask
+from ranvier.nn.functional.masks import cleared, extent, step_mask, with_rank
 from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, spatial_rank
 from ranvier.ops.padding import require_fit, window_padding
 
@@ -72,14 +72,17 @@ def adaptive_max_pool(x: Tensor, output_size: Sizes, *, mask: Tensor | None = No
 
 def adaptive_avg_pool(x: Tensor, output_size: Sizes, *, mask: Tensor | None = None) -> Tensor:
     """The means of windows that are placed, and masked, as in `adaptive_max_pool`."""
+    wide = to_full_precision(x)
     if mask is None:
-        return _adaptive(x, output_size, ops.mean)
-    kept = step_mask(mask, x, x.ndim - 1)
-    total, count = (
-        _adaptive_masked(each, kept, output_size, ops.sum, 0)
-        for each in (to_full_precision(x), ops.astype(kept, dtypes.int32))
-    )
-    return ops.astype(total / ops.maximum(count, 1), x.dtype)
+        ones = ops.ones((1, *x.shape[1:-1], 1), dtype=wide.dtype)
+        total, count = (_adaptive(each, output_size, ops.sum) for each in (wide, ones))
+    else:
+        kept = step_mask(mask, x, x.ndim - 1)
+        total, count = (
+            _adaptive_masked(each, kept, output_size, ops.sum, 0)
+            for each in (wide, ops.astype(kept, wide.dtype))
+        )
+    return ops.astype(total / ops.maximum(count, 1), to_inexact(x).dtype)
 
 
 def adaptive_lp_pool(
@@ -181,12 +184,15 @@ def _adaptive_masked(
     x = ops.where(kept, x, neutral)
     for axis, count in zip(axes, per_axis(output_size, len(axes), "output size"), strict=True):
         first, length = extent(kept, axis)
-        cells = []
-        for i in range(count):
-            start, stop = i * length // count, -(-(i + 1) * length // count)
-            inside = span_mask(first + start, stop - start, x.shape, axis)
-            cells.append(reduce(ops.where(inside, x, neutral), axis=axis))
-        x = ops.stack(cells, axis=axis)
+        cells, size = ops.arange(count), x.shape[axis]
+        start = first[:, None] + cells * length[:, None] // count
+        stop = first[:, None] - (-(cells + 1) * length[:, None] // count)
+        # Each window is gathered from its start, since only zeros at its end leave a sum's bits.
+        places = start[..., None] + ops.arange(min(-(-size // count) + 1, size))
+        rows = ops.arange(x.shape[0])[:, None, None]
+        windows = ops.moveaxis(x, axis, 1)[rows, ops.minimum(places, size - 1)]
+        windows = ops.where(with_rank(places < stop[..., None], windows.ndim), windows, neutral)
+        x = reduce(ops.moveaxis(windows, (1, 2), (axis, axis + 1)), axis=axis + 1)
     return x
 
 

@@ -14,6 +14,7 @@ from ranvier.core import tree
 from ranvier.core.dtypes import DType, is_half
 from ranvier.core.errors import ArgumentError, DTypeError, Error, ShapeError
 from ranvier.core.promotion import to_full_precision
+from ranvier.core.ragged import is_padded
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import named_scope
@@ -35,6 +36,7 @@ _GROUPS = ("params", "buffers")
 class ForwardResult(NamedTuple):
     """The result of a forward pass."""
 
+    #: What keeps the steps of a `Padded` input is one too.
     output: Any
     #: Shaped like `output`: `Logits` where a softmax or sigmoid gave it, else None.
     logits: Any
@@ -81,7 +83,7 @@ def forward(
         _check_fit(run, plan, inputs)
     if key is not None:
         weights = dataclasses.replace(weights, buffers=nest(run.tensors["buffers"]))
-    return ForwardResult(cast_floats(output, run.dtype), tree.map(run.logits_of, output), weights)
+    return ForwardResult(run.outputs(output), tree.map(run.logits_of, output), weights)
 
 
 def survey(plan: Plan, inputs: Mapping[str, Any], dtype: DType, debug: bool) -> Survey:
@@ -124,10 +126,20 @@ class ForwardPass:
         self.masks: Masks | None = None
         self._logits: dict[int, tuple[Tensor, Logits]] = {}
 
-    def whole(self, plan: Plan, inputs: Mapping[str, Tensor]) -> list[Any]:
+    def whole(self, plan: Plan, inputs: Mapping[str, Any]) -> list[Any]:
         """The result of every step of a model, whose floating inputs are cast to the weights'."""
-        with narrowing.watching(inputs.values(), self.compute_dtype):
-            return self.steps(plan, cast_floats(dict(inputs), self.dtype))
+        given = [x.values if is_padded(x) else x for x in inputs.values()]
+        with narrowing.watching(given, self.compute_dtype):
+            cast = cast_floats(dict(inputs), self.dtype)
+            padded = {
+                name: self.start_masks().opened(x) for name, x in cast.items() if is_padded(x)
+            }
+            return self.steps(plan, cast | padded)
+
+    def outputs(self, last: Any) -> Any:
+        """What the model gives, from the result of its `last` step."""
+        cast = cast_floats(last, self.dtype)
+        return tree.map(self.masks.closed, last, cast) if self.masks else cast
 
     def steps(self, plan: Plan, inputs: Mapping[str, Any], prefix: str = "") -> list[Any]:
         """The result of every step."""
@@ -199,10 +211,9 @@ class ForwardPass:
     def start_masks(self) -> Masks:
         """`masks`, made if this is the first."""
 
-        def rehearsal(scope: Scope) -> Scope:
-            run = ForwardPass(
-                self._plan, Weights({}, {}, tuple(self.frozen), self.dtype), self.key, False
-            )
+        def rehearsal(scope: Scope, training: bool) -> Scope:
+            weights = Weights({}, {}, tuple(self.frozen), self.dtype)
+            run = ForwardPass(self._plan, weights, self.key if training else None, False)
             return Scope(run, scope.path, scope.dtype, ())
 
         self.masks = self.masks or Masks(rehearsal)

@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 
 from ranvier import ops
-from ranvier.core import intake
+from ranvier.core import dtypes, intake, tree
 from ranvier.core.columns import Columns, listed, require_distinct
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.ragged import Padded, Ragged, require_steps
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.names import NO_NAMES, Names
 
-_PLAIN = frozenset({np.ndarray, Tensor, Tracer, Spec})
+_PLAIN = frozenset({np.ndarray, Tensor, Tracer, Spec, Padded, Ragged})
 
 
 def by_name(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Any]:
-    """The arrays, tensors or specs in `x` by input name, with a frame's columns matched."""
+    """The arrays, tensors, specs or sequences in `x` by input name, with columns matched."""
     given = _assigned(plan, x)
     if any(map(_may_have_names, given.values())):
         intake.require_paired_rows({_where(name): value for name, value in given.items()})
@@ -31,14 +32,20 @@ def by_name(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Any]:
     return {name: _as_input(value, name) for name, value in given.items()}
 
 
-def bind_inputs(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Tensor]:
+def bind_inputs(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Tensor | Padded]:
     """The tensors in `x` by input name, with their columns matched and their shapes checked."""
     inputs = plan.inputs
-    bound = {}
+    bound: dict[str, Tensor | Padded] = {}
     for name, value in by_name(plan, x, names).items():
         inputs[name].check(tuple(value.shape))
-        bound[name] = ops.asarray(value)
+        value = value.padded() if isinstance(value, Ragged) else value
+        bound[name] = _checked(value, name) if isinstance(value, Padded) else ops.asarray(value)
     return bound
+
+
+def given_lists(plan: Plan, x: Any) -> list[list[Any]]:
+    """The inputs in `x` that are lists."""
+    return [value for value in _assigned(plan, x).values() if type(value) is list]
 
 
 def names_for(plan: Plan, example: Any) -> Names:
@@ -110,9 +117,31 @@ def _may_have_names(value: object) -> bool:
     return intake.is_list_of_frames(value) if type(value) is list else type(value) not in _PLAIN
 
 
-def _as_input(value: Any, name: str) -> Tensor | Spec | np.ndarray[Any, Any]:
+def _checked(batch: Padded, name: str) -> Padded:
+    values, mask = ops.asarray(batch.values), ops.asarray(batch.mask)
+    if mask.dtype != dtypes.bool_ or mask.ndim != 2 or mask.shape != values.shape[:2]:
+        raise ShapeError(
+            f"The mask of a Padded is booleans of shape (batch, steps), but {_where(name)} has "
+            f"values of {values.spec} and a mask of {mask.spec}."
+        )
+    return Padded(values, mask, tree.map(ops.asarray, batch.examples))
+
+
+def _as_input(value: Any, name: str) -> Any:
+    if type(value) is not list:
+        return _as_array(value, name)
+    try:
+        array = _as_array(value, name)
+    except ShapeError:
+        return Ragged.read(value, _where(name))
+    if array.shape[1:2] == (0,):
+        require_steps(array[:1], [0], _where(name))
+    return array
+
+
+def _as_array(value: Any, name: str) -> Any:
     """Python's floats keep their precision here, since the model's dtype may be float64."""
-    if isinstance(value, Tensor | Spec):
+    if isinstance(value, Tensor | Spec | Padded | Ragged):
         return value
     if isinstance(value, tuple | list) and any(isinstance(item, Tensor) for item in value):
         return ops.asarray(value)

@@ -6,6 +6,7 @@ for the rest itself. Any other is traced first, to prove that it keeps positions
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,9 +15,11 @@ from ranvier import ops
 from ranvier.core import dtypes, tracing, tree
 from ranvier.core.errors import ShapeError
 from ranvier.core.graph import Graph
+from ranvier.core.ragged import Padded
+from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn.functional.masks import as_mask, both, cleared, with_rank
-from ranvier.nn.graph import positionwise
+from ranvier.nn.graph import padding, positionwise
 from ranvier.nn.graph.description import describe, is_built_in
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.structure import InputLayer, Pack, Select
@@ -36,9 +39,14 @@ class _Mark(NamedTuple):
 
 
 class Masks:
-    """The masks of one pass. `rehearsal` gives a scope like another, whose changes are lost."""
+    """The masks of one pass.
 
-    def __init__(self, rehearsal: Callable[[Scope], Scope]) -> None:
+    `rehearsal(scope, training)` gives a scope like another, whose changes are lost.
+    """
+
+    def __init__(self, rehearsal: Callable[[Scope, bool], Scope]) -> None:
+        #: The numbers of the batch's examples, if an input is a `Padded`.
+        self.examples: Tensor | None = None
         self._rehearsal = rehearsal
         # Both hold their tensors, which keeps the ids their own.
         self._marks: dict[int, tuple[Tensor, _Mark]] = {}
@@ -60,6 +68,23 @@ class Masks:
                 x = cleared(x, mask)
         self._set(x, mask)
         return x
+
+    def opened(self, batch: Padded) -> Tensor:
+        """The values of a model's input, with its mask."""
+        if batch.examples is not None:
+            self.examples = batch.examples
+        elif self.examples is None:
+            self.examples = ops.arange(batch.shape[0], dtype=dtypes.int64)
+        self._set(batch.values, batch.mask)
+        return batch.values
+
+    def closed(self, y: Any, values: Any) -> Any:
+        """The `values` of a model's output `y`: a `Padded` if it has the steps of such an input."""
+        mask = self.of(y)
+        if self.examples is None or mask is None or mask.ndim < 2:
+            return values
+        steps = ops.any(mask, axis=tuple(range(2, mask.ndim))) if mask.ndim > 2 else mask
+        return Padded(values, steps, self.examples)
 
     def _set(self, x: Tensor, mask: Tensor | None) -> None:
         self._marks[id(x)] = x, _Mark(mask)
@@ -144,8 +169,15 @@ class Masks:
             graph = self._unless_asked(call, scope, leaves)
         if graph is None:
             output = self._trusted(call, scope, leaves, marks)
+            if self.examples is not None and layer.keeps_positions:
+                self._require_steps(self.examples, scope, masks[0], output)
         else:
-            output = self._proven(call, scope, leaves, masks, graph, describe(layer).exact)
+            is_ours = describe(layer).exact
+            output = self._proven(call, scope, leaves, marks, graph, is_ours)
+            if self.examples is not None and not (is_ours and layer.keeps_positions):
+                trace = functools.partial(self._inference, call, scope)
+                has_mask = [self.of(y) is not None for y in _tensors(output)]
+                padding.require_any_length(trace, [x.spec for x in leaves], masks, has_mask)
         return self._inherit(output, leaves, marks)
 
     def _mark_of(self, x: Any) -> _Mark:
@@ -179,10 +211,25 @@ class Masks:
 
     def _unless_asked(self, call: Any, scope: Scope, leaves: Sequence[Any]) -> Graph | None:
         """The graph of a layer, or None if it asks its scope about masks."""
-        stand_in = self._rehearsal(scope)
+        stand_in = self._rehearsal(scope, scope.training)
         specs = [x.spec for x in leaves]
-        graph, _ = tracing.trace(lambda *xs: _tensors(call(stand_in, xs)), specs)
+        try:
+            graph, _ = tracing.trace(lambda *xs: _tensors(call(stand_in, xs)), specs)
+        except Exception:
+            if not stand_in.knows_masks:  # Or it may be for want of the mask, which it will get.
+                raise
         return None if stand_in.knows_masks else graph
+
+    def _inference(self, call: Any, scope: Scope, specs: Sequence[Spec]) -> tracing.Traced:
+        """A layer's trace with no randomness, which may well depend on the padded length."""
+        stand_in = self._rehearsal(scope, False)
+        return tracing.trace(lambda *xs: _tensors(call(stand_in, xs)), specs)
+
+    def _require_steps(self, examples: Tensor, scope: Scope, mask: Tensor | None, y: Any) -> None:
+        """Refuse a sequence that is shorter than a window, as it would be refused alone."""
+        after = self.of(y)
+        if mask is not None and after is not None and after.shape[:2] != mask.shape[:2]:
+            self._set(y, padding.not_emptied(examples, scope.path, mask, after))
 
     def _trusted(
         self, call: Any, scope: Scope, leaves: Sequence[Any], marks: Sequence[_Mark]
@@ -205,11 +252,15 @@ class Masks:
         call: Any,
         scope: Scope,
         leaves: Sequence[Any],
-        masks: Sequence[Tensor | None],
+        marks: Sequence[_Mark],
         graph: Graph,
         is_ours: bool,
     ) -> Any:
         """Apply a layer that knows nothing of masks, if its graph keeps positions apart."""
+        masks = [mark.mask for mark in marks]
+        join: positionwise.Join = both
+        if self.examples is not None and not any(mark.origins for mark in marks):
+            join = functools.partial(padding.merged, self.examples, scope.path)
         clean, routes = positionwise.prepared(graph, leaves, masks, is_ours)
         output = call(scope, clean)
         if output is clean[0] and self.of(leaves[0]) is masks[0]:
@@ -218,7 +269,7 @@ class Masks:
 
         def marked(y: Any) -> Any:
             if isinstance(y, Tensor):
-                y, mask = positionwise.masked(y, next(places), routes)
+                y, mask = positionwise.masked(y, next(places), routes, join)
                 if mask is not None:
                     self._set(y, mask)
             return y

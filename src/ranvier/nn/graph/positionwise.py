@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from ranvier import ops
 from ranvier.core import dtypes
@@ -12,7 +12,9 @@ from ranvier.core.errors import UnsupportedError
 from ranvier.core.graph import Graph
 from ranvier.core.tensor import Tensor
 from ranvier.nn import mixing
-from ranvier.nn.functional.masks import both, cleared, extent, with_rank
+from ranvier.nn.functional.masks import cleared, extent, with_rank
+
+Join: TypeAlias = Callable[[Tensor | None, Tensor | None], Tensor | None]
 
 _REMEDY = (
     "Put nn.Unmask() before it to treat masked positions as zeros. A layer or function of your "
@@ -60,13 +62,15 @@ def prepared(
     return clean, routes
 
 
-def masked(y: Tensor, place: int, routes: Sequence[Route]) -> tuple[Tensor, Tensor | None]:
-    """The output at `place` among the graph's, and its mask."""
+def masked(
+    y: Tensor, place: int, routes: Sequence[Route], join: Join
+) -> tuple[Tensor, Tensor | None]:
+    """The output at `place` among the graph's, and its mask. Masks that meet there `join`."""
     joint = None
     for mask, outputs in routes:
         if (axes := outputs[place]) is not None:
             y, moved = _carried(y, mask, axes)
-            joint = both(joint, moved)
+            joint = join(joint, moved)
     return y, joint
 
 

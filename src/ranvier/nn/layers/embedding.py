@@ -2,9 +2,11 @@
 
 from dataclasses import KW_ONLY
 
+from ranvier import ops
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional, initializers
+from ranvier.nn.functional.masks import each_provided, step_mask
 from ranvier.nn.functional.shapes import require_axes
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Initializer, Scope, one_tensor
@@ -55,9 +57,15 @@ class PositionEmbedding(Layer):
         checks.initializer(self, "kernel_initializer")
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        x = scope.floating(x)
+        mask, x = scope.mask_of(x), scope.floating(x)
         require_axes(x, "batch", "steps", "width")
         _, steps, width = x.shape
-        if steps > self.length:
+        table = scope.param("kernel", (self.length, width), self.kernel_initializer)
+        if steps <= self.length:
+            return x + table[:steps]
+        if mask is None or scope.examples is None:
             raise ShapeError(f"There are {steps} steps, but positions for only {self.length}.")
-        return x + scope.param("kernel", (self.length, width), self.kernel_initializer)[:steps]
+        fits = ~ops.any(step_mask(mask, x, 2)[:, self.length :], axis=(1, 2))
+        message = f"Example {{}} has more steps than the {self.length} of layer {scope.path!r}."
+        y = x + ops.pad(table, ((0, steps - self.length), (0, 0)))
+        return each_provided(fits, scope.examples, y, message)

@@ -81,7 +81,10 @@ class Concatenate(Layer):
             step_mask(ops.ones(x.shape[:1], dtype=dtypes.bool_) if mask is None else mask, x, rank)
             for x, mask in zip(present, masks, strict=True)
         ]
-        return scope.masked(joined, ops.reshape(ops.concat(parts, axis=axis), joined.shape[:rank]))
+        kept = ops.reshape(ops.concat(parts, axis=axis), joined.shape[:rank])
+        if scope.examples is not None and axis == 1:
+            joined, kept = _closed_up(joined, kept)
+        return scope.masked(joined, kept)
 
 
 class Residual(Composite):
@@ -123,6 +126,13 @@ class Residual(Composite):
         add = Add()
         vars(add)["_origin"] = vars(self)["_origin"]
         return attach_member(add, (branch, skip), own, within)
+
+
+def _closed_up(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Both with each sequence's kept steps first, as they would be had it no padding."""
+    is_padding = ~ops.any(mask, axis=tuple(range(2, mask.ndim)))
+    places = (ops.arange(x.shape[0])[:, None], ops.argsort(is_padding, axis=1))
+    return x[places], mask[places]
 
 
 def _combine(join: Callable[[Tensor, Tensor], Tensor], scope: Scope, inputs: Any) -> Tensor | None:

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY
 from typing import Literal
 
 from ranvier import ops
-from ranvier.core.errors import ShapeError
+from ranvier.core.errors import ShapeError, UnsupportedError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
 from ranvier.nn.functional.masked_windows import enlarged
@@ -22,18 +22,29 @@ from ranvier.ops.padding import window_padding
 class Flatten(Layer):
     """Makes each example one row: `(batch, ...)` becomes `(batch, features)`.
 
-    Masked positions become zeros among the features.
+    Masked positions become zeros among the features. Sequences of unequal length are refused,
+    unless each step is one number.
     """
 
     rearranges = True
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
         rows = ops.reshape(x, (*one_tensor(x).shape[:1], math.prod(x.shape[1:])))
-        return scope.masked(rows, example_mask(scope.mask_of(x)))
+        mask = scope.mask_of(x)
+        if scope.examples is None or mask is None or mask.ndim == 1:
+            return scope.masked(rows, example_mask(mask))
+        if rows.shape != x.shape[:2]:
+            raise UnsupportedError(
+                "Sequences of unequal length would flatten to unequal numbers of features. End "
+                "their steps with a global or adaptive pool, or with a recurrent layer."
+            )
+        return scope.masked(rows, ops.reshape(mask, rows.shape))
 
 
 class Unmask(Layer):
     """Ends the mask that travels with its input. Later layers see zeros where it was false."""
+
+    ends_masks = True
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
         return x if scope.mask_of(one_tensor(x)) is None else scope.masked(x, None)

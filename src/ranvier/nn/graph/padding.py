@@ -1,0 +1,95 @@
+"""What a pass over padded sequences asks beyond masks: that each example get its result alone.
+
+A user who gives a mask has chosen the padded length, and may rely on it. Here Ranvier chose it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+
+from ranvier import ops
+from ranvier.core.errors import UnsupportedError
+from ranvier.core.spec import Spec
+from ranvier.core.tensor import Tensor
+from ranvier.core.tracing import Traced
+from ranvier.nn.functional.masks import both, each_provided
+from ranvier.nn.graph import growth
+from ranvier.nn.mixing import MixingError
+
+
+def require_any_length(
+    trace: Callable[[Sequence[Spec]], Traced],
+    specs: Sequence[Spec],
+    masks: Sequence[Tensor | None],
+    has_mask: Sequence[bool],
+) -> None:
+    """Refuse a layer that reads the padded length. Each output `has_mask`, or has none."""
+    leading = [mask.shape[:2] if mask is not None and _has_steps(mask) else None for mask in masks]
+    if not any(leading):
+        return
+    try:
+        small, large, gained = _at_two_lengths(trace, specs, leading)
+        growth.compare_steps(small, large, gained)
+        for own, other, is_masked in zip(
+            small.graph.outputs, large.graph.outputs, has_mask, strict=True
+        ):
+            if growth.grown_axes(own, other) not in ([], [1] if is_masked else []):
+                raise MixingError("the shape of its output")
+    except MixingError as error:
+        raise UnsupportedError(
+            f"Its input is sequences of unequal length, but it depends on the length that they are "
+            f"padded to, in {error}. A layer or function of your own can take a `mask` argument, "
+            "and find each sequence's own length there."
+        ) from None
+
+
+def merged(examples: Tensor, path: str, a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    """The mask of two sequences that meet step by step, which must be equally long."""
+    if a is None or b is None or a is b or a.shape != b.shape or not _has_steps(a):
+        return both(a, b)
+    message = f"The sequences that meet in layer {path!r} differ in length in example {{}}."
+    return each_provided(~_any_step(a != b), examples, a, message)
+
+
+def not_emptied(examples: Tensor, path: str, before: Tensor, after: Tensor) -> Tensor:
+    """The mask `after` a layer, which must leave a step of each sequence."""
+    message = (
+        f"Example {{}} is too short for the window of layer {path!r}, which leaves nothing of it. "
+        'Drop it, or give the layer padding="same".'
+    )
+    return each_provided(_any_step(after) | ~_any_step(before), examples, after, message)
+
+
+def _has_steps(mask: Tensor) -> bool:
+    return mask.ndim > 1 and mask.shape[1] > 1
+
+
+def _any_step(flags: Tensor) -> Tensor:
+    return ops.any(flags, axis=tuple(range(1, flags.ndim)))
+
+
+def _at_two_lengths(
+    trace: Callable[[Sequence[Spec]], Traced],
+    specs: Sequence[Spec],
+    leading: Sequence[tuple[int, ...] | None],
+) -> tuple[Traced, Traced, set[int]]:
+    """A trace for shorter inputs and one for longer ones, and how many steps those gained."""
+    # An input with no mask may have the steps of another. And a table of positions has an end.
+    masked, alike = list(map(bool, leading)), [spec.shape[:2] in leading for spec in specs]
+    resizes = (lambda steps: 2 * steps + 1, lambda steps: max(steps - 1, 2))
+    given = trace(specs)
+    for chosen, resize in itertools.product((masked, alike), resizes):
+        others = [
+            spec.with_shape((spec.shape[0], resize(spec.shape[1]), *spec.shape[2:]))
+            if is_chosen
+            else spec
+            for spec, is_chosen in zip(specs, chosen, strict=True)
+        ]
+        gained = {b.shape[1] - a.shape[1] for a, b in zip(specs, others, strict=True) if a != b}
+        with contextlib.suppress(Exception):  # The layer cannot take that length.
+            if min(gained) > 0:
+                return given, trace(others), gained
+            return trace(others), given, {1}
+    raise MixingError("the shapes that it takes")

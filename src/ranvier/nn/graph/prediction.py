@@ -1,0 +1,292 @@
+"""`predict`: any number of rows and any lengths, from a few compiled shapes.
+
+The first shapes run as they are, since most programs have no others. Later ones are cut and padded,
+where the graph shows that no result can change by it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.core import tracing, tree
+from ranvier.core.cache import BoundedCache
+from ranvier.core.contents import host_values, placement_of
+from ranvier.core.dtypes import DType
+from ranvier.core.errors import ArgumentError, Error, ShapeError
+from ranvier.core.ragged import Indices, Padded, Ragged, is_padded, round_length
+from ranvier.core.spec import Shape
+from ranvier.core.tensor import Tensor
+from ranvier.nn import checks
+from ranvier.nn.graph import pieces
+from ranvier.nn.graph.execution import check_type, forward
+from ranvier.nn.graph.feeding import by_name, given_lists, sole_input
+from ranvier.nn.graph.independence import Independence
+from ranvier.nn.graph.plan import Plan
+from ranvier.nn.weights import Weights
+from ranvier.transforms.compiled import Jitted
+
+Inputs: TypeAlias = dict[str, Any]
+
+# How many numbers of rows run as they are, and how many lengths do if there are several rows.
+_OWN_ROWS = 2
+_OWN_LENGTHS = 4
+_SHAPES_KEPT = 256
+
+
+class Predictor:
+    """Compiled inference of one plan, which `is_known` if it runs no code of a user's."""
+
+    def __init__(self, plan: Plan, is_known: bool) -> None:
+        #: The shapes of a lone array that have run as they are. It can go straight to `infer`.
+        self.direct: set[Shape] = set()
+        self._plan = plan
+        self._is_known = is_known
+        self._sole = sole_input(plan) or ""
+        # A user's code may treat one row specially, as `squeeze` does.
+        self._least_rows = 1 if is_known else 2
+        self._handles_masks = any(
+            step.layer.ends_masks or "mask" in dict(step.keywords) for step in plan.steps
+        )
+        self._independence = Independence(plan, is_known)
+        self._jitted: dict[DType, Jitted] = {}
+        self._own_sizes: BoundedCache[Hashable, list[Any]] = BoundedCache(_SHAPES_KEPT)
+
+    def infer(self, weights: Weights, x: Any) -> Any:
+        """The compiled output for just this input."""
+        dtype = check_type(weights).dtype
+        if dtype not in self._jitted:
+            self._jitted[dtype] = _inference(self._plan, dtype)
+        return self._jitted[dtype](weights.params, weights.buffers, x)
+
+    def predict(self, weights: Weights, x: Any, batch_size: int | None) -> Any:
+        """The output for any form of input: tensors if it holds a tensor, else NumPy arrays."""
+        inputs = by_name(self._plan, x, check_type(weights).names)
+        lists = given_lists(self._plan, x)
+        if batch_size is not None and (not checks.is_integer(batch_size) or batch_size < 1):
+            raise ArgumentError(
+                f"batch_size must be a positive integer or None, but is {batch_size!r}."
+            )
+        parts = [*inputs.values(), *[given[0] for given in lists if given]]
+        wants_tensors = any(isinstance(part, Tensor | Padded) for part in parts)
+        if any(isinstance(value, Ragged) for value in inputs.values()):
+            output = self._ragged(weights, _on_host(inputs), batch_size)
+        elif _can_be_cut(inputs):
+            output = self._dense(weights, _on_host(inputs), bool(lists), batch_size)
+        else:
+            output = self._as_given(weights, inputs, batch_size)
+            return output if wants_tensors else to_numpy(output)
+        return tree.map(ops.asarray, output) if wants_tensors else output
+
+    def _as_given(self, weights: Weights, inputs: Inputs, batch_size: int | None) -> Any:
+        if batch_size is None:
+            return self._call(weights, inputs)
+        batches = _batches(inputs, batch_size)
+        return _joined([self._call(weights, batch) for batch in batches], batches, ops.concat)
+
+    def _call(self, weights: Weights, inputs: Inputs) -> Any:
+        return self.infer(weights, inputs[self._sole] if [*inputs] == [self._sole] else inputs)
+
+    def _dense(self, weights: Weights, inputs: Inputs, has_list: bool, size: int | None) -> Any:
+        """The output for arrays. Those whose second axis keeps changing are taken for sequences."""
+        if growing := self._growing(inputs, has_list):
+            # Where the model cannot take padding, or the input is wrong, the call below will do.
+            with contextlib.suppress(Error):
+                padded = inputs | {name: _lengthened(inputs[name]) for name in growing}
+                self._check_outputs(weights, padded)
+                return tree.map(_cut, self._rows(weights, padded, size), is_leaf=is_padded)
+        return self._rows(weights, inputs, size)
+
+    def _growing(self, inputs: Inputs, has_list: bool) -> list[str]:
+        # A list is how sequences are given. An array is padded unasked only for Ranvier's layers.
+        is_plain = self._is_known and all(x.ndim <= 3 for x in inputs.values())
+        if self._handles_masks or self._plan.hooks or not (has_list or is_plain):
+            return []
+        kind = tuple([(name, x.ndim, x.shape[2:], x.dtype) for name, x in inputs.items()])
+        lengths = {name: x.shape[1:2] for name, x in inputs.items()}
+        own = self._sizes_of(("lengths", kind))
+        if _admits(own, lengths, 1 if _count(inputs) == 1 else _OWN_LENGTHS):
+            return []
+        return [name for name in inputs if any(each[name] != lengths[name] for each in own)]
+
+    def _rows(self, weights: Weights, inputs: Inputs, size: int | None) -> Any:
+        """The output, in NumPy's arrays, of the batches that the caller asked for."""
+        batches = [inputs] if size is None else _batches(inputs, size)
+        outputs = [self._batch(weights, batch, size) for batch in batches]
+        return _joined(outputs, batches, np.concatenate)
+
+    def _batch(self, weights: Weights, batch: Inputs, most: int | None) -> Any:
+        rows = _count(batch)
+        counts = self._row_counts(weights, batch, most)
+        if counts == [rows]:
+            output = self._call(weights, batch)
+            if most is None and type(alone := batch.get(self._sole)) is np.ndarray:
+                if len(self.direct) >= _SHAPES_KEPT:
+                    self.direct.clear()
+                self.direct.add(alone.shape)
+            return to_numpy(output)
+        outputs = []
+        for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)]):
+            # Copies of a row are sure to be valid, as zeros are not.
+            chosen = (
+                slice(start, stop) if stop <= rows else np.arange(start, stop).clip(0, rows - 1)
+            )
+            outputs.append(self._call(weights, _taken(batch, chosen)))
+        return tree.map(lambda *parts: np.concatenate([*map(host_values, parts)])[:rows], *outputs)
+
+    def _row_counts(self, weights: Weights, batch: Inputs, most: int | None) -> list[int]:
+        rows = _count(batch)
+        if rows in (1, most) or pieces.row_counts(rows, 1, rows) == [rows]:
+            return [rows]
+        kind = tuple([(x.shape[1:], x.dtype) for x in tree.leaves(batch)])
+        if _admits(self._sizes_of(("rows", kind)), rows, _OWN_ROWS):
+            return [rows]
+        counts = pieces.row_counts(rows, self._least_rows, most or sys.maxsize)
+        is_safe = self._independence.keeps_rows_apart(batch, weights.dtype, {rows, *counts})
+        return counts if is_safe else [rows]
+
+    def _ragged(self, weights: Weights, inputs: Inputs, size: int | None) -> Any:
+        rows, most = _require_rows(inputs), size or sys.maxsize
+        lengths = np.max([x.lengths for x in inputs.values() if isinstance(x, Ragged)], axis=0)
+        groups = list(pieces.groups_by_length(lengths, min(self._least_rows, most), most))
+        # The longest example is one that every layer can take, if any is.
+        sample = _padded(inputs, groups[0][:1], rounded=self._is_known)
+        self._check_outputs(weights, sample)
+        counts = {rows, *map(len, groups)}
+        if size != 1 and not self._independence.keeps_rows_apart(sample, weights.dtype, counts):
+            groups = np.split(np.arange(rows), range(most, rows, most))
+        outputs = [to_numpy(self._group(weights, inputs, group)) for group in groups]
+        if len(groups) == 1 and np.array_equal(groups[0], np.arange(rows)):
+            return tree.map(
+                lambda y: y.unpadded() if is_padded(y) else y, *outputs, is_leaf=is_padded
+            )
+        for output, group in zip(outputs, groups, strict=True):
+            _check_rows(output, len(group))
+        places = np.unique(np.concatenate(groups), return_index=True)[1]
+
+        def in_order(*parts: Any) -> Any:
+            if not is_padded(parts[0]):
+                return np.concatenate(parts)[places]
+            sequences = [sequence for part in parts for sequence in part.unpadded()]
+            return [sequences[place] for place in places]
+
+        return tree.map(in_order, *outputs, is_leaf=is_padded)
+
+    def _group(self, weights: Weights, inputs: Inputs, group: Indices) -> Any:
+        if not self._is_known:
+            # A user's table of positions may end between the longest and the rounded length.
+            with contextlib.suppress(ShapeError):
+                return self._call(weights, _padded(inputs, group, rounded=True))
+        return self._call(weights, _padded(inputs, group, rounded=self._is_known))
+
+    def _check_outputs(self, weights: Weights, padded: Inputs) -> None:
+        if not self._is_known or self._handles_masks:
+            self._independence.require_no_padding_in_outputs(padded, weights.dtype)
+
+    def _sizes_of(self, kind: Hashable) -> list[Any]:
+        return self._own_sizes.get(kind) or self._own_sizes.put(kind, [])
+
+
+def to_numpy(output: Any) -> Any:
+    """A tree of tensors as arrays that the caller may change. Traced values stay as they are."""
+    if type(output) is Tensor:
+        return host_values(output).copy()
+    return tree.map(lambda x: to_numpy(x) if type(x) is Tensor else x, output)
+
+
+def _inference(plan: Plan, dtype: DType) -> Jitted:
+    def predict(params: Any, buffers: Any, x: Any) -> Any:
+        return forward(plan, Weights(params, buffers, (), dtype), x).output
+
+    return Jitted(predict, constants=2, is_quiet=True)
+
+
+def _admits(own: list[Any], size: Any, most: int) -> bool:
+    """Whether `size` is among the first `most` sizes, which `own` keeps."""
+    if size not in own and len(own) < most:
+        own.append(size)
+    return size in own
+
+
+def _can_be_cut(inputs: Inputs) -> bool:
+    """Whether the inputs have the same rows, and are in this process's memory, unplaced."""
+    return (
+        not tracing.is_tracing()
+        and len({x.shape[:1] for x in inputs.values()}) == 1
+        and all(
+            isinstance(x, np.ndarray) or (isinstance(x, Tensor) and placement_of(x) is None)
+            for x in inputs.values()
+        )
+        and all(x.ndim and x.size for x in inputs.values())
+    )
+
+
+def _on_host(inputs: Inputs) -> Any:
+    return tree.map(lambda x: host_values(x) if isinstance(x, Tensor) else x, inputs)
+
+
+def _count(inputs: Inputs) -> int:
+    return int(next(iter(inputs.values())).shape[0])
+
+
+def _require_rows(inputs: Inputs) -> int:
+    lengths = {value.shape[:1] for value in inputs.values()}
+    if len(lengths) != 1 or lengths == {()}:
+        shapes = {name: value.shape for name, value in inputs.items()}
+        raise ShapeError(f"To be cut into batches, inputs need equal first axes, not {shapes}.")
+    return _count(inputs)
+
+
+def _taken(inputs: Any, rows: Indices | slice) -> Any:
+    return tree.map(lambda x: x[rows], inputs)
+
+
+def _batches(inputs: Inputs, size: int) -> list[Inputs]:
+    starts = range(0, max(_require_rows(inputs), 1), size)
+    return [_taken(inputs, slice(start, start + size)) for start in starts]
+
+
+def _padded(inputs: Inputs, rows: Indices, rounded: bool) -> Inputs:
+    def part(x: Any) -> Any:
+        if not isinstance(x, Ragged):
+            return _taken(x, rows)
+        longest = int(x.lengths[rows].max())
+        return x.padded(rows, round_length(longest) if rounded else longest)
+
+    return {name: part(x) for name, x in inputs.items()}
+
+
+def _lengthened(x: Any) -> Padded:
+    """Sequences of one length as a batch of a round length, in NumPy's arrays."""
+    rows, length = x.shape[:2]
+    values = np.zeros((rows, round_length(length), *x.shape[2:]), x.dtype.newbyteorder("="))
+    mask = np.zeros(values.shape[:2], bool)
+    values[:, :length], mask[:, :length] = x, True
+    return Padded(values, mask)  # type: ignore[arg-type]
+
+
+def _cut(y: Any) -> Any:
+    return np.stack(y.unpadded()) if is_padded(y) else y
+
+
+def _joined(outputs: Sequence[Any], batches: Sequence[Mapping[str, Any]], join: Any) -> Any:
+    if len(outputs) == 1:
+        return outputs[0]
+    for output, batch in zip(outputs, batches, strict=True):
+        _check_rows(output, _count(dict(batch)))
+    return tree.map(lambda *parts: join(parts), *outputs)
+
+
+def _check_rows(output: Any, rows: int) -> None:
+    for value in tree.leaves(output):
+        if value.shape[:1] != (rows,):
+            raise ShapeError(
+                f"A batch of {rows} rows gave an output of shape {value.shape}, so the batches' "
+                "outputs cannot be joined. Predict without batch_size."
+            )
