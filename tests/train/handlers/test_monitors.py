@@ -39,6 +39,19 @@ def test_early_stopping(losses, options, last, best):
     assert (state.epoch, state.weights.item()) == (last, best)
 
 
+def test_the_best_weights_outlive_a_handler_that_donates_them():
+    bump = rv.jit(lambda weights: weights + 10, donate=0)
+
+    def handler(state):
+        return state.replace(weights=bump(state.weights))
+
+    loop = scripted([1]).validate([0]).early_stop("validation_loss", restore_best=True)
+    with rv.use_backend("numpy"):
+        state = quietly(loop.on("epoch_completed", handler).on("completed", handler), [0])
+        assert state.weights.item() == 11
+        assert state.memory["early_stop/validation_loss"]["best_weights"].item() == 1
+
+
 def test_the_best_weights_come_with_their_buffers():
     seen = []
     loop = full_trainer().on("epoch_completed", lambda state: seen.append(bits(state.weights)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -173,12 +174,14 @@ class EarlyStop(_Patient):
 
 
 def _trained(state: StateRecord) -> Tree:
+    """Copies, which stay valid if a handler donates the state's own."""
     weights = state.weights
-    return state.carry if weights is None else weights
+    return tree.map(copy.copy, state.carry if weights is None else weights)
 
 
 def _with_trained(state: StateRecord, trained: Tree) -> StateRecord:
     trained = carries.with_wide_buffers(trained)  # It may have come from a checkpoint.
+    trained = tree.map(copy.copy, trained)
     is_all = state.weights is None
     return state.with_carry(trained if is_all else carries.with_weights(state.carry, trained))
 
