@@ -72,3 +72,24 @@ def test_code_that_only_reads_sizes_exports(path):
 def test_the_batch_axis_survives_a_squeeze(path):
     model = nn.Input("x") >> nn.Lambda(lambda x: rv.sum(np.e * rv.squeeze(x), axis=-1))
     check(path, model, floats(1, 3), batches=(2, 5))
+
+
+def through_rows(x):
+    def last(w):
+        return rv.sum(rv.scan(lambda h, row: (rv.tanh(h * w + row), None), x[0], x)[0])
+
+    return x + rv.grad(last)(rv.ones(x.shape[1]))
+
+
+# Ranvier itself writes each of these in another way once the batch is large.
+ADAPTING = {
+    "thin slice": lambda x: x.at[:1, 1:].set(1),
+    "jitted thin slice": rv.jit(lambda x: x.at[:1, 1:].add(1)),
+    "gradient of a scan": through_rows,
+}
+
+
+@pytest.mark.parametrize("fn", ADAPTING.values(), ids=ADAPTING)
+def test_operations_that_adapt_to_sizes_export(path, fn):
+    rv.eval_shape(fn, rv.Spec((1009, 3), rv.float32))  # A jitted function keeps this trace.
+    check(path, nn.Input("x") >> nn.Lambda(fn), floats(3), batches=(1, 5, 40))

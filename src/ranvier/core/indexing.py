@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.core import dtypes
+from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.conversion import TensorLike, common_dtype, to_tensor
 from ranvier.core.errors import (
@@ -111,7 +111,7 @@ def _write(x: Tensor, index: Any, values: TensorLike, op: Write) -> Tensor:
         return p.select(p.broadcast_to(chosen, x.shape), _COMBINE[op](x, updates), x)
     plan = _Plan(x.shape, entries)
     updates = _fitted(updates, plan.result_shape)
-    if plan.picks or plan.is_sliver:
+    if plan.picks or (plan.is_sliver and tracing.state.adapts_to_sizes):
         at = plan.coordinates()
         rows = p.reshape_to(updates, at[0].shape + plan.shape[len(at) :])
         operands = p.reshape_to(x, plan.shape), rows, *at

@@ -27,6 +27,8 @@ class _ThreadState(threading.local):
     trace: Trace | None = None
     origin = Origin()
     records_lines = False
+    #: Whether sizes may choose how an operation is written, for speed or for precision.
+    adapts_to_sizes = True
 
     def __init__(self) -> None:
         # Every operation and compiled call reads this state, and a thread's first read comes here.
@@ -226,6 +228,11 @@ def suspended() -> contextlib.AbstractContextManager[None]:
 def recording_lines() -> contextlib.AbstractContextManager[None]:
     """Note the user's line on each operation traced in this block."""
     return _setting("records_lines", True)
+
+
+def for_any_size() -> contextlib.AbstractContextManager[None]:
+    """Trace each operation in one way at every size, so that traces can be compared."""
+    return _setting("adapts_to_sizes", False)
 
 
 def named_scope(name: str) -> contextlib.AbstractContextManager[None]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ranvier import transforms
-from ranvier.core import tree
+from ranvier.core import tracing, tree
 from ranvier.core.errors import Error, ShapeError, UnsupportedError, unknown_name
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
@@ -58,7 +58,8 @@ class Inference:
             self.output_names = [_output_name(path) for path in paths]
             return leaves
 
-        graph: Graph = transforms.make_graph(infer)(self._weights, specs)
+        with tracing.for_any_size():
+            graph: Graph = transforms.make_graph(infer)(self._weights, specs)
         return graph
 
     def _trace_batch(self, batch: int) -> Graph:

@@ -16,7 +16,6 @@ from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.primitive import Primitive
 from ranvier.core.spec import Spec
 from ranvier.export import sizes
-from ranvier.export.long_sums import without_widening
 from ranvier.export.sizes import Shape
 
 FIXED_BATCH_ADVICE = "To export for the example's batch size alone, pass batched=()."
@@ -105,7 +104,7 @@ class _Merger:
             return {tuple(number[var] for var in used) for number, used in pairs}
 
         steps: list[GeneralEquation] = []
-        for equations in itertools.zip_longest(*map(without_widening, graphs)):
+        for equations in itertools.zip_longest(*[graph.equations for graph in graphs]):
             layers = [equation.origin.scope for equation in equations if equation]
             # Where the traces part ways, one of them may already be in the next layer.
             lingering = steps and steps[-1].layer in layers and len(set(layers)) > 1

@@ -142,7 +142,8 @@ class Jitted:
                 advice = " Name any other argument in static=."
                 raise staging.not_a_tensor(name, leaf, advice) from error
             kinds.append(staging.leaf_type(leaf, operand))
-        signature = (structure, tuple(kinds), settings, tracing.state.records_lines, labels)
+        mode = tracing.state.records_lines, tracing.state.adapts_to_sizes
+        signature = (structure, tuple(kinds), settings, mode, labels)
         if not trace or trace.signature != signature:
             trace = self._latest = self._traces.get(signature)
             if trace is None:

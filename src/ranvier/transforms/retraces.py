@@ -12,10 +12,10 @@ from ranvier.core.structure import Path, Structure
 from ranvier.transforms.staging import LeafType, argument_name
 
 # All that a trace depends on: the structure of `(args, kwargs)`, the types of its leaves, each
-# static argument's place and snapshot, whether operations note the user's line, and the
-# structure's labels.
+# static argument's place and snapshot, whether operations note the user's line and whether they
+# adapt to sizes, and the structure's labels.
 Signature: TypeAlias = tuple[
-    Structure, tuple[LeafType, ...], tuple[tuple[Any, Hashable], ...], bool, Hashable
+    Structure, tuple[LeafType, ...], tuple[tuple[Any, Hashable], ...], tuple[bool, bool], Hashable
 ]
 
 _REASONS_SHOWN = 3
@@ -78,8 +78,11 @@ def _differences(before: Signature, now: Signature) -> Iterator[str]:
     for place, value in now[2]:
         if (place, value) not in before[2]:
             yield f"the static argument {place!r} has a new value"
-    if before[3] != now[3]:
-        yield f"lines are {'now' if now[3] else 'no longer'} recorded for debugging"
+    (had_lines, adapted), (has_lines, adapts) = before[3], now[3]
+    if had_lines != has_lines:
+        yield f"lines are {'now' if has_lines else 'no longer'} recorded for debugging"
+    if adapted != adapts:
+        yield f"it is {'no longer' if adapts else 'now'} traced for an export"
 
 
 def _show(kind: LeafType) -> str:

@@ -5,10 +5,11 @@ computed before it, and sums over all steps are taken after it: the gradient of 
 tall matrix product, and not a thin one in each step.
 """
 
+import sys
 from collections.abc import Sequence
 from itertools import compress
 
-from ranvier.core import dtypes
+from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.graph import Equation, Graph, Var, has_effects
 from ranvier.core.primitive import Tangents
@@ -104,7 +105,8 @@ class ReversedScan:
             return dense(graphs.expand(earlier, reached), of_last, [True] * count) + totals + rows
 
         specs = [var.spec for var in sums.carried]
-        wide = [spec.with_dtype(dtypes.for_sum(spec.dtype, self._length)) for spec in specs]
+        length = self._length if tracing.state.adapts_to_sizes else sys.maxsize
+        wide = [spec.with_dtype(dtypes.for_sum(spec.dtype, length)) for spec in specs]
         start = of_last + [p.filled(0, spec) for spec in wide]
         xs = [stacks[var] for var in row_vars]
         found = flat.scan(step, start, xs, self._length, not self._reverse)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from ranvier.core import dtypes
+from ranvier.core import dtypes, tracing
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.primitive import Linear, Primitive, Tangents, add_tangents
 from ranvier.core.primitives.elementwise import cast, not_, select
@@ -154,7 +154,7 @@ def scatter_add(x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
 
     A target far larger than its updates stays narrow: copying it would cost more than they do.
     """
-    wide = dtypes.for_sum(x.dtype, indices[0].size)
+    wide = dtypes.for_sum(x.dtype, indices[0].size if tracing.state.adapts_to_sizes else 0)
     if wide == dtypes.float32 or x.size > 4 * updates.size:  # Backends widen half types themselves.
         return scatter(x, updates, *indices, op="add")
     return cast(scatter(cast(x, wide), cast(updates, wide), *indices, op="add"), x.dtype)
