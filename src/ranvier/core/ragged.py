@@ -50,6 +50,11 @@ class Padded:
         """That of `values`."""
         return self.values.shape
 
+    @property
+    def ndim(self) -> int:
+        """That of `values`."""
+        return self.values.ndim
+
     def unpadded(self) -> list[NDArray[Any]]:
         """Each sequence as a NumPy array of its own length."""
         values, mask = np.asarray(self.values), np.asarray(self.mask)
@@ -109,6 +114,13 @@ class Ragged:
         values[mask] = self.values[(self._starts[rows, None] + places)[mask]]
         parts = (values, mask, self._numbers[rows])
         return Padded(*[Tensor(Spec(part.shape, part.dtype), part) for part in parts])
+
+
+def is_ragged(value: object) -> bool:
+    """Whether `value` is a list of arrays or of lists, which differ in length."""
+    if type(value) is not list or not all(type(x) is list or getattr(x, "ndim", 0) for x in value):
+        return False
+    return len(set(map(len, value))) > 1
 
 
 def is_padded(value: object) -> bool:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ranvier.core import dtypes, intake, tree
 from ranvier.core.errors import ShapeError
-from ranvier.core.ragged import Ragged
+from ranvier.core.ragged import Ragged, is_ragged, round_length
 
 _Array = NDArray[Any]
 
@@ -40,6 +40,20 @@ def collate(examples: Sequence[Any], indices: Sequence[int], where: str) -> Any:
         parts = [collate(column, indices, f"{where}[{place}]") for place, column in columns]
         return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
     return _stack(examples, indices, where)
+
+
+def with_lists_padded(batch: Any) -> Any:
+    """A ready batch of a model's inputs and targets, with a `Padded` for each ragged list."""
+
+    def padded(part: Any) -> Any:
+        if type(part) is dict:
+            return {key: padded(each) for key, each in part.items()}
+        if not is_ragged(part):
+            return part
+        ragged = Ragged.read(part, "a batch")
+        return ragged.padded(steps=round_length(ragged.shape[1]))
+
+    return type(batch)(map(padded, batch)) if type(batch) in (tuple, list) else batch
 
 
 def narrowed(doubles: _Array, numbers: Any) -> _Array:

@@ -26,7 +26,7 @@ def buckets_for(lengths: Indices, size: int) -> Indices:
     steps, chosen = limits * counts, [[limit] for limit in limits]
     added = limits[:, None] * (counts[:, None] - counts)
     wanted = np.sort(lengths)[-len(longest) * size :].sum() * _WASTE // ((_WASTE - 1) * size)
-    for _ in range(1, min(max(len(longest) // 32, 5), 12)):
+    for _ in range(1, min(max(len(longest) // 16, 5), 12)):
         if steps[-1] <= wanted:
             break
         totals = np.where(added >= 0, steps + added, np.iinfo(np.int64).max)

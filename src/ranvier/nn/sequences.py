@@ -1,5 +1,6 @@
 """Padded targets, outputs and weights, as the tensors and weights that losses and metrics take."""
 
+import dataclasses
 from typing import Any
 
 from ranvier import ops
@@ -38,6 +39,11 @@ def by_step(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, Any
 def plain(values: Any) -> Any:
     """The values of a `Padded`, with zeros for its padding. Anything else is left as it is."""
     return cleared(values.values, values.mask) if is_padded(values) else values
+
+
+def with_values(like: Any, values: Tensor) -> Any:
+    """`values`, with the mask of `like` if that is a `Padded`."""
+    return dataclasses.replace(like, values=values) if is_padded(like) else values
 
 
 def lengths_of(values: Padded) -> Tensor:

@@ -89,6 +89,7 @@ REFUSED = {
     "count down": nn.Lambda(lambda x: x + rv.arange(x.shape[1])[::-1, None], name="culprit"),
     "last position": nn.Lambda(lambda x: waves(x)[:, -1], name="culprit"),
     "all but the last": nn.Lambda(lambda x: x[:, :-1], name="culprit"),
+    "reversed": nn.Lambda(lambda x: x[:, ::-1], name="culprit"),
     "second last": nn.Lambda(lambda x: x[:, -2], name="culprit"),
     "halves": nn.Split(2, axis=1, name="culprit"),
     "flatten": nn.Flatten(name="culprit"),

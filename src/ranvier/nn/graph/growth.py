@@ -131,7 +131,8 @@ class _Comparison:
         if (kept, kept_later) == (range(size - 1, size), range(larger - 1, larger)):
             # Copies of an input's last step stand in for its padding.
             return larger - size in self._growth and own.inputs[0] not in self._counting
-        return kept == range(kept_later.start, min(kept_later.stop, size), kept_later.step)
+        start, stop, step = kept_later.start, min(kept_later.stop, size), kept_later.step
+        return step > 0 and kept == range(start, stop, step)
 
 
 def _outline(equation: Equation) -> object:
@@ -145,8 +146,8 @@ def _settings(equation: Equation) -> str:
 
 def _sliced(equation: Equation, axis: int) -> tuple[int, range]:
     """The size of an axis, and the places on it that a slice keeps."""
-    size, params = equation.inputs[0].spec.shape[axis], equation.params
-    return size, range(params["start"][axis], size, params["step"][axis])[: params["shape"][axis]]
+    start, step, count = (equation.params[name][axis] for name in ("start", "step", "shape"))
+    return equation.inputs[0].spec.shape[axis], range(start, start + step * count, step)
 
 
 def _starts_with(large: Tensor, small: Tensor) -> bool:

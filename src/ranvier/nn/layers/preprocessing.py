@@ -1,19 +1,22 @@
 """Layers that prepare a model's input, with statistics that are taken from the data once."""
 
+import functools
 from dataclasses import KW_ONLY, field
 from typing import Any, Self
 
 import numpy as np
 
-from ranvier import ops, transforms
+from ranvier import ops
 from ranvier.core import dtypes, intake
 from ranvier.core.columns import require_distinct
 from ranvier.core.errors import ArgumentError, ShapeError
+from ranvier.core.ragged import Ragged, is_ragged
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
 from ranvier.nn.graph import narrowing
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Scope
+from ranvier.transforms.compiled import Jitted
 
 
 class Normalize(Layer):
@@ -65,9 +68,13 @@ class Normalize(Layer):
         """The layer with the statistics of each channel of `x`, over all its other axes.
 
         A channel that varies only by rounding is constant, as in scikit-learn. A frame gives the
-        layer its `columns`.
+        layer its `columns`. A list of sequences of unequal length counts as all their steps.
         """
-        data = ops.asarray(intake.read(x, "Normalize's data", finite=True))
+        where = "Normalize's data"
+        values = (
+            Ragged.read(x, where).values if is_ragged(x) else intake.read(x, where, finite=True)
+        )
+        data = ops.asarray(values)
         if data.ndim < 2 or not data.size:
             raise ShapeError(f"Expected rows of shape (count, ..., channels), not {data.shape}.")
         return cls(*_statistics(data), columns=intake.columns_of(x), name=name)
@@ -82,7 +89,8 @@ class Normalize(Layer):
         return scope.floating((x - mean) / ops.where(std == 0, 1, std))
 
 
-@transforms.jit  # So that the sums are added in the same order on every CPU.
+# Compiled, so that the sums are added in the same order on every CPU.
+@functools.partial(Jitted, is_quiet=True)
 def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
     wide = ops.astype(x, dtypes.float64)
     # Measured from the first row, a constant feature has a variance of exactly zero.

@@ -1,6 +1,8 @@
 """Connectionist temporal classification (Graves et al., 2006)."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ranvier import ops, transforms
@@ -8,10 +10,12 @@ from ranvier.core import dtypes
 from ranvier.core.errors import ShapeError, index_out_of_range
 from ranvier.core.primitives import check_index
 from ranvier.core.promotion import to_full_precision
+from ranvier.core.ragged import is_padded
 from ranvier.core.tensor import Tensor
 from ranvier.nn.activations import log_softmax
 from ranvier.nn.losses.reduction import Reduction, reduce_examples
 from ranvier.nn.sample_weights import finite_where_absent
+from ranvier.nn.sequences import lengths_of, plain
 from ranvier.nn.targets import checked_labels
 
 # Stands for log(0). It is finite so that no gradient meets inf - inf, and so far below any real
@@ -69,6 +73,13 @@ def connectionist_temporal_classification(
     likelihood = _log_sum(endings, axis=1)
     losses = ops.where(likelihood < _NEVER / 2, math.inf, -likelihood)
     return reduce_examples(losses, reduction, sample_weight)
+
+
+def with_lengths(loss: Callable[..., Any], y_true: Any, y_pred: Any) -> tuple[Any, Any, Any]:
+    """This loss and its operands, with the lengths of each `Padded` as an option."""
+    operands = {"label_lengths": y_true, "input_lengths": y_pred}
+    lengths = {name: lengths_of(each) for name, each in operands.items() if is_padded(each)}
+    return functools.partial(loss, **lengths), plain(y_true), plain(y_pred)
 
 
 def _forward(labels: Tensor, logs: Tensor, running: Tensor, blank: int) -> Tensor:

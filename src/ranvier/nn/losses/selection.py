@@ -15,6 +15,7 @@ from ranvier.nn.losses import cross_entropy, ctc, margin, regression
 from ranvier.nn.losses.heads import applied_twice
 from ranvier.nn.losses.reduction import reduce_examples
 from ranvier.nn.sample_weights import examples_shape, one_by_one
+from ranvier.nn.sequences import by_step
 from ranvier.nn.targets import Operands, for_users, ratio, takes_weights
 
 Loss = Callable[..., Any]
@@ -90,6 +91,11 @@ def name_of(loss: str | Loss) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def is_ctc(loss: str | Loss) -> bool:
+    """Whether `loss` is the one whose targets have lengths of their own."""
+    return unwrap(get(loss))[0] is ctc.connectionist_temporal_classification
+
+
 def takes_logits(loss: str | Loss) -> bool:
     """Whether `loss` is a cross-entropy with `from_logits=True`."""
     return built_in_name(loss) in _HEADS and bool(unwrap(get(loss))[1].get("from_logits"))
@@ -134,6 +140,10 @@ def mean_and_weight(
     A user's function may return the batch's mean, or a value for each example.
     """
     function = get(loss)
+    if is_ctc(loss):
+        function, y_true, y_pred = ctc.with_lengths(function, y_true, y_pred)
+    else:
+        y_true, y_pred, sample_weight = by_step(y_true, y_pred, sample_weight)
     if not built_in_name(loss):
         return _users_mean_and_weight(function, y_true, y_pred, sample_weight)
     weighting = {} if sample_weight is None else {"sample_weight": sample_weight}

@@ -38,6 +38,8 @@ class Feed(abc.ABC):
     bookmark: object = None
     #: What matches the columns of batches that could not be matched ahead of time.
     matcher: Matcher | None = None
+    #: Whether a list in a batch is a model's input. To a custom step, it is a tree.
+    feeds_model = False
     _epoch: int | None = None
 
     def tensors(self) -> list[Tensor]:

@@ -14,7 +14,7 @@ from ranvier.core.conversion import host_array
 from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.data.collation import narrowed
+from ranvier.data.collation import narrowed, with_lists_padded
 from ranvier.storage.arrays import host_tensor
 from ranvier.train.feeds.base import BatchTypes, Feed, Source
 from ranvier.train.feeds.ledger import Ledger
@@ -88,7 +88,10 @@ class IterableFeed(Feed):
         if cursor.held is None:
             assert self._batches is not None
             for batch in self._batches:
-                cursor.held = _copied_like(self._flat, batch) or self._flattened(batch)
+                cursor.held = _copied_like(self._flat, batch)
+                if cursor.held is None:
+                    batch = with_lists_padded(batch) if self.feeds_model else batch
+                    cursor.held = self._flattened(batch)
                 self._check(batch)
                 break
             if self.ledger is not None:

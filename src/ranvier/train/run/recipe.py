@@ -29,6 +29,7 @@ class Recipe(NamedTuple):
         """A new feed of `source`, whose batches are matched by name and checked."""
         feed = self.strategy.feed(source)
         feed.matcher = matcher
+        feed.feeds_model = self.definition.task.model is not None
         feed.check_with(self.definition.task.check)
         return feed
 

@@ -14,6 +14,7 @@ from ranvier.core.arguments import finite
 from ranvier.core.contents import placement_of
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.core.primitives import provided
+from ranvier.core.ragged import is_padded
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer
 from ranvier.core.tree import Tree
@@ -22,6 +23,7 @@ from ranvier.nn.graph.execution import ForwardResult, forward
 from ranvier.nn.graph.structure import Pack
 from ranvier.nn.sample_weights import rows_present, usable_features
 from ranvier.nn.scope import Logits
+from ranvier.nn.sequences import plain, with_values
 from ranvier.train.step.tally import LogProbabilities, Means
 from ranvier.train.step.task import figure_name
 
@@ -112,7 +114,8 @@ def _checked_in_step(weights: Any) -> Any:
 
 def check_sample_weights(sample_weight: Tree) -> None:
     """Refuse weights that are negative or not finite. Those on a device are not read back."""
-    for given in sample_weight.values() if isinstance(sample_weight, dict) else [sample_weight]:
+    for each in sample_weight.values() if isinstance(sample_weight, dict) else [sample_weight]:
+        given = each.values if is_padded(each) else each
         device = placement_of(given) if isinstance(given, Tensor) else None
         if given is None or (device is not None and not devices.backend_of(device).on_host):
             continue
@@ -135,9 +138,9 @@ def weighted_pass(
 ) -> ForwardResult:
     """A forward pass in which a row of weight 0 reaches no statistic, and no gradient as NaN."""
     if isinstance(sample_weight, dict):
-        present = rows_present([sample_weight.get(name) for name in output_names(model)])
+        present = rows_present([plain(sample_weight.get(name)) for name in output_names(model)])
     else:
-        present = rows_present([sample_weight])
+        present = rows_present([plain(sample_weight)])
     if present is not None:
         x = usable_features(x, present)
     return forward(model.plan, weights, x, key, present=present)
@@ -161,7 +164,7 @@ def score(
             if logits.activation == "log_softmax" and losses.takes_probabilities(loss):
                 logs = LogProbabilities(y_pred)
                 measured = logs if output is None else {**measured, output: logs}
-                y_pred = ops.exp(y_pred)
+                y_pred = with_values(y_pred, ops.exp(plain(y_pred)))
             loss, y_pred = _through_head(loss, y_pred, logits)
         value, weight = losses.mean_and_weight(loss, target, y_pred, weighting)
         if output is not None:
@@ -172,7 +175,7 @@ def score(
     return Score(means, {"loss": means, **by_output} if terms else {}, measured)
 
 
-def _through_head(loss: Any, y_pred: Tensor, logits: Logits) -> tuple[Any, Tensor]:
+def _through_head(loss: Any, y_pred: Any, logits: Logits) -> tuple[Any, Any]:
     """A loss and its predictions, in the form that is exact for the head that made them."""
     if logits.activation != "sigmoid" and logits.values.shape[-1:] == (1,):
         raise ShapeError(
@@ -180,7 +183,7 @@ def _through_head(loss: Any, y_pred: Tensor, logits: Logits) -> tuple[Any, Tenso
             "input. Use sigmoid for a yes or no, or give the layer an output for each class."
         )
     exact = losses.logits_form(loss, activations.get(logits.activation))
-    return (loss, y_pred) if exact is None else (exact, logits.values)
+    return (loss, y_pred) if exact is None else (exact, with_values(y_pred, logits.values))
 
 
 def total(tensors: Iterable[Any]) -> Tensor:

@@ -18,6 +18,8 @@ from ranvier.core.promotion import to_full_precision
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn import Metric, activations, losses
+from ranvier.nn.losses.selection import is_ctc
+from ranvier.nn.sequences import by_step
 from ranvier.train import carry as carries
 from ranvier.train.placement import Placement
 from ranvier.train.record import Sums
@@ -235,6 +237,9 @@ def _operands(watch: Watch, outputs: Mapping[str, Any]) -> tuple[Metric, Any, An
     metric, head = watch.metric, losses.logits_head(watch.loss)
     if isinstance(y_pred, LogProbabilities):
         y_pred, head = y_pred.values, activations.softmax
+    # CTC pairs no steps, so a metric beside it gets whole sequences.
+    if watch.loss is None or not is_ctc(watch.loss):
+        y_true, y_pred, weight = by_step(y_true, y_pred, weight)
     if head is not None:
         if (exact := metric.on_logits(head)) is not None:
             metric = exact

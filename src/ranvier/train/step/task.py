@@ -15,6 +15,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.train import carry as carries
 from ranvier.train.step.tally import Watch
+from ranvier.transforms.compiled import Jitted
 
 Outputs: TypeAlias = Mapping[str, Any]
 StepFunction: TypeAlias = Callable[[Tree, Tree, Tensor], tuple[Tree, Outputs]]
@@ -118,7 +119,7 @@ class CustomTask(Task):
             leaves, structure = carries.flatten(carry, "The carry that init returns")
             return structure.unflatten(leaves)
 
-        self._init = transforms.jit(first_carry)
+        self._init = Jitted(first_carry, is_quiet=True)
 
     def start(self, batch: Tree, weights: Any) -> Tree:
         carry = self._init(batch, ops.random.key(self.seed))
