@@ -29,12 +29,12 @@ def top_k(x: Array, *, k: int) -> Array:
     owners = places // length
     order = np.lexsort((-places, rows.take(places), owners))
     ends = np.bincount(owners).cumsum()[:, None]
-    return (places[order[ends - 1 - np.arange(k)]] % length).reshape(*x.shape[:-1], k)
+    return np.reshape(places[order[ends - 1 - np.arange(k)]] % length, (*x.shape[:-1], k))
 
 
 def _descending(x: Array) -> Array:
     # Reversing twice leaves equal elements in their first order.
-    return x.shape[-1] - 1 - argsort(x[..., ::-1])[..., ::-1]
+    return np.asarray(x.shape[-1] - 1 - argsort(x[..., ::-1])[..., ::-1])
 
 
 def _comparable(x: Array) -> Array:

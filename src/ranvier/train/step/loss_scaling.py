@@ -55,8 +55,3 @@ def is_stuck(old: LossScale, new: LossScale) -> Tensor:
 def dropped_all(state: LossScale, steps: int) -> bool:
     """Whether each of the first `steps` overflowed. Past the least scale, `is_stuck` tells."""
     return float(state["scale"]) == math.ldexp(_FIRST_SCALE, -steps)
-
-
-def kept_if(finite: Tensor, new: Tree, old: Tree) -> Tree:
-    """`new` after a good step, and `old` after one that overflowed."""
-    return tree.map(lambda a, b: a if a is b else ops.where(finite, a, b), new, old)

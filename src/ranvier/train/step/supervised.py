@@ -9,6 +9,7 @@ from typing import Any
 from ranvier import nn, ops, optim, transforms
 from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
+from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import Model, Weights
@@ -32,6 +33,7 @@ from ranvier.train.step.objective import (
     total,
     weighted_pass,
 )
+from ranvier.train.step.rows import Rows, kept_if
 from ranvier.train.step.tally import Watch
 from ranvier.train.step.task import Outputs, Stall, Task, figure_name
 
@@ -207,21 +209,23 @@ class Training(Evaluation):
 
         differentiate = _gradient_of_each if by_term else _gradient
         gradients, ((terms, figures, y_pred), buffers) = differentiate(objective, params)
+        rows = Rows(gradients if by_term else [gradients], params, self._optimizer)
+        gradients = rows.of_gradients(gradients)
         if scale is not None:
             gradients, finite = loss_scaling.unscaled(gradients, scale)
         # A MultiSteps inside another transform must learn of weights that it cannot honour.
         is_unequal = isinstance(sample_weight, dict) and len(self._terms) > 1
         apart = by_term or (is_unequal and not isinstance(self._optimizer, optim.MultiSteps))
         weight = ops.stack(terms.weights) if apart else total(terms.weights)
-        updates, optimizer = self._optimizer.advance(gradients, carry["optimizer"], params, weight)
+        old = params, carry["optimizer"], carry.get("remainders")
+        updated = self._updated(rows.take(old), gradients, weight, rows.tables)
+        params, optimizer, rest = rows.put(old, updated)
         new = {**carry, "optimizer": optimizer}
-        if "remainders" in carry:
-            params, new["remainders"] = remainders.updated(params, carry["remainders"], updates)
-        else:
-            params = optim.apply_updates(params, updates)
+        if rest is not None:
+            new["remainders"] = rest
         new["weights"] = weights.merge(params=params, buffers=buffers)
         if scale is not None:
-            new = loss_scaling.kept_if(finite, new, carry)
+            new = kept_if(finite, new, carry)
             new["loss_scale"] = loss_scaling.adjusted(scale, finite)
         # Trees sort their keys, and "loss" should come first.
         figures = {"loss": figures["loss"], **figures}
@@ -260,6 +264,15 @@ class Training(Evaluation):
         if weights is not None:
             settings["choice of frozen parameters"] = _checked(weights).frozen
         return settings
+
+    def _updated(self, old: Tree, gradients: Tree, weight: Tensor, tables: dict[Path, int]) -> Tree:
+        """The parameters, the optimizer's state and the remainders, if any, after an update."""
+        params, state, rest = old
+        updates, state = self._optimizer.advance(gradients, state, params, weight, tables)
+        if rest is None:
+            return optim.apply_updates(params, updates), state, None
+        params, rest = remainders.updated(params, rest, updates)
+        return params, state, rest
 
     def _for_terms(self, state: Tree) -> Tree:
         """An optimizer's state, fit for a loss with this many terms."""

@@ -34,6 +34,7 @@ from ranvier.train import carry as carries
 from ranvier.train.feeds.base import BatchTypes
 from ranvier.train.placement import Placement
 from ranvier.train.record import NOTHING_YET
+from ranvier.train.step.rows import kept_if
 from ranvier.train.step.tally import Readout, Tally, Watch
 from ranvier.train.step.task import Stall, Task, init_and_step_keys
 from ranvier.transforms.reads import watching
@@ -203,7 +204,7 @@ class TracedStep:
         _, moved, sums, verdict = state
         if not groups and (self.losses or self.stall):
             # A batch that was passed in may not come again, so a step that fails writes nothing.
-            moved = [ops.where(verdict == 0, *pair) for pair in zip(moved, moving, strict=True)]
+            moved = kept_if(verdict == 0, moved, moving)
         moving, on_steps = moved, verdict
         if floats := [leaf for leaf in moving if dtypes.KINDS[leaf.dtype] in "fc"]:
             is_due = (check == CHECK_CARRY_TOO) & (verdict == 0)
