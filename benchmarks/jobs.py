@@ -1,7 +1,7 @@
 """The training jobs, described without reference to any library.
 
-Each comes in three sizes: `standard`; `awkward`, whose sizes fit no vector width; and `large`,
-with about ten times the arithmetic in a step.
+Each of `JOBS` comes in three sizes: `standard`; `awkward`, whose sizes fit no vector width;
+and `large`, with about ten times the arithmetic in a step.
 """
 
 from dataclasses import dataclass, replace
@@ -25,6 +25,7 @@ class Job:
     activation: str = "relu"
     optimizer: str = "adam"
     heads: int = 4
+    causal: bool = False
     table: tuple[int, int] | None = None  # The shape of the table that inputs are ids into.
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
@@ -77,8 +78,12 @@ JOBS = {
     ),
 }
 
+LONG_ATTENTION = Job(
+    "encoder", example=(2048, 128), widths=(512, 512), batch=2, steps=4, heads=2, causal=True
+)
+
 SIZES = {
-    "standard": JOBS,
+    "standard": JOBS | {"long-attention": LONG_ATTENTION},
     "awkward": {
         name: replace(JOBS[name], batch=19, **changes)
         for name, changes in {

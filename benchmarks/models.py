@@ -34,7 +34,7 @@ def _lstm(model: nn.Model, job: Job) -> nn.Model:
 
 def _encoder(model: nn.Model, job: Job) -> nn.Model:
     for width in job.widths:
-        attention = nn.LayerNorm() >> nn.MultiHeadAttention(job.heads)
+        attention = nn.LayerNorm() >> nn.MultiHeadAttention(job.heads, causal=job.causal)
         feed_forward = (
             nn.LayerNorm()
             >> nn.Dense(width, activation=job.activation)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.jobs import JOBS, SIZES
+from benchmarks.jobs import SIZES
 from benchmarks.worker import Figures
 
 _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu"}
@@ -37,8 +37,8 @@ class TaskError(Exception):
 
 def all_tasks(device: str) -> Iterator[Task]:
     """Every task for the "cpu" or "gpu", with those that are compared side by side."""
-    for size in SIZES:
-        for job in JOBS:
+    for size, jobs in SIZES.items():
+        for job in jobs:
             yield from _training_tasks(job, size, device)
     if device == "cpu":
         yield from _other_tasks()
@@ -60,6 +60,7 @@ def _other_tasks() -> Iterator[Task]:
         yield Task(name, "standard", "ranvier-native", f"steadiness:{name.replace('-', '_')}")
     for name in ("cache-slot", "old-rows", "table-size"):
         yield Task(name, "standard", "ranvier-native", f"updates:{name.replace('-', '_')}")
+    yield Task("attention-by-length", "standard", "ranvier-native", "attention:by_length")
     for contender in ("ranvier-native", "ranvier-xla", "torch-eager", "torch-compile"):
         arguments, optional = {"contender": contender}, contender == "torch-compile"
         yield Task("resnet", "standard", contender, "resnet:measure", arguments, optional=optional)
@@ -87,7 +88,7 @@ def _training_tasks(job: str, size: str, device: str) -> Iterator[Task]:
     yield task("jax-scan", cached=True)
     yield task("torch-eager")
     yield task("torch-compile", cached=True, optional=True)
-    if JOBS[job].kind == "mlp" and (size, device) == ("standard", "cpu"):
+    if SIZES[size][job].kind == "mlp" and (size, device) == ("standard", "cpu"):
         yield task("keras-fit")
 
 

@@ -128,7 +128,10 @@ def _encoder(job, param, x):
         query, key, value = projected.reshape(rows, tokens, 3, job.heads, -1).transpose(
             2, 0, 3, 1, 4
         )
-        attention = jax.nn.softmax(query @ key.mT * query.shape[-1] ** -0.5)
+        scores = query @ key.mT * query.shape[-1] ** -0.5
+        if job.causal:
+            scores = jnp.where(jnp.tri(tokens, dtype=bool), scores, -jnp.inf)
+        attention = jax.nn.softmax(scores)
         mixed = (attention @ value).swapaxes(1, 2).reshape(x.shape)
         x = x + _dense(param, f"{block}/out", mixed, depth)
         hidden = _dense(param, f"{block}/up", normalized(f"{block}/second", x), width)

@@ -85,9 +85,22 @@ def _lstm(job):
     yield _Apply(lambda result: result[1][0][0])
 
 
+class _CausalLayer(nn.TransformerEncoderLayer):
+    """PyTorch's layer takes `is_causal` only beside a whole mask, which this one does without."""
+
+    def forward(self, x):
+        attention = self.self_attn
+        qkv = nn.functional.linear(self.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
+        heads = qkv.unflatten(-1, (3, attention.num_heads, -1)).transpose(1, 3).unbind(2)
+        mixed = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        x = x + attention.out_proj(mixed.transpose(1, 2).flatten(2))
+        return x + self.linear2(self.activation(self.linear1(self.norm2(x))))
+
+
 def _encoder(job):
+    layer = _CausalLayer if job.causal else nn.TransformerEncoderLayer
     for width in job.widths:
-        yield nn.TransformerEncoderLayer(
+        yield layer(
             job.example[-1],
             job.heads,
             width,

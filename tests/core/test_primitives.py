@@ -22,6 +22,10 @@ class Case(NamedTuple):
     makers: tuple
 
 
+def attend(queries, keys):
+    return rv.nn.functional.attention(queries, keys, keys * keys, causal=True)
+
+
 def real(*shape, low=-2.0, high=2.0):
     return lambda rng: rng.uniform(low, high, shape)
 
@@ -149,6 +153,12 @@ CASES = [
     case(control.barrier, ANY, real(2)),
     Case("remat", rv.remat(lambda x, y: rv.sin(x * y)), (ANY, ANY)),
     Case("custom_vjp", product, (ANY, ANY)),
+    Case("attention", attend, (real(1, 2, 2, 2), real(1, 3, 1, 2))),
+    Case(
+        "attention_grad",
+        rv.grad(lambda q, kv: rv.sum(rv.sin(attend(q, kv)))),
+        (real(1, 2, 2, 2), real(1, 3, 1, 2)),
+    ),
     Case("callback", lambda x: (rv.debug.callback(np.sum, x), x * x)[1], (ANY,)),
     Case("cond", lambda c, x, y: rv.cond(c, rv.multiply, rv.atan2, x, y), (flags(), ANY, ANY)),
     Case(

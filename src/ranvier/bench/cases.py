@@ -13,6 +13,7 @@ from ranvier.core.errors import DTypeError
 from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.primitive import PRIMITIVES, Primitive
 from ranvier.core.primitives import Geometry, control, decompositions, fourier, linalg
+from ranvier.core.primitives.attention import Attention, attention, attention_grad
 from ranvier.core.primitives.elementwise import Elementwise
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
@@ -165,6 +166,19 @@ def _call(make: _Operands) -> Call:
     return [make.values()], {"body": _graph(lambda x: [p.add(x, x)], make.spec())}
 
 
+def _attention(primitive: Attention, make: _Operands) -> Call:
+    dtypes.require(primitive.name, make.dtype, "f")
+    rows = make.values()
+    arrays = {"queries": rows[:, None] / len(rows), "keys": rows, "values": rows}
+    if primitive is attention_grad:
+        column = rows[:, :1, None]
+        arrays |= {"top": column, "of_total": column, "of_mixed": rows[:, None]}
+    operands = [np.array(x, make.dtype) for x in arrays.values()]
+    params = {"given": tuple(arrays), "rate": 0.0}
+    body = primitive.body([Spec(x.shape, x.dtype) for x in operands], params)
+    return operands, {**params, "body": body}
+
+
 def _callback(make: _Operands) -> Call:
     return [np.asarray(_REVERSE_ROWS), make.values()], {"results": (make.spec(),)}
 
@@ -219,6 +233,8 @@ _CALLS: dict[Primitive, Callable[[_Operands], Call]] = {
     control.cond: _cond,
     control.remat: _call,
     control.custom_vjp: _call,
+    attention: lambda make: _attention(attention, make),
+    attention_grad: lambda make: _attention(attention_grad, make),
     control.barrier: lambda make: ([make.values(), make.values()], {}),
     control.callback: _callback,
 }

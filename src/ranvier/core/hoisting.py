@@ -84,7 +84,7 @@ class _Splitter:
         elif any(is_constant):
             if primitive in (control.scan, control.while_):
                 equation = self._loop(equation)
-            elif isinstance(primitive, control.Call):
+            elif primitive in (control.remat, control.custom_vjp):
                 return self._copy(params["body"], inputs, copies, origin)
             elif (packed := self._packing(equation, is_constant)) is not None:
                 return self._copy(packed, inputs, copies, origin)

@@ -119,5 +119,7 @@ RULES: dict[str, Callable[..., list[Any]]] = {
     "cond": cond,
     "remat": call,
     "custom_vjp": call,
+    "attention": call,
+    "attention_grad": call,
     "barrier": lambda _lower, _b, _shapes, *operands: list(operands),
 }

@@ -5,6 +5,7 @@ primitives. The result is ordinary operations, so transforms compose in any orde
 """
 
 from ranvier.core import exports
+from ranvier.transforms import attention_rules  # noqa: F401  It adds its rules.
 from ranvier.transforms.branches import cond as cond
 from ranvier.transforms.compiled import eval_shape as eval_shape
 from ranvier.transforms.compiled import jit as jit

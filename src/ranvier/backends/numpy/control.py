@@ -59,6 +59,8 @@ KERNELS: dict[str, Kernel] = {
     "cond": cond,
     "remat": call,
     "custom_vjp": call,
+    "attention": call,
+    "attention_grad": call,
     "barrier": lambda *operands: operands,
     "callback": callback,
 }

@@ -27,6 +27,8 @@ class ControlFlow:
             "cond": self.cond,
             "remat": self.call,
             "custom_vjp": self.call,
+            "attention": self.call,
+            "attention_grad": self.call,
             "barrier": lambda *operands: lax.optimization_barrier(operands),  # type: ignore[no-untyped-call]
         }
 

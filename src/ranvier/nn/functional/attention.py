@@ -3,12 +3,23 @@
 import math
 
 from ranvier import ops
-from ranvier.core.errors import ArgumentError, ShapeError
-from ranvier.core.primitives import stop_gradient
-from ranvier.core.promotion import to_full_precision
+from ranvier.core import dtypes
+from ranvier.core.conversion import TensorLike
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.primitives import attention as primitives
+from ranvier.core.primitives import provided
+from ranvier.core.primitives.attention import Operands
+from ranvier.core.promotion import to_full_precision, to_inexact
+from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
-from ranvier.nn.functional.dropout import dropout
-from ranvier.nn.functional.masks import as_mask, cleared
+from ranvier.nn.functional.dropout import require_rate
+from ranvier.nn.functional.masks import as_mask
+from ranvier.ops.random.keys import packed_key
+
+_OUTSIDE = (
+    "The queries at this offset do not lie within the keys. The offset must be from 0 to the "
+    "number of keys less that of queries. If a cache is full, make it longer."
+)
 
 
 def attention(
@@ -19,63 +30,116 @@ def attention(
     mask: Tensor | None = None,
     bias: Tensor | None = None,
     causal: bool = False,
+    offset: TensorLike | None = None,
     dropout_rate: float = 0.0,
     key: Tensor | None = None,
 ) -> Tensor:
     """`softmax(queries · keys / sqrt(width)) @ values`, each `(batch, steps, heads, width)`.
 
+    Keys and values may have fewer heads, each of which serves a run of neighbouring query heads.
     A mask is true where a query may look: `(batch, keys)`, `(batch, queries, keys)` or
-    `(batch, heads, queries, keys)`. A `bias` of one of those shapes is added to the scores. With
-    `causal` the queries are the last steps of the keys, and each sees the keys up to its own. A
-    query that may look nowhere gives zeros. Dropping weights at `dropout_rate` takes a `key`.
+    `(batch, heads, queries, keys)`. A `bias` of one of those shapes is added to the scores. A query
+    that may look nowhere gives zeros. Dropping weights at `dropout_rate` takes a `key`.
+
+    With `causal`, each query sees the keys up to its own step. The queries are the last steps of
+    the keys, or start at `offset`: an integer or one for each example, which may be traced. Keys
+    after the last query's, such as the unused part of a cache, reach nothing.
+
+    Half types are computed in float32. On `native`, memory is linear in the length.
 
     >>> x = rv.ones((2, 5, 4, 8))
     >>> nn.functional.attention(x, x, x, causal=True).shape
     (2, 5, 4, 8)
+    >>> cache = rv.ones((2, 100, 2, 8))
+    >>> nn.functional.attention(x[:, :1], cache, cache, causal=True, offset=7).shape
+    (2, 1, 4, 8)
     """
+    queries, keys, values = map(to_inexact, (queries, keys, values))
+    _check(queries, keys, values)
+    batch, steps, heads, width = queries.shape
+    full, shared = (batch, heads, steps, keys.shape[1]), keys.shape[2]
+    dtype = ops.result_type(queries, keys, values)
+    scaled = to_full_precision(ops.astype(queries, dtype)) * (1 / math.sqrt(width))
+    scaled, keys, values = (ops.permute_dims(x, (0, 2, 1, 3)) for x in (scaled, keys, values))
+    operands = Operands(_grouped(scaled, shared), keys, values)
+    allowed = None if mask is None else by_head(as_mask(mask), full, "mask")
+    if bias is not None:
+        bias = by_head(ops.asarray(bias, dtype=scaled.dtype), full, "bias")
+        allowed = bias != -math.inf if allowed is None else allowed & (bias != -math.inf)
+        operands = operands._replace(bias=_grouped(bias, shared))
+    if allowed is not None:
+        operands = _masked(operands, _grouped(allowed, shared))
+    if causal:
+        operands = _causal(operands, offset)
+    elif offset is not None:
+        raise ArgumentError("offset= says where causal queries start, so it needs causal=True.")
+    if dropout_rate:
+        operands = _dropping(operands, full, dropout_rate, key)
+    mixed, total, _ = primitives.attention.of(operands, float(dropout_rate))
+    is_blind = total == 0
+    mixed = ops.where(is_blind, 0, mixed * (1 / ops.where(is_blind, 1, total)))
+    by_step = ops.permute_dims(ops.astype(mixed, dtype), (0, 2, 1, 3, 4))
+    return ops.reshape(by_step, (batch, steps, heads, values.shape[-1]))
+
+
+def _check(queries: Tensor, keys: Tensor, values: Tensor) -> None:
+    for x in (queries, keys, values):
+        dtypes.require("attention", x.dtype, "f")
     if (
         (queries.ndim, keys.ndim) != (4, 4)
         or keys.shape[:3] != values.shape[:-1]
-        or (queries.shape[0], *queries.shape[2:]) != (keys.shape[0], *keys.shape[2:])
+        or (queries.shape[0], queries.shape[3]) != (keys.shape[0], keys.shape[3])
+        or not keys.shape[2]
+        or queries.shape[2] % keys.shape[2]
     ):
         raise ShapeError(
             f"Queries {queries.shape}, keys {keys.shape} and values {values.shape} do not go "
-            "together. Each is (batch, steps, heads, width); keys and values have the same steps."
+            "together. Each is (batch, steps, heads, width); keys and values have the same steps "
+            "and heads, and those heads divide the queries'."
         )
-    full = (queries.shape[0], queries.shape[2], queries.shape[1], keys.shape[1])
-    allowed = None if mask is None else by_head(as_mask(mask), full, "mask")
-    if bias is not None:
-        bias = by_head(ops.asarray(bias, dtype=queries.dtype), full, "bias")
-        allowed = bias != -math.inf if allowed is None else allowed & (bias != -math.inf)
-    if allowed is not None:
-        # A share of zero times NaN would still be NaN.
-        seeing, seen = (ops.moveaxis(ops.any(allowed, axis=axis), 1, 2) for axis in (3, 2))
-        queries, keys, values = cleared(queries, seeing), cleared(keys, seen), cleared(values, seen)
-    can_be_blind = allowed is not None or (causal and full[2] > full[3])
-    scaled = ops.permute_dims(queries * (1 / math.sqrt(queries.shape[-1])), (0, 2, 1, 3))
-    scores = scaled @ ops.permute_dims(keys, (0, 2, 3, 1))
-    if causal:
-        earlier = ops.arange(full[3]) <= ops.arange(full[3] - full[2], full[3])[:, None]
-        allowed = earlier if allowed is None else allowed & earlier
-    if bias is not None and allowed is not None:
-        scores = scores + ops.where(allowed, bias, 0)
-    blind = None
-    if allowed is not None and can_be_blind:
-        # Such a row attends everywhere, which keeps its softmax finite, and is zeroed afterwards.
-        blind = ~ops.any(allowed, axis=-1, keepdims=True)
-        allowed = allowed | blind
-    if allowed is not None:
-        scores = ops.where(allowed, scores, -math.inf)
-    wide = to_full_precision(scores)
-    shares = ops.exp(wide - ops.max(stop_gradient(wide), axis=-1, keepdims=True))
-    total = ops.sum(shares, axis=-1, keepdims=True)
-    if dropout_rate:
-        if key is None:
-            raise ArgumentError("Attention with a dropout_rate needs key=, a random key.")
-        shares = dropout(key, shares, dropout_rate)
-    # Dividing last spares the gradient a second pass over the keys.
-    mixed = ops.astype(shares @ ops.permute_dims(values, (0, 2, 1, 3)) * (1 / total), scores.dtype)
-    return ops.permute_dims(mixed if blind is None else ops.where(blind, 0, mixed), (0, 2, 1, 3))
+
+
+def _grouped(x: Tensor, shared: int) -> Tensor:
+    """`(batch, heads, queries, n)` as `(batch, shared, queries, heads / shared, n)`."""
+    batch, heads, *rest = x.shape
+    groups = (1, 1) if heads == 1 else (shared, heads // shared)
+    return ops.permute_dims(ops.reshape(x, (batch, *groups, *rest)), (0, 1, 3, 2, 4))
+
+
+def _masked(operands: Operands, allowed: Tensor) -> Operands:
+    # What takes no part is read as zeros, since a weight of zero times NaN would still be NaN.
+    queries = ops.where(ops.any(allowed, axis=-1, keepdims=True), operands.queries, 0)
+    seen = ops.any(allowed, axis=(2, 3))[..., None]
+    return operands._replace(queries=queries, allowed=allowed, seen=seen)
+
+
+def _causal(operands: Operands, offset: TensorLike | None) -> Operands:
+    (batch, _, steps, _, _), length = operands.queries.shape, operands.keys.shape[2]
+    own = ops.reshape(primitives.positions(steps), (1, 1, steps, 1, 1))
+    if offset is None:
+        return operands._replace(last=own + (length - steps))
+    first = ops.asarray(offset)
+    if not dtypes.is_integer(first.dtype):
+        raise DTypeError(f"The offset counts steps, so it is an integer, not {first.dtype}.")
+    if first.shape not in ((), (batch,)):
+        raise ShapeError(f"The offset must have shape () or {(batch,)}, not {first.shape}.")
+    first = ops.astype(first, dtypes.int64)
+    is_inside = ops.all((first >= 0) & (first <= length - steps))
+    first = ops.astype(provided(is_inside, first, _OUTSIDE), dtypes.int32)
+    first = ops.reshape(first, (first.size, 1, 1, 1))
+    seen = primitives.positions(length)[:, None] < first + steps
+    seen = seen if operands.seen is None else seen & operands.seen
+    return operands._replace(last=first[..., None] + own, seen=seen)
+
+
+def _dropping(operands: Operands, full: Shape, rate: float, key: Tensor | None) -> Operands:
+    """The weights that go are those that `dropout` would drop from a tensor of shape `full`."""
+    require_rate(rate)
+    if key is None:
+        raise ArgumentError("Attention with a dropout_rate needs key=, a random key.")
+    rows = ops.reshape(ops.arange(math.prod(full[:3]), dtype=dtypes.uint64), (*full[:3], 1))
+    counter = _grouped(rows * full[3], operands.keys.shape[1])
+    return operands._replace(seed=ops.reshape(packed_key(key), (1,) * 5), counter=counter)
 
 
 def by_head(mask: Tensor, full: tuple[int, ...], what: str) -> Tensor:

@@ -29,8 +29,13 @@ def alpha_dropout(key: Tensor, x: Tensor, rate: float, *, whole_channels: bool =
     return ops.where(kept, x, _SELU_FLOOR) * scale - scale * rate * _SELU_FLOOR
 
 
-def _kept(key: Tensor, x: Tensor, rate: float, whole_channels: bool) -> Tensor:
+def require_rate(rate: float) -> None:
+    """Raise unless `rate` is a share of values that can be dropped."""
     if not 0 <= rate < 1:
         raise ArgumentError(f"A dropout rate must be in [0, 1), but is {rate!r}.")
+
+
+def _kept(key: Tensor, x: Tensor, rate: float, whole_channels: bool) -> Tensor:
+    require_rate(rate)
     shape = (x.shape[0], *[1] * spatial_rank(x), x.shape[-1]) if whole_channels else x.shape
     return ops.random.bernoulli(key, 1 - rate, shape)

@@ -46,7 +46,7 @@ def fold_in(key: TensorLike, i: TensorLike) -> Tensor:
     >>> rv.random.fold_in(rv.random.key(0), 7).tolist()
     [2716826189, 292468403]
     """
-    return _as_keys(p.threefry(_packed(key), _word("number to fold in", i)))
+    return _as_keys(p.threefry(packed_key(key), _word("number to fold in", i)))
 
 
 def bits(
@@ -66,10 +66,11 @@ def bits(
 def _stream(key: TensorLike, shape: Shape) -> Tensor:
     """The numbers 0, 1, 2 and so on, encrypted under `key`."""
     counter = p.reshape_to(p.iota(spec=Spec((math.prod(shape),), dtypes.uint64), axis=0), shape)
-    return p.threefry(*broadcast_together([_packed(key), counter]))
+    return p.threefry(*broadcast_together([packed_key(key), counter]))
 
 
-def _packed(key: TensorLike) -> Tensor:
+def packed_key(key: TensorLike) -> Tensor:
+    """`key` as the one uint64 that the cipher takes."""
     tensor = to_tensor(key) if isinstance(key, Tensor) or hasattr(key, "__array__") else None
     if tensor is None or tensor.spec is not KEY:
         raise DTypeError(

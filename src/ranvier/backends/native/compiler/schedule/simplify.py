@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ranvier.backends.native.compiler.schedule import convolution, sorting
+from ranvier.backends.native.compiler.schedule import attention, convolution, sorting
 from ranvier.core import dtypes, passes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.primitive import Primitive
 from ranvier.core.primitives import control
+from ranvier.core.primitives.attention import Attention
 from ranvier.core.primitives.elementwise import Elementwise
 from ranvier.core.tensor import Tensor
 
@@ -72,6 +73,8 @@ def _wanted_transposed(graph: Graph) -> set[Var]:
 
 def _rewrite_one(equation: Equation, operands: list[Tensor]) -> list[Tensor]:
     primitive, params = equation.primitive, equation.params
+    if isinstance(primitive, Attention):
+        return _rewrite(attention.in_blocks(primitive, operands, params), operands)
     if isinstance(primitive, control.Call):
         return _rewrite(params["body"], operands)
     if primitive is p.stop_gradient:
