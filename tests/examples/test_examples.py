@@ -21,6 +21,7 @@ from examples import (
     resnet,
     sweep,
     tabular,
+    text,
     transformer,
 )
 from ranvier import train
@@ -28,6 +29,12 @@ from ranvier import train
 
 def test_mnist_reaches_96_percent_on_held_out_digits(run):
     assert run(mnist, epochs=4).figure("Held-out accuracy") >= 96
+
+
+def test_the_text_classifier_beats_the_commonest_label(run):
+    output = run(text, epochs=3)
+    assert output.figure("Held-out accuracy") > output.figure("Share of the commonest package") + 25
+    assert output.endswith("asyncio\n")
 
 
 def test_the_recommender_beats_popularity(run):

@@ -96,7 +96,8 @@ class Builder:
             self.recurrent(False)
         else:
             self.add(self.choose(pools))
-        return nn.outputs({"steps": sequences, "whole": self.model >> nn.Dense(3)})
+        model = nn.outputs({"steps": sequences, "whole": self.model >> nn.Dense(3)})
+        return model.mixed_precision(rv.bfloat16) if self.random.random() < 0.15 else model
 
 
 @contextlib.contextmanager
@@ -153,10 +154,11 @@ def check(seed, count=4, on_xla=True):
         together = by_example(model().predict(weights, [sequences[i] for i in company]))
         assert_same_bits(together, [alone[i] for i in company], "in company, on another CPU")
     if on_xla:
+        share = 1e-3 if model().compute_dtype is None else 0.1
         with rv.use_backend("xla"):
             on_device = by_example(rv.jit(model().build()[1])(weights, batch))
         for got, wanted in zip(rv.tree.leaves(on_device), rv.tree.leaves(alone), strict=True):
-            np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-3 * (1 + abs(wanted).max()))
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=share * (1 + abs(wanted).max()))
 
 
 if __name__ == "__main__":
