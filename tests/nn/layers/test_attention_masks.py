@@ -23,3 +23,9 @@ def test_a_float_mask_of_zeros_is_refused(layer, shape):
         assert not model.predict(weights, {"x": X, "mask": np.zeros(shape, bool)}).any()
         batch["mask"][0] = 1
         assert model.predict(weights, batch).any(axis=(1, 2)).tolist() == [True, False]
+
+
+def test_the_function_refuses_it_too():
+    x = rv.ones((2, 3, 1, 4))
+    with pytest.raises(rv.Error, match="all zeros"):
+        nn.functional.attention(x, x, x, mask=rv.zeros((2, 3)))

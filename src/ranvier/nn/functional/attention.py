@@ -13,7 +13,7 @@ from ranvier.core.promotion import to_full_precision, to_inexact
 from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
 from ranvier.nn.functional.dropout import require_rate
-from ranvier.nn.functional.masks import as_mask
+from ranvier.nn.functional.masks import as_attention_mask
 from ranvier.ops.random.keys import packed_key
 
 _OUTSIDE = (
@@ -62,7 +62,7 @@ def attention(
     scaled = to_full_precision(ops.astype(queries, dtype)) * (1 / math.sqrt(width))
     scaled, keys, values = (ops.permute_dims(x, (0, 2, 1, 3)) for x in (scaled, keys, values))
     operands = Operands(_grouped(scaled, shared), keys, values)
-    allowed = None if mask is None else by_head(as_mask(mask), full, "mask")
+    allowed = None if mask is None else by_head(as_attention_mask(mask), full, "mask")
     if bias is not None:
         bias = by_head(ops.asarray(bias, dtype=scaled.dtype), full, "bias")
         allowed = bias != -math.inf if allowed is None else allowed & (bias != -math.inf)
