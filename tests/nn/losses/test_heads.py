@@ -73,3 +73,13 @@ def test_a_users_loss_does_not_broadcast_over_axes_of_one(given, made):
     true = np.arange(np.prod(given), dtype="f").reshape(given)
     squared = metrics.get(lambda t, p: rv.mean((t - p) ** 2))
     assert squared(true, true.reshape(made) + 2) == 4
+
+
+@pytest.mark.parametrize("last", [nn.Dropout(0.01), nn.AlphaDropout(0.01) >> nn.Flatten()])
+def test_a_trainer_refuses_dropout_after_the_head(last):
+    model = nn.Input("x") >> SIGMOID >> last
+    with pytest.raises(rv.Error, match="dropout before the last layer"):
+        train.trainer(model, "binary_cross_entropy", optim.sgd(0.1))
+    evaluator = train.evaluator(model, "binary_cross_entropy")
+    state = evaluator.run(data.batches((X, LABELS), 6), model.init(X), progress=False)
+    assert state.metrics["loss"] > 0

@@ -27,6 +27,8 @@ from ranvier.nn.sequences import plain, with_values
 from ranvier.train.step.tally import LogProbabilities, Means
 from ranvier.train.step.task import figure_name
 
+_DROPOUTS = (nn.Dropout, nn.SpatialDropout, nn.AlphaDropout, nn.FeatureAlphaDropout)
+
 
 class Term(NamedTuple):
     """The loss of one output. `output` is None for a model with only one."""
@@ -77,15 +79,27 @@ def terms_of(model: Model, loss: Any, loss_weights: Mapping[str, float] | None) 
     )
 
 
-def check_heads(model: Model, terms: tuple[Term, ...]) -> None:
-    """Refuse a cross-entropy of probabilities for an output that plainly has none."""
+def check_heads(model: Model, terms: tuple[Term, ...], learns: bool) -> None:
+    """Refuse a loss of probabilities for an output that plainly has none."""
     steps = model.plan.steps
     sources = dict(zip(output_names(model), steps[-1].inputs, strict=False))
     for output, loss, _ in terms:
-        layer = steps[-1 if output is None else sources.get(output, -1)].layer
-        head = losses.missing_head(loss)
+        step = steps[-1 if output is None else sources.get(output, -1)]
+        while step.layer.rearranges:
+            step = steps[step.inputs[0]]
+        layer, head = step.layer, losses.missing_head(loss)
+        what, name = f"output {output!r}" if output else "model", losses.name_of(loss)
+        if (
+            learns
+            and isinstance(layer, _DROPOUTS)
+            and layer.rate
+            and losses.takes_probabilities(loss)
+        ):
+            raise ArgumentError(
+                f"The {what} ends in a {type(layer).__name__}, but {name} takes probabilities, "
+                "which dropping and rescaling spoil. Put the dropout before the last layer."
+            )
         if head and type(layer) is nn.Dense and layer.activation is None:
-            what, name = f"output {output!r}" if output else "model", losses.name_of(loss)
             raise ArgumentError(
                 f"The {what} ends in a Dense with no activation, but {name} takes probabilities. "
                 f"Give that layer activation={head!r}, or use "

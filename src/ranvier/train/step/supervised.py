@@ -62,7 +62,7 @@ class Evaluation(Task):
             )
         self._model = model
         self._terms = terms_of(model, loss, loss_weights)
-        check_heads(model, self._terms)
+        check_heads(model, self._terms, self.learns)
 
     @property
     def model(self) -> Model:
