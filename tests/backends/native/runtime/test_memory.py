@@ -18,4 +18,4 @@ def test_a_results_pages_are_used_again_only_once_no_view_of_them_is_left():
 def test_spare_pages_are_bounded():
     blocks = [memory.allocate(4 << 20) for _ in range(20)]
     blocks.clear()
-    assert sum(map(len, memory._Recycled.spare)) == 32 << 20
+    assert len(memory._spare[4 << 20]) == 2

@@ -1,8 +1,9 @@
 """Host memory for compiled code: the one allocator, the addresses of arguments, and arenas."""
 
-import contextlib
+import collections
 import ctypes
 import mmap
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ _BYTE = np.dtype(np.uint8)
 # The C library gives blocks of these sizes back to the system when they are freed, and faulting
 # their pages in again can take longer than the call that fills them. So we reuse them ourselves.
 _RECYCLED_SIZES = range(64 << 10, (16 << 20) + 1)
+_SPARE_BYTES_OF_A_SIZE = 8 << 20
 
 # A larger arena goes back to the system after each call, which is long enough to pay for that.
 _KEPT_ARENA_BYTES = 2 << 30
@@ -29,40 +31,36 @@ _KEPT_ARENA_BYTES = 2 << 30
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
-class _Recycled(Loan):
-    """Bytes whose pages serve another result, once no array is a view of them."""
+class _Receipt(weakref.ref[Loan]):
+    """The pages behind a loan. It joins the spare ones once no array is a view of the loan."""
 
-    # Oldest first. It takes no lock, since a collection can free a block at any moment.
-    spare: list[mmap.mmap] = []  # noqa: RUF012
-    most_spare_bytes = 32 << 20
-    #: None in a view or copy, to which NumPy gives this type too.
-    pages: mmap.mmap | None = None
+    pages: mmap.mmap
 
-    @classmethod
-    def of(cls, size: int) -> Array:
-        capacity = 1 << (size - 1).bit_length()
-        for pages in cls.spare[::-1]:
-            if len(pages) == capacity:
-                with contextlib.suppress(ValueError):  # Another thread has just taken it.
-                    cls.spare.remove(pages)
-                    break
-        else:
-            pages = mmap.mmap(-1, capacity, access=mmap.ACCESS_COPY)
-        loan = cls(size, _BYTE, pages)
-        loan.pages = pages
-        return loan
 
-    def __del__(self) -> None:
-        if self.pages is not None:  # It uses no global, since they go first as Python exits.
-            self.spare.append(self.pages)
-            while sum(map(len, self.spare)) > self.most_spare_bytes:
-                del self.spare[:1]
+# By size. Appending runs no Python code, in which a Ctrl-C would be lost, and takes no lock.
+_spare = {
+    size: collections.deque[_Receipt](maxlen=max(_SPARE_BYTES_OF_A_SIZE // size, 1))
+    for size in (1 << bits for bits in range(32))
+    if size in _RECYCLED_SIZES
+}
+
+
+def _lend(size: int) -> Loan:
+    capacity = 1 << (size - 1).bit_length()
+    try:
+        pages = _spare[capacity].pop().pages
+    except IndexError:
+        pages = mmap.mmap(-1, capacity, access=mmap.ACCESS_COPY)
+    loan = Loan(size, _BYTE, pages)
+    receipt = vars(loan)["receipt"] = _Receipt(loan, _spare[capacity].append)
+    receipt.pages = pages
+    return loan
 
 
 def allocate(size: int) -> tuple[Array, int, int]:
     """Memory with `size` aligned bytes: the array, their offset in it, and their address."""
     try:
-        block = _Recycled.of(size) if size in _RECYCLED_SIZES else np.empty(size + ALIGNMENT, _BYTE)
+        block = _lend(size) if size in _RECYCLED_SIZES else np.empty(size + ALIGNMENT, _BYTE)
     except (MemoryError, OSError, ValueError):
         raise AllocationError(
             f"A compiled function needs {size / 2**30:,.1f} GiB in one piece, and there is not "
