@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ranvier.core import intake, tree
 from ranvier.core.columns import Table
-from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.errors import ArgumentError, DTypeError, Error, ShapeError
 from ranvier.core.ragged import Indices, Ragged, round_length
 from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
@@ -165,11 +165,11 @@ class DatasetColumn:
     @functools.cached_property
     def _declared(self) -> tuple[Indices | None, list[Path]]:
         """`lengths`, and the parts in which the shortest example differs from the longest."""
-        given = getattr(self.values, "lengths", None)
-        if not hasattr(given, "__len__") or len(given) != len(self):  # type: ignore[arg-type]
+        try:
+            lengths = intake.read(getattr(self.values, "lengths", ()))
+        except Error:  # The attribute means something else.
             return None, []
-        lengths = np.asarray(given)
-        if lengths.ndim != 1 or lengths.dtype.kind not in "iu":
+        if lengths.shape != (len(self),) or lengths.dtype.kind not in "iu":
             return None, []
         # A dataset that pads its own examples may have such an attribute too.
         ends = self._read(np.array([lengths.argmin(), lengths.argmax()]))

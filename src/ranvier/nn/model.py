@@ -94,7 +94,7 @@ class Model(Source):
         """
         predictor = self._traces.predictor
         is_array = batch_size is None and type(x) is np.ndarray and x.dtype.kind in "biuf"
-        if is_array and x.shape in predictor.direct:
+        if is_array and (x.shape,) in predictor.direct:
             return to_numpy(predictor.infer(weights, x))
         return predictor.predict(weights, x, batch_size)
 

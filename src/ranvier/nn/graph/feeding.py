@@ -19,6 +19,7 @@ from ranvier.nn.graph.plan import Plan
 from ranvier.nn.names import NO_NAMES, Names
 
 _PLAIN = frozenset({np.ndarray, Tensor, Tracer, Spec, Padded, Ragged})
+_BARE = _PLAIN | {list}
 
 
 def by_name(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Any]:
@@ -44,8 +45,8 @@ def bind_inputs(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Tensor
 
 
 def given_lists(plan: Plan, x: Any) -> list[list[Any]]:
-    """The inputs in `x` that are lists."""
-    return [value for value in _assigned(plan, x).values() if type(value) is list]
+    """The inputs in `x` that are lists of examples."""
+    return [value for value in _assigned(plan, x).values() if type(value) is list and value]
 
 
 def names_for(plan: Plan, example: Any) -> Names:
@@ -82,13 +83,16 @@ def wanted_columns(plan: Plan, names: Names) -> dict[str, Columns]:
 
 def sole_input(plan: Plan) -> str | None:
     """The input that takes an array which is given outside a dict."""
-    inputs = [name for name, layer in plan.inputs.items() if not layer.optional] or [*plan.inputs]
-    return inputs[0] if len(inputs) == 1 else None
+    inputs = plan.inputs
+    names = [name for name, layer in inputs.items() if not layer.optional] or [*inputs]
+    return names[0] if len(names) == 1 else None
 
 
 def _assigned(plan: Plan, x: Any) -> dict[str, Any]:
     """The parts of `x` by input name, without the absent ones."""
     inputs = plan.inputs
+    if len(inputs) == 1 and type(x) in _BARE:
+        return dict.fromkeys(inputs, x)
     required = [name for name, layer in inputs.items() if not layer.optional]
     if isinstance(x, Mapping):
         given = {name: v for name, v in x.items() if v is not None and name not in plan.spare}
@@ -141,7 +145,7 @@ def _as_input(value: Any, name: str) -> Any:
 
 def _as_array(value: Any, name: str) -> Any:
     """Python's floats keep their precision here, since the model's dtype may be float64."""
-    if isinstance(value, Tensor | Spec | Padded | Ragged):
+    if isinstance(value, (Tensor, Spec, Padded, Ragged)):
         return value
     if isinstance(value, tuple | list) and any(isinstance(item, Tensor) for item in value):
         return ops.asarray(value)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,8 +44,8 @@ class Predictor:
     """Compiled inference of one plan, which `is_known` if it runs no code of a user's."""
 
     def __init__(self, plan: Plan, is_known: bool) -> None:
-        #: The shapes of a lone array that have run as they are. It can go straight to `infer`.
-        self.direct: set[Shape] = set()
+        #: The shapes of the inputs of calls that have run as they are, and so will again.
+        self.direct: set[tuple[Shape, ...]] = set()
         self._plan = plan
         self._is_known = is_known
         self._sole = sole_input(plan) or ""
@@ -68,21 +68,23 @@ class Predictor:
     def predict(self, weights: Weights, x: Any, batch_size: int | None) -> Any:
         """The output for any form of input: tensors if it holds a tensor, else NumPy arrays."""
         inputs = by_name(self._plan, x, check_type(weights).names)
-        lists = given_lists(self._plan, x)
         if batch_size is not None and (not checks.is_integer(batch_size) or batch_size < 1):
             raise ArgumentError(
                 f"batch_size must be a positive integer or None, but is {batch_size!r}."
             )
-        parts = [*inputs.values(), *[given[0] for given in lists if given]]
-        wants_tensors = any(isinstance(part, Tensor | Padded) for part in parts)
-        if any(isinstance(value, Ragged) for value in inputs.values()):
+        wants_tensors = any(isinstance(value, (Tensor, Padded)) for value in inputs.values())
+        shapes, output = tuple([value.shape for value in inputs.values()]), None
+        if Ragged in map(type, inputs.values()):
+            wants_tensors |= any(isinstance(each[0], Tensor) for each in given_lists(self._plan, x))
             output = self._ragged(weights, _on_host(inputs), batch_size)
+        elif shapes in self.direct and (batch_size is None or shapes[0][0] <= batch_size):
+            batch_size = None
         elif _can_be_cut(inputs):
-            output = self._dense(weights, _on_host(inputs), bool(lists), batch_size)
-        else:
-            output = self._as_given(weights, inputs, batch_size)
-            return output if wants_tensors else to_numpy(output)
-        return tree.map(ops.asarray, output) if wants_tensors else output
+            output = self._dense(weights, inputs, bool(given_lists(self._plan, x)), batch_size)
+        if output is not None:
+            return tree.map(ops.asarray, output) if wants_tensors else output
+        output = self._as_given(weights, inputs, batch_size)
+        return output if wants_tensors else to_numpy(output)
 
     def _as_given(self, weights: Weights, inputs: Inputs, batch_size: int | None) -> Any:
         if batch_size is None:
@@ -94,14 +96,24 @@ class Predictor:
         return self.infer(weights, inputs[self._sole] if [*inputs] == [self._sole] else inputs)
 
     def _dense(self, weights: Weights, inputs: Inputs, has_list: bool, size: int | None) -> Any:
-        """The output for arrays. Those whose second axis keeps changing are taken for sequences."""
+        """The output for arrays, or None if they are to run as they are.
+
+        Those whose second axis keeps changing are taken for sequences.
+        """
+        hosted = _on_host(inputs)
         if growing := self._growing(inputs, has_list):
-            # Where the model cannot take padding, or the input is wrong, the call below will do.
+            # Where the model cannot take padding, or the input is wrong, it goes on unpadded.
             with contextlib.suppress(Error):
-                padded = inputs | {name: _lengthened(inputs[name]) for name in growing}
+                padded = hosted | {name: _lengthened(hosted[name]) for name in growing}
                 self._check_outputs(weights, padded)
                 return tree.map(_cut, self._rows(weights, padded, size), is_leaf=is_padded)
-        return self._rows(weights, inputs, size)
+        rows = _count(inputs)
+        if rows > (size or rows) or self._row_counts(weights, hosted, size) != [rows]:
+            return self._rows(weights, hosted, size)
+        if len(self.direct) >= _SHAPES_KEPT:
+            self.direct.clear()
+        self.direct.add(tuple([x.shape for x in inputs.values()]))
+        return None
 
     def _growing(self, inputs: Inputs, has_list: bool) -> list[str]:
         # A list is how sequences are given. An array is padded unasked only for Ranvier's layers.
@@ -125,12 +137,7 @@ class Predictor:
         rows = _count(batch)
         counts = self._row_counts(weights, batch, most)
         if counts == [rows]:
-            output = self._call(weights, batch)
-            if most is None and type(alone := batch.get(self._sole)) is np.ndarray:
-                if len(self.direct) >= _SHAPES_KEPT:
-                    self.direct.clear()
-                self.direct.add(alone.shape)
-            return to_numpy(output)
+            return to_numpy(self._call(weights, batch))
         outputs = []
         for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)]):
             # Copies of a row are sure to be valid, as zeros are not.
@@ -275,11 +282,11 @@ def _cut(y: Any) -> Any:
     return np.stack(y.unpadded()) if is_padded(y) else y
 
 
-def _joined(outputs: Sequence[Any], batches: Sequence[Mapping[str, Any]], join: Any) -> Any:
+def _joined(outputs: Sequence[Any], batches: Sequence[Inputs], join: Any) -> Any:
     if len(outputs) == 1:
         return outputs[0]
     for output, batch in zip(outputs, batches, strict=True):
-        _check_rows(output, _count(dict(batch)))
+        _check_rows(output, _count(batch))
     return tree.map(lambda *parts: join(parts), *outputs)
 
 
