@@ -31,7 +31,13 @@ _KEPT_ARENA_BYTES = 2 << 30
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
-class _Receipt(weakref.ref[Loan]):
+class _Lease:
+    """Lives as long as a loan. An array cannot hold its own receipt, which it would drop first."""
+
+    receipt: "_Receipt"
+
+
+class _Receipt(weakref.ref[_Lease]):
     """The pages behind a loan. It joins the spare ones once no array is a view of the loan."""
 
     pages: mmap.mmap
@@ -52,8 +58,9 @@ def _lend(size: int) -> Loan:
     except IndexError:
         pages = mmap.mmap(-1, capacity, access=mmap.ACCESS_COPY)
     loan = Loan(size, _BYTE, pages)
-    receipt = vars(loan)["receipt"] = _Receipt(loan, _spare[capacity].append)
-    receipt.pages = pages
+    lease = vars(loan)["lease"] = _Lease()
+    lease.receipt = _Receipt(lease, _spare[capacity].append)
+    lease.receipt.pages = pages
     return loan
 
 
