@@ -7,6 +7,8 @@ from ranvier.nn import initializers as initializers
 from ranvier.nn import layers, model, names, nodes
 from ranvier.nn import losses as losses
 from ranvier.nn import metrics as metrics
+from ranvier.nn.decoder import Decoder as Decoder
+from ranvier.nn.decoder import DecoderState as DecoderState
 from ranvier.nn.graph import plan
 from ranvier.nn.layer import Block as Block
 from ranvier.nn.layer import Layer as Layer

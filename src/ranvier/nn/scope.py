@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from ranvier import ops, transforms
 from ranvier.core import dtypes, tree
 from ranvier.core.dtypes import DType
-from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations, checks, initializers
+from ranvier.nn.functional.attention import attention
 from ranvier.nn.functional.masks import with_rank
+from ranvier.nn.history import Update, scan_steps, steps_kept
 
 if TYPE_CHECKING:
     from ranvier.nn.graph.execution import ForwardPass
@@ -48,6 +50,8 @@ class Scope:
         self.training = run.key is not None
         #: Whether the layer has called `mask_of` or `masked`, and so answers for masks itself.
         self.knows_masks = False
+        #: In a decoder, what is known of the steps before this layer's inputs.
+        self.history = run.history
 
     def param(self, name: str, shape: Sequence[int], init: Initializer) -> Tensor:
         """The trained tensor `name`, which starts as `init(key, shape, dtype)`."""
@@ -135,6 +139,54 @@ class Scope:
             return output
         return self._run.start_masks().attach(one_tensor(output), mask, self._inputs)
 
+    def positions(self, x: Tensor) -> Tensor:
+        """The position of each step of `x`, as int64 `(batch, steps)`.
+
+        They count from 0, or in a `Decoder` from where each row has got to.
+        """
+        leading = _leading(x)
+        if self.history is None:
+            return ops.broadcast_to(ops.arange(leading[1], dtype=dtypes.int64), leading)
+        if leading != self.history.positions.shape:
+            raise UnsupportedError(
+                f"A decoder has positions for its {self.history.positions.shape} rows and steps, "
+                f"but not for a value of shape {x.shape}."
+            )
+        return self.history.positions
+
+    def scan(
+        self, update: Update, initial: Any, x: Any, *, mask: Tensor | None = None
+    ) -> tuple[Any, Any]:
+        """`rv.scan` along the steps of `x`, with a state that a `Decoder` keeps between calls.
+
+        `update(state, step)` gives the next state and an output, each a tree with a row for each
+        example. Gives the last state and the outputs. Where `mask` is false, the state stays.
+        """
+        x, initial = tree.map(ops.asarray, (x, initial))
+        shapes = {_leading(each) for each in tree.leaves(x)}
+        rows = {each.shape[:1] for each in tree.leaves((x, initial))}
+        if len(shapes) != 1 or len(rows) != 1:
+            raise ShapeError(
+                "scope.scan takes sequences of one (batch, steps), and a state with a row for each "
+                f"example, but got {_shapes(x)} and {_shapes(initial)}."
+            )
+        kept = steps_kept(mask, tree.leaves(x)[0])
+        if self.history is None:
+            return scan_steps(update, initial, x, kept)
+        return self.history.scan(self.path, update, initial, x, kept)
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, *, mask: Tensor | None = None
+    ) -> Tensor:
+        """Causal `nn.functional.attention`, with keys and values that a `Decoder` caches.
+
+        A `mask` is `(batch, steps)`, and is false for the keys to hide.
+        """
+        kept = steps_kept(mask, keys)
+        if self.history is None:
+            return attention(queries, keys, values, mask=kept, causal=True)
+        return self.history.attend(self.path, queries, keys, values, kept)
+
     def floating(self, x: Any) -> Tensor:
         """`x` in the layer's dtype, even if it holds integers or booleans."""
         return to_floating(x, self.dtype)
@@ -150,6 +202,16 @@ class Scope:
             raise ShapeError(f"The shape of {name!r} must be a tuple of sizes, but is {shape!r}.")
         path, plain = self._path_of(name), tuple(map(int, sizes))
         return self._run.weight(group, path, plain, initializers.get(init), self._inputs)
+
+
+def _leading(x: Tensor) -> tuple[int, ...]:
+    if one_tensor(x).ndim < 2:
+        raise ShapeError(f"Expected shape (batch, steps, ...), but got {x.shape}.")
+    return x.shape[:2]
+
+
+def _shapes(values: Any) -> list[tuple[int, ...]]:
+    return [each.shape for each in tree.leaves(values)]
 
 
 def wide(dtype: DType) -> DType:

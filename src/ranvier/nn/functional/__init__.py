@@ -29,5 +29,6 @@ from ranvier.nn.functional.recurrent import conv_lstm as conv_lstm
 from ranvier.nn.functional.recurrent import gru as gru
 from ranvier.nn.functional.recurrent import lstm as lstm
 from ranvier.nn.functional.resizing import resize as resize
+from ranvier.nn.functional.rotary import rotary as rotary
 
 exports.publish(globals())

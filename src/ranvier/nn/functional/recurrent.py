@@ -3,13 +3,16 @@
 Each gives the output of every step, and the final state. Where a `(batch, steps)` mask is false,
 the step is skipped: the state stays, and the output repeats. With `reverse` the steps are read
 from last to first, and the outputs stay in the order of the input. With half types, gates and
-state are float32 from step to step.
+state are float32 from step to step, and a float32 `initial_state` gives a float32 final one, from
+which a later call goes on with nothing lost.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ranvier import ops, transforms
 from ranvier.core import dtypes
+from ranvier.core.dtypes import DType
 from ranvier.core.errors import ShapeError
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
@@ -49,7 +52,7 @@ def lstm(
         return _lstm_update(gates, state[1], activation, recurrent_activation)
 
     driven = dense(_time_major(x, mask), kernel, bias)
-    start = _start(initial_state, 2, (x.shape[0], recurrent_kernel.shape[0]), driven)
+    start = first_state(initial_state, 2, (x.shape[0], recurrent_kernel.shape[0]), driven.dtype)
     return _recur(step, start, driven, x, mask, reverse)
 
 
@@ -84,7 +87,7 @@ def gru(
         return (update * hidden + (1 - update) * candidate,)
 
     driven = dense(_time_major(x, mask), kernel, bias)
-    start = _start(initial_state, 1, (x.shape[0], recurrent_kernel.shape[0]), driven)
+    start = first_state(initial_state, 1, (x.shape[0], recurrent_kernel.shape[0]), driven.dtype)
     return _recur(step, start, driven, x, mask, reverse)
 
 
@@ -118,7 +121,9 @@ def conv_lstm(
     flat = conv(frames, kernel, bias, strides=strides, padding=padding, dilation=dilation)
     driven = ops.reshape(flat, (steps, batch, *flat.shape[1:]))
     shape = (batch, *flat.shape[1:-1], recurrent_kernel.shape[-2])
-    return _recur(step, _start(initial_state, 2, shape, driven), driven, x, mask, reverse)
+    return _recur(
+        step, first_state(initial_state, 2, shape, driven.dtype), driven, x, mask, reverse
+    )
 
 
 def frame_rank(x: Tensor) -> int:
@@ -134,8 +139,8 @@ def _lstm_update(gates: Tensor, cell: Tensor, squash: _Function, gate: _Function
     return gate(emit) * squash(cell), cell
 
 
-def _narrow(state: Tensor, driven: Tensor) -> Tensor:
-    return ops.astype(state, driven.dtype) if dtypes.is_half(driven.dtype) else state
+def _narrow(state: Tensor, like: Tensor) -> Tensor:
+    return ops.astype(state, like.dtype) if dtypes.is_half(like.dtype) else state
 
 
 def _time_major(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -143,14 +148,19 @@ def _time_major(x: Tensor, mask: Tensor | None) -> Tensor:
     return ops.moveaxis(x if mask is None else ops.where(step_mask(mask, x, 2), x, 0), 1, 0)
 
 
-def _start(
-    given: Sequence[Tensor] | None, count: int, shape: tuple[int, ...], driven: Tensor
+def first_state(
+    given: Sequence[Tensor] | None, count: int, shape: tuple[int, ...], dtype: DType
 ) -> State:
-    if given is None:
-        return (ops.zeros(shape, dtype=driven.dtype),) * count
-    state = tuple(given) if isinstance(given, tuple | list) else (given,)
-    zeros = ops.zeros(shape, dtype=driven.dtype)
-    parts = [zeros if part is None else ops.asarray(part, dtype=driven.dtype) for part in state]
+    """An `initial_state` as `count` tensors of `shape`, for inputs of `dtype`."""
+
+    def read(part: Tensor | None) -> Tensor:
+        if part is None:
+            return ops.zeros(shape, dtype=dtype)
+        is_wide = dtypes.is_half(dtype) and getattr(part, "dtype", None) == dtypes.float32
+        return ops.asarray(part, dtype=dtypes.float32 if is_wide else dtype)
+
+    state: Any = [None] * count if given is None else given
+    parts = list(map(read, state if isinstance(state, tuple | list) else [state]))
     if [part.shape for part in parts] != [shape] * count:
         raise ShapeError(
             f"The initial state must be {count} tensor(s) of shape {shape}, but the shapes are "
@@ -176,6 +186,7 @@ def _recur(
         return new, _narrow(new[0], driven)
 
     kept = None if mask is None else ops.moveaxis(step_mask(mask, x, 2), 1, 0)
-    start = tuple(map(to_full_precision, start))
-    final, outputs = transforms.scan(body, start, (driven, kept), reverse=reverse)
-    return ops.moveaxis(outputs, 0, 1), tuple(_narrow(part, driven) for part in final)
+    wide = tuple(map(to_full_precision, start))
+    final, outputs = transforms.scan(body, wide, (driven, kept), reverse=reverse)
+    pairs = zip(final, start, strict=True)
+    return ops.moveaxis(outputs, 0, 1), tuple(_narrow(part, like) for part, like in pairs)

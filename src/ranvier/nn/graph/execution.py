@@ -24,6 +24,7 @@ from ranvier.nn.graph.hooks import watch
 from ranvier.nn.graph.masking import Masks
 from ranvier.nn.graph.plan import Plan, ancestors, make_plan
 from ranvier.nn.graph.structure import InputLayer
+from ranvier.nn.history import History
 from ranvier.nn.layer import Composite, Layer, not_a_layer
 from ranvier.nn.nodes import Node
 from ranvier.nn.scope import Logits, Scope, cast_floats
@@ -124,6 +125,8 @@ class ForwardPass:
         self.present: Tensor | None = None
         #: None until there is a mask.
         self.masks: Masks | None = None
+        #: That of the layer which a decoder is applying.
+        self.history: History | None = None
         self._logits: dict[int, tuple[Tensor, Logits]] = {}
 
     def whole(self, plan: Plan, inputs: Mapping[str, Any]) -> list[Any]:
@@ -214,6 +217,7 @@ class ForwardPass:
         def rehearsal(scope: Scope, training: bool) -> Scope:
             weights = Weights({}, {}, tuple(self.frozen), self.dtype)
             run = ForwardPass(self._plan, weights, self.key if training else None, False)
+            run.history = scope.history and History(scope.history.positions)
             return Scope(run, scope.path, scope.dtype, ())
 
         self.masks = self.masks or Masks(rehearsal)

@@ -261,7 +261,9 @@ class Masks:
         join: positionwise.Join = both
         if self.examples is not None and not any(mark.origins for mark in marks):
             join = functools.partial(padding.merged, self.examples, scope.path)
-        clean, routes = positionwise.prepared(graph, leaves, masks, is_ours)
+        # A decoder has no gradient for a NaN to reach, and no other step to stand in for one.
+        takes_zeros = is_ours or scope.history is not None
+        clean, routes = positionwise.prepared(graph, leaves, masks, takes_zeros)
         output = call(scope, clean)
         if output is clean[0] and self.of(leaves[0]) is masks[0]:
             return leaves[0]  # As dropout gives in inference. Logits are known by the tensor.

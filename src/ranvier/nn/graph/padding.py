@@ -16,7 +16,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Traced
 from ranvier.nn.functional.masks import both, each_provided
 from ranvier.nn.graph import growth
-from ranvier.nn.mixing import MixingError
+from ranvier.nn.graph.mixing import MixingError
 
 
 def require_any_length(

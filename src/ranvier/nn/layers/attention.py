@@ -3,11 +3,12 @@
 from dataclasses import KW_ONLY
 
 from ranvier import ops
-from ranvier.core.errors import ShapeError
+from ranvier.core.errors import ShapeError, UnsupportedError
 from ranvier.core.tensor import Tensor
-from ranvier.nn import checks, functional
-from ranvier.nn.functional.attention import by_head
+from ranvier.nn import checks
+from ranvier.nn.functional.attention import attention, by_head
 from ranvier.nn.functional.masks import as_attention_mask, cleared, step_mask
+from ranvier.nn.functional.rotary import rotary
 from ranvier.nn.functional.shapes import require_axes
 from ranvier.nn.layers.linear import Affine, Dense
 from ranvier.nn.scope import Scope
@@ -23,6 +24,9 @@ class MultiHeadAttention(Affine):
     that may look nowhere gathers zeros. Each head is `head_width` wide, by default `width / heads`.
     The weights are dense layers named `query`, `key`, `value` and `output`.
 
+    With `kv_heads`, keys and values have that many heads, and each serves a run of query heads.
+    `rotary` is the base of rotary positions, such as 10000: see `nn.functional.rotary`.
+
     >>> model = nn.Input("x") >> nn.MultiHeadAttention(2, causal=True)
     >>> x = np.zeros((1, 5, 8))
     >>> model.predict(model.init(x), x).shape
@@ -34,10 +38,17 @@ class MultiHeadAttention(Affine):
     causal: bool = False
     head_width: int | None = None
     dropout: float = 0.0
+    kv_heads: int | None = None
+    rotary: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.counts(self, "heads", *([] if self.head_width is None else ["head_width"]))
+        given = [name for name in ("head_width", "kv_heads") if getattr(self, name) is not None]
+        checks.counts(self, "heads", *given)
+        if self.heads % (self.kv_heads or 1):
+            raise checks.bad_option(self, "kv_heads", f"a divisor of its {self.heads} heads")
+        if self.rotary is not None:
+            checks.number(self, "rotary", 0, ends="()")
         checks.flags(self, "causal")
         checks.number(self, "dropout", 0, 1)
 
@@ -60,26 +71,56 @@ class MultiHeadAttention(Affine):
                 "Change the number of heads, or give head_width=."
             )
         head_width = self.head_width or x.shape[-1] // self.heads
-        width = self.heads * head_width
         mask = self._allowed(scope, x, keys, sources["value"], mask)
-        if mask is not None:  # Or a NaN that no one reads would reach the kernels' gradients.
+        # Or a NaN that no one reads would reach the kernels' gradients. A decoder has none.
+        if mask is not None and scope.history is None:
             seeing, seen = ops.any(mask, axis=(1, 3)), ops.any(mask, axis=(1, 2))
             uses = zip(sources.items(), (seeing, seen, seen), strict=True)
             sources = {name: cleared(source, used) for (name, source), used in uses}
-        split = [
+        counts = (self.heads, *[self.kv_heads or self.heads] * 2)
+        queries, keys, values = (
             ops.reshape(
-                self._project(scope, name, source, width),
-                (*source.shape[:2], self.heads, head_width),
+                self._project(scope, name, source, count * head_width),
+                (*source.shape[:2], count, head_width),
             )
-            for name, source in sources.items()
-        ]
-        rate = self.dropout if scope.training else 0.0
-        key = scope.key() if rate else None
-        mixed = functional.attention(
-            *split, mask=mask, causal=self.causal, dropout_rate=rate, key=key
+            for (name, source), count in zip(sources.items(), counts, strict=True)
         )
-        joined = ops.reshape(mixed, (*x.shape[:2], width))
+        mixed = self._attend(scope, *self._turned(scope, queries, keys), values, mask)
+        joined = ops.reshape(mixed, (*x.shape[:2], self.heads * head_width))
         return self._project(scope, "output", joined, x.shape[-1])
+
+    def _turned(self, scope: Scope, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """Both with their rotary positions. Causal queries are the last steps of the keys."""
+        if self.rotary is None:
+            return queries, keys
+        own, steps = scope.positions(queries), keys.shape[1]
+        theirs = own if self.causal and steps == own.shape[1] else ops.arange(steps)
+        if self.causal and steps != own.shape[1]:
+            own = own + (steps - own.shape[1])
+        return rotary(queries, own, base=self.rotary), rotary(keys, theirs, base=self.rotary)
+
+    def _attend(
+        self, scope: Scope, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
+    ) -> Tensor:
+        history = scope.history
+        if history is None:
+            rate = self.dropout if scope.training else 0.0
+            key = scope.key() if rate else None
+            return attention(
+                queries, keys, values, mask=mask, causal=self.causal, dropout_rate=rate, key=key
+            )
+        if not self.causal:
+            keys, values = history.constant(scope.path, (keys, values))
+            mixed = attention(queries, keys, values, mask=mask)
+            return history.vouched(scope.path, mixed, queries, fixed=(keys, values, mask))
+        if mask is not None:
+            if mask.shape[1:3] != (1, 1):
+                raise UnsupportedError(
+                    "A mask for each query or head cannot be run a step at a time. Give one of "
+                    "shape (batch, keys): causal=True hides the later steps."
+                )
+            mask = ops.broadcast_to(mask[:, 0, 0], keys.shape[:2])
+        return history.attend(scope.path, queries, keys, values, mask)
 
     def _allowed(
         self, scope: Scope, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None

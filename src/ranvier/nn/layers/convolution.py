@@ -10,6 +10,7 @@ from ranvier.nn import checks, functional
 from ranvier.nn.functional.masked_windows import align, enlarged
 from ranvier.nn.functional.masks import position_mask
 from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, spatial_rank
+from ranvier.nn.history import causal_padding
 from ranvier.nn.layers.linear import Affine
 from ranvier.nn.scope import Activation, Scope
 from ranvier.ops.padding import reach_of
@@ -37,11 +38,17 @@ class _Sliding(Affine):
         """The layer's output, from `convolve(x, strides=, padding=, dilation=)`."""
         kept, x = position_mask(scope.mask_of(x), x), scope.floating(x)
         padding = self.padding
-        if kept is not None:
-            reach = reach_of(_window(size, x), per_axis(self.dilation, x.ndim - 2, "dilation"))
-            strides = per_axis(self.strides, x.ndim - 2, "stride")
-            (x, _, kept), padding = align(x, kept, reach, strides, padding), "valid"
-        y = convolve(x, strides=self.strides, padding=padding, dilation=self.dilation)
+        reach = reach_of(_window(size, x), per_axis(self.dilation, x.ndim - 2, "dilation"))
+        strides = per_axis(self.strides, x.ndim - 2, "stride")
+        history = scope.history if kept is None or x.ndim == 3 else None
+        if history and (rest := causal_padding(padding, x, reach, strides)):
+            joined = history.with_earlier(scope.path, x, reach[0] - 1)
+            y = convolve(joined, strides=strides, padding=rest, dilation=self.dilation)
+            y = history.vouched(scope.path, y, x)
+        else:
+            if kept is not None:
+                (x, _, kept), padding = align(x, kept, reach, strides, padding), "valid"
+            y = convolve(x, strides=strides, padding=padding, dilation=self.dilation)
         y = scope.activate(self.activation, y)
         return y if kept is None else scope.masked(y, kept)
 

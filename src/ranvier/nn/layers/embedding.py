@@ -61,11 +61,15 @@ class PositionEmbedding(Layer):
         require_axes(x, "batch", "steps", "width")
         _, steps, width = x.shape
         table = scope.param("kernel", (self.length, width), self.kernel_initializer)
+        message = f"Example {{}} has more steps than the {self.length} of layer {scope.path!r}."
+        if scope.history is not None:
+            places = scope.positions(x)
+            fits = ops.all(places < self.length, axis=1)
+            return x + table[each_provided(fits, None, places, message)]
         if steps <= self.length:
             return x + table[:steps]
         if mask is None or scope.examples is None:
             raise ShapeError(f"There are {steps} steps, but positions for only {self.length}.")
         fits = ~ops.any(step_mask(mask, x, 2)[:, self.length :], axis=(1, 2))
-        message = f"Example {{}} has more steps than the {self.length} of layer {scope.path!r}."
         y = x + ops.pad(table, ((0, steps - self.length), (0, 0)))
         return each_provided(fits, scope.examples, y, message)

@@ -4,12 +4,14 @@ import math
 from dataclasses import KW_ONLY
 
 from ranvier import ops
+from ranvier.core import dtypes
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
 from ranvier.nn.functional.masked_windows import align
 from ranvier.nn.functional.masks import cleared, example_mask, position_mask
 from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, spatial_rank
+from ranvier.nn.history import History, causal_padding
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Scope
 
@@ -30,15 +32,26 @@ class _Pool(Layer):
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
         kept, x = position_mask(scope.mask_of(x), x), scope.floating(x)
-        if kept is None:
-            return self._pool(x, self.padding)
         window = per_axis(self.size, spatial_rank(x), "window")
         strides = per_axis(self.strides or self.size, len(window), "stride")
+        if scope.history and x.ndim == 3 and causal_padding(self.padding, x, window, strides):
+            return self._pool_on(scope.history, scope.path, x, kept, window[0])
+        if kept is None:
+            return self._pool(x, self.padding)
         values, inside, windows = align(x, kept, window, strides, self.padding)
         inside = inside[..., None]
         count = ops.window_sum(inside, (1, *window, 1), strides=(1, *strides, 1))
         windows = windows & (count[..., 0] > 0)
         return scope.masked(cleared(self._pool_kept(values, inside, count), windows), windows)
+
+    def _pool_on(
+        self, history: History, path: str, x: Tensor, kept: Tensor | None, size: int
+    ) -> Tensor:
+        """Pool the windows that end at each step, and reach back to the steps of `history`."""
+        kept = ops.ones(x.shape[:2], dtype=dtypes.bool_) if kept is None else kept
+        values, inside = (history.with_earlier(path, v, size - 1) for v in (x, kept[..., None]))
+        y = self._pool_kept(values, inside, ops.window_sum(inside, (1, size, 1)))
+        return history.vouched(path, y, (x, kept))
 
     def _pool(self, x: Tensor, padding: Padding) -> Tensor:
         raise NotImplementedError

@@ -1,20 +1,23 @@
 """Recurrent layers over `(batch, steps, ...)`."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 from ranvier import ops
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ShapeError
+from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations, checks, functional, initializers
 from ranvier.nn.functional.masks import example_mask, step_mask
-from ranvier.nn.functional.recurrent import State, frame_rank
+from ranvier.nn.functional.recurrent import State, first_state, frame_rank
 from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, require_axes
+from ranvier.nn.history import History, steps_kept
 from ranvier.nn.layer import Layer
 from ranvier.nn.layers.linear import Affine
-from ranvier.nn.scope import Activation, Initializer, Scope
+from ranvier.nn.scope import Activation, Initializer, Scope, cast_floats
 
 
 class _Recurrent(Affine):
@@ -40,15 +43,21 @@ class _Recurrent(Affine):
     def apply(
         self, scope: Scope, x: Tensor, *, mask: Tensor | None = None, initial_state: Any = None
     ) -> Any:
-        output, state = self._run(
-            scope,
-            scope.floating(x),
-            mask=mask,
-            initial_state=initial_state,
-            reverse=self.reverse,
-            activation=activations.get(self.activation),
-            recurrent_activation=activations.get(self.recurrent_activation),
-        )
+        def run(start: Any, mask: Tensor | None) -> tuple[Tensor, State]:
+            return self._run(
+                scope,
+                scope.floating(x),
+                mask=mask,
+                initial_state=start,
+                reverse=self.reverse,
+                activation=activations.get(self.activation),
+                recurrent_activation=activations.get(self.recurrent_activation),
+            )
+
+        if scope.history is None or self.reverse:
+            output, state = run(initial_state, mask)
+        else:
+            output, state = _resumed(scope, scope.history, run, x, mask, initial_state)
         # A state has no steps, though one of its axes may be as long.
         state = tuple(scope.masked(part, example_mask(scope.mask_of(x))) for part in state)
         return (output, *state) if self.return_state else output
@@ -168,6 +177,32 @@ class ConvLSTM(_Forgetting):
             **options,
         )
         return steps if self.return_sequences else state[0], state
+
+
+def _resumed(
+    scope: Scope,
+    history: History,
+    run: Callable[[Any, Tensor | None], tuple[Tensor, State]],
+    x: Tensor,
+    mask: Tensor | None,
+    initial_state: Any,
+) -> tuple[Tensor, State]:
+    """What `run(state, mask)` gives from the state that the steps before `x` left."""
+
+    def first() -> State:
+        _, like = run(initial_state, mask)
+        start = first_state(initial_state, len(like), like[0].shape, scope.dtype)
+        return tuple(map(to_full_precision, start))
+
+    def advance(before: State) -> tuple[State, Tensor | None]:
+        output, after = run(before, history.kept(steps_kept(mask, x)))
+        return after, None if output is after[0] else output
+
+    wide, steps = history.carry(scope.path, first, advance)
+    reads = (x, steps_kept(mask, x))
+    state = cast_floats(wide, scope.dtype)
+    state = history.vouched(scope.path, state, reads, initial_state, last=True)
+    return state[0] if steps is None else history.vouched(scope.path, steps, reads), state
 
 
 _MERGES = {

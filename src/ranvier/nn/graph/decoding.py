@@ -1,0 +1,121 @@
+"""Running a plan on some steps of a sequence, with a memory of the steps before."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ranvier import ops
+from ranvier.core import dtypes, tree
+from ranvier.core.dtypes import DType
+from ranvier.core.tensor import Tensor
+from ranvier.core.tree import Tree
+from ranvier.nn.graph.execution import ForwardPass
+from ranvier.nn.graph.plan import Plan
+from ranvier.nn.graph.structure import InputLayer
+from ranvier.nn.history import History, Memory
+from ranvier.nn.layer import Layer
+from ranvier.nn.scope import cast_floats
+from ranvier.nn.weights import Weights
+from ranvier.transforms.compiled import Jitted
+
+
+class Context(NamedTuple):
+    """What no step changes: the inputs that are given whole, and what is made of those alone."""
+
+    inputs: dict[str, Tensor]
+    constants: dict[str, Tree]
+
+
+class DecodingPass(ForwardPass):
+    """An inference pass in which the layers that depend on the inputs `sequences` get `history`."""
+
+    def __init__(
+        self, plan: Plan, weights: Weights, sequences: Collection[str], history: History
+    ) -> None:
+        super().__init__(plan, weights, None, False)
+        self._shared = history
+        self._stepping = _reached(plan, sequences)
+        read = {i for index in self._stepping for i in _sources(plan, index)}
+        self._constant = (read & _reached(plan, plan.inputs)) - self._stepping
+        self._pending = (i for i, s in enumerate(plan.steps) if not isinstance(s.layer, InputLayer))
+        self._is_inside = False
+
+    def _apply(
+        self, path: str, layer: Layer, inputs: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
+        if self._is_inside:
+            return super()._apply(path, layer, inputs, keywords)
+        index = next(self._pending)
+        self.history = self._shared if index in self._stepping else None
+        self._is_inside = True
+        output = super()._apply(path, layer, inputs, keywords)
+        self._is_inside = False
+        if index not in self._constant:
+            return output
+        # The layers that led here were traced for their masks alone, and drop out of the graph.
+        known = self._shared.constant(path, output)
+        return self.masks.carry(output, known) if self.masks else known
+
+
+class Decoding(NamedTuple):
+    """The compiled functions of a decoder. Each takes the parameters and the buffers first."""
+
+    #: From the context's inputs and one step of the others: the first memory, and the `Context`.
+    begin: Jitted
+    #: From `(memory, context, steps, counts, gives_output)`: the next memory, and the output.
+    advance: Jitted
+
+
+def compile_decoding(plan: Plan, dtype: DType) -> Decoding:
+    """The functions for weights of `dtype`."""
+
+    def begin(params: Any, buffers: Any, whole: Any, steps: Any) -> tuple[Memory, Context]:
+        starts = ops.zeros(_leading(steps)[:1], dtype=dtypes.int64)
+        history, unseen = History(starts[:, None]), plan._replace(hooks=())
+        weights = Weights(params, buffers, (), dtype)
+        DecodingPass(unseen, weights, steps, history).whole(unseen, whole | steps)
+        return Memory(starts, history.carried, history.cached), Context(whole, history.constants)
+
+    def advance(
+        params: Any,
+        buffers: Any,
+        memory: Memory,
+        context: Context,
+        steps: dict[str, Tensor],
+        counts: Tensor | None,
+        gives_output: bool,
+    ) -> tuple[Memory, Any]:
+        length = _leading(steps)[1]
+        positions = memory.positions[:, None] + ops.arange(length, dtype=dtypes.int64)
+        history = History(positions, counts, memory, context.constants)
+        run = DecodingPass(plan, Weights(params, buffers, (), dtype), steps, history)
+        output = run.whole(plan, context.inputs | steps)[-1]
+        ends = memory.positions + (length if counts is None else counts)
+        after = Memory(ends, history.carried, history.cached)
+        return after, cast_floats(output, dtype) if gives_output else None
+
+    return Decoding(
+        Jitted(begin, constants=2),
+        Jitted(advance, static="gives_output", donate="memory", constants=2),
+    )
+
+
+def _leading(steps: Mapping[str, Tensor]) -> Sequence[int]:
+    first: Tensor = tree.leaves(steps)[0]
+    return first.shape[:2]
+
+
+def _sources(plan: Plan, index: int) -> list[int]:
+    step = plan.steps[index]
+    return [*step.inputs, *(position for _, position in step.keywords)]
+
+
+def _reached(plan: Plan, inputs: Collection[str]) -> set[int]:
+    """The steps of the plan that depend on these inputs."""
+    reached: set[int] = set()
+    for index, step in enumerate(plan.steps):
+        is_one = isinstance(step.layer, InputLayer) and step.path in inputs
+        if is_one or not reached.isdisjoint(_sources(plan, index)):
+            reached.add(index)
+    return reached
