@@ -84,7 +84,7 @@ def test_steps_between_handlers_are_grouped(monkeypatch):
     monkeypatch.setattr(
         Stepper,
         "advance",
-        lambda self, state, limit: calls.append(state.step) or advance(self, state, limit),
+        lambda self, state, *rest: calls.append(state.step) or advance(self, state, *rest),
     )
     loop = COUNTER.on("iteration_completed", lambda state: None, every=8)
     quietly(loop, data.batches(ROWS, 2), epochs=2)
