@@ -18,6 +18,7 @@ import numpy as np
 from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.arguments import finite
+from ranvier.core.call_text import call_text, not_at_defaults
 from ranvier.core.errors import ArgumentError
 from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
@@ -58,12 +59,9 @@ class Settings(Frozen):
     def _made_by(self, maker: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         """Note the public function or class, and the arguments, that `describe` is to give."""
         signature = _signature(maker)
-        given = [
-            (name, _plain(value))
-            for name, value in signature.bind(*args, **kwargs).arguments.items()
-        ]
-        defaults = {name: _plain(each.default) for name, each in signature.parameters.items()}
-        vars(self)["_call"] = maker.__name__, [(k, v) for k, v in given if v != defaults[k]]
+        given = signature.bind(*args, **kwargs).arguments
+        defaults = {name: each.default for name, each in signature.parameters.items()}
+        vars(self)["_call"] = maker.__name__, list(not_at_defaults(given, defaults, _plain).items())
 
     def _numbers(self) -> tuple[Tensor, ...]:
         """The run-time numbers, as float64 scalars."""
@@ -133,7 +131,7 @@ _signature = functools.cache(inspect.signature)
 
 
 def _plain(value: Any) -> Any:
-    """An argument as JSON data, with one spelling for equal values."""
+    """An argument as JSON data, with one form for equal values."""
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, Settings):
@@ -157,8 +155,8 @@ def _plain(value: Any) -> Any:
 
 def _text(value: Any) -> str:
     if isinstance(value, dict):
-        settings = [f"{key}={_text(item)}" for key, item in value.items() if key != "name"]
-        return f"{value['name']}({', '.join(settings)})"
+        keywords = ((key, _text(item)) for key, item in value.items() if key != "name")
+        return call_text(value["name"], keywords)
     if isinstance(value, list):
         return f"[{', '.join(map(_text, value))}]"
     return repr(value)

@@ -1,5 +1,6 @@
 """The form in which the arrays of files enter and leave memory."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,12 @@ from ranvier.core.tensor import Tensor
 Array = NDArray[Any]
 
 
+@functools.lru_cache(64)
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """`dtype.name`, which NumPy works out in Python each time."""
+    return dtype.name
+
+
 def canonical(array: Array) -> Array:
     """`array` in C order and this machine's byte order, with booleans that are 0 or 1.
 
@@ -19,7 +26,7 @@ def canonical(array: Array) -> Array:
     """
     if array.dtype == np.bool_ and array.view(np.uint8).max(initial=0) > 1:
         array = np.asarray(array.view(np.uint8) != 0)
-    return np.asarray(array, dtypes.as_dtype(array.dtype.name), order="C")
+    return np.asarray(array, dtypes.as_dtype(dtype_name(array.dtype)), order="C")
 
 
 def memory_of(array: Array) -> memoryview:

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from ranvier.core.errors import FormatError
 from ranvier.storage import limits, safetensors_files
-from ranvier.storage.arrays import Array, canonical, memory_of
+from ranvier.storage.arrays import Array, canonical, dtype_name, memory_of
 from ranvier.storage.atomic import Part
 from ranvier.storage.encoding import canonical_json
 from ranvier.storage.errors import DamagedFileError, StrPath, quoted
@@ -71,6 +71,6 @@ def _fields(path: StrPath, metadata: dict[str, str]) -> dict[str, Any] | None:
 def _checksum(unsigned: str, arrays: dict[str, Array]) -> str:
     digest = hashlib.sha256(unsigned.encode())
     for name, array in sorted(arrays.items()):
-        digest.update(canonical_json([name, array.dtype.name, array.shape]).encode())
+        digest.update(canonical_json([name, dtype_name(array.dtype), array.shape]).encode())
         digest.update(memory_of(array))
     return f"sha256:{digest.hexdigest()}"

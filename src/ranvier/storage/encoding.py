@@ -12,7 +12,7 @@ import numpy as np
 from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError, DTypeError, printable
 from ranvier.storage import classes, limits
-from ranvier.storage.arrays import Array, canonical
+from ranvier.storage.arrays import Array, canonical, dtype_name
 
 _Path = tuple[object, ...]
 _EXACT_IN_JSON = 2**53  # Other languages read JSON's numbers as doubles.
@@ -91,7 +91,7 @@ class _Encoder:
                 "Save its .data and its .mask."
             )
         array = np.asarray(value)
-        if array.dtype.name not in dtypes.BY_NAME:
+        if dtype_name(array.dtype) not in dtypes.BY_NAME:
             raise DTypeError(
                 f"Cannot save {_describe(path)}: its dtype is {array.dtype}, and tensors hold only "
                 "numbers and booleans. Save text as a list of strings."

@@ -84,11 +84,12 @@ class IterableFeed(Feed):
         return data.open_epoch(self.source, epoch, start)
 
     def ready(self, iteration: int) -> int:
-        cursor = self._cursor
+        cursor, is_like_last = self._cursor, False
         if cursor.held is None:
             assert self._batches is not None
             for batch in self._batches:
                 cursor.held = _copied_like(self._flat, batch)
+                is_like_last = cursor.held is not None and self._flat is self.types
                 if cursor.held is None:
                     batch = with_lists_padded(batch) if self.feeds_model else batch
                     cursor.held = self._flattened(batch)
@@ -99,6 +100,9 @@ class IterableFeed(Feed):
             if cursor.held is None:
                 return 0
         tensors, structure = cursor.held
+        if is_like_last:  # They are new copies on the host, of the types at hand.
+            self.arguments = tensors.copy()
+            return 1
         specs = tuple([tensor.spec for tensor in tensors])
         last = self.types
         if last is None or (structure, specs) != last[:2]:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ranvier.core import devices, tree
+from ranvier.core.contents import host_values
 from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.storage.arrays import Array, memory_of
@@ -113,7 +114,6 @@ class Ledger:
         self._finished: list[Reading] = []
         self._types: tuple[object, ...] = ()
         self._header = b""
-        self._host = devices.backend_of("numpy")
         self._take_up(Reading())
 
     @classmethod
@@ -153,7 +153,7 @@ class Ledger:
             self._types, self._header = types, _described(tensors, structure)
         checksum = zlib.crc32(self._header, self._checksums[-1])
         for tensor in tensors:
-            values = np.ascontiguousarray(self._host.buffer_on(tensor, "numpy"))
+            values = np.ascontiguousarray(host_values(tensor))
             buffer: Any = values if values.nbytes < _FOLDED_FROM else _fold(values)
             checksum = zlib.crc32(buffer, checksum)
         if not self._used:

@@ -45,7 +45,7 @@ class Listeners:
         """The state after the listeners that are due. They may assign to its memory."""
         number = _occurrence(event, state)
         for listener in self.of[event] if only is None else only:
-            if listener.next_due(number - 1) != number:
+            if number % listener.every or listener.once not in (None, number):
                 continue
             try:
                 result = listener.call(state)

@@ -65,7 +65,7 @@ class Pacer:
                 stepper.inspect_at = state.step + 1
             until_shown = stepper.inspect_at - state.step
             if limit > 1:
-                limit = min(limit, left, until_shown)
+                limit = 1 if until_shown == 1 else min(limit, left, until_shown)
             # A stop during a handler goes back to the state from before the call.
             spent = self._may_spend and self._is_unseen and not (after and limit == until_shown)
             advanced = stepper.advance(state, limit, spent)
@@ -92,7 +92,8 @@ class Pacer:
         for listener in self._listeners.of["iteration_started"]:
             showing = min(showing, listener.next_due(step + 1) - 1)
         for listener in self._listeners.of["iteration_completed"]:
-            showing = min(showing, listener.next_due(step))
+            if (due := listener.next_due(step)) < showing:
+                showing = due
         return showing
 
 

@@ -1,7 +1,6 @@
-"""Models, losses and their options as text that later releases spell the same way.
+"""Models, losses and their options as the text that checkpoints keep.
 
-It holds public names, and the options that are not at their defaults, so that a new option changes
-no text. A user's function or class goes by its name, and never by its code.
+It holds public names. A user's function or class goes by its name, and never by its code.
 """
 
 import dataclasses
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ranvier.core import exports
+from ranvier.core.call_text import call_text, not_at_defaults
 from ranvier.core.tensor import Tensor
 from ranvier.nn import Layer, Model
 from ranvier.nn.graph.description import is_built_in
@@ -59,11 +59,15 @@ def as_text(value: Any) -> str:
         pairs = sorted(f"{as_text(key)}: {as_text(item)}" for key, item in value.items())
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, functools.partial):
-        return _call(as_text(value.func), value.keywords, value.args)
+        return call_text(
+            as_text(value.func),
+            sorted((n, as_text(v)) for n, v in value.keywords.items()),
+            map(as_text, value.args),
+        )
     if isinstance(value, Layer):
-        return _call(as_text(type(value)), _chosen(value, options_of(value)))
+        return call_text(as_text(type(value)), _chosen(value, options_of(value)))
     if isinstance(value, Initializer) and is_built_in(type(value)):
-        return _call(value.name, _chosen(value, vars(value)))
+        return call_text(value.name, _chosen(value, vars(value)))
     named = value if hasattr(value, "__name__") else type(value)
     is_ours = exports.is_ours(getattr(named, "__module__", ""))
     return named.__name__ if is_ours else f"your {named.__name__}"
@@ -78,21 +82,14 @@ def digest_of(arrays: Iterable[Any]) -> str:
     return digest.hexdigest()
 
 
-def _chosen(owner: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are not defaults. A user's layer may hold lists that change as it runs."""
+def _chosen(owner: Any, options: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The options that are not defaults, as text."""
     fields = dataclasses.fields(owner)
-    defaults = {field.name: as_text(field.default) for field in fields}
-    # Such as the names of columns, which decide no result once the data has been matched.
-    remarks = {field.name for field in fields if not field.compare and is_built_in(type(owner))}
-    return {
-        name: value
-        for name, value in options.items()
-        if (is_built_in(type(owner)) or type(value) in _PLAIN)
-        and as_text(value) != defaults.get(name)
-        and name not in remarks
-    }
-
-
-def _call(name: str, keywords: Mapping[str, Any], args: Iterable[Any] = ()) -> str:
-    named = (f"{key}={as_text(keywords[key])}" for key in sorted(keywords))
-    return f"{name}({', '.join([*map(as_text, args), *named])})"
+    if is_built_in(type(owner)):
+        # Such as the names of columns, which decide no result once the data has been matched.
+        remarks = {field.name for field in fields if not field.compare}
+        shown = {name: value for name, value in options.items() if name not in remarks}
+    else:  # A user's layer may hold lists that change as it runs.
+        shown = {name: value for name, value in options.items() if type(value) in _PLAIN}
+    defaults = {field.name: field.default for field in fields}
+    return sorted(not_at_defaults(shown, defaults, as_text).items())

@@ -18,6 +18,7 @@ from ranvier.backends.native.runtime.results import (
     SHARED_STATE_BYTES,
     Outputs,
     arrangement_of,
+    new_results,
 )
 from ranvier.backends.native.system.library import Library
 from ranvier.backends.native.target import Target
@@ -152,18 +153,18 @@ class _NativeBound(Bound):
         executable = self.executable
         kept: list[Any] = []
         given = _addresses(fresh, self._fresh_specs, kept)
-        results = Outputs(executable.results, placement)
+        results, places = new_results(executable.results, placement)
         if not executable.roles.state:
-            if stop := executable.run(self._addresses + given + results.addresses, self._counters):
+            if stop := executable.run(self._addresses + given + places, self._counters):
                 raise stop.error
-            return state, results.tensors()
+            return state, results
         written = self._writable(state, placement, spent)
-        addresses = self._addresses + written.addresses + given + written.addresses
-        if stop := executable.run(addresses + results.addresses, self._counters):
+        addresses = [*self._addresses, *written.addresses, *given, *written.addresses, *places]
+        if stop := executable.run(addresses, self._counters):
             if not stop.has_written:
                 written.give_back(state)
             raise stop.error
-        return written, results.tensors()
+        return written, results
 
     def has_used_up(self, state: Tensors) -> bool:
         return state.is_lost if type(state) is Outputs else any(map(ownership.is_donated, state))

@@ -37,10 +37,26 @@ class Arrangement:
             self.offsets.append(self.shared_size)
             if spec.nbytes <= shared_bytes:
                 self.shared_size += spec.nbytes + -spec.nbytes % ALIGNMENT
+        self.places = list(zip(specs, self.offsets, strict=True))
 
 
 #: Programs with equal state, such as the steps for two sizes of batch, share its arrangement.
 arrangement_of = functools.lru_cache(128)(Arrangement)
+
+
+def new_results(arrangement: Arrangement, placement: str | None) -> tuple[list[Tensor], list[int]]:
+    """Tensors for a call to fill before anyone sees them, and their addresses."""
+    if arrangement.large:
+        outputs = Outputs(arrangement, placement)
+        return outputs.tensors(), outputs.addresses
+    # Most calls' results are a few small ones, for which `Outputs` would double the time.
+    block, padding, start = allocate(arrangement.shared_size)
+    tensors, addresses = [], []
+    for spec, offset in arrangement.places:
+        array = np.ndarray(spec.shape, spec.dtype, block, padding + offset)
+        tensors.append(Tensor(spec, array, placement, start + offset))
+        addresses.append(start + offset)
+    return tensors, addresses
 
 
 class Outputs:
