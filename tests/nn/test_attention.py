@@ -60,12 +60,12 @@ def assert_close(ours, theirs, tolerance=2e-5):
 
 
 CASES = {
-    "whole blocks": (256, 256, {"causal": True}),
-    "short last blocks": (130, 300, {}),
-    "more queries than keys": (300, 5, {"causal": True}),
-    "mask of keys": (7, 300, {"mask": np.arange(300) < np.array([[0], [140]])}),
-    "mask by head": (140, 150, {"mask": normal(2, 4, 140, 150) > 1.9, "causal": True}),
-    "bias": (129, 131, {"bias": np.where(normal(1, 129, 131) > 1, -np.inf, normal(1, 129, 131))}),
+    "whole blocks": (512, 512, {"causal": True}),
+    "all at once": (130, 300, {}),
+    "more queries than keys": (400, 5, {"causal": True}),
+    "mask of keys": (7, 400, {"mask": np.arange(400) < np.array([[0], [140]])}),
+    "mask by head": (140, 390, {"mask": normal(2, 4, 140, 390) > 2.4, "causal": True}),
+    "bias": (1, 400, {"bias": np.where(normal(1, 400) > 1, -np.inf, normal(1, 400))}),
     "offsets": (3, 400, {"causal": True, "offset": np.array([0, 255])}),
 }
 
@@ -99,10 +99,10 @@ def check_padding(length, padded_length, causal, seed):
         assert ours[1:, :length].tobytes() == wanted.tobytes()
 
 
-@pytest.mark.parametrize(("seed", "most"), [(0, 7), (1, 128), (2, 600)])
+@pytest.mark.parametrize(("seed", "most"), [(0, 7), (1, 384), (2, 600)])
 def test_padding_and_company_change_no_bit_of_results_or_gradients(seed, most):
     length = random.Random(seed).randint(most // 2, most)
-    check_padding(length, 600 if seed else 256, causal=seed > 0, seed=seed + 1)
+    check_padding(length, 600 if seed == 2 else 512, causal=seed > 0, seed=seed + 1)
 
 
 def test_a_step_against_a_cache_has_the_bits_of_its_row():
@@ -138,7 +138,7 @@ def dropped(fn, q, k, v):
 
 
 def learned_bias(fn, q, k, v):
-    return rv.grad(lambda bias: loss(fn, bias=bias)(q, k, v))(rv.asarray(normal(1, 4, 1, 131)))
+    return rv.grad(lambda bias: loss(fn, bias=bias)(q, k, v))(rv.asarray(normal(1, 4, 1, 512)))
 
 
 TRANSFORMS = {
@@ -152,16 +152,16 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms_match_those_of_the_plain_formula(name):
-    inputs, transformed = operands(130, 131, batch=1)[:3], TRANSFORMS[name]
+    inputs, transformed = operands(256, 512, batch=1)[:3], TRANSFORMS[name]
     found = rv.jit(functools.partial(transformed, attention), backend="native")(*inputs)
     assert_close(found, rv.jit(functools.partial(transformed, plainly), backend="numpy")(*inputs))
 
 
 def test_a_half_type_does_not_overflow_in_a_long_sum():
-    q, k = np.zeros((1, 2, 1, WIDTH), np.float16), np.zeros((1, 300, 1, WIDTH), np.float16)
+    q, k = np.zeros((1, 2, 1, WIDTH), np.float16), np.zeros((1, 600, 1, WIDTH), np.float16)
     found = rv.jit(with_gradients, backend="native")(q, k, k + 1000, q + 300)
     assert {x.dtype for x in found} == {rv.float16}
-    assert_close([found[0], found[3]], [q + 1000, k + 2], 1e-3)
+    assert_close([found[0], found[3]], [q + 1000, k + 1], 1e-3)
 
 
 def test_memory_is_linear_in_the_length_and_the_code_does_not_grow():

@@ -49,7 +49,7 @@ class Attention(control.Call):
 
     def __init__(self, name: str, define: Callable[[Scores], list[Tensor]]) -> None:
         super().__init__(name)
-        self._define = define
+        self.define = define
 
     def of(self, operands: Operands, rate: float) -> list[Tensor]:
         """Apply the primitive."""
@@ -62,24 +62,27 @@ class Attention(control.Call):
         """The portable definition, for operands of these types."""
 
         def run(*tensors: Tensor) -> list[Tensor]:
-            whole = Operands.of(tensors, params)
-            return self._define(Scores(whole, positions(whole.keys.shape[-2]), params["rate"]))
+            return self.define(Scores(Operands.of(tensors, params), None, params["rate"]))
 
         return tracing.trace(run, specs).graph
 
 
 class Scores:
-    """Some queries against the keys at `places`."""
+    """Some queries against the keys that start at position `first`, or at 0."""
 
-    def __init__(self, operands: Operands, places: Tensor, rate: float) -> None:
-        self.operands, self._places, self._rate = operands, places, rate
+    def __init__(self, operands: Operands, first: Tensor | None, rate: float) -> None:
+        self.operands, self._rate = operands, rate
+        self._places = positions(operands.keys.shape[-2])
+        if first is not None:  # Broadcast first, the sum fuses with the product that makes scores.
+            shape = (*operands.queries.shape[:-1], operands.keys.shape[-2])
+            self._places = p.broadcast_to(self._places, shape) + first
         self._keys, self._values = (
             _kept(operands.seen, p.cast(x, operands.queries.dtype), 0)
             for x in (operands.keys, operands.values)
         )
         self._allowed = operands.allowed
         if operands.last is not None:
-            earlier = places <= operands.last
+            earlier = self._places <= operands.last
             self._allowed = earlier if self._allowed is None else self._allowed & earlier
 
     def compute(self) -> Tensor:
@@ -92,7 +95,7 @@ class Scores:
     def mix(self, scores: Tensor, top: Tensor) -> list[Tensor]:
         """The values' sum, weighted by `exp(scores - top)`, and the weights' total."""
         weights = p.exp(scores - top)
-        return [_rows_times(self._dropped(weights), self._values), _of_rows("add", weights)]
+        return [self.over_keys(self._dropped(weights), self._values), self.total(weights)]
 
     def gradients(self) -> list[Tensor]:
         """The cotangents of the queries, keys and values, in the dtype of the arithmetic."""
@@ -101,9 +104,21 @@ class Scores:
         weights = p.exp(self.compute() - top)
         of_weights = self._dropped(_rows_times(of_mixed, p.matrix_transpose(self._values)))
         of_scores = _kept(self._allowed, (of_weights + of_total) * weights, 0)
-        of_values = _over_rows(self._dropped(weights), of_mixed)
-        of_keys = _over_rows(of_scores, self.operands.queries)
-        return [_rows_times(of_scores, self._keys), of_keys, of_values]
+        of_values = self.over_queries(self._dropped(weights), of_mixed)
+        of_keys = self.over_queries(of_scores, self.operands.queries)
+        return [self.over_keys(of_scores, self._keys), of_keys, of_values]
+
+    def total(self, x: Tensor) -> Tensor:
+        """The sum of each row of `x`, which is like the scores."""
+        return _of_rows("add", x)
+
+    def over_keys(self, x: Tensor, y: Tensor) -> Tensor:
+        """The product of `x`, which is like the scores, and `y`, which is like the keys."""
+        return _rows_times(x, y)
+
+    def over_queries(self, x: Tensor, y: Tensor) -> Tensor:
+        """The product of `x`, which is like the scores, and `y`, which is like the queries."""
+        return p.dot(p.matrix_transpose(_as_matrices(x)), _as_matrices(y))
 
     def _dropped(self, x: Tensor) -> Tensor:
         seed, counter = self.operands.seed, self.operands.counter
@@ -165,7 +180,3 @@ def _as_matrices(x: Tensor) -> Tensor:
 
 def _rows_times(x: Tensor, matrices: Tensor) -> Tensor:
     return p.reshape_to(p.dot(_as_matrices(x), matrices), (*x.shape[:-1], matrices.shape[-1]))
-
-
-def _over_rows(x: Tensor, y: Tensor) -> Tensor:
-    return p.dot(p.matrix_transpose(_as_matrices(x)), _as_matrices(y))

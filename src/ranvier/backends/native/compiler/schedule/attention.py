@@ -10,7 +10,7 @@ hidden would add zeros, so neither skipping it nor padding changes a bit.
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
@@ -28,7 +28,9 @@ from ranvier.core.primitives.attention import (
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
-BLOCK = 128
+_BLOCK = 128
+# Up to this length, holding every score costs less time than loops and computing them again.
+_SHORT = 3 * _BLOCK
 
 _NUMBER = Spec((), dtypes.int64)
 _QUERY_AXIS, _KEY_AXIS = -3, -2
@@ -39,152 +41,187 @@ _Step: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
 def in_blocks(primitive: Attention, tensors: Sequence[Tensor], params: Mapping[str, Any]) -> Graph:
-    """A graph to stand in for the primitive's body. That is the body itself for a single block."""
-    whole = Operands.of(tensors, params)
-    longest = max(whole.queries.shape[_QUERY_AXIS], whole.keys.shape[_KEY_AXIS])
-    if longest <= BLOCK or not all(x.size for x in tensors):
-        body: Graph = params["body"]
-        return body
+    """A graph to stand in for the primitive's body."""
 
     def run(*inputs: Tensor) -> list[Tensor]:
-        blocks = _Blocks(Operands.of(inputs, params), params["rate"])
-        return blocks.forward() if primitive is attention else blocks.backward()
+        whole, rate = Operands.of(inputs, params), params["rate"]
+        if not all(x.size for x in inputs):
+            return tracing.evaluate(params["body"], inputs)
+        if max(whole.queries.shape[_QUERY_AXIS], whole.keys.shape[_KEY_AXIS]) <= _SHORT:
+            return primitive.define(_AllScores(whole, None, rate))
+        loops = _Loops(whole, rate)
+        return loops.forward() if primitive is attention else loops.backward()
 
     return tracing.trace(run, [x.spec for x in tensors]).graph
 
 
-class _Axis:
-    """The queries or the keys, cut into `count` blocks of `size`."""
+class _AllScores(Scores):
+    """Every score at once, with each sum in the order that the loops would take."""
 
-    def __init__(self, length: int) -> None:
-        self.length, self.size = length, min(length, BLOCK)
-        self.count = math.ceil(length / BLOCK)
-        self.excess = self.count * self.size - length
+    def total(self, x: Tensor) -> Tensor:
+        return functools.reduce(p.add, map(super().total, _cut(x, -1)))
 
-    def places(self, number: Tensor) -> Tensor:
-        return positions(self.size) + p.cast(number, dtypes.int32) * self.size
+    def over_keys(self, x: Tensor, y: Tensor) -> Tensor:
+        return functools.reduce(p.add, map(super().over_keys, _cut(x, -1), _cut(y, _KEY_AXIS)))
 
-    def rows(self, x: Tensor, axis: int, number: Tensor) -> Tensor:
-        """Block `number` of `x` along `axis`. Past the end, a gather repeats the last row."""
-        if x.shape[axis] == 1 or self.count == 1:
-            return x
-        if not self.excess:
-            return p.gather(self.split(x, axis), number)
-        spec = Spec((*x.shape[:axis], self.size), dtypes.int64)
-        *batch, place = (p.iota(spec=spec, axis=each) for each in range(spec.ndim))
-        return p.gather(x, *batch, place + number * self.size)
+    def over_queries(self, x: Tensor, y: Tensor) -> Tensor:
+        parts = map(super().over_queries, _cut(x, _QUERY_AXIS), _cut(y, _QUERY_AXIS))
+        return functools.reduce(p.add, parts)
+
+
+def _cut(x: Tensor, axis: int) -> list[Tensor]:
+    length = x.shape[axis]
+    firsts = range(0, length, _BLOCK)
+    return [p.slice_axis(x, axis % x.ndim, first, min(_BLOCK, length - first)) for first in firsts]
+
+
+class _Run(NamedTuple):
+    """Some blocks of one size, from position `first` on."""
+
+    first: int
+    blocks: int
+    size: int
 
     def split(self, x: Tensor, axis: int) -> Tensor:
-        """The blocks of `x` along a new first axis, with zeros past the end."""
+        """These blocks of `x`, along a new first axis."""
         axis %= x.ndim
-        if self.excess:
-            widths = tuple((0, self.excess * (each == axis), 0) for each in range(x.ndim))
-            x = p.pad(x, widths=widths, value=0)
-        shape = (*x.shape[:axis], self.count, self.size, *x.shape[axis + 1 :])
+        x = p.slice_axis(x, axis, self.first, self.blocks * self.size)
+        shape = (*x.shape[:axis], self.blocks, self.size, *x.shape[axis + 1 :])
         return p.move_axis(p.reshape_to(x, shape), axis, 0)
 
-    def joined(self, blocks: Tensor, axis: int) -> Tensor:
-        """The inverse of `split`."""
-        shape = list(blocks.shape[1:])
-        axis %= len(shape)
-        shape[axis] *= self.count
-        whole = p.reshape_to(p.move_axis(blocks, 0, axis), tuple(shape))
-        return p.slice_axis(whole, axis, 0, self.length)
+    def up_to(self, last: Tensor) -> Tensor:
+        """How many of the blocks start at or before position `last`."""
+        started = p.cast(last - self.first, dtypes.int64) // self.size + 1
+        return p.min_(started, p.filled(self.blocks, _NUMBER))
 
 
-class _Blocks:
-    """One use of attention or of its gradient."""
+def _runs(length: int) -> list[_Run]:
+    """The whole blocks, and then the short one."""
+    whole, rest = divmod(length, _BLOCK)
+    runs = _Run(0, whole, _BLOCK), _Run(length - rest, 1, rest)
+    return [run for run in runs if run.blocks and run.size]
+
+
+def _joined(runs: Sequence[Tensor], axis: int) -> Tensor:
+    """One tensor from the blocks of each run."""
+    parts = []
+    for blocks in runs:
+        count, *shape = blocks.shape
+        shape[axis] *= count
+        parts.append(p.reshape_to(p.move_axis(blocks, 0, axis % len(shape)), tuple(shape)))
+    return parts[0] if len(parts) == 1 else p.concatenate(*parts, axis=axis % parts[0].ndim)
+
+
+class _Loops:
+    """One use of attention or of its gradient: for each block of queries, each block of keys."""
 
     def __init__(self, whole: Operands, rate: float) -> None:
-        self.rate = rate
-        self.queries = _Axis(whole.queries.shape[_QUERY_AXIS])
-        self.keys = _Axis(whole.keys.shape[_KEY_AXIS])
-        self.reach = p.filled(self.keys.length - 1, Spec((), dtypes.int32))
+        self.whole, self.rate, length = whole, rate, whole.keys.shape[_KEY_AXIS]
+        self.query_runs = _runs(whole.queries.shape[_QUERY_AXIS])
+        self.key_runs = {run: self._split_keys(run) for run in _runs(length)}
+        self.last_seen = p.filled(length - 1, Spec((), dtypes.int32))
         if whole.seen is not None:
-            places = p.reshape_to(positions(self.keys.length) + 1, (self.keys.length, 1))
-            self.reach = _maximum(places * whole.seen) - 1
-        # Masks are read in vectors along the keys, so their blocks must lie in order.
-        masks = {name: self.keys.split(x, -1) for name, x in _among(whole, _OF_SCORES).items()}
-        self.whole = whole._replace(**masks)
+            counts = p.reshape_to(positions(length) + 1, (length, 1))
+            self.last_seen = _maximum(counts * whole.seen) - 1
 
     def forward(self) -> list[Tensor]:
-        queries, values = self.whole.queries, self.whole.values
-        rows = (*queries.shape[:_QUERY_AXIS], self.queries.size, queries.shape[-2])
+        results = zip(*map(self._forward, self.query_runs), strict=True)
+        return [_joined(runs, _QUERY_AXIS) for runs in results]
 
+    def _forward(self, queries: _Run) -> list[Tensor]:
         def filled(value: float, width: int) -> Tensor:
-            return p.filled(value, Spec((*rows, width), queries.dtype))
+            *batch, _, group, _ = self.whole.queries.shape
+            shape = (*batch, queries.size, group, width)
+            return p.filled(value, self.whole.queries.spec.with_shape(shape))
 
-        def of_queries(number: Tensor, kept: Tensor) -> list[Tensor]:
-            count, block = self._row(number)
+        def step(number: Tensor, *buffers: Tensor) -> list[Tensor]:
+            row, most, scores = self._row(queries, number), filled(-math.inf, 1), []
+            for run, buffer in zip(self.key_runs, buffers, strict=True):
+                buffer, most = self._for_keys(row, run, _score, [buffer, most])
+                scores.append(buffer)
+            top, sums = as_top(most), [filled(0, self.whole.values.shape[-1]), filled(0, 1)]
+            for run, buffer in zip(self.key_runs, scores, strict=True):
+                sums = self._for_keys(row, run, functools.partial(_mix, buffer, top), sums)
+            return [*scores, *sums, top]
 
-            def score(number: Tensor, kept: Tensor, most: Tensor) -> list[Tensor]:
-                scores = block(number).compute()
-                return [p.scatter(kept, scores, number, op="set"), p.max_(most, greatest(scores))]
-
-            def mix(number: Tensor, *sums: Tensor) -> list[Tensor]:
-                return [*map(p.add, sums, block(number).mix(p.gather(kept, number), top))]
-
-            kept, most = _repeat(count, score, [kept, filled(-math.inf, 1)])
-            top = as_top(most)
-            return [kept, *_repeat(count, mix, [filled(0, values.shape[-1]), filled(0, 1)]), top]
-
-        kept = p.add_batch_axis(filled(0, self.keys.size), self.keys.count)
-        _, *results = _scan(self.queries.count, of_queries, [kept])
-        return [self.queries.joined(x, _QUERY_AXIS) for x in results]
+        buffers = [p.add_batch_axis(filled(0, run.size), run.blocks) for run in self.key_runs]
+        return _scan(queries.blocks, step, buffers)[len(buffers) :]
 
     def backward(self) -> list[Tensor]:
-        queries, keys, values = self.whole[:3]
+        whole = self.whole
 
-        def zeros(x: Tensor, axis: int, size: int) -> Tensor:
-            return p.filled(0, Spec((*x.shape[:axis], size, *x.shape[axis + 1 :]), queries.dtype))
+        def step(queries: _Run, number: Tensor, *sums: Tensor) -> list[Tensor]:
+            row, updated = self._row(queries, number), []
+            own = p.filled(0, row.queries.spec)
+            for run, *shared in zip(self.key_runs, sums[::2], sums[1::2], strict=True):
+                own, *shared = self._for_keys(row, run, _add_gradients, [own, *shared])
+                updated += shared
+            return [*updated, own]
 
-        def of_queries(number: Tensor, *sums: Tensor) -> list[Tensor]:
-            count, block = self._row(number)
+        blocks = [parts[name] for parts in self.key_runs.values() for name in ("keys", "values")]
+        sums, of_queries = [p.filled(0, x.spec.with_dtype(whole.queries.dtype)) for x in blocks], []
+        for queries in self.query_runs:
+            *sums, own = _scan(queries.blocks, functools.partial(step, queries), sums)
+            of_queries.append(own)
+        of_keys = p.cast(_joined(sums[::2], _KEY_AXIS), whole.keys.dtype)
+        of_values = p.cast(_joined(sums[1::2], _KEY_AXIS), whole.values.dtype)
+        return [_joined(of_queries, _QUERY_AXIS), of_keys, of_values]
 
-            def add(number: Tensor, *sums: Tensor) -> list[Tensor]:
-                own, *parts = block(number).gradients()
-                pairs = zip(sums, parts, strict=False)
-                return [*[p.scatter(*pair, number, op="add") for pair in pairs], sums[-1] + own]
+    def _split_keys(self, run: _Run) -> dict[str, Tensor]:
+        parts = {name: run.split(x, _KEY_AXIS) for name, x in _among(self.whole, _OF_KEYS).items()}
+        if self.whole.queries.shape[_QUERY_AXIS] <= _BLOCK:  # Read once, as a cache is.
+            return parts
+        return {name: _with_even_batch(blocks) for name, blocks in parts.items()}
 
-            return _repeat(count, add, [*sums, zeros(queries, _QUERY_AXIS, self.queries.size)])
+    def _row(self, run: _Run, number: Tensor) -> Operands:
+        """The operands for one block of queries."""
+        parts = {
+            name: p.gather(run.split(x, _QUERY_AXIS), number)
+            for name, x in self.whole._asdict().items()
+            if x is not None and name not in _OF_KEYS and x.shape[_QUERY_AXIS] > 1
+        }
+        return self.whole._replace(**parts)
 
-        first = [zeros(x, _KEY_AXIS, self.keys.size) for x in (keys, values)]
-        first = [p.add_batch_axis(x, self.keys.count) for x in first]
-        *sums, own = _scan(self.queries.count, of_queries, first)
-        pairs = zip(sums, (keys, values), strict=True)
-        shared = [p.cast(self.keys.joined(total, _KEY_AXIS), x.dtype) for total, x in pairs]
-        return [self.queries.joined(own, _QUERY_AXIS), *shared]
+    def _for_keys(self, row: Operands, run: _Run, step: _Step, carry: list[Tensor]) -> list[Tensor]:
+        """The carry after `step(scores, number, *carry)` for each block that `row` may see."""
+        masks = {name: run.split(x, -1) for name, x in _among(row, _OF_SCORES).items()}
+        last = self.last_seen if row.last is None else p.min_(self.last_seen, _maximum(row.last))
 
-    def _row(self, number: Tensor) -> tuple[Tensor, Callable[[Tensor], Scores]]:
-        """For a block of queries, how many blocks of keys it sees, and its scores against each."""
-        names = [name for name in Operands._fields if name not in _OF_KEYS]
-        parts = _among(self.whole, names)
-        parts = {name: self.queries.rows(x, _QUERY_AXIS, number) for name, x in parts.items()}
-        last = parts.get("last", self.reach)
-        if self.keys.excess or self.queries.excess:  # What lies past either end is hidden.
-            is_real = self.queries.places(number) < self.queries.length
-            last = _least(last, self.reach) + 1
-            parts["last"] = last = last * p.reshape_to(is_real, (self.queries.size, 1, 1)) - 1
-        count = p.cast(_least(_maximum(last), self.reach), dtypes.int64) // BLOCK + 1
-        return count, functools.partial(self._block, self.whole._replace(**parts))
+        def with_scores(number: Tensor, *carry: Tensor) -> Sequence[Tensor]:
+            parts = {name: p.gather(x, number) for name, x in (self.key_runs[run] | masks).items()}
+            first = p.cast(number, dtypes.int32) * run.size + run.first
+            return step(Scores(row._replace(**parts), first, self.rate), number, *carry)
 
-    def _block(self, row: Operands, number: Tensor) -> Scores:
-        parts = {name: p.gather(x, number) for name, x in _among(row, _OF_SCORES).items()}
-        for name, x in _among(row, _OF_KEYS).items():
-            parts[name] = self.keys.rows(x, _KEY_AXIS, number)
-        return Scores(row._replace(**parts), self.keys.places(number), self.rate)
+        return _repeat(run.up_to(last), with_scores, carry)
+
+
+def _score(block: Scores, number: Tensor, buffer: Tensor, most: Tensor) -> list[Tensor]:
+    scores = block.compute()
+    return [p.scatter(buffer, scores, number, op="set"), p.max_(most, greatest(scores))]
+
+
+def _mix(buffer: Tensor, top: Tensor, block: Scores, number: Tensor, *sums: Tensor) -> list[Tensor]:
+    return list(map(p.add, sums, block.mix(p.gather(buffer, number), top)))
+
+
+def _add_gradients(block: Scores, number: Tensor, own: Tensor, *shared: Tensor) -> list[Tensor]:
+    of_queries, *others = block.gradients()
+    pairs = zip(shared, others, strict=True)
+    return [own + of_queries, *[p.scatter(total, part, number, op="add") for total, part in pairs]]
 
 
 def _among(operands: Operands, names: Sequence[str]) -> dict[str, Tensor]:
     return {name: x for name in names if (x := getattr(operands, name)) is not None}
 
 
+def _with_even_batch(blocks: Tensor) -> Tensor:
+    """`blocks`, copied unless one stride walks the batch and the heads, for threads to share."""
+    count, *batch, size, width = blocks.shape
+    return p.reshape_to(p.reshape_to(blocks, (count, math.prod(batch), size, width)), blocks.shape)
+
+
 def _maximum(x: Tensor) -> Tensor:
     return p.reduce(x, op="max", axes=tuple(range(x.ndim)))
-
-
-def _least(x: Tensor, limit: Tensor) -> Tensor:
-    return p.min_(x, p.broadcast_to(limit, x.shape))
 
 
 def _scan(count: int, step: _Step, carry: Sequence[Tensor]) -> list[Tensor]:
