@@ -93,7 +93,6 @@ def _assigned(plan: Plan, x: Any) -> dict[str, Any]:
     inputs = plan.inputs
     if len(inputs) == 1 and type(x) in _BARE:
         return dict.fromkeys(inputs, x)
-    required = [name for name, layer in inputs.items() if not layer.optional]
     if isinstance(x, Mapping):
         given = {name: v for name, v in x.items() if v is not None and name not in plan.spare}
     elif x is None:
@@ -105,7 +104,9 @@ def _assigned(plan: Plan, x: Any) -> dict[str, Any]:
             f"This model has the inputs {list(inputs)}, so it takes a dict with those keys, "
             f"not a {type(x).__name__}."
         )
-    missing = [name for name in required if name not in given]
+    if given.keys() == inputs.keys():
+        return given
+    missing = [name for name, layer in inputs.items() if not layer.optional and name not in given]
     unknown = [name for name in given if name not in inputs]
     if missing or unknown:
         faults = [

@@ -61,9 +61,9 @@ class Predictor:
     def infer(self, weights: Weights, x: Any) -> Any:
         """The compiled output for just this input."""
         dtype = check_type(weights).dtype
-        if dtype not in self._jitted:
-            self._jitted[dtype] = _inference(self._plan, dtype)
-        return self._jitted[dtype](weights.params, weights.buffers, x)
+        if (jitted := self._jitted.get(dtype)) is None:
+            jitted = self._jitted[dtype] = _inference(self._plan, dtype)
+        return jitted(weights.params, weights.buffers, x)
 
     def predict(self, weights: Weights, x: Any, batch_size: int | None) -> Any:
         """The output for any form of input: tensors if it holds a tensor, else NumPy arrays."""
