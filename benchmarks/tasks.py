@@ -56,6 +56,10 @@ def _other_tasks() -> Iterator[Task]:
             )
     for contender in ("ranvier-native", "torch-eager"):
         yield Task("top-k", "standard", contender, "calls:top_k", {"contender": contender})
+    for contender in ("ranvier-native", "torch-eager"):
+        yield Task(
+            "many-lengths", "standard", contender, "lengths:measure", {"contender": contender}
+        )
     for name in ("rerun", "scaling", "dead-relu"):
         yield Task(name, "standard", "ranvier-native", f"steadiness:{name.replace('-', '_')}")
     for name in ("cache-slot", "old-rows", "table-size"):

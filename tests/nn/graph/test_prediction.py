@@ -173,6 +173,14 @@ def test_sequences_one_at_a_time_take_few_compiles(lengths, most, batch_of):
         np.testing.assert_allclose(output, alone(model, weights, sequence)[None], atol=1e-5)
 
 
+def test_a_list_of_equal_lengths_gives_an_array_of_the_same_items():
+    model = X >> nn.GRU(2, return_sequences=True)
+    weights = model.init(SEQUENCES)
+    for sequence, expected in zip(SEQUENCES, model.predict(weights, SEQUENCES), strict=True):
+        twice = model.predict(weights, [sequence, sequence])
+        np.testing.assert_allclose(twice, np.stack([expected] * 2), atol=1e-6, strict=True)
+
+
 def test_lengths_that_a_model_cannot_pad_run_as_they_are():
     for layer in (nn.Resize(4), nn.Flatten(), nn.Unmask(), REFUSED["length"]):
         model = X >> layer
