@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import ranvier as rv
 from benchmarks import __main__ as command
 from benchmarks.contenders import with_jax, with_torch
-from benchmarks.jobs import JOBS, SIZES
+from benchmarks.jobs import JOBS, LONG_ATTENTION, SIZES
 from benchmarks.models import build_model
 from benchmarks.results import format_rows, with_ratios
 from benchmarks.tasks import Task
@@ -25,6 +26,13 @@ def test_every_library_trains_a_model_of_the_same_size(name):
     # PyTorch's LSTM has a second bias, which it adds to the first.
     torch_parameters = with_torch.build_model(job).named_parameters()
     assert ours == sum(leaf.numel() for path, leaf in torch_parameters if "bias_hh" not in path)
+
+
+def test_the_causal_layer_is_pytorchs_own_under_a_mask():
+    job = replace(LONG_ATTENTION, example=(5, 8), widths=(6,))
+    layer, x = with_torch.build_model(job)[0], torch.randn(2, 5, 8)
+    mask = torch.nn.Transformer.generate_square_subsequent_mask(5)
+    torch.testing.assert_close(layer(x), torch.nn.TransformerEncoderLayer.forward(layer, x, mask))
 
 
 def test_jaxs_two_variants_do_the_same_work():

@@ -22,7 +22,7 @@ def segment_sum(values: TensorLike, ids: TensorLike, /, count: int) -> Tensor:
     """
     values, ids, result = _checked(values, ids, count)
     dtype = dtypes.int64 if values.dtype == dtypes.bool_ else values.dtype
-    return p.scatter_add(p.filled(0, result.with_dtype(dtype)), p.cast(values, dtype), ids)
+    return _sums(values, ids, result.with_dtype(dtype))
 
 
 def segment_mean(values: TensorLike, ids: TensorLike, /, count: int) -> Tensor:
@@ -36,7 +36,7 @@ def segment_mean(values: TensorLike, ids: TensorLike, /, count: int) -> Tensor:
         dtype, wide = values.dtype, dtypes.promote(values.dtype, dtypes.float32)
     else:
         dtype, wide = dtypes.float32, dtypes.float64
-    sums = p.scatter_add(p.filled(0, result.with_dtype(wide)), p.cast(values, wide), ids)
+    sums = _sums(values, ids, result.with_dtype(wide))
     none = p.filled(0, ids.spec.with_shape(result.shape[:1]))
     sizes = p.scatter_add(none, p.filled(1, ids.spec), ids)
     divisors = p.cast(p.max_(sizes, none + 1), wide)
@@ -59,6 +59,13 @@ def segment_min(values: TensorLike, ids: TensorLike, /, count: int) -> Tensor:
     [2.0, inf, 1.0]
     """
     return _extremes(values, ids, count, "min")
+
+
+def _sums(values: Tensor, ids: Tensor, result: Spec) -> Tensor:
+    """In double precision however few the rows, so that no segment's sum depends on the others."""
+    wide = result.with_dtype(dtypes.doubled(result.dtype))
+    sums = p.scatter(p.filled(0, wide), p.cast(values, wide.dtype), ids, op="add")
+    return p.cast(sums, result.dtype)
 
 
 def _extremes(values: TensorLike, ids: TensorLike, count: int, op: str) -> Tensor:

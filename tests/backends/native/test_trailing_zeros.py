@@ -35,6 +35,10 @@ def packed_product(x, _):
     return panel_dot(x[..., 0], panels)
 
 
+def sum_by_parity(x):
+    return rv.segment_sum(x, rv.arange(len(x)) % 2, 2)
+
+
 def softmax_gradient(x, kept):
     return rv.grad(lambda y: rv.sum(masked_softmax(y, kept) * x))(x)
 
@@ -56,6 +60,7 @@ CASES = {
     "softmax of rows": row_softmax,
     "softmax's gradient": softmax_gradient,
     "running sum": lambda x, _: rv.cumulative_sum(x, axis=1),
+    "segment sum": lambda x, _: rv.vmap(sum_by_parity)(x),
     "window sum": lambda x, _: rv.window_sum(x, (1, 9, 2), padding=(0, (0, 8), 0)),
     "dot over steps": lambda x, _: steps_last(x) @ x,
     "dot of rows": lambda x, _: steps_last(x)[:, :, None] @ steps_last(x)[..., None],
@@ -93,6 +98,12 @@ def test_padding_and_company_change_no_bit(name):
 @pytest.mark.parametrize("name", ["sum of rows", "sum of columns", "dot with a weight"])
 def test_nor_do_they_where_blocks_are_summed_apart(name):
     check(CASES[name], [129, 1100, 2049], 4200, 1)
+
+
+def test_a_segments_sum_does_not_depend_on_how_many_rows_the_others_have():
+    x, ids = weight(20_000, 2), np.minimum(np.arange(20_000) // 300, 1)
+    total = rv.jit(lambda x, ids: rv.segment_sum(x, ids, 2)[0], backend="native")
+    assert total(x, ids).tolist() == total(x[:300], ids[:300]).tolist()
 
 
 def test_a_mean_is_the_masked_mean():
