@@ -107,9 +107,9 @@ class StateRecord(NamedTuple):
 
     def after_steps(self, count: int, leaves: Tensors, sums: Sums) -> StateRecord:
         """The state `count` steps on. This runs for every call, and is faster than `_replace`."""
-        step, epoch, iteration, _, structure, _, _, _, memory = self[:9]
-        head = (step + count, epoch, iteration + count, leaves, structure, sums, None)
-        return tuple.__new__(StateRecord, (*head, "iteration_completed", memory.copy(), *self[9:]))
+        counts = (self.step + count, self.epoch, self.iteration + count)
+        changed = (leaves, self.structure, sums, None, "iteration_completed", self.memory.copy())
+        return tuple.__new__(StateRecord, counts + changed + self[9:])
 
     def at(self, event: str) -> StateRecord:
         """This state at `event`, with a memory that handlers can assign to and change no other."""

@@ -47,6 +47,7 @@ class Pacer:
         feed, interrupts = stepper.feed, stepper.interrupts
         before = self._listeners.of["iteration_started"]
         after = self._listeners.of["iteration_completed"]
+        shows_all = any(each.every == 1 and each.once is None for each in after)
         while True:
             interrupts.check()
             state = self.state
@@ -60,7 +61,7 @@ class Pacer:
                 continue
             if not self._is_unseen:
                 guard.keep(state)
-                stepper.inspect_at = self._next_showing(state)
+                stepper.inspect_at = state.step + 1 if shows_all else self._next_showing(state)
             elif self._may_spend and guard.wants_a_state():
                 stepper.inspect_at = state.step + 1
             until_shown = stepper.inspect_at - state.step
@@ -92,8 +93,7 @@ class Pacer:
         for listener in self._listeners.of["iteration_started"]:
             showing = min(showing, listener.next_due(step + 1) - 1)
         for listener in self._listeners.of["iteration_completed"]:
-            if (due := listener.next_due(step)) < showing:
-                showing = due
+            showing = min(showing, listener.next_due(step))
         return showing
 
 

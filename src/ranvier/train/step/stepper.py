@@ -9,7 +9,7 @@ from ranvier import ops
 from ranvier.core import devices
 from ranvier.core.backend import Bound
 from ranvier.core.cache import BoundedCache
-from ranvier.core.contents import host_values
+from ranvier.core.contents import buffer_of, host_values
 from ranvier.core.profile import Profile
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
@@ -124,7 +124,9 @@ class Stepper:
 
     def verdict(self) -> int:
         """The verdict of the last call, as `traced` describes it. This waits for the device."""
-        return 0 if self._report is None else int(host_values(self._report).item(-1))
+        if (report := self._report) is None:
+            return 0
+        return int((buffer_of(report) if self.placement.on_host else host_values(report)).item(-1))
 
     def explain(self, state: StateRecord) -> str:
         """How the next step would be run."""

@@ -38,6 +38,12 @@ class Arrangement:
             if spec.nbytes <= shared_bytes:
                 self.shared_size += spec.nbytes + -spec.nbytes % ALIGNMENT
         self.places = list(zip(specs, self.offsets, strict=True))
+        #: The addresses for an allocation. A loop is given the same few again and again.
+        self.addresses_at = functools.lru_cache(8)(functools.partial(_shifted, self.offsets))
+
+
+def _shifted(offsets: list[int], start: int) -> list[int]:
+    return [start + offset for offset in offsets]
 
 
 #: Programs with equal state, such as the steps for two sizes of batch, share its arrangement.
@@ -78,7 +84,7 @@ class Outputs:
         #: Whether the memory has passed to a successor.
         self.is_lost = False
         self._shared = _, _, start = allocate(arrangement.shared_size)
-        self.addresses = [start + offset for offset in arrangement.offsets]
+        self.addresses = arrangement.addresses_at(start).copy()
         self._large: dict[int, Any] = {}
         for place in arrangement.large:
             if place in reused:
