@@ -36,9 +36,9 @@ class Builder:
         if self.random.random() < 0.2:
             self.model >>= nn.PositionEmbedding(LONGEST)
 
-    def sliding(self):
+    def sliding(self, size):
         strides = self.choose([1, 1, 2, 3])
-        return {"strides": strides, "padding": self.choose(["same", "causal", 2])}
+        return {"strides": strides, "padding": self.choose(["same", "causal", size // 2])}
 
     def add(self, layer, width=None):
         self.model, self.width = self.model >> layer, width or self.width
@@ -46,7 +46,7 @@ class Builder:
     def do_convolution(self):
         width, size = self.choose([2, 8, 17]), self.choose([1, 2, 3, 5])
         kind = self.choose([nn.Conv, nn.Conv, nn.SeparableConv])
-        self.add(kind(width, size, activation="tanh", **self.sliding()), width)
+        self.add(kind(width, size, activation="tanh", **self.sliding(size)), width)
 
     def do_other_convolution(self):
         dilated = nn.DepthwiseConv(3, dilation=2, padding="same")
@@ -55,7 +55,8 @@ class Builder:
 
     def do_pool(self):
         kind = self.choose([nn.MaxPool, nn.AvgPool, nn.LpPool])
-        self.add(kind(self.choose([3, 4, 9]), **self.sliding()))
+        size = self.choose([3, 4, 9])
+        self.add(kind(size, **self.sliding(size)))
 
     def do_norm(self):
         kinds = [nn.LayerNorm(), nn.RMSNorm(), nn.BatchNorm(), nn.InstanceNorm(), nn.GroupNorm(1)]
@@ -76,7 +77,8 @@ class Builder:
         self.recurrent(True)
 
     def do_attention(self):
-        options = {"head_width": self.choose([3, 16]), "causal": self.choose([False, True])}
+        options = {"head_width": self.choose([2, 16]), "causal": self.choose([False, True])}
+        options |= self.choose([{}, {"kv_heads": 1, "rotary": 10000}])
         self.add(nn.Residual(nn.MultiHeadAttention(self.choose([1, 2]), **options)))
 
     def do_merge(self):

@@ -7,6 +7,7 @@ import ranvier as rv
 from ranvier import data, nn
 from ranvier.core.cache import BoundedCache
 from ranvier.nn.graph import pieces, traces
+from ranvier.nn.graph.independence import Independence
 from tests.nn.graph import random_sequences
 
 X, Y = nn.Input("x"), nn.Input("y")
@@ -222,6 +223,14 @@ def test_any_number_of_rows_takes_few_compiles(name):
     for rows in range(70, 0, -3):
         np.testing.assert_allclose(model.predict(weights, x[:rows]), expected[:rows], atol=1e-5)
     assert compiles() - before <= 10
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_in_blocks_keeps_rows_apart(causal):
+    model = X >> nn.MultiHeadAttention(2, causal=causal, kv_heads=1, rotary=10000)
+    independence = Independence(model.plan, is_known=True)
+    for x in (normal(1, 1100, 4), data.Padded.of([normal(3, 4)], 1100)):
+        assert independence.keeps_rows_apart({"x": x}, rv.float32, {2, 4})
 
 
 @pytest.mark.parametrize("name", MIXED)
