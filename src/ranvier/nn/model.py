@@ -7,8 +7,6 @@ import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType, DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
@@ -19,7 +17,6 @@ from ranvier.nn.graph.description import Description, describe
 from ranvier.nn.graph.feeding import by_name, names_for
 from ranvier.nn.graph.initialization import initial_weights
 from ranvier.nn.graph.plan import Plan, cut, make_graph, make_plan
-from ranvier.nn.graph.prediction import to_numpy
 from ranvier.nn.graph.structure import ConstantLayer, InputLayer, Pack, Select
 from ranvier.nn.graph.traces import Traces, specs_of, traces_for
 from ranvier.nn.layer import Layer, not_a_layer, not_a_model
@@ -92,11 +89,7 @@ class Model(Source):
         >>> [output.shape for output in model.predict(model.init(texts), texts)]
         [(2, 3), (3, 3)]
         """
-        predictor = self._traces.predictor
-        is_array = batch_size is None and type(x) is np.ndarray and x.dtype.kind in "biuf"
-        if is_array and (x.shape,) in predictor.direct:
-            return to_numpy(predictor.infer(weights, x))
-        return predictor.predict(weights, x, batch_size)
+        return self._traces.predictor.predict(weights, x, batch_size)
 
     def build(
         self, mode: str = "inference", debug: bool = False

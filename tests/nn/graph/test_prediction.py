@@ -120,6 +120,17 @@ def test_several_inputs_and_outputs():
             np.testing.assert_allclose(outputs[name][number], wanted[0], atol=1e-5)
 
 
+def test_causal_queries_are_the_last_of_their_own_keys():
+    model = nn.MultiHeadAttention(1, causal=True, rotary=100)(X, Y)
+    inputs = {"x": SEQUENCES[:2], "y": [normal(21, 2), normal(38, 2)]}
+    weights = model.init(inputs)
+    with rv.use_backend("native"):
+        apply = rv.jit(model.build()[1])
+        for number, output in enumerate(model.predict(weights, inputs)):
+            example = {name: part[number][None] for name, part in inputs.items()}
+            np.testing.assert_array_equal(output, apply(weights, example)[0])
+
+
 def test_tensors_give_tensors_and_a_padded_batch_gives_one():
     model = X >> nn.Dense(3)
     weights = model.init(SEQUENCES)

@@ -44,8 +44,6 @@ class Predictor:
     """Compiled inference of one plan, which `is_known` if it runs no code of a user's."""
 
     def __init__(self, plan: Plan, is_known: bool) -> None:
-        #: The shapes of the inputs of calls that have run as they are, and so will again.
-        self.direct: set[tuple[Shape, ...]] = set()
         self._plan = plan
         self._is_known = is_known
         self._sole = sole_input(plan) or ""
@@ -56,17 +54,18 @@ class Predictor:
         )
         self._independence = Independence(plan, is_known)
         self._jitted: dict[DType, Jitted] = {}
+        # The shapes of the inputs of calls that have run as they are, and so will again.
+        self._direct: set[tuple[Shape, ...]] = set()
         self._own_sizes: BoundedCache[Hashable, list[Any]] = BoundedCache(_SHAPES_KEPT)
-
-    def infer(self, weights: Weights, x: Any) -> Any:
-        """The compiled output for just this input."""
-        dtype = check_type(weights).dtype
-        if (jitted := self._jitted.get(dtype)) is None:
-            jitted = self._jitted[dtype] = _inference(self._plan, dtype)
-        return jitted(weights.params, weights.buffers, x)
 
     def predict(self, weights: Weights, x: Any, batch_size: int | None) -> Any:
         """The output for any form of input: tensors if it holds a tensor, else NumPy arrays."""
+        # A small model's row takes microseconds, so this case makes no call that it can avoid.
+        if type(x) is np.ndarray and batch_size is None and (x.shape,) in self._direct:
+            jitted = self._jitted.get(weights.dtype) if type(weights) is Weights else None
+            if jitted is not None and x.dtype.kind in "biuf":
+                output = jitted(weights.params, weights.buffers, x)
+                return host_values(output).copy() if type(output) is Tensor else _to_numpy(output)
         inputs = by_name(self._plan, x, check_type(weights).names)
         if batch_size is not None and (not checks.is_integer(batch_size) or batch_size < 1):
             raise ArgumentError(
@@ -77,14 +76,14 @@ class Predictor:
         if Ragged in map(type, inputs.values()):
             wants_tensors |= any(isinstance(each[0], Tensor) for each in given_lists(self._plan, x))
             output = self._ragged(weights, _on_host(inputs), batch_size)
-        elif shapes in self.direct and (batch_size is None or shapes[0][0] <= batch_size):
+        elif shapes in self._direct and (batch_size is None or shapes[0][0] <= batch_size):
             batch_size = None
         elif _can_be_cut(inputs):
             output = self._dense(weights, inputs, bool(given_lists(self._plan, x)), batch_size)
         if output is not None:
             return tree.map(ops.asarray, output) if wants_tensors else output
         output = self._as_given(weights, inputs, batch_size)
-        return output if wants_tensors else to_numpy(output)
+        return output if wants_tensors else _to_numpy(output)
 
     def _as_given(self, weights: Weights, inputs: Inputs, batch_size: int | None) -> Any:
         if batch_size is None:
@@ -93,7 +92,10 @@ class Predictor:
         return _joined([self._call(weights, batch) for batch in batches], batches, ops.concat)
 
     def _call(self, weights: Weights, inputs: Inputs) -> Any:
-        return self.infer(weights, inputs[self._sole] if [*inputs] == [self._sole] else inputs)
+        if weights.dtype not in self._jitted:
+            self._jitted[weights.dtype] = _inference(self._plan, weights.dtype)
+        x = inputs[self._sole] if [*inputs] == [self._sole] else inputs
+        return self._jitted[weights.dtype](weights.params, weights.buffers, x)
 
     def _dense(self, weights: Weights, inputs: Inputs, has_list: bool, size: int | None) -> Any:
         """The output for arrays, or None if they are to run as they are.
@@ -110,9 +112,9 @@ class Predictor:
         rows = _count(inputs)
         if rows > (size or rows) or self._row_counts(weights, hosted, size) != [rows]:
             return self._rows(weights, hosted, size)
-        if len(self.direct) >= _SHAPES_KEPT:
-            self.direct.clear()
-        self.direct.add(tuple([x.shape for x in inputs.values()]))
+        if len(self._direct) >= _SHAPES_KEPT:
+            self._direct.clear()
+        self._direct.add(tuple([x.shape for x in inputs.values()]))
         return None
 
     def _growing(self, inputs: Inputs, has_list: bool) -> list[str]:
@@ -137,7 +139,7 @@ class Predictor:
         rows = _count(batch)
         counts = self._row_counts(weights, batch, most)
         if counts == [rows]:
-            return to_numpy(self._call(weights, batch))
+            return _to_numpy(self._call(weights, batch))
         outputs = []
         for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)]):
             # Copies of a row are sure to be valid, as zeros are not.
@@ -168,7 +170,7 @@ class Predictor:
         counts = {rows, *map(len, groups)}
         if size != 1 and not self._independence.keeps_rows_apart(sample, weights.dtype, counts):
             groups = np.split(np.arange(rows), range(most, rows, most))
-        outputs = [to_numpy(self._group(weights, inputs, group)) for group in groups]
+        outputs = [_to_numpy(self._group(weights, inputs, group)) for group in groups]
         if len(groups) == 1 and np.array_equal(groups[0], np.arange(rows)):
             return tree.map(
                 lambda y: y.unpadded() if is_padded(y) else y, *outputs, is_leaf=is_padded
@@ -200,11 +202,11 @@ class Predictor:
         return self._own_sizes.get(kind) or self._own_sizes.put(kind, [])
 
 
-def to_numpy(output: Any) -> Any:
+def _to_numpy(output: Any) -> Any:
     """A tree of tensors as arrays that the caller may change. Traced values stay as they are."""
     if type(output) is Tensor:
         return host_values(output).copy()
-    return tree.map(lambda x: to_numpy(x) if type(x) is Tensor else x, output)
+    return tree.map(lambda x: _to_numpy(x) if type(x) is Tensor else x, output)
 
 
 def _inference(plan: Plan, dtype: DType) -> Jitted:

@@ -7,7 +7,7 @@ from ranvier.core.errors import ShapeError, UnsupportedError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
 from ranvier.nn.functional.attention import attention, by_head
-from ranvier.nn.functional.masks import as_attention_mask, cleared, step_mask
+from ranvier.nn.functional.masks import as_attention_mask, cleared, extent, step_mask
 from ranvier.nn.functional.rotary import rotary
 from ranvier.nn.functional.shapes import require_axes
 from ranvier.nn.layers.linear import Affine, Dense
@@ -72,6 +72,9 @@ class MultiHeadAttention(Affine):
             )
         head_width = self.head_width or x.shape[-1] // self.heads
         mask = self._allowed(scope, x, keys, sources["value"], mask)
+        if (places := self._places(scope, x, keys)) is not None:
+            earlier = ops.arange(keys.shape[1]) <= places[:, None, :, None]
+            mask = earlier if mask is None else mask & earlier
         # Or a NaN that no one reads would reach the kernels' gradients. A decoder has none.
         if mask is not None and scope.history is None:
             seeing, seen = ops.any(mask, axis=(1, 3)), ops.any(mask, axis=(1, 2))
@@ -85,31 +88,53 @@ class MultiHeadAttention(Affine):
             )
             for (name, source), count in zip(sources.items(), counts, strict=True)
         )
-        mixed = self._attend(scope, *self._turned(scope, queries, keys), values, mask)
+        turned = self._turned(scope, queries, keys, places)
+        mixed = self._attend(scope, *turned, values, mask, self.causal and places is None)
         joined = ops.reshape(mixed, (*x.shape[:2], self.heads * head_width))
         return self._project(scope, "output", joined, x.shape[-1])
 
-    def _turned(self, scope: Scope, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def _places(self, scope: Scope, x: Tensor, keys: Tensor) -> Tensor | None:
+        """The steps of the keys at which causal queries stand, if the two are padded apart."""
+        masks = scope.mask_of(x), scope.mask_of(keys)
+        if not self.causal or scope.examples is None or masks[0] is masks[1]:
+            return None
+        own, theirs = (
+            source.shape[1] if mask is None else sum(extent(step_mask(mask, source, 2), 1))
+            for source, mask in zip((x, keys), masks, strict=True)
+        )
+        return ops.arange(x.shape[1]) + ops.reshape(theirs - own, (-1, 1))
+
+    def _turned(
+        self, scope: Scope, queries: Tensor, keys: Tensor, places: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Both with their rotary positions. Causal queries are the last steps of the keys."""
         if self.rotary is None:
             return queries, keys
         own, steps = scope.positions(queries), keys.shape[1]
         theirs = own if self.causal and steps == own.shape[1] else ops.arange(steps)
-        if self.causal and steps != own.shape[1]:
+        if places is not None:
+            own = places
+        elif self.causal and steps != own.shape[1]:
             own = own + (steps - own.shape[1])
         return rotary(queries, own, base=self.rotary), rotary(keys, theirs, base=self.rotary)
 
     def _attend(
-        self, scope: Scope, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
+        self,
+        scope: Scope,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        causal: bool,
     ) -> Tensor:
         history = scope.history
         if history is None:
             rate = self.dropout if scope.training else 0.0
             key = scope.key() if rate else None
             return attention(
-                queries, keys, values, mask=mask, causal=self.causal, dropout_rate=rate, key=key
+                queries, keys, values, mask=mask, causal=causal, dropout_rate=rate, key=key
             )
-        if not self.causal:
+        if not causal:
             keys, values = history.constant(scope.path, (keys, values))
             mixed = attention(queries, keys, values, mask=mask)
             return history.vouched(scope.path, mixed, queries, fixed=(keys, values, mask))
