@@ -1,5 +1,6 @@
 """A small typed builder of ONNX graphs."""
 
+import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -38,7 +39,7 @@ class Value:
 
 
 Operand: TypeAlias = str | NDArray[Any]
-Declared: TypeAlias = tuple[str, DType, Shape]
+Declared: TypeAlias = tuple[str, DType, Sequence[Size | str]]
 
 
 def carrier(dtype: DType) -> DType:
@@ -56,11 +57,14 @@ def integers(values: int | Iterable[int]) -> NDArray[np.int64]:
 
 
 class Builder:
-    """Collects the nodes of a graph and of those nested in it, and their shared constants."""
+    """Collects the nodes of a graph and of those nested in it, and their shared constants.
 
-    def __init__(self, reserved: Iterable[str], batched_input: str | None) -> None:
+    `measure(builder, axis)` gives the size of a dynamic axis, as a vector of one number.
+    """
+
+    def __init__(self, reserved: Iterable[str], measure: Callable[["Builder", str], str]) -> None:
         self.layer = ""
-        self._batched_input = batched_input
+        self._measure = measure
         self._names = set(reserved)
         self._nodes: list[onnx.NodeProto] = []
         self._made: ChainMap[object, list[str]] = ChainMap()
@@ -115,12 +119,12 @@ class Builder:
         return self.op("Expand", value.name, self.vector(value.shape))
 
     def number(self, value: Any, dtype: DType) -> Operand:
-        """A scalar in the carrier of `dtype`, which may depend on the batch size."""
+        """A scalar in the carrier of `dtype`, which may depend on the dynamic axes."""
         if isinstance(value, Polynomial):
             return self.cast(self.op("Squeeze", self._size(value)), carrier(dtype))
         if isinstance(value, Power):
-            batch = self.number(BATCH, dtypes.float64)
-            power = self.op("Pow", batch, np.array(value.exponent, np.float64))
+            base = self.number(value.base, dtypes.float64)
+            power = self.op("Pow", base, np.array(value.exponent, np.float64))
             return self.cast(self.op("Mul", power, np.array(value.scale)), carrier(dtype))
         with np.errstate(over="ignore"):
             return np.array(value, dtype).astype(carrier(dtype))
@@ -133,7 +137,7 @@ class Builder:
             return integers(fixed)
         parts = [self._size(size) for size in sizes]
         for place, size in enumerate(sizes):
-            if isinstance(size, Polynomial) and min(size.coefficients) < 0:
+            if isinstance(size, Polynomial) and any(multiple < 0 for _, multiple in size.terms):
                 is_negative = self.op("Less", parts[place], integers(0))
                 parts[place] = self.op("Where", is_negative, integers(0), parts[place])
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
@@ -179,14 +183,12 @@ class Builder:
     def _size(self, size: Size) -> Operand:
         if isinstance(size, int):
             return integers([size])
-        assert self._batched_input is not None
-        batch = self.op("Shape", self._batched_input, end=1)
-        *lower, highest = size.coefficients
-        total = batch if highest == 1 else self.op("Mul", batch, integers([highest]))
-        for place, coefficient in reversed(list(enumerate(lower))):
-            total = self.op("Add", total, integers([coefficient])) if coefficient else total
-            total = self.op("Mul", total, batch) if place else total
-        return total
+        terms = []
+        for axes, multiple in size.terms:
+            factors: list[Operand] = [self._measure(self, axis) for axis in axes]
+            factors += [integers([multiple])] if multiple != 1 or not axes else []
+            terms.append(functools.reduce(functools.partial(self.op, "Mul"), factors))
+        return functools.reduce(functools.partial(self.op, "Add"), terms)
 
 
 def _element_type(dtype: DType) -> int:
@@ -195,6 +197,7 @@ def _element_type(dtype: DType) -> int:
     return helper.np_dtype_to_tensor_dtype(dtype)
 
 
-def _declare(name: str, dtype: DType, shape: Shape) -> onnx.ValueInfoProto:
-    sizes = [s if isinstance(s, int) else "batch" if s == BATCH else None for s in shape]
+def _declare(name: str, dtype: DType, shape: Sequence[Size | str]) -> onnx.ValueInfoProto:
+    named = [BATCH if size == Polynomial.of(BATCH) else size for size in shape]
+    sizes = [None if isinstance(size, Polynomial) else size for size in named]
     return helper.make_tensor_value_info(name, _element_type(dtype), sizes)

@@ -1,14 +1,14 @@
-"""Holding a program to a batch size that it was not fitted to, where code may clip or branch."""
+"""Holding a program to sizes that it was not fitted to, where code may clip or branch."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ranvier.core import primitives as p
 from ranvier.core.graph import Var
-from ranvier.export.program import FIXED_BATCH_ADVICE, GeneralEquation, GeneralGraph, cannot_export
-from ranvier.export.sizes import Shape, value_at
+from ranvier.export.program import GeneralEquation, GeneralGraph, advice, cannot_export
+from ranvier.export.sizes import Point, Shape, value_at
 
 _Sizes = tuple[int, ...]
 
@@ -17,7 +17,7 @@ _MOVERS = (p.reshape, p.broadcast, p.permute, p.slice_, p.split, p.concatenate, 
 
 
 class _Work(NamedTuple):
-    """What one step computes at one batch size. `operands` are places in the order of results."""
+    """What one step computes at some sizes. `operands` are places in the order of results."""
 
     layer: str
     primitive: str
@@ -35,22 +35,27 @@ class _Work(NamedTuple):
         )
 
 
-def require_instance(general: GeneralGraph, batch: int, traced: GeneralGraph) -> None:
-    """Raise unless `general` does, for this batch size, the work of what was `traced` for it."""
-    expected, found = list(_work(general, batch)), list(_work(traced, batch))
+def require_instance(
+    general: GeneralGraph, point: Point, traced: GeneralGraph, suspected: Mapping[str, str]
+) -> None:
+    """Raise unless `general` does, at these sizes, the work of what was `traced` for them.
+
+    `suspected` has words for the sizes that are on trial, by axis.
+    """
+    expected, found = list(_work(general, point)), list(_work(traced, point))
     for place, (ours, theirs) in enumerate(itertools.zip_longest(expected, found)):
         if not (ours and theirs and ours.is_like(theirs)):
             # Where they part ways, one of them may already be in a later layer.
             is_ahead = not ours or any(later.layer == ours.layer for later in found[place:])
-            reason = f"it treats a batch of {batch:,} unlike others. {FIXED_BATCH_ADVICE}"
-            raise cannot_export((theirs if is_ahead else ours).layer, reason)
+            reason = f"it treats {' and '.join(suspected.values())} unlike others. "
+            raise cannot_export((theirs if is_ahead else ours).layer, reason + advice(suspected))
 
 
-def _work(program: GeneralGraph, batch: int) -> Iterator[_Work]:
+def _work(program: GeneralGraph, point: Point) -> Iterator[_Work]:
     """The steps that change something, and then the outputs. Empty tensors are left out."""
 
     def sizes(shapes: Sequence[Shape]) -> list[_Sizes]:
-        return [tuple(max(value_at(size, batch), 0) for size in shape) for shape in shapes]
+        return [tuple(max(value_at(size, point), 0) for size in shape) for shape in shapes]
 
     def filled(variables: Sequence[Var], shapes: Sequence[Shape]) -> list[tuple[Var, _Sizes]]:
         return [pair for pair in zip(variables, sizes(shapes), strict=True) if all(pair[1])]
@@ -66,7 +71,7 @@ def _work(program: GeneralGraph, batch: int) -> Iterator[_Work]:
         elif made:
             places.update(zip([var for var, _ in made], numbers, strict=False))
             params = {
-                k: _at(v, batch) for k, v in step.params.items() if type(v) is not GeneralGraph
+                k: _at(v, point) for k, v in step.params.items() if type(v) is not GeneralGraph
             }
             if step.primitive is p.slice_:  # One element has no step.
                 params["step"] = [
@@ -75,7 +80,7 @@ def _work(program: GeneralGraph, batch: int) -> Iterator[_Work]:
             yield _Work(step.layer, step.primitive.name, operands, shapes, params)
             for nested in step.params.values():
                 if isinstance(nested, GeneralGraph):
-                    yield from _work(nested, batch)
+                    yield from _work(nested, point)
     yield _Work("", "outputs", [places.get(var, -1) for var in program.outputs], [], {})
 
 
@@ -93,10 +98,10 @@ def _keeps_order(step: GeneralEquation, before: _Sizes, after: _Sizes) -> bool:
     return True
 
 
-def _at(value: Any, batch: int) -> Any:
+def _at(value: Any, point: Point) -> Any:
     if isinstance(value, tuple):
-        return tuple(_at(item, batch) for item in value)
-    return value_at(value, batch)
+        return tuple(_at(item, point) for item in value)
+    return value_at(value, point)
 
 
 def _without_ones(shapes: Sequence[_Sizes]) -> list[list[int]]:

@@ -9,7 +9,6 @@ from ranvier.core.errors import DTypeError, MissingExtraError
 from ranvier.export.inference import Inference
 from ranvier.nn import Model, Weights
 from ranvier.nn.graph.feeding import by_name
-from ranvier.nn.graph.traces import specs_of
 from ranvier.storage.errors import StrPath
 
 
@@ -20,6 +19,7 @@ def to_onnx(
     example: Any,
     *,
     batched: Iterable[str] | None = None,
+    sequences: Iterable[str] = (),
 ) -> None:
     """Write the model's inference, with its weights, as an ONNX file (extra `onnx`).
 
@@ -27,6 +27,9 @@ def to_onnx(
     Their first axis is dynamic, and the others have the example's sizes. If only some inputs have
     the batch axis, name those in `batched`; with `batched=()` every size is fixed. One output is
     named "output", and a dict's are named by their keys. Users' layers export like any other.
+
+    A ragged input `x` has a dynamic length too, and a boolean input `x_mask`. An output that keeps
+    its steps comes with `output_mask`. To give arrays a dynamic length, name them in `sequences`.
 
     >>> import onnxruntime
     >>> model = nn.Input("x") >> nn.Dense(2, "softmax")
@@ -44,6 +47,6 @@ def to_onnx(
     if not (isinstance(model, Model) and isinstance(weights, Weights)):
         given = ", ".join(type(value).__name__ for value in (path, model, weights))
         raise DTypeError(f"to_onnx takes (path, model, weights, example), not ({given}, ...).")
-    specs = specs_of(model.plan, by_name(model.plan, example, weights.names))
-    inference = Inference(model, weights, specs, batched)
+    inputs = by_name(model.plan, example, weights.names)
+    inference = Inference(model, weights, inputs, batched, sequences)
     storage.write_atomically(path, assemble(inference).SerializeToString())

@@ -1,11 +1,11 @@
-"""Graphs traced at several batch sizes become one program for any batch size.
+"""Graphs traced at several sizes of the dynamic axes become one program for any.
 
 A graph's shapes are plain numbers. Where they, or an operation's parameters, differ between the
 traces, the program has the rule that they follow in their place.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,16 +16,12 @@ from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.primitive import Primitive
 from ranvier.core.spec import Spec
 from ranvier.export import sizes
-from ranvier.export.sizes import Shape
-
-FIXED_BATCH_ADVICE = "To export for the example's batch size alone, pass batched=()."
-
-_LARGE_BATCH = 1009
+from ranvier.export.sizes import BATCH, Grid, Shape
 
 
 @dataclass(frozen=True)
 class GeneralEquation:
-    """An equation for any batch size. `is_fixed` if nothing in it depends on that."""
+    """An equation for any sizes. `is_fixed` if nothing in it depends on them."""
 
     primitive: Primitive
     inputs: tuple[Var, ...]
@@ -39,11 +35,19 @@ class GeneralEquation:
 
 @dataclass(frozen=True)
 class GeneralGraph:
-    """A graph for any batch size."""
+    """A graph for any sizes."""
 
     inputs: tuple[Var, ...]
     steps: tuple[GeneralEquation, ...]
     outputs: tuple[Var, ...]
+
+    def walk(self) -> Iterator[GeneralEquation]:
+        """Every step, and those nested in it."""
+        for step in self.steps:
+            yield step
+            for nested in step.params.values():
+                if isinstance(nested, GeneralGraph):
+                    yield from nested.walk()
 
 
 def cannot_export(layer: str, reason: str) -> UnsupportedError:
@@ -52,35 +56,26 @@ def cannot_export(layer: str, reason: str) -> UnsupportedError:
     return UnsupportedError(f"Cannot export {subject} to ONNX: {reason}")
 
 
-def for_any_batch(trace: Callable[[int], Graph]) -> tuple[GeneralGraph, Graph]:
-    """The program of which each `trace(batch)` is an instance, and the one with its variables."""
-    graphs = {_LARGE_BATCH: trace(_LARGE_BATCH)}
-    # Tracing drops a reshape or broadcast that changes nothing, so a batch size that happens to
-    # match another size could give another graph.
-    taken = {
-        size
-        for equation in graphs[_LARGE_BATCH].walk()
-        for var in (*equation.inputs, *equation.outputs)
-        for size in var.spec.shape
-        if 0 < size < _LARGE_BATCH // 2
-    }
-    free = (n for n in itertools.count(3) if all(size % n for size in taken))
-    # Small and large, odd and even, so that clipping and rounding do not pass for a polynomial.
-    small = next(free)
-    even = next(n for n in free if n % 2 == 0)
-    graphs |= {batch: trace(batch) for batch in (small, even, next(free))}
-    assert len(graphs) == sizes.SAMPLES
-    return merge(graphs), graphs[_LARGE_BATCH]
+def advice(axes: Collection[str]) -> str:
+    """What to do about a model that cannot have these dynamic axes."""
+    if set(axes) == {BATCH}:
+        return "To export for the example's batch size alone, pass batched=()."
+    return (
+        "To export for one length alone, give arrays as the example, without sequences=. Strides "
+        "along a dynamic length take a ragged example."
+    )
 
 
-def merge(graphs: dict[int, Graph]) -> GeneralGraph:
-    """One program from graphs by batch size. It has the variables of the first."""
-    program = _Merger(list(graphs)).program(list(graphs.values()), "")
-    require_same_constants(program, list(graphs.values()))
+def merge(grid: Grid, graphs: Sequence[Graph]) -> GeneralGraph:
+    """One program from the graphs at the points of `grid`. It has the variables of the first."""
+    program = _Merger(grid).program(graphs, "")
+    require_same_constants(program, graphs, grid.axes)
     return program
 
 
-def require_same_constants(program: GeneralGraph, graphs: Sequence[Graph]) -> None:
+def require_same_constants(
+    program: GeneralGraph, graphs: Sequence[Graph], axes: Collection[str]
+) -> None:
     """Raise unless the traces close over equal arrays. `program` has the first's variables."""
     columns = zip(*[graph.constants for graph in graphs], strict=True)
     for var, constants in zip(program.inputs, columns, strict=False):
@@ -88,12 +83,12 @@ def require_same_constants(program: GeneralGraph, graphs: Sequence[Graph]) -> No
             len({(array.shape, array.tobytes()) for array in map(np.asarray, constants)}) > 1
         ):
             user = next((step.layer for step in program.steps if var in step.inputs), "")
-            raise _depends_on_batch(user, "an array that it makes outside the graph changes")
+            raise _depends_on(axes, user, "an array that it makes outside the graph changes")
 
 
 class _Merger:
-    def __init__(self, batches: list[int]) -> None:
-        self._batches = batches
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
         self._fitted: dict[tuple[float, ...], object] = {}
 
     def program(self, graphs: Sequence[Graph], outer_layer: str) -> GeneralGraph:
@@ -111,12 +106,12 @@ class _Merger:
             layer = (steps[-1].layer if lingering else layers[0]) or outer_layer
             kinds = {e and (e.primitive, len(e.outputs), *sorted(e.params)) for e in equations}
             if len(kinds) > 1 or len(wiring([equation.inputs for equation in equations])) > 1:
-                raise _depends_on_batch(layer, "its operations change")
+                raise _depends_on(self._grid.axes, layer, "its operations change")
             steps.append(self._step(equations, layer))
             for number, equation in zip(numbers, equations, strict=True):
                 number.update(zip(equation.outputs, itertools.count(len(number))))
         if len(wiring([graph.outputs for graph in graphs])) > 1:
-            raise _depends_on_batch(outer_layer, "its results change")
+            raise _depends_on(self._grid.axes, outer_layer, "its results change")
         return GeneralGraph(graphs[0].inputs, tuple(steps), graphs[0].outputs)
 
     def _step(self, equations: Sequence[Equation], layer: str) -> GeneralEquation:
@@ -145,10 +140,10 @@ class _Merger:
         if all(type(value) in (int, float) for value in values):
             key = tuple(values)
             if key not in self._fitted:
-                self._fitted[key] = sizes.fit(self._batches, values)
+                self._fitted[key] = self._grid.fit(values)
             if self._fitted[key] is not None:
                 return self._fitted[key]
-        raise _depends_on_batch(layer, "one of its sizes or numbers changes irregularly")
+        raise _depends_on(self._grid.axes, layer, "one of its sizes or numbers changes irregularly")
 
 
 def _is_fixed(value: object) -> bool:
@@ -157,5 +152,6 @@ def _is_fixed(value: object) -> bool:
     return not isinstance(value, sizes.Polynomial | sizes.Power | GeneralGraph)
 
 
-def _depends_on_batch(layer: str, what: str) -> UnsupportedError:
-    return cannot_export(layer, f"{what} with the batch size. {FIXED_BATCH_ADVICE}")
+def _depends_on(axes: Collection[str], layer: str, what: str) -> UnsupportedError:
+    size = "batch size" if set(axes) == {BATCH} else "length"
+    return cannot_export(layer, f"{what} with the {size}. {advice(axes)}")

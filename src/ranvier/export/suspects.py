@@ -1,4 +1,4 @@
-"""The batch sizes at which a model might do something else than at those that were traced.
+"""The sizes at which a model might do something else than at those that were traced.
 
 `len(x)` is a plain number, so no trace shows what Python compared it with. But that other number
 is a constant that the code can reach, or a size in the model.
@@ -11,47 +11,54 @@ from types import CodeType
 import numpy as np
 
 from ranvier.export.program import GeneralGraph
-from ranvier.export.sizes import Polynomial, Size
+from ranvier.export.sizes import Point, Polynomial, Size, value_at
 from ranvier.nn import Model
 from ranvier.transforms.reads import reachable
 
-_HUGE = 100_003
+HUGE = 100_003
 _LARGEST = 2**20
 _MOST_NUMBERS = 256  # Each costs a few traces, and code may reach a whole vocabulary of them.
 _READS_A_SIZE = frozenset(["len", "shape", "size", "spec", "nbytes"])
 
 
-def suspect_batches(model: Model, program: GeneralGraph) -> set[int]:
-    """One row, very many, those at which a size runs out, and those that the user's code names."""
+def suspect_sizes(model: Model, program: GeneralGraph, axis: str, others: Point) -> set[int]:
+    """Of one axis: 1, those at which a size runs out, and those that the user's code names."""
     sizes = set(_sizes(program))
-    rules = [size.coefficients for size in sizes if isinstance(size, Polynomial)]
-    batches = {1, _HUGE}
-    for offset, per_row, *_ in rules:
-        if offset < 0 < per_row:
-            batches.update(range(1, -offset // per_row + 2))
+    # Each size that depends on this axis, as its value at 0 and its growth from there.
+    lines = {
+        (start := value_at(size, {**others, axis: 0}), value_at(size, {**others, axis: 1}) - start)
+        for size in sizes
+        if isinstance(size, Polynomial) and size.axes == {axis}
+    }
+    suspects = {1}
+    for start, growth in lines:
+        if start < 0 < growth:
+            suspects.update(range(1, -start // growth + 2))
     code, values = reachable(*[step.layer for step in model.plan.steps])
     found = [*_constants(code), *values]
     if any(isinstance(x, CodeType) and _READS_A_SIZE.intersection(x.co_names) for x in found):
         numbers = [x for x in found if isinstance(x, int | float | np.integer)]
         named = list(dict.fromkeys(int(x) for x in numbers if 0 < x <= _LARGEST))[:_MOST_NUMBERS]
-        batches |= {number + step for number in named for step in (-1, 0, 1)}
-        batches |= {n // rule[1] for n in named for rule in rules if rule[1] and n % rule[1] == 0}
-        batches |= {size for size in sizes if isinstance(size, int)}
-    return {batch for batch in batches if 0 < batch <= _LARGEST}
+        suspects |= {number + step for number in named for step in (-1, 0, 1)}
+        suspects |= {
+            (n - offset) // growth
+            for n in named
+            for start, growth in lines
+            for offset in (0, start)
+            if growth and (n - offset) % growth == 0
+        }
+        suspects |= {size for size in sizes if isinstance(size, int)}
+    return {size for size in suspects if 0 < size <= _LARGEST}
 
 
 def _sizes(program: GeneralGraph) -> Iterator[Size]:
-    """The length of each axis, and the number of elements in each batch of rows."""
-    for step in program.steps:
+    """The length of each axis, and the number of elements where just one axis varies."""
+    for step in program.walk():
         for shape in (*step.input_shapes, *step.shapes):
             yield from shape
             varying = [size for size in shape if isinstance(size, Polynomial)]
             if len(varying) == 1:
-                row = math.prod(size for size in shape if isinstance(size, int))
-                yield Polynomial(tuple(term * row for term in varying[0].coefficients))
-        for nested in step.params.values():
-            if isinstance(nested, GeneralGraph):
-                yield from _sizes(nested)
+                yield varying[0] * math.prod(size for size in shape if isinstance(size, int))
 
 
 def _constants(values: Iterable[object]) -> Iterator[object]:

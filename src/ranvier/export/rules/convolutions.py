@@ -4,15 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ranvier.core import dtypes
 from ranvier.core.primitives import Geometry
 from ranvier.export.builder import Builder, Value, carrier, integers
 from ranvier.export.rules.layout import fixed, padded, permuted, reshaped
 from ranvier.export.rules.reductions import dot
 from ranvier.export.rules.sliding import channels_first, channels_last, overlap_add, windows
-from ranvier.export.sizes import Shape
+from ranvier.export.sizes import Shape, product
 
 
 def _kernel(b: Builder, kernel: Value) -> str:
@@ -54,21 +52,22 @@ def _conv_image_grad(
 
 
 def _without_padding(b: Builder, name: str, geometry: Geometry, first_axis: int) -> str:
-    size, starts = fixed("a convolution", geometry.size), [low for low, _ in geometry.padding]
-    axes = integers(range(first_axis, first_axis + len(size)))
-    return b.op("Slice", name, integers(starts), np.add(starts, size), axes)
+    starts = [low for low, _ in geometry.padding]
+    ends = [start + size for start, size in zip(starts, geometry.size, strict=True)]
+    axes = integers(range(first_axis, first_axis + len(starts)))
+    return b.op("Slice", name, b.vector(starts), b.vector(ends), axes)
 
 
 def _conv_by_products(
     b: Builder, shape: Shape, image: Value, kernel: Value, geometry: Geometry
 ) -> str:
     (batch, *_, channels), (taps, inputs, outputs) = image.shape, _kernel_sizes(kernel, geometry)
-    count, groups = math.prod(geometry.positions), geometry.groups
+    count, groups = product(shape[1:-1]), geometry.groups
     whole = (batch, *geometry.padded, channels)
     name = padded(b, b.dense(image), [(0, 0), *geometry.padding, (0, 0)], "")
     name = windows(
         b,
-        _windows_shape(image.shape, geometry),
+        _windows_shape(image.shape, shape, geometry),
         Value(name, image.dtype, whole, whole),
         window=(1, *geometry.window, 1),
         **_steps(geometry),
@@ -77,20 +76,20 @@ def _conv_by_products(
     matrix = (batch, groups, count, taps * inputs)
     rows = Value(reshaped(b, name, matrix), image.dtype, matrix, matrix)
     weights = _rearranged(b, kernel, (taps * inputs, groups, outputs), (1, 0, 2))
-    product = dot(b, (batch, groups, count, outputs), rows, weights)
-    return reshaped(b, permuted(b, product.name, (0, 2, 1, 3)), shape)
+    result = dot(b, (batch, groups, count, outputs), rows, weights)
+    return reshaped(b, permuted(b, result.name, (0, 2, 1, 3)), shape)
 
 
 def _conv_image_grad_by_products(
     b: Builder, shape: Shape, output: Value, kernel: Value, geometry: Geometry
 ) -> str:
     (batch, *_, channels), (taps, inputs, outputs) = shape, _kernel_sizes(kernel, geometry)
-    count, groups = math.prod(geometry.positions), geometry.groups
+    count, groups = product(output.shape[1:-1]), geometry.groups
     rows = _rearranged(b, output, (batch, count, groups, outputs), (0, 2, 1, 3))
     weights = _rearranged(b, kernel, (taps * inputs, groups, outputs), (1, 2, 0))
-    product = dot(b, (batch, groups, count, taps * inputs), rows, weights)
-    parts = _rearranged(b, product, (batch, groups, count, taps, inputs), (3, 0, 2, 1, 4))
-    spread = _windows_shape(shape, geometry)
+    result = dot(b, (batch, groups, count, taps * inputs), rows, weights)
+    parts = _rearranged(b, result, (batch, groups, count, taps, inputs), (3, 0, 2, 1, 4))
+    spread = _windows_shape(shape, output.shape, geometry)
     name = overlap_add(
         b,
         shape,
@@ -103,13 +102,12 @@ def _conv_image_grad_by_products(
 
 def _kernel_sizes(kernel: Value, geometry: Geometry) -> tuple[int, int, int]:
     """The elements of a window, and the input and output channels of a group."""
-    fixed("a convolution", geometry.size)
     *window, inputs, outputs = fixed("a convolution", kernel.shape)
     return math.prod(window), inputs, outputs // geometry.groups
 
 
-def _windows_shape(image: Shape, geometry: Geometry) -> Shape:
-    return (1, *geometry.window, 1, image[0], *geometry.positions, image[-1])
+def _windows_shape(image: Shape, output: Shape, geometry: Geometry) -> Shape:
+    return (1, *geometry.window, 1, image[0], *output[1:-1], image[-1])
 
 
 def _steps(geometry: Geometry) -> dict[str, tuple[int, ...]]:

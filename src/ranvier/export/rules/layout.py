@@ -8,8 +8,8 @@ import numpy as np
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType
 from ranvier.export.builder import Builder, Inexpressible, Operand, Value, carrier, integers
-from ranvier.export.program import FIXED_BATCH_ADVICE
-from ranvier.export.sizes import Polynomial, Power, Shape, Size
+from ranvier.export.program import advice
+from ranvier.export.sizes import BATCH, Polynomial, Power, Shape, Size
 
 _BEFORE_THE_START = -(2**63) + 1
 _PAST_THE_END = 2**63 - 1
@@ -18,8 +18,9 @@ _PAST_THE_END = 2**63 - 1
 def fixed(what: str, sizes: Sequence[Size]) -> list[int]:
     """`sizes` as numbers, for an operator that takes them as attributes."""
     numbers = [size for size in sizes if isinstance(size, int)]
-    if len(numbers) < len(sizes):
-        raise Inexpressible(f"it has {what} along the batch axis. {FIXED_BATCH_ADVICE}")
+    if axes := {axis for size in sizes if isinstance(size, Polynomial) for axis in size.axes}:
+        along = "the batch axis" if axes == {BATCH} else "a dynamic length"
+        raise Inexpressible(f"it has {what} along {along}. {advice(axes)}")
     return numbers
 
 
@@ -85,12 +86,12 @@ def _pad(b: Builder, _shape: Shape, x: Value, *, widths: tuple[Shape, ...], valu
         if between == 0 or sizes[axis] in (0, 1):
             continue
         # Give each element its gap along a new axis, merge that in, and cut off the last gap.
-        size, gap = fixed("padding between elements", [sizes[axis], between])
+        size, (gap,) = sizes[axis], fixed("padding between elements", [between])
         apart = b.op("Unsqueeze", name, integers([axis + 1]))
         apart = padded(b, apart, along(rank + 1, axis + 1, 0, gap), fill)
         sizes[axis] = size * (gap + 1)
         name = b.op("Slice", reshaped(b, apart, sizes), *map(integers, ([0], [-gap], [axis])))
-        sizes[axis] = size * (gap + 1) - gap
+        sizes[axis] = size * (gap + 1) + -gap
     return padded(b, name, [(before, after) for before, after, _ in widths], fill)
 
 

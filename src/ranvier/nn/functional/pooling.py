@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ranvier import ops
-from ranvier.core import dtypes
+from ranvier.core import dtypes, tracing
 from ranvier.core.errors import ShapeError
 from ranvier.core.promotion import to_full_precision, to_inexact
 from ranvier.core.tensor import Tensor
@@ -188,7 +188,8 @@ def _adaptive_masked(
         start = first[:, None] + cells * length[:, None] // count
         stop = first[:, None] - (-(cells + 1) * length[:, None] // count)
         # Each window is gathered from its start, since only zeros at its end leave a sum's bits.
-        places = start[..., None] + ops.arange(min(-(-size // count) + 1, size))
+        widest = min(-(-size // count) + 1, size) if tracing.state.adapts_to_sizes else size
+        places = start[..., None] + ops.arange(widest)
         rows = ops.arange(x.shape[0])[:, None, None]
         windows = ops.moveaxis(x, axis, 1)[rows, ops.minimum(places, size - 1)]
         windows = ops.where(with_rank(places < stop[..., None], windows.ndim), windows, neutral)

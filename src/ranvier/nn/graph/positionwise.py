@@ -113,7 +113,8 @@ def _carried(y: Tensor, mask: Tensor, axes: mixing.Axes) -> tuple[Tensor, Tensor
         if axis is None and mask.shape[index] > 1:
             mask = ops.any(mask, axis=index, keepdims=True)
         elif axis is not None and axis.positions != range(mask.shape[index]):
-            mask = ops.take(mask, ops.asarray(list(axis.positions)), axis=index)
+            kept = axis.positions
+            mask = ops.take(mask, ops.arange(kept.start, kept.stop, kept.step), axis=index)
     if not y.size:  # An empty tensor has no strides to go by, and nothing to hide.
         has_axes = y.ndim > mask.ndim
         return y, ops.ones(y.shape[: mask.ndim], dtype=dtypes.bool_) if has_axes else None

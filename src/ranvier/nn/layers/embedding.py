@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY
 
 from ranvier import ops
+from ranvier.core import tracing
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional, initializers
@@ -66,10 +67,12 @@ class PositionEmbedding(Layer):
             places = scope.positions(x)
             fits = ops.all(places < self.length, axis=1)
             return x + table[each_provided(fits, None, places, message)]
-        if steps <= self.length:
+        kept = None if mask is None or scope.examples is None else step_mask(mask, x, 2)[..., 0]
+        if steps <= self.length and (kept is None or tracing.state.adapts_to_sizes):
             return x + table[:steps]
-        if mask is None or scope.examples is None:
+        if kept is None:
             raise ShapeError(f"There are {steps} steps, but positions for only {self.length}.")
-        fits = ~ops.any(step_mask(mask, x, 2)[:, self.length :], axis=(1, 2))
-        y = x + ops.pad(table, ((0, steps - self.length), (0, 0)))
+        places = ops.arange(steps)
+        fits = ~ops.any(kept & (places >= self.length), axis=1)
+        y = x + table[ops.minimum(places, self.length - 1)]
         return each_provided(fits, scope.examples, y, message)
