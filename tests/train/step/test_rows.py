@@ -71,6 +71,11 @@ def trained(model, optimizer, batches=None, weights=None, **options):
     return loop.run(batches or data.batches((IDS, Y), BATCH), weights, epochs=2, progress=False)
 
 
+def longest_axis(explained):
+    step, _, _ = explained.rpartition("\nif\n")  # What follows checks a carry that is to be shown.
+    return max(map(int, re.findall(r"\d+", " ".join(re.findall(r"\[.*?\]", step)))))
+
+
 @pytest.fixture
 def compare(monkeypatch):
     """Train by rows and densely. Gives how many tables went by rows, if the bits are the same."""
@@ -213,10 +218,8 @@ def test_no_kernel_of_a_step_passes_over_the_table(dtype, listed):
     loop = train.trainer(model_of(), LOSS, OPTIMIZERS["lazy adamw"], dtype=dtype)
     with rv.use_backend("native"):
         text = loop.explain(list(batches) if listed else batches)
-    step, _, _ = text.rpartition("\nif\n")  # What follows checks a carry that is to be shown.
-    sizes = re.findall(r"\d+", " ".join(re.findall(r"\[.*?\]", step)))
-    assert "scatter" in step
-    assert max(map(int, sizes)) < COUNT
+    assert "scatter" in text
+    assert longest_axis(text) < COUNT
 
 
 def test_lazy_knows_the_tables_of_each_output_that_is_gathered_apart(on_numpy):
@@ -227,3 +230,10 @@ def test_lazy_knows_the_tables_of_each_output_that_is_gathered_apart(on_numpy):
     big = trained(model, lazy, data.batches(arrays, 2))
     for a, b in zip(rv.tree.leaves(small.weights), rv.tree.leaves(big.weights), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-4)
+
+
+def test_mixed_precision_converts_only_the_rows_that_a_users_layer_looks_up():
+    model = model_of(USES["offsets"]).mixed_precision(rv.bfloat16)
+    with rv.use_backend("native"):
+        text = train.trainer(model, LOSS, optim.sgd(0.1)).explain(data.batches((IDS, Y), BATCH))
+    assert longest_axis(text) < COUNT

@@ -47,6 +47,7 @@ def simplify(graph: Graph) -> Graph:
 def _rewrite(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
     values = dict(zip(graph.inputs, inputs, strict=True))
     transposed = _wanted_transposed(graph)
+    converted = {e.outputs[0]: e.inputs[0] for e in graph.equations if e.primitive is p.convert}
     for equation in graph.equations:
         operands = [values[var] for var in equation.inputs]
         with tracing.replaying(equation):
@@ -54,10 +55,19 @@ def _rewrite(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
                 # The same products in the same order, made in the layout that their user wants.
                 swapped = [p.matrix_transpose(operand) for operand in reversed(operands)]
                 results = [p.matrix_transpose(*_rewrite_one(equation, swapped))]
+            elif _gathers_few(equation) and equation.inputs[0] in converted:
+                rows = p.gather(values[converted[equation.inputs[0]]], *operands[1:])
+                results = [p.cast(rows, operands[0].dtype)]
             else:
                 results = _rewrite_one(equation, operands)
         values.update(zip(equation.outputs, results, strict=True))
     return [values[var] for var in graph.outputs]
+
+
+def _gathers_few(equation: Equation) -> bool:
+    """Whether it picks so little that converting that costs less than converting its source."""
+    primitive, inputs, outputs, _, _ = equation
+    return primitive is p.gather and 2 * outputs[0].spec.size < inputs[0].spec.size
 
 
 def _wanted_transposed(graph: Graph) -> set[Var]:
