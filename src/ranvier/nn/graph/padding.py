@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from ranvier import ops
+from ranvier.core import primitives
 from ranvier.core.errors import UnsupportedError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
@@ -91,5 +92,16 @@ def _at_two_lengths(
         with contextlib.suppress(Exception):  # The layer cannot take that length.
             if min(gained) > 0:
                 return given, trace(others), gained
-            return trace(others), given, {1}
+            shorter = trace(others)
+            if _lacks_slices(given, shorter):  # `table[:steps]` is all of it, which takes no slice.
+                pairs = zip(leading, others, strict=True)
+                return _at_two_lengths(trace, others, [own and x.shape[:2] for own, x in pairs])
+            return shorter, given, {1}
     raise MixingError("the shapes that it takes")
+
+
+def _lacks_slices(traced: Traced, other: Traced) -> bool:
+    """Whether `other` has the same operations, and more slices between them."""
+    ours, theirs = ([each.primitive for each in t.graph.equations] for t in (traced, other))
+    rest = [[each for each in kinds if each is not primitives.slice_] for kinds in (ours, theirs)]
+    return len(ours) < len(theirs) and rest[0] == rest[1]
