@@ -54,7 +54,8 @@ def names_for(plan: Plan, example: Any) -> Names:
     found = {}
     wanted = wanted_columns(plan, NO_NAMES)
     for name, value in _assigned(plan, example).items():
-        if name not in wanted and (columns := intake.columns_of(value)):
+        first = value[0] if intake.is_list_of_frames(value) else value
+        if name not in wanted and (columns := intake.columns_of(first)):
             require_distinct(columns, columns, _where(name))
             found[name] = columns
     return NO_NAMES.filled(inputs=wanted_columns(plan, NO_NAMES.filled(inputs=found)))
