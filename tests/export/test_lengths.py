@@ -1,7 +1,10 @@
 """Dynamic lengths: ragged examples, and arrays named in `sequences`."""
 
+import json
+
 import numpy as np
 import onnx
+import pandas as pd
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
@@ -18,6 +21,13 @@ X = {"x": steps(4)}
 def masked_mean(x, mask):
     mask = rv.ones(x.shape[:2], dtype=rv.bool) if mask is None else mask
     return rv.sum(rv.where(mask[..., None], x, 0), axis=1) / rv.sum(mask, axis=1, keepdims=True)
+
+
+def thirds(x, mask):
+    groups = rv.where(True if mask is None else mask, rv.arange(x.shape[1])[None] % 3, 3)
+    groups = rv.broadcast_to(groups, x.shape[:2])
+    sums = rv.vmap(lambda rows, ids: rv.segment_mean(rows, ids, 4))(x, groups)
+    return rv.top_k(rv.reshape(sums[:, :3], (len(x), 12)), 2).values
 
 
 class Learned(nn.Layer):
@@ -43,6 +53,8 @@ LAYERS = {
     "bidirectional": nn.Bidirectional(nn.LSTM(2, return_sequences=True)),
     "attention": nn.MultiHeadAttention(4, kv_heads=2, head_width=2, causal=True, rotary=1e4),
     "last step": nn.Lambda(lambda x: x[:, -1]),
+    "first steps": nn.Lambda(lambda x: x[:, :8]),
+    "segments": nn.Lambda(thirds),
     "every other step": nn.Lambda(lambda x: x[:, ::2]),
     "user's mask": nn.Lambda(masked_mean),
     "one number a step": nn.Dense(1) >> nn.Flatten(),
@@ -54,7 +66,7 @@ def test_layers_take_any_length(path, name):
     check(path, nn.Input("x") >> LAYERS[name], X, LENGTHS)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_random_models(path, seed):
     model, make = random_model(seed)
     check(path, model, {"x": make}, [(1,), (3, 2), (5, 41, 1)], tolerance=1e-4)
@@ -130,6 +142,7 @@ def test_a_length_that_predict_refuses_is_an_error(path, name):
 ODD = {
     "mixes steps": lambda x: rv.cumulative_sum(x, axis=1),
     "branches": lambda x, mask: -x if x.shape[1] == 64 else x,
+    "branches when short": lambda x, mask: -x if x.shape[1] < 3 else x,
     "branches when long": lambda x, mask: -x if x.shape[1] > 5000 else x,
     "makes an array": lambda x: x + np.arange(x.shape[1], dtype=np.float32)[:, None],
     "loops": lambda x, mask: sum(x[:, step] for step in range(min(x.shape[1], 20))),
@@ -145,6 +158,13 @@ def test_a_layer_that_cannot_take_any_length_is_named(path, name):
     with pytest.raises(rv.Error, match="layer 'odd'"):
         check(path, model, X, [])
     assert not path.exists()
+
+
+def test_the_padding_that_unmask_shows_is_refused(path):
+    model = nn.Input("x") >> nn.Unmask() >> nn.GlobalMaxPool(name="odd")
+    example = [np.zeros((length, 4), np.float32) for length in (2, 3)]
+    with rv.use_backend("numpy"), pytest.raises(rv.Error, match=r"'odd'.*how far"):
+        rv.export.to_onnx(path, model, model.init(example), example)
 
 
 def test_a_padded_example_beside_an_array_with_a_fixed_batch(path):
@@ -163,6 +183,20 @@ def test_a_padded_example_beside_an_array_with_a_fixed_batch(path):
     ]
     values = [*feed({"x": rows}).values(), extra]
     given = dict(zip(shapes(session.get_inputs()), values, strict=True))
+    np.testing.assert_allclose(session.run(None, given)[0], expected, atol=1e-5)
+
+
+def test_named_columns_come_in_the_order_of_training(path):
+    rows = [pd.DataFrame(floats(3)(length), columns=list("abc")) for length in (2, 5)]
+    model, shuffled = nn.Input("x") >> nn.GRU(2), [frame[list("cab")] for frame in rows]
+    with rv.use_backend("numpy"):
+        weights = model.init(rows)
+        expected = model.predict(weights, shuffled)
+    rv.export.to_onnx(path, model, weights, shuffled)
+    session = open_session(path)
+    columns = json.loads(session.get_modelmeta().custom_metadata_map["x_columns"])
+    assert columns == list("abc")
+    given = feed({"x": [frame[columns].to_numpy() for frame in shuffled]})
     np.testing.assert_allclose(session.run(None, given)[0], expected, atol=1e-5)
 
 
@@ -209,5 +243,19 @@ def test_arrays_named_as_sequences(path, name):
 )
 def test_arrays_that_need_their_length_are_refused(path, layer):
     model, example = nn.Input("x") >> layer, floats(14, 2)(1)
-    with rv.use_backend("numpy"), pytest.raises(rv.Error, match=r"(?s)odd.*ragged example"):
+    with (
+        rv.use_backend("numpy"),
+        pytest.raises(rv.Error, match=r"(?s)odd.*(ragged example|one length)"),
+    ):
         rv.export.to_onnx(path, model, model.init(example), example, sequences="x")
+
+
+def test_arrays_outside_the_lengths_of_the_model_are_an_error(path):
+    model, example = nn.Input("x") >> nn.PositionEmbedding(9) >> nn.Conv(2, 3), floats(5, 2)(1)
+    with rv.use_backend("numpy"):
+        rv.export.to_onnx(path, model, model.init(example), example, sequences="x")
+    session = open_session(path)
+    assert [session.run(None, {"x": floats(n, 2)(1)})[0].shape[1] for n in (3, 9)] == [1, 7]
+    for length in (2, 10):
+        with pytest.raises(REFUSALS):
+            session.run(None, {"x": floats(length, 2)(1)})

@@ -1,5 +1,7 @@
 """The whole ONNX model: its inputs, outputs, nodes and weights."""
 
+import json
+
 import onnx
 from onnx import helper, numpy_helper
 
@@ -42,9 +44,12 @@ def assemble(inference: Inference) -> onnx.ModelProto:
         raise cannot_export("", f"its weights take {size:,} bytes, and one ONNX file holds 2 GiB.")
     graph.initializer.extend(numpy_helper.from_array(a, name) for name, a in arrays.items())
     opsets = [helper.make_opsetid("", _OPSET)]
-    return helper.make_model(
+    model = helper.make_model(
         graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="ranvier"
     )
+    for name, columns in inference.columns.items():
+        model.metadata_props.add(key=f"{name}_columns", value=json.dumps(columns, default=str))
+    return model
 
 
 class _Interface:

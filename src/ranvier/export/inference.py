@@ -9,22 +9,22 @@ import numpy as np
 
 from ranvier import transforms
 from ranvier.core import dtypes, tracing, tree
-from ranvier.core.errors import ArgumentError, Error, ShapeError, UnsupportedError, unknown_name
+from ranvier.core.errors import ArgumentError, ShapeError, UnsupportedError, unknown_name
 from ranvier.core.graph import Graph
 from ranvier.core.ragged import Padded, Ragged, is_padded, round_length
 from ranvier.core.spec import Spec
 from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
 from ranvier.export import instances, lengths, padding, program, suspects
-from ranvier.export.program import GeneralGraph, advice, cannot_export
+from ranvier.export.program import MODEL_FAILURES, GeneralGraph, advice, cannot_export
 from ranvier.export.sizes import BATCH, Grid, Point, Polynomial
 from ranvier.nn import Model, Weights
 from ranvier.nn.functional.masks import cleared
+from ranvier.nn.graph.feeding import wanted_columns
 from ranvier.nn.graph.traces import specs_of
 
 _LARGE_BATCH = 1009
 _TRACES_KEPT = 32
-_FAILURES = (Error, ArithmeticError, AssertionError, LookupError, ValueError)
 
 
 class Output(NamedTuple):
@@ -48,11 +48,12 @@ class Inference:
         batched: Iterable[str] | None,
         sequences: Iterable[str],
     ) -> None:
-        self._model, self._apply, self._weights = model, model.build()[1], weights
+        self._apply, self._weights = model.build()[1], weights
         specs = specs_of(model.plan, example)
         self.specs = {name: specs[name] for name in model.plan.inputs if name in specs}
         self.masked = [name for name in self.specs if isinstance(example[name], Padded | Ragged)]
         self.batched = _batched_inputs(self.specs, batched)
+        self.columns = wanted_columns(model.plan, weights.names)
         self.outputs: list[Output] = []
         self._traces: dict[tuple[Spec, ...], Graph] = {}
         self._steps = self._example_steps(_sequence_inputs(self.specs, sequences, self.masked))
@@ -63,14 +64,17 @@ class Inference:
                 raise cannot_export(equation.origin.scope, reason)
         self.lengths = lengths.find(self._steps, self.masked, self._attempt)
         samples = self._samples()
-        if self.batched and self.lengths:  # The batch alone, so that an error has its advice.
-            start = {axis: sizes[0] for axis, sizes in samples.items()}
-            self._fit(Grid({BATCH: samples[BATCH]}), start)
         grid = Grid(samples)
+        start = grid.points[0]
+        if self.batched and self.lengths:  # The batch alone, so that an error has its advice.
+            self._fit(Grid({BATCH: samples[BATCH]}), start)
         self.program, graph = self._fit(grid, {})
-        self._check_other_sizes(grid.points[0], graph)
+        suspected = {
+            axis: suspects.suspect_sizes(model, self.program, axis, start) for axis in start
+        }
+        self._check_other_sizes(start, graph, suspected)
         self._require_masked_lengths()
-        padding.require_no_effect(model, weights, example, self.batched, self.lengths)
+        padding.require_no_effect(model, weights, example, self.batched, self.lengths, suspected)
         paths, leaves, _ = tree.flatten_with_paths(weights)
         self.constants = [("", np.asarray(constant)) for constant in graph.constants]
         self.constants += [(_joined(p), np.asarray(x)) for p, x in zip(paths, leaves, strict=True)]
@@ -109,7 +113,9 @@ class Inference:
         graphs = [self._trace_at({**others, **point}) for point in grid.points]
         return program.merge(grid, graphs), graphs[0]
 
-    def _check_other_sizes(self, start: Point, fitted: Graph) -> None:
+    def _check_other_sizes(
+        self, start: Point, fitted: Graph, suspected: dict[str, set[int]]
+    ) -> None:
         """Hold the program to sizes that it was not fitted to, and settle the lengths' limits."""
 
         def check(changes: Point) -> None:
@@ -122,23 +128,20 @@ class Inference:
             instances.require_instance(self.program, point, traced, self._described(changes))
             program.require_same_constants(self.program, [fitted, graph], list(changes))
 
-        def suspected(axis: str) -> set[int]:
-            return suspects.suspect_sizes(self._model, self.program, axis, start)
-
         if self.batched:
             example = self.specs[self.batched[0]].shape[0]
-            for batch in sorted({example, suspects.HUGE, *suspected(BATCH)} - {0}):
+            for batch in sorted({example, suspects.HUGE, *suspected[BATCH]} - {0}):
                 check({BATCH: batch})
         self.lengths = [
-            length.without_ones(self.program).limited(
-                self._attempt, start[length.name], suspects.HUGE // length.unit
+            length.limited(self._attempt, start[length.name], suspects.HUGE // length.unit).padded(
+                self.program
             )
             for length in self.lengths
         ]
         for length in self.lengths:
             example = self._steps[length.inputs[0]] // length.unit
             most = length.most or suspects.HUGE // length.unit
-            for units in sorted({length.least, example, most, *suspected(length.name)}):
+            for units in sorted({length.least, example, most, *suspected[length.name]}):
                 if units >= length.least:
                     check({length.name: units})
         if len(start) > 1:  # The least of every axis at once, and lengths that are equal.
@@ -194,7 +197,7 @@ class Inference:
     def _attempt(self, steps: Mapping[str, int]) -> Graph | UnsupportedError:
         try:
             return self._trace({**self._steps, **steps})
-        except _FAILURES as error:
+        except MODEL_FAILURES as error:
             return _failure(error, f"a length of {max(steps.values()):,}", list(steps))
 
     def _trace_at(self, point: Point) -> Graph:
@@ -203,7 +206,7 @@ class Inference:
             steps |= length.steps(point[length.name])
         try:
             return self._trace(steps, point.get(BATCH))
-        except _FAILURES as error:
+        except MODEL_FAILURES as error:
             # The lengths are ones that the model took with the example's rows.
             axes = [BATCH] if BATCH in point else list(point)
             raise _failure(error, " and ".join(self._described(point).values()), axes) from error

@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 from ranvier.core import primitives as p
 from ranvier.core.errors import UnsupportedError
 from ranvier.core.graph import Equation, Graph
+from ranvier.core.ragged import round_length
 from ranvier.export import sizes
-from ranvier.export.program import GeneralGraph
+from ranvier.export.program import GeneralGraph, cannot_export
 from ranvier.export.sizes import Polynomial, Size
 
 #: Takes the steps of the inputs that differ from the example's. Gives the error if there is one.
@@ -55,8 +56,11 @@ class Length:
         apart = max(len(free) // (3 * sizes.SAMPLES), 1)
         return [free[0], *free[1::apart]][: sizes.SAMPLES]
 
-    def without_ones(self, program: GeneralGraph) -> "Length":
-        """If it is masked: padded so far that no axis has one step, which code treats specially."""
+    def padded(self, program: GeneralGraph) -> "Length":
+        """If it is masked: never shorter than `predict` pads it, nor with one step on any axis.
+
+        Code treats an axis of one specially, and a short one is easily taken for another.
+        """
         if not self.is_masked:
             return self
         own = {
@@ -65,7 +69,9 @@ class Length:
             for size in itertools.chain(*step.shapes, [self.size])
             if isinstance(size, Polynomial) and size.axes == {self.name}
         }
-        for units in range(self.least, self.most or self.least + _FAR):
+        most = self.most or self.least + _FAR
+        least = max(self.least, min(-(-round_length(1) // self.unit), most))
+        for units in range(least, most + 1):
             if all(sizes.value_at(size, {self.name: units}) > 1 for size in own):
                 return replace(self, least=units)
         return self
@@ -116,7 +122,12 @@ def _measured(length: Length, steps: int, trace: Trace) -> Length:
     known = steps // length.unit
     least = _last(range(known, 0, -1), lambda units: trace(length.steps(units)))
     length = replace(length, least=least).limited(trace, known, known + _FAR)
-    while length.is_masked and (stride := _uneven_stride(length, trace)) > 1:
+    while uneven := _uneven_stride(length, trace):
+        layer, stride = uneven
+        if not length.is_masked:
+            raise cannot_export(
+                layer, "it has a stride along a dynamic length, which takes a ragged example."
+            )
         least, most = -(-length.least // stride), length.most and length.most // stride
         length = replace(length, unit=length.unit * stride, least=least, most=most)
     if length.most is not None and length.most - length.least + 1 < sizes.SAMPLES:
@@ -134,23 +145,24 @@ def _last(candidates: range, trace: Callable[[int], object]) -> int:
     return candidates[place - 1]
 
 
-def _uneven_stride(length: Length, trace: Trace) -> int:
-    """The first stride along the length that does not go evenly into a unit, or else 1."""
+def _uneven_stride(length: Length, trace: Trace) -> tuple[str, int] | None:
+    """The first layer whose stride does not go evenly into a unit, and how many units it takes."""
     far = length.least + _FAR if length.most is None else length.most
     near = length.least + (far - length.least + 3) // 4
     short, long = (trace(length.steps(units)) for units in (near, far))
     if near >= far or not (isinstance(short, Graph) and isinstance(long, Graph)):
-        return 1
+        return None
     strided = ([axis for each in g.walk() for axis in _strided_axes(each)] for g in (short, long))
-    for (stride, *before), (_, *after) in zip(*strided, strict=False):
+    for (layer, stride, *before), (_, _, *after) in zip(*strided, strict=False):
         given, made = (b - a for a, b in zip(before, after, strict=True))
-        if given and (not made or made % (far - near)):
-            return int(stride // math.gcd(stride, round(given / (far - near)) or 1))
-    return 1
+        units = stride // math.gcd(stride, round(given / (far - near)) or 1)
+        if given and units > 1 and (not made or made % (far - near)):
+            return layer, units
+    return None
 
 
-def _strided_axes(equation: Equation) -> Iterator[tuple[int, int, int]]:
-    """For each axis that an operation strides along: the stride, and its size before and after."""
+def _strided_axes(equation: Equation) -> Iterator[tuple[str, int, int, int]]:
+    """For each axis with a stride: the layer, the stride, and the size before and after."""
     if equation.primitive is p.conv:
         strides = (1, *equation.params["geometry"].strides, 1)
     elif equation.primitive is p.windows:
@@ -161,4 +173,4 @@ def _strided_axes(equation: Equation) -> Iterator[tuple[int, int, int]]:
         return
     before, after = equation.inputs[0].spec.shape, equation.outputs[0].spec.shape
     axes = zip(strides, before, after[len(after) - len(before) :], strict=True)
-    yield from (axis for axis in axes if axis[0] > 1)
+    yield from ((equation.origin.scope, *axis) for axis in axes if axis[0] > 1)

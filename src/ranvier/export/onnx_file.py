@@ -25,7 +25,7 @@ def to_onnx(
 
     `example` is what `predict` would take, or specs. Inputs keep their names, dtypes and layout.
     Their first axis is dynamic, and the others have the example's sizes. If only some inputs have
-    the batch axis, name those in `batched`; with `batched=()` every size is fixed. One output is
+    the batch axis, name those in `batched`; with `batched=()` that axis is fixed. One output is
     named "output", and a dict's are named by their keys. Users' layers export like any other.
 
     A ragged input `x` has a dynamic length too, and a boolean input `x_mask`. An output that keeps

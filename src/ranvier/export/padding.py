@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranvier.core import devices, dtypes, tree
-from ranvier.core.errors import Error
 from ranvier.core.ragged import Padded, Ragged, is_padded
 from ranvier.core.spec import Spec
 from ranvier.export.lengths import Length
-from ranvier.export.program import cannot_export
+from ranvier.export.program import MODEL_FAILURES, cannot_export
 from ranvier.nn import Model, Weights
 from ranvier.nn.graph.execution import ForwardPass
 from ranvier.nn.graph.feeding import bind_inputs
@@ -30,29 +29,45 @@ def require_no_effect(
     example: Mapping[str, Any],
     batched: Collection[str],
     lengths: Sequence[Length],
+    suspected: Mapping[str, Collection[int]],
 ) -> None:
-    """Refuse a model whose output changes with the padding, and name the layer where it starts."""
+    """Refuse a model whose output changes with the padding, and name the layer where it starts.
+
+    Of the `suspected` sizes of each length, it tries those that the file never pads to.
+    """
     masked = [length for length in lengths if length.is_masked]
-    if not masked:
-        return
-    rows = {name: slice(_ROWS if name in batched else None) for name in example}
-    short = {name: _sample(value, rows[name]) for name, value in example.items()}
-    long = dict(short)
+    short: dict[str, int] = {}
+    long: dict[str, int] = {}
     for place, length in enumerate(masked):
-        steps = min(short[length.inputs[0]].shape[1], _STEPS)
+        steps = min(example[length.inputs[0]].shape[1], _STEPS)
         few = max(length.least, -(-steps // length.unit))
         many = min(2 * few + place + 1, length.most or 3 * few + place)
-        few = min(few, many - 1)
-        for name in length.inputs:
-            short[name] = _resized(short[name], few * length.unit)
-            long[name] = _resized(short[name], many * length.unit)
+        short |= length.steps(min(few, many - 1))
+        long |= length.steps(many)
+    trials = [short] * bool(masked) + [
+        short | dict.fromkeys(length.inputs, steps)
+        for length in masked
+        for steps in sorted(suspected[length.name])
+        if steps < length.least * length.unit
+    ]
+    for trial in trials:
+        given = {
+            name: _sample(x, slice(_ROWS if name in batched else None))
+            for name, x in example.items()
+        }
+        given |= {name: _resized(given[name], steps) for name, steps in trial.items()}
+        longer = given | {name: _resized(given[name], steps) for name, steps in long.items()}
+        _compare(model, weights, given, longer)
+
+
+def _compare(model: Model, weights: Weights, *inputs: Mapping[str, Any]) -> None:
     try:
-        results = [_results(model, weights, inputs) for inputs in (short, long)]
-    except Error:  # The model has no result for this data, which is only a stand-in.
-        return
+        results = [_results(model, weights, each) for each in inputs]
+    except MODEL_FAILURES:
+        return  # The model has no result for this data, which is only a stand-in.
     narrowest = weights.dtype if model.plan.compute_dtype is None else model.plan.compute_dtype
-    is_half = dtypes.is_half(narrowest)
-    agree = [_agree(a, b, 5e-2 if is_half else 1e-3) for a, b in zip(*results, strict=True)]
+    tolerance = 5e-2 if dtypes.is_half(narrowest) else 1e-3
+    agree = [_agree(a, b, tolerance) for a, b in zip(*results, strict=True)]
     if not agree[-1]:
         raise cannot_export(
             model.plan.steps[agree.index(False)].path,
@@ -68,7 +83,7 @@ def _sample(x: Any, rows: slice) -> Any:
     x = tree.map(lambda a: a[rows] if a.ndim else a, x)
     if not (is_padded(x) and dtypes.is_floating(x.values.dtype)):
         return x
-    noise = np.random.default_rng(0).random(x.shape)  # An example of zeros would show little.
+    noise = np.random.default_rng(0).normal(size=x.shape)  # An example of zeros would show little.
     return Padded((x.values + noise).astype(x.values.dtype), x.mask)
 
 
@@ -100,7 +115,7 @@ def _kept(y: Padded) -> list[NDArray[Any]]:
 
 
 def _agree(ours: list[NDArray[Any]], theirs: list[NDArray[Any]], tolerance: float) -> bool:
-    for a, b in zip(ours, theirs, strict=True):
+    for a, b in zip(ours, theirs, strict=False):
         if a.shape != b.shape:
             continue  # It has the padded steps and no mask, so what reads it must know which count.
         a, b = (np.real(x).astype(float) for x in (a, b))

@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.core.errors import UnsupportedError
+from ranvier.core.errors import Error, UnsupportedError
 from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.primitive import Primitive
 from ranvier.core.spec import Spec
 from ranvier.export import sizes
 from ranvier.export.sizes import BATCH, Grid, Shape
+
+#: What a model's code raises for sizes that it cannot take.
+MODEL_FAILURES = (Error, ArithmeticError, AssertionError, LookupError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,7 @@ def advice(axes: Collection[str]) -> str:
     """What to do about a model that cannot have these dynamic axes."""
     if set(axes) == {BATCH}:
         return "To export for the example's batch size alone, pass batched=()."
-    return (
-        "To export for one length alone, give arrays as the example, without sequences=. Strides "
-        "along a dynamic length take a ragged example."
-    )
+    return "To export for one length alone, give arrays as the example, without sequences=."
 
 
 def merge(grid: Grid, graphs: Sequence[Graph]) -> GeneralGraph:
