@@ -11,6 +11,8 @@ import numpy as np
 from ranvier.bench.cases import Array, Case
 from ranvier.bench.verification import find_mismatch
 from ranvier.core import devices
+from ranvier.core.backend import Interpreter
+from ranvier.core.primitive import spelled_out
 from ranvier.core.tensor import Tensor
 
 _MEASURES: dict[str, Callable[[list[float]], float]] = {
@@ -76,7 +78,7 @@ def _measure(
         return results
 
     start = perf_counter()
-    executable = backend.compile(case.graph, device)
+    executable = backend.compile(spelled_out(case.graph, backend.replaces), device)
     results = call()
     trial.first_call = perf_counter() - start
     check("compiled", [np.asarray(result) for result in results])
@@ -92,7 +94,6 @@ def _measure(
 
 def _un_jitted(case: Case, device: str) -> list[Array]:
     backend = devices.backend_of(device)
-    (equation,) = case.graph.equations
     buffers = [backend.put(operand, device) for operand in case.operands]
-    results = backend.run(equation.primitive, buffers, equation.params, device)
+    results = Interpreter(backend, spelled_out(case.graph, backend.replaces), device).run(buffers)
     return [np.asarray(backend.get(result)) for result in results]

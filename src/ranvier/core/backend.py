@@ -33,6 +33,9 @@ class Backend(abc.ABC):
     #: Whether buffers are NumPy arrays in this process's memory, which all such backends share.
     on_host = True
 
+    #: The heavy primitives that it has kernels for. The others reach it as plainer primitives.
+    replaces: frozenset[str] = frozenset()
+
     def devices(self) -> list[str]:
         """The full names of its devices, the default first. Each starts with the backend's name."""
         return [self.name]

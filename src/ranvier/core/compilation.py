@@ -10,6 +10,7 @@ from ranvier.core import devices
 from ranvier.core.backend import Executable
 from ranvier.core.cache import BoundedCache
 from ranvier.core.graph import Graph
+from ranvier.core.primitive import spelled_out
 
 
 class CompileStats(NamedTuple):
@@ -51,7 +52,8 @@ def count(event: Literal["traces", "compiles", "disk_hits"]) -> None:
 def executable_for(graph: Graph, device: str) -> Executable:
     """`graph` compiled for `device`. Graphs of equal structure share one executable."""
     backend = devices.backend_of(device)
-    return cached((graph.fingerprint, device), lambda: backend.compile(graph, device))
+    key = graph.fingerprint, device
+    return cached(key, lambda: backend.compile(spelled_out(graph, backend.replaces), device))
 
 
 def cached(key: Hashable, compile: Callable[[], Executable]) -> Executable:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from ranvier.core import devices, tracing
 from ranvier.core.errors import AllocationError, UnsupportedError
+from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -14,6 +15,9 @@ from ranvier.core.tensor import Tensor
 Tangents: TypeAlias = Sequence[Tensor | None]
 
 PRIMITIVES: dict[str, Primitive] = {}
+
+#: The primitives with a `portable` form, which a backend meets only if it `replaces` them.
+HEAVY = frozenset({"attention", "attention_grad", "top_k"})
 
 
 class Primitive:
@@ -48,6 +52,10 @@ class Primitive:
         placement = devices.common_placement(operands)
         device = placement or devices.default_device()
         backend = devices.backend_of(device)
+        if backend.replaces is not HEAVY:
+            if self.name in HEAVY - backend.replaces:
+                return list(self.portable(*operands, **params))
+            params = _spelled_out_in(params, backend.replaces)
         buffers = [backend.buffer_on(operand, device) for operand in operands]
         try:
             results = backend.run(self, buffers, params, device)
@@ -62,6 +70,10 @@ class Primitive:
 
     def infer(self, *args: Any, **params: Any) -> Spec | Sequence[Spec]:
         """The types of the results, from the operands' specs. Raises if they do not fit."""
+        raise NotImplementedError
+
+    def portable(self, *args: Any, **params: Any) -> Sequence[Tensor]:
+        """The results of a heavy primitive, from its operands, by way of plainer ones."""
         raise NotImplementedError
 
     def jvp(
@@ -141,6 +153,35 @@ class Bilinear(Primitive):
             None if dx is None else self(dx, y, **params),
             None if dy is None else self(x, dy, **params),
         )
+
+
+def spelled_out(graph: Graph, replaced: frozenset[str]) -> Graph:
+    """`graph` with the portable form of each heavy primitive that is not `replaced`."""
+    lacking = HEAVY - replaced
+    if not lacking or not any(equation.primitive.name in lacking for equation in graph.walk()):
+        return graph
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        values = dict(zip(graph.inputs, inputs, strict=True))
+        for equation in graph.equations:
+            primitive, operands = equation.primitive, [values[var] for var in equation.inputs]
+            with tracing.replaying(equation):
+                if primitive.name in lacking:
+                    results = primitive.portable(*operands, **equation.params)
+                else:
+                    results = primitive.bind(operands, _spelled_out_in(equation.params, replaced))
+            values.update(zip(equation.outputs, results, strict=True))
+        return [values[var] for var in graph.outputs]
+
+    plain = tracing.trace(run, graph.input_specs).graph
+    return Graph(plain.inputs, plain.equations, plain.outputs, roles=graph.roles)
+
+
+def _spelled_out_in(params: Mapping[str, Any], replaced: frozenset[str]) -> dict[str, Any]:
+    return {
+        name: spelled_out(value, replaced) if isinstance(value, Graph) else value
+        for name, value in params.items()
+    }
 
 
 def add_tangents(first: Tensor | None, second: Tensor | None) -> Tensor | None:

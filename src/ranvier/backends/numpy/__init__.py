@@ -8,7 +8,7 @@ import numpy as np
 from ranvier.backends.numpy import control, elementwise, layout, linalg, reductions, sorting
 from ranvier.backends.numpy.kernel import Array, Kernel
 from ranvier.core.backend import Backend
-from ranvier.core.primitive import Primitive
+from ranvier.core.primitive import HEAVY, Primitive
 
 KERNELS: dict[str, Kernel] = {
     **control.KERNELS,
@@ -22,6 +22,8 @@ KERNELS: dict[str, Kernel] = {
 
 class NumpyBackend(Backend):
     """Runs every primitive at once with NumPy, and a compiled graph one primitive at a time."""
+
+    replaces = HEAVY
 
     # Overflow and NaN are results, as on the other backends, and not warnings.
     @np.errstate(all="ignore")

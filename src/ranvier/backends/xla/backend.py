@@ -16,7 +16,7 @@ from ranvier.core import primitives
 from ranvier.core.backend import Backend, Executable
 from ranvier.core.cache import BoundedCache
 from ranvier.core.graph import Equation, Graph, Var, params_key
-from ranvier.core.primitive import Primitive
+from ranvier.core.primitive import HEAVY, Primitive
 from ranvier.core.spec import Spec
 
 
@@ -28,6 +28,7 @@ class XlaBackend(Backend):
     """
 
     on_host = False
+    replaces = HEAVY
 
     def __init__(self) -> None:
         self._shardings: dict[str, Sharding] = {}

@@ -58,6 +58,9 @@ class Attention(control.Call):
         body = self.body([x.spec for x in given.values()], params)
         return self.bind(list(given.values()), {**params, "body": body})
 
+    def portable(self, *operands: Tensor, body: Graph, **_: Any) -> list[Tensor]:
+        return tracing.evaluate(body, operands)
+
     def body(self, specs: Sequence[Spec], params: Mapping[str, Any]) -> Graph:
         """The portable definition, for operands of these types."""
 

@@ -11,6 +11,7 @@ from ranvier.core.primitives.layout import (
     add_batch_axis,
     broadcast_to,
     filled,
+    flip,
     iota,
     or_zeros,
     pad,
@@ -140,6 +141,11 @@ class TopK(Argsort):
 
     def infer(self, x: Spec, *, k: int) -> Spec:  # type: ignore[override]
         return super().infer(x).with_shape((*x.shape[:-1], k))
+
+    def portable(self, x: Tensor, *, k: int) -> list[Tensor]:
+        last = x.ndim - 1
+        backwards = flip(argsort(flip(x, [last])), [last])
+        return [x.shape[last] - 1 - slice_axis(backwards, last, 0, k)]
 
 
 check_index = CheckIndex("check_index")
