@@ -10,6 +10,7 @@ from typing import Any
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType, DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
+from ranvier.core.profile import Profile
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
 from ranvier.nn.graph import execution, hooks, views
@@ -90,6 +91,18 @@ class Model(Source):
         [(2, 3), (3, 3)]
         """
         return self._traces.predictor.predict(weights, x, batch_size)
+
+    def profile(self, weights: Weights, x: Any) -> Profile:
+        """Run inference on `x` as one batch, and measure each layer and kernel. It needs `native`.
+
+        >>> model = nn.Input("x") >> nn.Dense(8, name="hidden") >> nn.Dense(2, name="head")
+        >>> x = np.zeros((5, 3))
+        >>> with rv.use_backend("native"):
+        ...     profile = model.profile(model.init(x), x)
+        >>> 0 < profile["hidden"].seconds < profile.seconds
+        True
+        """
+        return self._traces.predictor.profile(weights, x)
 
     def build(
         self, mode: str = "inference", debug: bool = False

@@ -20,6 +20,7 @@ from ranvier.core.cache import BoundedCache
 from ranvier.core.contents import host_values, placement_of
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, Error, ShapeError
+from ranvier.core.profile import Profile
 from ranvier.core.ragged import Indices, Padded, Ragged, is_padded, round_length
 from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
@@ -85,6 +86,14 @@ class Predictor:
         output = self._as_given(weights, inputs, batch_size)
         return output if wants_tensors else _to_numpy(output)
 
+    def profile(self, weights: Weights, x: Any) -> Profile:
+        """The cost of `x` as one batch, in which sequences are padded to the longest."""
+        inputs = by_name(self._plan, x, check_type(weights).names)
+        if Ragged in map(type, inputs.values()):
+            inputs = _padded(_on_host(inputs), np.arange(_require_rows(inputs)), rounded=False)
+        jitted, x = self._prepared(weights, inputs)
+        return jitted.profile(weights.params, weights.buffers, x)
+
     def _as_given(self, weights: Weights, inputs: Inputs, batch_size: int | None) -> Any:
         if batch_size is None:
             return self._call(weights, inputs)
@@ -92,10 +101,15 @@ class Predictor:
         return _joined([self._call(weights, batch) for batch in batches], batches, ops.concat)
 
     def _call(self, weights: Weights, inputs: Inputs) -> Any:
+        jitted, x = self._prepared(weights, inputs)
+        return jitted(weights.params, weights.buffers, x)
+
+    def _prepared(self, weights: Weights, inputs: Inputs) -> tuple[Jitted, Any]:
+        """The compiled function for such weights, and the inputs as it takes them."""
         if weights.dtype not in self._jitted:
             self._jitted[weights.dtype] = _inference(self._plan, weights.dtype)
         x = inputs[self._sole] if [*inputs] == [self._sole] else inputs
-        return self._jitted[weights.dtype](weights.params, weights.buffers, x)
+        return self._jitted[weights.dtype], x
 
     def _dense(self, weights: Weights, inputs: Inputs, has_list: bool, size: int | None) -> Any:
         """The output for arrays, or None if they are to run as they are.
