@@ -7,52 +7,22 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ranvier.core import lazy
 from ranvier.core.arguments import whole_number
 from ranvier.core.columns import listed
 from ranvier.core.errors import (
     ArgumentError,
     DTypeError,
-    FormatError,
-    MissingExtraError,
     MissingFileError,
 )
+from ranvier.data.pictures import SUFFIXES, read, require_pillow
 from ranvier.storage.errors import StrPath, accessing, quoted
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-# Pillow tries only these decoders, whatever a file contains: some others run outside programs.
-_FORMATS = {
-    "AVIF": ".avif",
-    "BMP": ".bmp",
-    "GIF": ".gif",
-    "JPEG": ".jpg .jpeg .jpe .jfif",
-    "JPEG2000": ".jp2",
-    "PNG": ".png",
-    "PPM": ".ppm .pgm .pbm .pnm",
-    "TIFF": ".tif .tiff",
-    "WEBP": ".webp",
-}
-# Phones' HEIC photos are listed, and so fail by name instead of being left out in silence.
-_SUFFIXES = (*" ".join(_FORMATS.values()).split(), ".heic", ".heif")
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 _SPLITS = frozenset({"train", "training", "val", "valid", "validation", "dev", "test", "testing"})
-_BITS_PER_SAMPLE, _ORIENTATION = 258, 274  # TIFF's and EXIF's tags.
-_UPRIGHT = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,7 +38,8 @@ class ImageFolder:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[NDArray[np.float32], int]:
-        return _read(self.paths[index], self.size), self.labels[index]
+        picture = read(self.paths[index])
+        return picture.levels(self.size) / np.float32(picture.white), self.labels[index]
 
     def __repr__(self) -> str:
         return f"ImageFolder({len(self)} images of size {self.size}, classes={self.classes})"
@@ -123,11 +94,7 @@ def image_folder(
     >>> pets.classes, pets[0][0].shape
     (('cats', 'dogs'), (64, 64, 3))
     """
-    try:
-        with lazy.importing():
-            import PIL  # noqa: F401
-    except ImportError as error:
-        raise MissingExtraError.of("data.image_folder", "images") from error
+    require_pillow("data.image_folder")
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
         raise ArgumentError(f"The image size is one number or (height, width), not {size}.")
@@ -156,7 +123,7 @@ def _class_folders(root: Path) -> list[Path]:
 
 
 def _is_lost_folder(entry: os.DirEntry[str]) -> bool:
-    is_image = entry.name.lower().endswith(_SUFFIXES)
+    is_image = entry.name.lower().endswith(SUFFIXES)
     return entry.is_symlink() and not is_image and not os.path.exists(entry)
 
 
@@ -195,7 +162,7 @@ def _images_in(folder: Path) -> list[Path]:
     images = list(_images_below(folder, {os.path.realpath(folder.parent)}))
     if not images:
         raise ArgumentError(
-            f"The class folder {quoted(folder)} has no images ({', '.join(_SUFFIXES)}). "
+            f"The class folder {quoted(folder)} has no images ({', '.join(SUFFIXES)}). "
             "Add some, or move the folder out."
         )
     return images
@@ -224,66 +191,5 @@ def _images_below(folder: Path, above: set[str]) -> Iterator[Path]:
     for entry in _visible(folder):
         if entry.is_dir() or _is_lost_folder(entry):
             yield from _images_below(Path(entry), above | {real})
-        elif entry.name.lower().endswith(_SUFFIXES):
+        elif entry.name.lower().endswith(SUFFIXES):
             yield Path(entry)
-
-
-def _read(path: Path, size: tuple[int, int]) -> NDArray[np.float32]:
-    with lazy.importing():
-        from PIL import Image, UnidentifiedImageError
-
-    Image.init()
-    formats = [name for name in (*_FORMATS, "HEIF") if name in Image.OPEN]
-    with accessing(path, "read"), open(path, "rb") as file:
-        try:
-            with Image.open(file, formats=formats) as image:
-                return _pixels(_upright(image), size, _white(image))
-        except MemoryError:
-            raise
-        except Exception as error:  # Decoders raise many kinds, SyntaxError among them.
-            known = not isinstance(error, UnidentifiedImageError)
-            cause = str(error).rstrip(".") if known else "its contents are in no known format"
-            raise FormatError(
-                f"Cannot read the image {quoted(path)}: {cause}. Replace, convert or delete it."
-            ) from error
-
-
-def _upright(image: "Image") -> "Image":
-    """`ImageOps.exif_transpose` would also write the other tags again, which can fail."""
-    with lazy.importing():
-        from PIL.Image import Transpose
-
-    image.load()  # Pillow turns a TIFF as it loads it, and then drops the tag.
-    turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
-    return image if turn is None else image.transpose(Transpose[turn])
-
-
-def _white(image: "Image") -> int:
-    """The level of white, if the image is grey and has more than 8 bits."""
-    if image.mode == "F":
-        return 1
-    # Pillow stretches the levels of other formats to 16 bits, but not those of a TIFF.
-    bits = image.getexif().get(_BITS_PER_SAMPLE) if image.format == "TIFF" else None
-    return 4095 if bits in (12, (12,)) else 65535
-
-
-def _pixels(image: "Image", size: tuple[int, int], white: int) -> NDArray[np.float32]:
-    with lazy.importing():
-        from PIL import Image
-
-    def resized(image: "Image.Image") -> NDArray[np.float32]:
-        return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR), np.float32)
-
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion to RGB clips these at 255.
-        levels = np.asarray(image)
-        if not 0 <= levels.min() <= levels.max() <= white:
-            raise ValueError(
-                f"its levels run from {levels.min()} to {levels.max()}, not 0 to {white}"
-            )
-        if image.mode == "F":
-            levels, white = np.rint(levels * 65535), 65535
-        grey = resized(Image.fromarray(levels.astype(np.int32))) / np.float32(white)
-        return np.repeat(grey[..., None], 3, axis=-1)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return resized(image.convert("RGB")) / np.float32(255)
