@@ -10,7 +10,14 @@ from ranvier.core.columns import Columns, Table
 from ranvier.core.structure import Path
 from ranvier.core.tree import Tree
 from ranvier.data.batching import Batches
-from ranvier.data.sources import Column, DatasetColumn, FrameColumn
+from ranvier.data.sources import (
+    ArrayColumn,
+    Column,
+    DatasetColumn,
+    FrameColumn,
+    RaggedColumn,
+    column_of_frames,
+)
 from ranvier.data.streams import call_source, is_function
 
 
@@ -88,6 +95,10 @@ class Matcher:
                 return column
             frame = self._selected(path, column.frame, column.where)
             return column if frame is column.frame else FrameColumn(column.where, frame)
+        if isinstance(column, ArrayColumn | RaggedColumn) and column.frames:
+            first = self._selected(path, column.frames[0], column.where)
+            if first is not column.frames[0]:  # The others are matched to the first.
+                return column_of_frames([first, *column.frames[1:]], column.where)
         if isinstance(column, DatasetColumn) and hasattr(column.values, "relabelled"):
             classes = self.classes.setdefault((*path, 1), column.values.classes)
             return DatasetColumn(column.where, column.values.relabelled(classes))

@@ -32,6 +32,8 @@ class ArrayColumn:
 
     def __init__(self, where: str, values: NDArray[Any] | Tensor) -> None:
         self.where = where
+        #: The examples, if each was a frame.
+        self.frames: list[Any] = []
         self.values = values
 
     def __len__(self) -> int:
@@ -105,6 +107,7 @@ class RaggedColumn:
     def __init__(self, where: str, ragged: Ragged) -> None:
         self.where = where
         self.ragged = ragged
+        self.frames: list[Any] = []
         self.lengths = ragged.lengths
 
     def __len__(self) -> int:
@@ -259,6 +262,14 @@ def as_tensor(values: NDArray[Any] | Tensor) -> Tensor:
     return values if isinstance(values, Tensor) else host_tensor(intake.contiguous(values))
 
 
+def column_of_frames(frames: Any, where: str) -> ArrayColumn | RaggedColumn:
+    """A column whose examples are `frames`. It keeps them, so that a loop can match their names."""
+    column: ArrayColumn | RaggedColumn
+    column = _columns(collate(frames, range(len(frames)), where), where, {})
+    column.frames = list(frames)
+    return column
+
+
 def _columns(source: Any, where: str, frames: dict[str, Any]) -> Any:
     """The tree of the columns of `source`. Its frames and series join `frames`."""
     if source is None:
@@ -273,6 +284,8 @@ def _columns(source: Any, where: str, frames: dict[str, Any]) -> Any:
     if type(source) in (list, range):  # Already in memory, so it may as well be arrays.
         if not source:
             raise _empty(where)
+        if intake.is_list_of_frames(source):
+            return column_of_frames(source, where)
         return _columns(collate(source, range(len(source)), where), where, frames)
     if intake.is_frame(source):
         frames[where] = source

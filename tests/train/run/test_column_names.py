@@ -358,3 +358,19 @@ def test_a_csv_as_people_save_it(tmp_path, weights, reader, frame, options, blam
     else:
         with pytest.raises(rv.Error, match=f"column '{blamed}'"):
             MODEL.predict(weights, read)
+
+
+@pytest.mark.parametrize("lengths", [(3, 3, 3, 3), (2, 5, 3, 4)])
+def test_examples_that_are_frames_are_matched_by_name(lengths):
+    random = np.random.default_rng(0)
+    frames = [pd.DataFrame(random.normal(size=(n, 2)), columns=["a", "b"]) for n in lengths]
+    swapped, y = [frame[["b", "a"]] for frame in frames], np.arange(4.0)
+    model = nn.Input("x") >> nn.GlobalAvgPool() >> nn.Dense(1)
+    loop = train.trainer(model, "mean_squared_error", optim.sgd(0.1))
+    loop = loop.validate(data.batches((frames, y), 4), name="same")
+    loop = loop.validate(data.batches((swapped, y), 4), name="swapped")
+    with rv.use_backend("numpy"):
+        state = loop.run(data.batches((frames, y), 4), progress=False)
+        predictions = [model.predict(state.weights, each) for each in (frames, swapped)]
+    assert state.metrics["same_loss"] == state.metrics["swapped_loss"]
+    np.testing.assert_array_equal(*predictions)

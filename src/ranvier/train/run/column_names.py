@@ -49,6 +49,14 @@ def named(
             require_distinct(own, own, "the targets")
         classes = {o: own for o in targets if (own := matcher.classes.get(_target_path(o)))}
         inputs = dict(names_for(task.model.plan, x).inputs)
+        if isinstance(source, data.Batches) and not source.is_mapped:
+            # A batch of examples that are frames has more axes than a frame, and so has no names.
+            for name in task.model.plan.inputs:
+                path = (0, name) if isinstance(x, dict) else (0,)
+                if path in matcher.columns and (
+                    len(path) > 1 or name == sole_input(task.model.plan)
+                ):
+                    inputs.setdefault(name, matcher.columns[path])
         names = weights.names.filled(inputs=inputs, targets=columns, classes=classes)
         if names:
             weights = dataclasses.replace(weights, names=names)
