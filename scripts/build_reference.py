@@ -49,6 +49,7 @@ MADE_BY_THE_LIBRARY = (
     rv.nn.Scope,
     rv.optim.Schedule,
     rv.optim.Transform,
+    rv.pretrained.Pretrained,
     rv.train.State,
 )
 _PROPERTIES = (property, functools.cached_property)

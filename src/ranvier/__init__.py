@@ -30,6 +30,7 @@ if typing.TYPE_CHECKING:  # These are imported on first use.
     from ranvier import export as export
     from ranvier import nn as nn
     from ranvier import optim as optim
+    from ranvier import pretrained as pretrained
     from ranvier import train as train
 
 __version__ = "0.1.0"
@@ -61,7 +62,7 @@ exports.publish(
     globals(),
     modules=[
         *("debug", "fft", "linalg", "random", "tree"),
-        *("bench", "data", "export", "nn", "optim", "train"),
+        *("bench", "data", "export", "nn", "optim", "pretrained", "train"),
     ],
     pickled=[
         Error,

@@ -1,0 +1,7 @@
+"""Models that others have trained, from the Hugging Face Hub or from a folder."""
+
+from ranvier.core import exports
+from ranvier.pretrained.loaded import Pretrained as Pretrained
+from ranvier.pretrained.loading import load as load
+
+exports.publish(globals())

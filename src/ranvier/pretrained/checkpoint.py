@@ -1,0 +1,142 @@
+"""Between a checkpoint's tensors and a model's weights, both ways, by one table of names."""
+
+from __future__ import annotations
+
+import collections
+import fnmatch
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from ranvier.core import dtypes
+from ranvier.core.errors import DTypeError, printable
+from ranvier.core.tensor import Tensor
+from ranvier.nn.graph.execution import Need, survey
+from ranvier.nn.graph.initialization import initial_weights
+from ranvier.nn.graph.traces import specs_of
+from ranvier.nn.weights import Faults, Weights, by_path, nest
+from ranvier.pretrained.network import Network, Stored
+from ranvier.storage.arrays import Array, host_tensor
+from ranvier.storage.errors import quoted
+
+_LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "variance": "running_var"}
+# Checkpoints that came from TensorFlow name a norm's tensors so.
+_OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def read_weights(
+    network: Network, tensors: dict[str, Tensor], origin: str, *, new_head: bool
+) -> tuple[Weights, dict[str, Tensor]]:
+    """The model's weights, and the spare tensors. It empties `tensors`, to free each in turn."""
+    plan = network.model.plan
+    needs = survey(plan, specs_of(plan, network.example), dtypes.float32, debug=False).needs
+    _rename(network, tensors, new_head)
+    homes = {path: _home(network, path) for group in needs.values() for path in group}
+    fresh = {
+        path
+        for path, home in homes.items()
+        if new_head and _under(path, ["head", *network.optional * (home.name not in tensors)])
+    }
+    homes = {path: home for path, home in homes.items() if path not in fresh}
+    uses = collections.Counter(home.name for home in homes.values())
+    spare = {}
+    for name in [name for name in tensors if name not in uses]:
+        if _matches(name, network.redundant):
+            del tensors[name]
+        elif _matches(name, network.spare):
+            spare[name] = tensors.pop(name)
+    _check(homes, needs["params"] | needs["buffers"], tensors, origin)
+
+    to_draw = {kind: {p: n for p, n in needs[kind].items() if p in fresh} for kind in needs}
+    drawn = initial_weights(plan, to_draw, 0, dtypes.float32)
+    values = by_path(drawn.params) | by_path(drawn.buffers)
+    for path, home in homes.items():
+        uses[home.name] -= 1
+        stored = tensors[home.name] if uses[home.name] else tensors.pop(home.name)
+        values[path] = _ours(stored, home)
+    params, buffers = (nest({p: values[p] for p in needs[kind]}) for kind in ("params", "buffers"))
+    return Weights(params, buffers), spare
+
+
+def stored_arrays(
+    network: Network, weights: Weights, spare: Mapping[str, Tensor]
+) -> dict[str, Array]:
+    """The checkpoint that `read_weights` would make these of. Its arrays may be strided views."""
+    pieces = collections.defaultdict(list)
+    for path, value in (by_path(weights.params) | by_path(weights.buffers)).items():
+        home = _home(network, path)
+        pieces[home.name].append((home, np.asarray(value)))
+    arrays = {name: np.asarray(value) for name, value in spare.items()}
+    for name, parts in pieces.items():
+        homes, ordered = zip(*sorted(parts, key=lambda part: part[0].part), strict=True)
+        whole = ordered[0] if homes[0].part[1] == 1 else np.concatenate(ordered, axis=-1)
+        arrays[name] = whole.transpose(np.argsort(homes[0].axes)) if homes[0].axes else whole
+    if all(name.startswith(network.prefix) for name in arrays):  # A body alone has no prefix.
+        return {name.removeprefix(network.prefix): array for name, array in arrays.items()}
+    return arrays
+
+
+def _home(network: Network, path: str) -> Stored:
+    """Where the tensor at `path` is stored."""
+    segments = path.split("/")
+    numbers = [segment for segment in segments if segment.isdigit()]
+    key = "/".join("{}" if segment.isdigit() else segment for segment in segments)
+    layer, _, leaf = key.rpartition("/")
+    entry = network.names.get(key) or network.names[layer]
+    name, axes, part = Stored(entry) if isinstance(entry, str) else entry
+    if key not in network.names:
+        name, axes = f"{name}.{_LEAVES.get(leaf, leaf)}", axes if leaf == "kernel" else None
+    return Stored(name.format(*numbers), axes, part)
+
+
+def _rename(network: Network, tensors: dict[str, Tensor], new_head: bool) -> None:
+    """Give the tensors the names of the table, and drop those of a head that is replaced."""
+    has_prefix = any(name.startswith(network.prefix) for name in tensors)
+    for old in list(tensors):
+        name, tensor = old if has_prefix else network.prefix + old, tensors.pop(old)
+        for ending, modern in _OLD_ENDINGS.items():
+            if name.endswith(ending):
+                name = name.removesuffix(ending) + modern
+        if name.startswith(network.prefix) or not new_head:
+            tensors[name] = tensor
+
+
+def _check(
+    homes: Mapping[str, Stored],
+    needs: Mapping[str, Need],
+    tensors: Mapping[str, Tensor],
+    origin: str,
+) -> None:
+    faults = Faults()
+    faults.extra = {name: tensor.shape for name, tensor in tensors.items()}
+    for path, (name, axes, (_, parts)) in homes.items():
+        *leading, last = needs[path].shape
+        shape = (*leading, last * parts)
+        shape = tuple(shape[axis] for axis in np.argsort(axes)) if axes else shape
+        faults.extra.pop(name, None)
+        if name not in tensors:
+            faults.missing[name] = shape
+        elif tensors[name].shape != shape:
+            faults.misshapen[name] = (tensors[name].shape, shape, "")
+        elif not dtypes.is_floating(tensors[name].dtype):
+            raise DTypeError(
+                f"The tensor {printable(name)} of {quoted(origin)} is {tensors[name].dtype}. Use a "
+                "copy of the model in float32, float16 or bfloat16."
+            )
+    if faults:
+        raise faults.error(f"The tensors of {quoted(origin)} do not fit its config.json.")
+
+
+def _ours(stored: Tensor, home: Stored) -> Tensor:
+    array = np.asarray(stored)
+    index, parts = home.part
+    turned = array.transpose(home.axes) if home.axes else array
+    return host_tensor(np.ascontiguousarray(np.split(turned, parts, axis=-1)[index]))
+
+
+def _under(path: str, layers: Iterable[str]) -> bool:
+    return any(path.startswith(f"{layer}/") for layer in layers)
+
+
+def _matches(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
