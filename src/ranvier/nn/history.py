@@ -6,6 +6,7 @@ Sequences are `(batch, steps, ...)`. Each row has its own position, and may end 
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -109,18 +110,26 @@ class History:
         return joined
 
     def attend(
-        self, path: str, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
+        self,
+        path: str,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        *,
+        window: int | None = None,
+        scale: float | None = None,
     ) -> Tensor:
         """Causal attention to these keys and values and to all before, but for masked ones."""
+        attend = functools.partial(attention, causal=True, window=window, scale=scale)
         place, new = self._place(path), (keys, values, mask)
         if self._memory is None:
             self.cached[place] = tree.map(lambda x: ops.zeros_like(x[:, :0]), new)
-            mixed = attention(queries, keys, values, mask=mask, causal=True)
+            mixed = attend(queries, keys, values, mask=mask)
         else:
             self.cached[place] = tree.map(self._written, self._memory.cached[place], new)
             keys, values, mask = self.cached[place]
-            offset = self._memory.positions
-            mixed = attention(queries, keys, values, mask=mask, causal=True, offset=offset)
+            mixed = attend(queries, keys, values, mask=mask, offset=self._memory.positions)
         return self.vouched(path, mixed, (queries, new))
 
     def _written(self, cache: Tensor, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import math
 
 from ranvier import ops
 from ranvier.core import dtypes
+from ranvier.core.arguments import finite, whole_number
 from ranvier.core.conversion import TensorLike
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.primitives import attention as primitives
@@ -31,6 +32,8 @@ def attention(
     bias: Tensor | None = None,
     causal: bool = False,
     offset: TensorLike | None = None,
+    window: int | None = None,
+    scale: float | None = None,
     dropout_rate: float = 0.0,
     key: Tensor | None = None,
 ) -> Tensor:
@@ -40,12 +43,15 @@ def attention(
     A mask is true where a query may look: `(batch, keys)`, `(batch, queries, keys)` or
     `(batch, heads, queries, keys)`. A `bias` of one of those shapes is added to the scores. A query
     that may look nowhere gives zeros. Dropping weights at `dropout_rate` takes a `key`.
+    A `scale` multiplies the scores in place of `1 / sqrt(width)`.
 
     With `causal`, each query sees the keys up to its own step. The queries are the last steps of
     the keys, or start at `offset`: an integer or one for each example, which may be traced. Keys
-    after the last query's, such as the unused part of a cache, reach nothing.
+    after the last query's, such as the unused part of a cache, reach nothing. A `window` is
+    the number of latest keys that a query sees, its own included.
 
-    Half types are computed in float32. On `native`, memory is linear in the length.
+    Half types are computed in float32. On `native`, memory is linear in the length, but for a
+    window, which is a mask of queries by keys.
 
     >>> x = rv.ones((2, 5, 4, 8))
     >>> nn.functional.attention(x, x, x, causal=True).shape
@@ -59,7 +65,8 @@ def attention(
     batch, steps, heads, width = queries.shape
     full, shared = (batch, heads, steps, keys.shape[1]), keys.shape[2]
     dtype = ops.result_type(queries, keys, values)
-    scaled = to_full_precision(ops.astype(queries, dtype)) * (1 / math.sqrt(width))
+    scale = 1 / math.sqrt(width) if scale is None else finite("scale", scale)
+    scaled = to_full_precision(ops.astype(queries, dtype)) * scale
     scaled, keys, values = (ops.permute_dims(x, (0, 2, 1, 3)) for x in (scaled, keys, values))
     operands = Operands(_grouped(scaled, shared), keys, values)
     allowed = None if mask is None else by_head(as_attention_mask(mask), full, "mask")
@@ -70,9 +77,13 @@ def attention(
     if allowed is not None:
         operands = _masked(operands, _grouped(allowed, shared))
     if causal:
-        operands = _causal(operands, offset)
+        operands = _causal(operands, offset, window)
     elif offset is not None:
         raise ArgumentError("offset= says where causal queries start, so it needs causal=True.")
+    elif window is not None:
+        raise ArgumentError(
+            "window= says how far back causal queries see, so it needs causal=True."
+        )
     if dropout_rate:
         operands = _dropping(operands, full, dropout_rate, key)
     mixed, total, _ = primitives.attention.of(operands, float(dropout_rate))
@@ -113,11 +124,11 @@ def _masked(operands: Operands, allowed: Tensor) -> Operands:
     return operands._replace(queries=queries, allowed=allowed, seen=seen)
 
 
-def _causal(operands: Operands, offset: TensorLike | None) -> Operands:
+def _causal(operands: Operands, offset: TensorLike | None, window: int | None) -> Operands:
     (batch, _, steps, _, _), length = operands.queries.shape, operands.keys.shape[2]
     own = ops.reshape(primitives.positions(steps), (1, 1, steps, 1, 1))
     if offset is None:
-        return operands._replace(last=own + (length - steps))
+        return _ending(operands, own + (length - steps), window)
     first = ops.asarray(offset)
     if not dtypes.is_integer(first.dtype):
         raise DTypeError(f"The offset counts steps, so it is an integer, not {first.dtype}.")
@@ -129,7 +140,17 @@ def _causal(operands: Operands, offset: TensorLike | None) -> Operands:
     first = ops.reshape(first, (first.size, 1, 1, 1))
     seen = primitives.positions(length)[:, None] < first + steps
     seen = seen if operands.seen is None else seen & operands.seen
-    return operands._replace(last=first[..., None] + own, seen=seen)
+    return _ending(operands._replace(seen=seen), first[..., None] + own, window)
+
+
+def _ending(operands: Operands, last: Tensor, window: int | None) -> Operands:
+    """Each query sees the keys up to its `last`, or only a `window` that ends there."""
+    if window is not None:
+        places = primitives.positions(operands.keys.shape[2])
+        near = places > last - whole_number("window", window, least=1)
+        allowed = near if operands.allowed is None else near & operands.allowed
+        operands = operands._replace(allowed=allowed)
+    return operands._replace(last=last)
 
 
 def _dropping(operands: Operands, full: Shape, rate: float, key: Tensor | None) -> Operands:

@@ -1,5 +1,6 @@
 """Multi-head attention."""
 
+import functools
 from dataclasses import KW_ONLY
 
 from ranvier import ops
@@ -25,7 +26,10 @@ class MultiHeadAttention(Affine):
     The weights are dense layers named `query`, `key`, `value` and `output`.
 
     With `kv_heads`, keys and values have that many heads, and each serves a run of query heads.
-    `rotary` is the base of rotary positions, such as 10000: see `nn.functional.rotary`.
+    `rotary` is the base of rotary positions, such as 10000, and `rotary_stretch` divides their
+    angles: see `nn.functional.rotary`. A causal query with a `window` sees that many latest keys.
+    `scale` multiplies the scores in place of `1 / sqrt(head_width)`. With `output_bias=False`,
+    `use_bias` holds for the other three layers alone.
 
     >>> model = nn.Input("x") >> nn.MultiHeadAttention(2, causal=True)
     >>> x = np.zeros((1, 5, 8))
@@ -40,16 +44,25 @@ class MultiHeadAttention(Affine):
     dropout: float = 0.0
     kv_heads: int | None = None
     rotary: float | None = None
+    rotary_stretch: float | tuple[float, ...] | None = None
+    window: int | None = None
+    scale: float | None = None
+    output_bias: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given = [name for name in ("head_width", "kv_heads") if getattr(self, name) is not None]
-        checks.counts(self, "heads", *given)
+        optional = ("head_width", "kv_heads", "window")
+        checks.counts(self, "heads", *[n for n in optional if getattr(self, n) is not None])
         if self.heads % (self.kv_heads or 1):
             raise checks.bad_option(self, "kv_heads", f"a divisor of its {self.heads} heads")
-        if self.rotary is not None:
-            checks.number(self, "rotary", 0, ends="()")
-        checks.flags(self, "causal")
+        for name in ("rotary", "scale"):
+            if getattr(self, name) is not None:
+                checks.number(self, name, 0, ends="()")
+        if self.rotary is None and self.rotary_stretch is not None:
+            raise checks.bad_option(self, "rotary_stretch", "None, unless rotary= gives a base")
+        checks.flags(self, "causal", "output_bias")
+        if self.window is not None and not self.causal:
+            raise checks.bad_option(self, "window", "None, unless causal=True")
         checks.number(self, "dropout", 0, 1)
 
     def apply(
@@ -73,7 +86,10 @@ class MultiHeadAttention(Affine):
         head_width = self.head_width or x.shape[-1] // self.heads
         mask = self._allowed(scope, x, keys, sources["value"], mask)
         if (places := self._places(scope, x, keys)) is not None:
-            earlier = ops.arange(keys.shape[1]) <= places[:, None, :, None]
+            steps, own = ops.arange(keys.shape[1]), places[:, None, :, None]
+            earlier = steps <= own
+            if self.window is not None:
+                earlier = earlier & (steps > own - self.window)
             mask = earlier if mask is None else mask & earlier
         # Or a NaN that no one reads would reach the kernels' gradients. A decoder has none.
         if mask is not None and scope.history is None:
@@ -116,7 +132,8 @@ class MultiHeadAttention(Affine):
             own = places
         elif self.causal and steps != own.shape[1]:
             own = own + (steps - own.shape[1])
-        return rotary(queries, own, base=self.rotary), rotary(keys, theirs, base=self.rotary)
+        turn = functools.partial(rotary, base=self.rotary, stretch=self.rotary_stretch)
+        return turn(queries, own), turn(keys, theirs)
 
     def _attend(
         self,
@@ -127,16 +144,15 @@ class MultiHeadAttention(Affine):
         mask: Tensor | None,
         causal: bool,
     ) -> Tensor:
-        history = scope.history
+        history, window = scope.history, self.window if causal else None
+        attend = functools.partial(attention, mask=mask, window=window, scale=self.scale)
         if history is None:
             rate = self.dropout if scope.training else 0.0
             key = scope.key() if rate else None
-            return attention(
-                queries, keys, values, mask=mask, causal=causal, dropout_rate=rate, key=key
-            )
+            return attend(queries, keys, values, causal=causal, dropout_rate=rate, key=key)
         if not causal:
             keys, values = history.constant(scope.path, (keys, values))
-            mixed = attention(queries, keys, values, mask=mask)
+            mixed = attend(queries, keys, values)
             return history.vouched(scope.path, mixed, queries, fixed=(keys, values, mask))
         if mask is not None:
             if mask.shape[1:3] != (1, 1):
@@ -145,7 +161,9 @@ class MultiHeadAttention(Affine):
                     "shape (batch, keys): causal=True hides the later steps."
                 )
             mask = ops.broadcast_to(mask[:, 0, 0], keys.shape[:2])
-        return history.attend(scope.path, queries, keys, values, mask)
+        return history.attend(
+            scope.path, queries, keys, values, mask, window=window, scale=self.scale
+        )
 
     def _allowed(
         self, scope: Scope, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
@@ -164,7 +182,7 @@ class MultiHeadAttention(Affine):
     def _project(self, scope: Scope, name: str, x: Tensor, width: int) -> Tensor:
         dense = Dense(
             width,
-            use_bias=self.use_bias,
+            use_bias=self.use_bias and (self.output_bias or name != "output"),
             kernel_initializer=self.kernel_initializer,
             bias_initializer=self.bias_initializer,
         )

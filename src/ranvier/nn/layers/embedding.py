@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY
 
 from ranvier import ops
-from ranvier.core import tracing
+from ranvier.core import dtypes, tracing
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional, initializers
@@ -42,6 +42,31 @@ class Embedding(Layer):
     def apply(self, scope: Scope, ids: Tensor) -> Tensor:
         kernel = scope.param("kernel", (self.count, self.width), self.kernel_initializer)
         return functional.embedding(one_tensor(ids), kernel)
+
+
+class TiedEmbedding(Embedding):
+    """An `Embedding` that also scores vectors against its rows, as a language model's head does.
+
+    Integer ids become `(..., width)`, and floating `(..., width)` becomes logits `(..., count)`.
+    Apply one layer object at both ends of a model, which then has one kernel for the two.
+
+    >>> table = nn.TiedEmbedding(10, 4)
+    >>> model = nn.Input("ids") >> table >> nn.RMSNorm() >> table
+    >>> ids = np.array([[1, 2, 9]])
+    >>> model.predict(model.init(ids), ids).shape
+    (1, 3, 10)
+    """
+
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        if not dtypes.is_floating(one_tensor(x).dtype):
+            return super().apply(scope, x)
+        if x.shape[-1:] != (self.width,):
+            raise ShapeError(
+                f"Expected integer ids, or vectors of width {self.width} to score, but got "
+                f"{x.dtype} of shape {x.shape}. If these are ids, convert them with astype(int)."
+            )
+        kernel = scope.param("kernel", (self.count, self.width), self.kernel_initializer)
+        return functional.dense(x, kernel.T)
 
 
 class PositionEmbedding(Layer):
