@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ranvier import storage
 from ranvier.core.errors import ArgumentError, DTypeError, FormatError, MissingFileError
 from ranvier.storage.errors import LimitError, StrPath, accessing, quoted
+from ranvier.train.checkpoints import frozen
 from ranvier.train.feeds.ledger import SourceRecord
 from ranvier.train.options import as_path
 from ranvier.train.record import StateRecord
@@ -35,6 +36,8 @@ class Checkpoint(NamedTuple):
     settings: dict[str, Any]
     #: What each source has given, by name. None in a file of format version 1.
     sources: dict[str, SourceRecord] | None
+    #: The files beside it from which its frozen weights were read.
+    shared: tuple[str, ...] = ()
 
 
 def save_state(path: StrPath, state: State) -> None:
@@ -77,11 +80,17 @@ def load_state(path: StrPath, *, best: bool = False) -> State:
     return view_of(read(path / file_name(position)).state)
 
 
-def write(path: StrPath, checkpoint: Checkpoint) -> None:
-    """Write a state with its settings."""
-    state, settings, sources = checkpoint
-    records = {name: record.to_tree() for name, record in (sources or {}).items()}
-    storage.write(path, _KIND, {**state.to_tree(), "settings": settings, "sources": records})
+def write(
+    path: StrPath, checkpoint: Checkpoint, shared: frozen.FrozenFiles | None = None
+) -> list[str]:
+    """Write a state with its settings. Gives the `shared` files that its frozen weights went to."""
+    records = {name: record.to_tree() for name, record in (checkpoint.sources or {}).items()}
+    data, names = checkpoint.state.to_tree(), list[str]()
+    if shared is not None:
+        data, names = shared.taken_out(data)
+    data |= {"settings": checkpoint.settings, "sources": records}
+    storage.write(path, _KIND, data | {"shared": names} if names else data)
+    return names
 
 
 def read(path: StrPath) -> Checkpoint:
@@ -91,7 +100,16 @@ def read(path: StrPath) -> Checkpoint:
         sources = data.get("sources")
         if sources is not None:
             sources = {name: SourceRecord.from_tree(record) for name, record in sources.items()}
-        return Checkpoint(StateRecord.from_tree(data), dict(data["settings"]), sources)
+        shared = tuple(data.get("shared", ()))
+        state = StateRecord.from_tree(frozen.put_back(data, shared, path))
+        return Checkpoint(state, dict(data["settings"]), sources, shared)
+
+
+def shared_by(path: Path) -> list[str]:
+    """The files of frozen weights that a checkpoint names. Those are not read."""
+    data = storage.examine(path).tree
+    with storage.interpreting(path):
+        return list(data.get("shared", ()))
 
 
 def file_name(position: Position) -> str:

@@ -9,10 +9,11 @@ from typing import Any
 
 from ranvier import storage
 from ranvier.core import lazy
-from ranvier.core.errors import ArgumentError
+from ranvier.core.errors import ArgumentError, Error
 from ranvier.storage.errors import accessing, quoted
 from ranvier.train.checkpoints import files, identity
 from ranvier.train.checkpoints.files import Checkpoint
+from ranvier.train.checkpoints.frozen import FrozenFiles
 from ranvier.train.checkpoints.rereading import Sources
 from ranvier.train.feeds.base import BatchTypes
 from ranvier.train.feeds.ledger import SourceRecord
@@ -49,6 +50,9 @@ class Folder:
         #: What else is to be replaced at that moment, given the state that was saved.
         self.on_superseding: list[Callable[[StateRecord], None]] = []
         self._unsound: Path | None = None
+        self._frozen = FrozenFiles(self.path)
+        # The files of frozen weights that each checkpoint names, where that is known.
+        self._shared: dict[Path, list[str]] = {}
         with accessing(path, "keep checkpoints in"):
             path.mkdir(parents=True, exist_ok=True)
             if not writes:
@@ -58,7 +62,9 @@ class Folder:
 
     def newest(self) -> Checkpoint | None:
         """The checkpoint to resume from, if there is one."""
-        return files.newest_good(self.path)
+        found = files.newest_good(self.path)
+        self._frozen.trust(found.shared if found else ())
+        return found
 
     def require_unused(self, origin: StateRecord | None) -> None:
         """Raise if there are checkpoints, unless `origin` is the state of the newest of them."""
@@ -107,7 +113,8 @@ class Folder:
             return
         self._require_held()
         path = self.path / files.file_name((state.step, state.epoch))
-        files.write(path, self._checkpoint(state))
+        self._shared.pop(path, None)
+        self._shared[path] = files.write(path, self._checkpoint(state), self._frozen)
         self._saved = state
         # A state that is not finite displaces no checkpoint, and gives way to the next.
         self._delete([self._unsound] if self._unsound and self._unsound != path else [])
@@ -118,6 +125,7 @@ class Folder:
         if self.is_superseded:
             self.is_superseded = False
             self._delete(other for other in found.values() if other != path)
+            self._prune_frozen()
             while self.on_superseding:
                 self.on_superseding.pop()(state)
             return
@@ -128,6 +136,19 @@ class Folder:
             *files.best_positions(state.memory.get(files.BEST, {})),
         }
         self._delete(path for position, path in found.items() if position not in kept)
+        self._prune_frozen()
+
+    def _prune_frozen(self) -> None:
+        """Delete the files of frozen weights that no checkpoint names."""
+        unused = self._frozen.others()
+        for path in files.checkpoints_in(self.path).values() if unused else ():
+            if path not in self._shared:
+                try:
+                    self._shared[path] = files.shared_by(path)
+                except Error:  # It may need any of them, so they stay for as long as it does.
+                    return
+            unused.difference_update(self._shared[path])
+        self._delete(self.path / name for name in unused)
 
     def _checkpoint(self, state: StateRecord) -> Checkpoint:
         return Checkpoint(state, self._settings, self.sources.records(state))
@@ -136,6 +157,7 @@ class Folder:
         for path in paths:
             with accessing(path, "delete the checkpoint"):
                 path.unlink(missing_ok=True)
+            self._shared.pop(path, None)
 
 
 def _progress(state: StateRecord) -> str:
