@@ -7,6 +7,8 @@ from ranvier.nn import initializers as initializers
 from ranvier.nn import layers, model, names, nodes
 from ranvier.nn import losses as losses
 from ranvier.nn import metrics as metrics
+from ranvier.nn.adapters import lora as lora
+from ranvier.nn.adapters import merge_lora as merge_lora
 from ranvier.nn.decoder import Decoder as Decoder
 from ranvier.nn.decoder import DecoderState as DecoderState
 from ranvier.nn.graph import plan
@@ -43,7 +45,15 @@ def _advice(name: str) -> str:
 exports.publish(
     globals(),
     modules=["activations", "functional", "initializers", "losses", "metrics"],
-    pickled=[Layer, model.from_plan, names.Names, nodes.Hook, plan.Plan, plan.PlanStep],
+    pickled=[
+        Layer,
+        model.from_plan,
+        names.Names,
+        nodes.Adapter,
+        nodes.Hook,
+        plan.Plan,
+        plan.PlanStep,
+    ],
     advice=_advice,
 )
 

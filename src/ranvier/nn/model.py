@@ -285,7 +285,7 @@ class Model(Source):
 
     @functools.cached_property
     def _description(self) -> Description:
-        return describe((self.plan.steps, self.plan.compute_dtype))
+        return describe((self.plan.steps, self.plan.compute_dtype, *self.plan.adapters))
 
     @functools.cached_property
     def _traces(self) -> Traces:

@@ -56,6 +56,14 @@ class Hook(NamedTuple):
     function: Callable[[Any], object]
 
 
+class Adapter(NamedTuple):
+    """A low-rank product that the dense layer at `path` adds to its own, times `scale`."""
+
+    path: str
+    rank: int
+    scale: float
+
+
 class Notes(NamedTuple):
     """What a model that was cut, changed or loaded passes on to the models built from it."""
 
@@ -65,6 +73,8 @@ class Notes(NamedTuple):
     spare: frozenset[str]
     compute_dtype: DType | None
     hooks: tuple[Hook, ...]
+    #: Under the paths that `paths` has.
+    adapters: tuple[Adapter, ...]
 
 
 def in_order(root: Node) -> Iterator[Node]:

@@ -21,6 +21,7 @@ from ranvier.nn.graph.description import is_built_in
 from ranvier.nn.graph.plan import Plan, PlanStep
 from ranvier.nn.layer import Block, Composite, Layer, options_of, with_options
 from ranvier.nn.model import Model, from_plan
+from ranvier.nn.nodes import Adapter
 from ranvier.nn.weights import Weights
 from ranvier.ops import fft, linalg
 from ranvier.transforms import stop_gradient
@@ -55,6 +56,7 @@ def save(path: str | os.PathLike[str], model: Model, weights: Weights) -> None:
         "steps": [[step.path, list(step.inputs), dict(step.keywords)] for step in plan.steps],
         "spare": sorted(plan.spare),
         "compute_dtype": None if plan.compute_dtype is None else plan.compute_dtype.name,
+        "adapters": [list(adapter) for adapter in plan.adapters],
     }
     storage.write(path, "model", {"graph": graph, **weights.to_tree()})
 
@@ -83,7 +85,11 @@ def load(
             ):
                 raise ValueError(f"step {len(steps)} is malformed")
             steps.append(PlanStep(made[name], name, tuple(inputs), tuple(keywords.items())))
-        model = from_plan(Plan(tuple(steps), frozenset(graph["spare"])))
+        adapters = tuple(
+            Adapter(str(name), int(rank), float(scale))
+            for name, rank, scale in graph.get("adapters", ())
+        )
+        model = from_plan(Plan(tuple(steps), frozenset(graph["spare"]), adapters=adapters))
         return model.mixed_precision(graph["compute_dtype"]), Weights.from_tree(contents)
 
 

@@ -19,6 +19,7 @@ from ranvier.nn import activations, checks, initializers
 from ranvier.nn.functional.attention import attention
 from ranvier.nn.functional.masks import with_rank
 from ranvier.nn.history import Update, scan_steps, steps_kept
+from ranvier.nn.nodes import Adapter
 
 if TYPE_CHECKING:
     from ranvier.nn.graph.execution import ForwardPass
@@ -82,6 +83,14 @@ class Scope:
     def is_frozen(self, name: str) -> bool:
         """Whether the parameter or buffer `name` is frozen."""
         return f"{self.path}/{name}" in self._run.frozen
+
+    @property
+    def adapter(self) -> Adapter | None:
+        """The adapter that `nn.lora` gave this layer, if any.
+
+        :meta private:
+        """
+        return self._run.adapters.get(self.path)
 
     def key(self) -> Tensor:
         """A fresh random key: a function of the step's key and of this place in the graph."""

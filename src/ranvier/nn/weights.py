@@ -192,12 +192,12 @@ class Weights:
                     f"A pattern is a string, not a {type(pattern).__name__}. Give several as "
                     "separate arguments: freeze('a', 'b')."
                 )
-            matches = _match(paths, pattern) or _match(paths, f"*/{pattern}")
+            matches = matching(paths, pattern)
             if not matches:
                 layers = dict.fromkeys(path.rpartition("/")[0] for path in paths)
                 raise ArgumentError(
                     f"{pattern!r} matches no weights. A pattern is whole segments of a path, or a "
-                    f"glob. The layers with weights are: {_abridge(layers)}."
+                    f"glob. The layers with weights are: {abridge(layers)}."
                 )
             found.update(matches)
         return found
@@ -274,12 +274,18 @@ def _like(current: Tensor, value: Any, path: str) -> Tensor:
     return tensor if tensor.dtype == current.dtype else ops.astype(tensor, current.dtype)
 
 
+def matching(paths: list[str], pattern: str) -> list[str]:
+    """The paths that a pattern matches from their start, or else further in."""
+    return _match(paths, pattern) or _match(paths, f"*/{pattern}")
+
+
 def _match(paths: list[str], pattern: str) -> list[str]:
     literal = [path for path in paths if f"{path}/".startswith(f"{pattern}/")]
     return literal or [path for path in paths if fnmatch.fnmatchcase(f"{path}/", f"{pattern}/*")]
 
 
-def _abridge(names: Iterable[str]) -> str:
+def abridge(names: Iterable[str]) -> str:
+    """The first of `names`, for a message."""
     listed = list(names)
     rest = f" and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
     return printable(", ".join(listed[:_MOST_LISTED])) + rest if listed else "none"

@@ -115,6 +115,7 @@ class ForwardPass:
         self.dtype = weights.dtype
         self.compute_dtype = weights.dtype if plan.compute_dtype is None else plan.compute_dtype
         self.frozen = frozenset(weights.frozen)
+        self.adapters = {adapter.path: adapter for adapter in plan.adapters}
         self.tensors = {group: by_path(getattr(weights, group)) for group in _GROUPS}
         self.asked: dict[str, dict[str, Need]] = {group: {} for group in _GROUPS}
         self.faults = Faults()

@@ -10,7 +10,7 @@ from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.layer import Composite, Layer, not_a_layer, options_of, snake_case
-from ranvier.nn.nodes import Hook, Node, Notes, in_order
+from ranvier.nn.nodes import Adapter, Hook, Node, Notes, in_order
 
 
 class PlanStep(NamedTuple):
@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     spare: frozenset[str] = frozenset()
     compute_dtype: DType | None = None
     hooks: tuple[Hook, ...] = ()
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def inputs(self) -> dict[str, InputLayer]:
@@ -65,7 +66,8 @@ def make_plan(root: Node) -> tuple[Plan, list[Node]]:
     policies = [note.compute_dtype for note in notes if note.compute_dtype is not None]
     hooks = {(id(h.layer), h.on, id(h.function)): h for note in notes for h in note.hooks}
     kept = tuple(hook for hook in hooks.values() if id(hook.layer) in paths)
-    return Plan(steps, spare, policies[-1] if policies else None, kept), nodes
+    adapters = tuple(sorted({each for note in notes for each in _moved_adapters(note, paths)}))
+    return Plan(steps, spare, policies[-1] if policies else None, kept, adapters), nodes
 
 
 def make_graph(plan: Plan, change: Callable[[str, Layer], Layer] = lambda _, layer: layer) -> Node:
@@ -85,7 +87,8 @@ def make_graph(plan: Plan, change: Callable[[str, Layer], Layer] = lambda _, lay
         sources = tuple(nodes[index] for index in inputs)
         nodes.append(layers[path]._attach(sources, {k: nodes[i] for k, i in keywords}, ()))
     hooks = tuple(hook._replace(layer=heirs[id(hook.layer)]) for hook in plan.hooks)
-    return nodes[-1].noted(Notes(tuple(paths), plan.spare, plan.compute_dtype, hooks))
+    notes = Notes(tuple(paths), plan.spare, plan.compute_dtype, hooks, plan.adapters)
+    return nodes[-1].noted(notes)
 
 
 def cut(plan: Plan, end: Node) -> Node:
@@ -93,7 +96,16 @@ def cut(plan: Plan, end: Node) -> Node:
     kept = {id(node.layer) for node in in_order(end)}
     paths = tuple((step.layer, step.path) for step in plan.steps if id(step.layer) in kept)
     spare = plan.spare.union(step.path for step in plan.steps if id(step.layer) not in kept)
-    return end.noted(Notes(paths, spare, plan.compute_dtype, plan.hooks))
+    return end.noted(Notes(paths, spare, plan.compute_dtype, plan.hooks, plan.adapters))
+
+
+def _moved_adapters(note: Notes, paths: dict[int, str]) -> Iterable[Adapter]:
+    """The adapters of the note's layers that are still in the graph, under their new paths."""
+    moves = {old: paths[id(layer)] for layer, old in note.paths if id(layer) in paths}
+    for adapter in note.adapters:
+        for old in (adapter.path, *ancestors(adapter.path)):
+            if old in moves:
+                yield adapter._replace(path=moves[old] + adapter.path.removeprefix(old))
 
 
 def _repeats_input(node: Node, inputs: dict[str | None, Node]) -> bool:

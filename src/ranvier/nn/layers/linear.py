@@ -1,9 +1,10 @@
 """Dense, bilinear and bias layers."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 
 from ranvier.core.tensor import Tensor
-from ranvier.nn import checks, functional
+from ranvier.nn import checks, functional, initializers
 from ranvier.nn.functional.shapes import channels
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Activation, Initializer, Scope
@@ -52,7 +53,22 @@ class Dense(Affine):
         x = scope.floating(x)
         kernel = self._kernel(scope, channels(x), self.units)
         y = functional.dense(x, kernel, self._bias(scope, self.units))
+        if (adapter := scope.adapter) is not None:
+            tensors = adapter_tensors(channels(x), self.units, adapter.rank)
+            down, up = (scope.param(*each) for each in tensors)
+            # Apart from the kernel, which so stays a constant and needs no gradient.
+            y = y + functional.dense(functional.dense(x, down) * adapter.scale, up)
         return scope.activate(self.activation, y)
+
+
+def adapter_tensors(
+    width: int, units: int, rank: int
+) -> list[tuple[str, tuple[int, int], Callable[..., Tensor]]]:
+    """The name, shape and initializer of each factor of an adapter. They start as PEFT's do."""
+    return [
+        ("lora_a", (width, rank), initializers.variance_scaling(1 / 3, "fan_in", "uniform")),
+        ("lora_b", (rank, units), initializers.zeros()),
+    ]
 
 
 class Bilinear(Affine):

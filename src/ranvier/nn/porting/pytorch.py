@@ -21,6 +21,13 @@ from ranvier.nn.weights import Faults, Weights, by_path
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
 _NORM_NAMES = {"weight": "scale", "running_mean": "mean", "running_var": "variance"}
+# What attention's separate projections are called in PyTorch's models.
+_PROJECTIONS = {
+    "query": ("query", "q_proj", "q_lin", "wq", "q"),
+    "key": ("key", "k_proj", "k_lin", "wk", "k"),
+    "value": ("value", "v_proj", "v_lin", "wv", "v"),
+    "output": ("output", "out_proj", "o_proj", "out_lin", "wo", "o"),
+}
 _RECURRENT = (layers.LSTM, layers.GRU)
 
 
@@ -67,7 +74,8 @@ def from_pytorch(
 
     The module `a.b` fills the layer named `a/b` or `a.b`; `rename_paths` bridges other names.
     Kernels, gates and attention's projections are put in Ranvier's order, and so are the layers
-    that read flattened feature maps or whose output is reshaped into them. Any missing, extra or
+    that read flattened feature maps or whose output is reshaped into them. The projections may be
+    packed, or be linear modules with names such as `query` or `q_proj`. Any missing, extra or
     misshapen tensor is an error. The layers or blocks named in `fresh`, such as a new head, keep
     their initial values, drawn from `seed`. With `partial`, so does everything that does not fit.
 
@@ -203,8 +211,10 @@ def _attention(arrays: Arrays) -> Arrays:
         if f"in_proj_{old}" in arrays:
             parts = np.split(arrays.pop(f"in_proj_{old}"), 3)
             own.update({f"{role}/{new}": part for role, part in zip(roles, parts, strict=True)})
-        if f"out_proj.{old}" in arrays:
-            own[f"output/{new}"] = arrays.pop(f"out_proj.{old}")
+        for role, modules in _PROJECTIONS.items():
+            for module in modules:  # A second tensor for one role stays, to be reported as extra.
+                if f"{module}.{old}" in arrays and f"{role}/{new}" not in own:
+                    own[f"{role}/{new}"] = arrays.pop(f"{module}.{old}")
     for role in roles:
         if f"{role[0]}_proj_weight" in arrays:
             own[f"{role}/kernel"] = arrays.pop(f"{role[0]}_proj_weight")

@@ -39,6 +39,8 @@ def outline(model: Model) -> dict[str, str]:
         inputs += [f"{name}={labels[i]}" for name, i in step.keywords if is_open or name in takes]
         parts += [f"({', '.join(inputs)})"] if inputs else []
     texts = {repr(path): " of ".join(parts) for path, parts in layers.items()}
+    for path, rank, scale in model.plan.adapters:
+        texts[f"the adapter of {path!r}"] = f"rank {rank}, alpha {scale * rank}"
     dtype = model.plan.compute_dtype
     return texts if dtype is None else texts | {"mixed_precision": dtype.name}
 
@@ -78,7 +80,8 @@ def digest_of(arrays: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for array in map(np.asarray, arrays):
         digest.update(f"{array.dtype.name}{array.shape}".encode())
-        digest.update(b"" if array.dtype.hasobject else array.tobytes())
+        if array.nbytes and not array.dtype.hasobject:
+            digest.update(np.ravel(array).view(np.uint8).data)  # `tobytes` would copy it.
     return digest.hexdigest()
 
 
