@@ -70,7 +70,8 @@ def stored_arrays(
     for name, parts in pieces.items():
         homes, ordered = zip(*sorted(parts, key=lambda part: part[0].part), strict=True)
         whole = ordered[0] if homes[0].part[1] == 1 else np.concatenate(ordered, axis=-1)
-        arrays[name] = whole.transpose(np.argsort(homes[0].axes)) if homes[0].axes else whole
+        turned = whole.transpose(np.argsort(homes[0].axes)) if homes[0].axes else whole
+        arrays[name] = turned[(None,) * homes[0].leading]
     if all(name.startswith(network.prefix) for name in arrays):  # A body alone has no prefix.
         return {name.removeprefix(network.prefix): array for name, array in arrays.items()}
     return arrays
@@ -83,10 +84,10 @@ def _home(network: Network, path: str) -> Stored:
     key = "/".join("{}" if segment.isdigit() else segment for segment in segments)
     layer, _, leaf = key.rpartition("/")
     entry = network.names.get(key) or network.names[layer]
-    name, axes, part = Stored(entry) if isinstance(entry, str) else entry
+    name, axes, part, leading = Stored(entry) if isinstance(entry, str) else entry
     if key not in network.names:
         name, axes = f"{name}.{_LEAVES.get(leaf, leaf)}", axes if leaf == "kernel" else None
-    return Stored(name.format(*numbers), axes, part)
+    return Stored(name.format(*numbers), axes, part, leading)
 
 
 def _rename(network: Network, tensors: dict[str, Tensor], new_head: bool) -> None:
@@ -109,10 +110,10 @@ def _check(
 ) -> None:
     faults = Faults()
     faults.extra = {name: tensor.shape for name, tensor in tensors.items()}
-    for path, (name, axes, (_, parts)) in homes.items():
-        *leading, last = needs[path].shape
-        shape = (*leading, last * parts)
-        shape = tuple(shape[axis] for axis in np.argsort(axes)) if axes else shape
+    for path, (name, axes, (_, parts), leading) in homes.items():
+        *others, last = needs[path].shape
+        shape = (*others, last * parts)
+        shape = (1,) * leading + (tuple(shape[a] for a in np.argsort(axes)) if axes else shape)
         faults.extra.pop(name, None)
         if name not in tensors:
             faults.missing[name] = shape
@@ -128,7 +129,7 @@ def _check(
 
 
 def _ours(stored: Tensor, home: Stored) -> Tensor:
-    array = np.asarray(stored)
+    array = np.asarray(stored)[(0,) * home.leading]
     index, parts = home.part
     turned = array.transpose(home.axes) if home.axes else array
     return host_tensor(np.ascontiguousarray(np.split(turned, parts, axis=-1)[index]))

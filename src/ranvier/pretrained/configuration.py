@@ -37,6 +37,21 @@ class Config:
             raise self.malformed(name, f"a whole number of at least {least}")
         return value
 
+    def sizes(self, name: str, default: list[int]) -> list[int]:
+        """A list of one or more positive whole numbers."""
+        value = self.get(name, default)
+        if not isinstance(value, list) or not value or not all(map(_is_count, value)):
+            raise self.malformed(name, "a list of positive whole numbers")
+        return value
+
+    def sides(self, name: str, default: int | None = None) -> tuple[int, int]:
+        """A height and a width: by name, as a pair, or as one number for both."""
+        match self.get(name, default):
+            case {"height": height, "width": width} | [height, width] | (height as width):
+                if _is_count(height) and _is_count(width):
+                    return height, width
+        raise self.malformed(name, "a positive whole number, or a height and a width")
+
     def number(self, name: str, default: float | None = None) -> float:
         """A finite number that is not negative."""
         value = self.get(name, default)
@@ -90,3 +105,7 @@ class Config:
     def _shown(self, name: str) -> str:
         text = json.dumps(self.options.get(name))
         return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value > 0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from ranvier.core.spec import Spec
-from ranvier.nn import Model
+from ranvier.nn import Layer, Model
 from ranvier.pretrained.configuration import Config
 
 #: What a model gives: hidden states, a logit for each label, or logits of the next token.
@@ -23,11 +23,29 @@ class Stored(NamedTuple):
     axes: tuple[int, ...] | None = None
     #: `(i, n)` if ours is the i-th of n equal parts of the last axis, after the permutation.
     part: tuple[int, int] = (0, 1)
+    #: How many axes of size one the stored tensor has in front.
+    leading: int = 0
 
 
 def linear(name: str) -> Stored:
     """A `torch.nn.Linear`, whose kernel is `(out, in)`."""
     return Stored(name, (1, 0))
+
+
+def convolution(name: str) -> Stored:
+    """A `torch.nn.Conv2d`, whose kernel is `(out, in, height, width)`."""
+    return Stored(name, (2, 3, 1, 0))
+
+
+class Vision(NamedTuple):
+    """What there is to know of a model that takes images, as `(batch, height, width, channels)`."""
+
+    #: The kind of image processor, where the repository names none.
+    processor: str
+    #: The layer or block that ends the body.
+    body: str
+    #: Makes one vector of the body's output for an image.
+    pool: Layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +69,8 @@ class Network:
     redundant: tuple[str, ...] = ()
     #: Layers that start afresh if a checkpoint that gets a new head lacks them.
     optional: tuple[str, ...] = ()
+    #: None if the model takes no images.
+    vision: Vision | None = None
 
 
 class Architecture(NamedTuple):

@@ -10,6 +10,7 @@ from ranvier.nn.layers.dropout import AlphaDropout as AlphaDropout
 from ranvier.nn.layers.dropout import Dropout as Dropout
 from ranvier.nn.layers.dropout import FeatureAlphaDropout as FeatureAlphaDropout
 from ranvier.nn.layers.dropout import SpatialDropout as SpatialDropout
+from ranvier.nn.layers.embedding import ClassToken as ClassToken
 from ranvier.nn.layers.embedding import Embedding as Embedding
 from ranvier.nn.layers.embedding import PositionEmbedding as PositionEmbedding
 from ranvier.nn.layers.embedding import TiedEmbedding as TiedEmbedding
@@ -44,6 +45,7 @@ from ranvier.nn.layers.recurrent import GRU as GRU
 from ranvier.nn.layers.recurrent import LSTM as LSTM
 from ranvier.nn.layers.recurrent import Bidirectional as Bidirectional
 from ranvier.nn.layers.recurrent import ConvLSTM as ConvLSTM
+from ranvier.nn.layers.shaping import FirstStep as FirstStep
 from ranvier.nn.layers.shaping import Flatten as Flatten
 from ranvier.nn.layers.shaping import Pad as Pad
 from ranvier.nn.layers.shaping import Reshape as Reshape

@@ -28,7 +28,7 @@ class MultiHeadAttention(Affine):
     With `kv_heads`, keys and values have that many heads, and each serves a run of query heads.
     `rotary` is the base of rotary positions, such as 10000, and `rotary_stretch` divides their
     angles: see `nn.functional.rotary`. A causal query with a `window` sees that many latest keys.
-    `scale` multiplies the scores in place of `1 / sqrt(head_width)`. With `output_bias=False`,
+    `scale` multiplies the scores in place of `1 / sqrt(head_width)`. Given `output_bias`,
     `use_bias` holds for the other three layers alone.
 
     >>> model = nn.Input("x") >> nn.MultiHeadAttention(2, causal=True)
@@ -47,7 +47,7 @@ class MultiHeadAttention(Affine):
     rotary_stretch: float | tuple[float, ...] | None = None
     window: int | None = None
     scale: float | None = None
-    output_bias: bool = True
+    output_bias: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,7 +60,7 @@ class MultiHeadAttention(Affine):
                 checks.number(self, name, 0, ends="()")
         if self.rotary is None and self.rotary_stretch is not None:
             raise checks.bad_option(self, "rotary_stretch", "None, unless rotary= gives a base")
-        checks.flags(self, "causal", "output_bias")
+        checks.flags(self, "causal", *([] if self.output_bias is None else ["output_bias"]))
         if self.window is not None and not self.causal:
             raise checks.bad_option(self, "window", "None, unless causal=True")
         checks.number(self, "dropout", 0, 1)
@@ -180,9 +180,10 @@ class MultiHeadAttention(Affine):
         return allowed
 
     def _project(self, scope: Scope, name: str, x: Tensor, width: int) -> Tensor:
+        own_bias = self.output_bias if name == "output" else None
         dense = Dense(
             width,
-            use_bias=self.use_bias and (self.output_bias or name != "output"),
+            use_bias=self.use_bias if own_bias is None else own_bias,
             kernel_initializer=self.kernel_initializer,
             bias_initializer=self.bias_initializer,
         )

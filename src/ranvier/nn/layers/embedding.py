@@ -101,3 +101,30 @@ class PositionEmbedding(Layer):
         fits = ~ops.any(kept & (places >= self.length), axis=1)
         y = x + table[ops.minimum(places, self.length - 1)]
         return each_provided(fits, scope.examples, y, message)
+
+
+class ClassToken(Layer):
+    """Puts a trained `token` before the steps of `(batch, steps, width)`. `FirstStep` reads it.
+
+    >>> model = nn.Input("x") >> nn.ClassToken()
+    >>> x = np.zeros((2, 5, 4))
+    >>> model.predict(model.init(x), x).shape
+    (2, 6, 4)
+    """
+
+    _: KW_ONLY
+    token_initializer: Initializer = _SMALL
+
+    def __post_init__(self) -> None:
+        checks.initializer(self, "token_initializer")
+
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        mask, x = scope.mask_of(x), scope.floating(x)
+        require_axes(x, "batch", "steps", "width")
+        batch, _, width = x.shape
+        token = scope.param("token", (width,), self.token_initializer)
+        y = ops.concat([ops.broadcast_to(token, (batch, 1, width)), x], axis=1)
+        if mask is None or mask.ndim == 1:
+            return scope.masked(y, mask)
+        first = ops.ones((batch, 1), dtype=dtypes.bool_)
+        return scope.masked(y, ops.concat([first, step_mask(mask, x, 2)[..., 0]], axis=1))

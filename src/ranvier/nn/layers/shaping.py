@@ -41,6 +41,21 @@ class Flatten(Layer):
         return scope.masked(rows, ops.reshape(mask, rows.shape))
 
 
+class FirstStep(Layer):
+    """Step 0 of each sequence: `(batch, steps, ...)` becomes `(batch, ...)`.
+
+    >>> model = nn.Input("x") >> nn.FirstStep()
+    >>> x = [[1.0, 2.0], [3.0]]
+    >>> model.predict(model.init(x), x).tolist()
+    [1.0, 3.0]
+    """
+
+    def apply(self, scope: Scope, x: Tensor) -> Tensor:
+        if one_tensor(x).ndim < 2 or not x.shape[1]:
+            raise ShapeError(f"Expected shape (batch, steps, ...) with a step, but got {x.shape}.")
+        return x[:, 0]
+
+
 class Unmask(Layer):
     """Ends the mask that travels with its input. Later layers see zeros where it was false."""
 
