@@ -20,7 +20,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.transforms import retraces, staging
 from ranvier.transforms.calls import Caller
-from ranvier.transforms.patterns import Pattern
+from ranvier.transforms.patterns import Pattern, scalar_operand
 from ranvier.transforms.reads import Reads, watching
 from ranvier.transforms.retraces import Signature
 from ranvier.transforms.staging import Function, LeafType, Staged
@@ -29,7 +29,6 @@ from ranvier.transforms.trimming import trim
 
 _ARRAYS = frozenset({Tensor, np.ndarray})
 _TRACES_KEPT = 64
-_SCALAR_SPECS = {kind: Spec((), dtype) for kind, dtype in dtypes.WIDEST.items()}
 
 
 class _Trace(NamedTuple):
@@ -76,13 +75,24 @@ class Jitted:
         self._churn = None if is_quiet else retraces.Churn()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if tracing.state.trace is not None:
+        state = tracing.state
+        if state.trace is not None:
             trace, leaves = self._prepare(args, kwargs, staging.to_operand)
             return trace.staged.apply(leaves)
         borrowed: list[Tensor] = []
-        trace, leaves = self._prepare(args, kwargs, _host_operand, borrowed)
+        # Most calls are like the one before, and matching is quicker than flattening and hashing.
+        if (
+            (latest := self._latest) is not None
+            and not self._static.places
+            and latest.signature[3] == (state.records_lines, state.adapts_to_sizes)
+            and (operands := latest.pattern.operands(args, kwargs, borrowed)) is not None
+            and not (latest.reads.places and latest.reads.changed())
+        ):
+            trace, leaves = latest, operands
+        else:
+            trace, leaves = self._prepare(args, kwargs, _host_operand, borrowed)
         graph, captured, structure = trace.staged
-        results = trace.caller(captured + leaves, self._chosen(), borrowed)
+        results = trace.caller(captured + leaves, self._backend and self._chosen(), borrowed)
         if trace.reads.places and graph.has_effects:
             trace.reads.settle()
         return structure.unflatten(results)
@@ -113,20 +123,16 @@ class Jitted:
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], convert: Function, *extra: Any
     ) -> tuple[_Trace, list[Tensor]]:
-        """The trace for these arguments, and their leaves as its operands. Every call runs this."""
+        """The trace for these arguments, and their leaves as its operands."""
         fixed: dict[int | str, Any] = {}
         settings: tuple[tuple[Any, Hashable], ...] = ()
         if self._static.places:
             args, kwargs, fixed = self._static.take(args, kwargs)
             settings = tuple([(place, snapshot(value)) for place, value in fixed.items()])
-        # Most calls are like the one before, and comparing is quicker than flattening and hashing.
-        trace = self._latest
-        leaves: list[Any] | None
+        leaves: list[Any]
         labels: Hashable
         if not kwargs and _ARRAYS.issuperset(map(type, args)):
             leaves, structure, labels = list(args), _flat_structure(len(args)), ()
-        elif trace and (leaves := trace.pattern.leaves((args, kwargs))) is not None:
-            structure, labels = trace.signature[0], trace.signature[4]
         else:
             leaves, structure = tree.flatten((args, kwargs))
             labels = structure.labels()
@@ -144,6 +150,7 @@ class Jitted:
             kinds.append(staging.leaf_type(leaf, operand))
         mode = tracing.state.records_lines, tracing.state.adapts_to_sizes
         signature = (structure, tuple(kinds), settings, mode, labels)
+        trace = self._latest
         if not trace or trace.signature != signature:
             trace = self._latest = self._traces.get(signature)
             if trace is None:
@@ -165,7 +172,11 @@ class Jitted:
         with tracing.named_scope(""), watching(self._fn, fixed, structure) as reads:
             staged = _stage(self._fn, structure, signature[1], fixed)
         trace = _Trace(
-            signature, Pattern(structure), staged, reads, self._caller(staged, structure)
+            signature,
+            Pattern(structure, signature[1]),
+            staged,
+            reads,
+            self._caller(staged, structure),
         )
         # Values of an enclosing trace mean nothing after it.
         if not any(isinstance(tensor, tracing.Tracer) for tensor in staged.captured):
@@ -280,14 +291,8 @@ def _host_operand(leaf: Any, borrowed: list[Tensor]) -> Tensor:
     if kind is np.ndarray and dtypes.is_supported(leaf.dtype):
         borrowed.append(Tensor(Spec(leaf.shape, leaf.dtype), leaf))
         return borrowed[-1]
-    if spec := _SCALAR_SPECS.get(kind):
-        try:
-            return Tensor(spec, np.array(leaf, spec.dtype))
-        except OverflowError:
-            raise ArgumentError(
-                f"The argument {leaf} does not fit int64. Pass it as a float or a NumPy uint64, "
-                "or name it in static=."
-            ) from None
+    if kind in dtypes.WIDEST:
+        return scalar_operand(leaf)
     if isinstance(leaf, tracing.Tracer):
         raise tracing.leaked(leaf)
     if isinstance(leaf, Tensor):

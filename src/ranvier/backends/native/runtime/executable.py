@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import struct
 import time
 from collections.abc import Iterable, Sequence
@@ -32,6 +33,7 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
 _MAIN = ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # ctypes releases the GIL around the call.
+_SPEC = operator.attrgetter("spec")
 _PROFILE_SECONDS = 0.2
 
 
@@ -145,14 +147,16 @@ class _NativeBound(Bound):
         self._fresh_specs = specs[count + executable.roles.state :]
         self._counters = counters
         self._kept: list[Any] = []
-        self._addresses = _addresses(constants, specs[:count], self._kept)
+        _require_types(constants, specs[:count])
+        self._addresses = contents.addresses(constants, self._kept, memory.address_of)
 
     def __call__(
         self, state: Tensors, fresh: Sequence[Tensor], placement: str | None, spent: bool = False
     ) -> tuple[Tensors, list[Tensor]]:
         executable = self.executable
         kept: list[Any] = []
-        given = _addresses(fresh, self._fresh_specs, kept)
+        _require_types(fresh, self._fresh_specs)
+        given = contents.addresses(fresh, kept, memory.address_of)
         results, places = new_results(executable.results, placement)
         if not executable.roles.state:
             if stop := executable.run(self._addresses + given + places, self._counters):
@@ -178,12 +182,6 @@ class _NativeBound(Bound):
         return Outputs.holding(arrangement, tensors, placement, spent)
 
 
-def _addresses(tensors: Sequence[Tensor], specs: list[Spec], kept: list[Any]) -> list[int]:
-    """Where `tensors` lie. Their memory joins `kept`, so no other thread frees or writes it."""
-    _require_types(tensors, specs)
-    return contents.addresses(tensors, kept, memory.address_of)
-
-
 def _require_types(tensors: Iterable[Tensor], specs: list[Spec]) -> None:
-    if (given := [tensor.spec for tensor in tensors]) != specs:
+    if (given := [*map(_SPEC, tensors)]) != specs:
         raise ShapeError(f"Code compiled for {specs} was called with {given}.")
