@@ -264,8 +264,8 @@ def as_tensor(values: NDArray[Any] | Tensor) -> Tensor:
 
 def column_of_frames(frames: Any, where: str) -> ArrayColumn | RaggedColumn:
     """A column whose examples are `frames`. It keeps them, so that a loop can match their names."""
-    column: ArrayColumn | RaggedColumn
-    column = _columns(collate(frames, range(len(frames)), where), where, {})
+    collated = collate(frames, range(len(frames)), where)
+    column: ArrayColumn | RaggedColumn = _columns(collated, where, {})
     column.frames = list(frames)
     return column
 
