@@ -183,6 +183,7 @@ class TracedStep:
 
         def take_step(state: Any) -> Any:
             done, moving, sums, verdict = state
+            taken = done + 1
             carry = carries.SplitCarry(self.moves, fixed, moving)
             batch = self._gather(data, first_row, done) if gathers else data
             key = ops.random.fold_in(steps_key, first_step + done)
@@ -193,8 +194,8 @@ class TracedStep:
             faults = [~ops.isfinite(total) for name in self.losses for total in by_name[name][::2]]
             if faults or stalled:
                 fails = functools.reduce(operator.or_, faults + stalled) & (check != CHECK_NOTHING)
-                verdict = ops.where(fails & (verdict == 0), first_step + done + 1, verdict)
-            return done + 1, results[: len(moving)], sums, verdict
+                verdict = ops.where(fails & (verdict == 0), first_step + taken, verdict)
+            return taken, results[: len(moving)], sums, verdict
 
         def goes_on(state: Any) -> Any:
             return (state[0] < count) & (state[-1] == 0)
