@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from ranvier.core import dtypes
-from ranvier.core.errors import DTypeError, printable
+from ranvier.core.errors import DTypeError, FormatError, printable
 from ranvier.core.tensor import Tensor
 from ranvier.nn.graph.execution import Need, survey
 from ranvier.nn.graph.initialization import initial_weights
@@ -31,6 +31,7 @@ def read_weights(
     plan = network.model.plan
     needs = survey(plan, specs_of(plan, network.example), dtypes.float32, debug=False).needs
     _rename(network, tensors, new_head)
+    _drop_copies(network, tensors, origin)
     homes = {path: _home(network, path) for group in needs.values() for path in group}
     fresh = {
         path
@@ -100,6 +101,18 @@ def _rename(network: Network, tensors: dict[str, Tensor], new_head: bool) -> Non
                 name = name.removesuffix(ending) + modern
         if name.startswith(network.prefix) or not new_head:
             tensors[name] = tensor
+
+
+def _drop_copies(network: Network, tensors: dict[str, Tensor], origin: str) -> None:
+    """Leave one of each pair of tied tensors. A checkpoint may hold either, or both."""
+    for copy, original in network.copies.items():
+        if (tensor := tensors.pop(copy, None)) is None:
+            continue
+        if not np.array_equal(tensors.setdefault(original, tensor), tensor):
+            raise FormatError(
+                f"The config.json of {quoted(origin)} ties {copy} to {original}, but the two "
+                "differ. To use both, set tie_word_embeddings to false."
+            )
 
 
 def _check(

@@ -65,8 +65,10 @@ class Network:
     context: int | None = None
     #: Globs for stored tensors that the model has no use for, but that `save` writes back.
     spare: tuple[str, ...] = ()
-    #: Globs for stored tensors that say nothing new, such as tied copies. They are dropped.
+    #: Globs for stored tensors that say nothing new, such as causal masks. They are dropped.
     redundant: tuple[str, ...] = ()
+    #: Stored tensors that are dropped if they equal the one that they are tied to, by name.
+    copies: Mapping[str, str] = dataclasses.field(default_factory=dict)
     #: Layers that start afresh if a checkpoint that gets a new head lacks them.
     optional: tuple[str, ...] = ()
     #: None if the model takes no images.

@@ -22,6 +22,7 @@ from ranvier.nn.layers.linear import Bilinear as Bilinear
 from ranvier.nn.layers.linear import Dense as Dense
 from ranvier.nn.layers.merging import Add as Add
 from ranvier.nn.layers.merging import Concatenate as Concatenate
+from ranvier.nn.layers.merging import Gated as Gated
 from ranvier.nn.layers.merging import Multiply as Multiply
 from ranvier.nn.layers.merging import Residual as Residual
 from ranvier.nn.layers.merging import Subtract as Subtract

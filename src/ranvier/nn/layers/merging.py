@@ -128,6 +128,36 @@ class Residual(Composite):
         return attach_member(add, (branch, skip), own, within)
 
 
+class Gated(Composite):
+    """`gate(x) * block(x)`. Its members are layers of the model, followed by a `Multiply`.
+
+    >>> swiglu = nn.Gated(nn.Dense(8, "silu"), nn.Dense(8)) >> nn.Dense(4)
+    >>> list((nn.Input("x") >> swiglu).layers)
+    ['dense_0', 'dense_1', 'multiply_0', 'dense_2']
+    """
+
+    gate: Layer
+    block: Layer
+
+    def __post_init__(self) -> None:
+        for member in (self.gate, self.block):
+            if not isinstance(member, Layer):
+                raise not_a_layer(member)
+
+    def _takes(self, keyword: str) -> bool:
+        return self.gate._takes(keyword) or self.block._takes(keyword)
+
+    def _attach(
+        self, inputs: tuple[Node, ...], keywords: Mapping[str, Node], within: tuple[Layer, ...]
+    ) -> Node:
+        self._check_keywords(keywords)
+        within = self._inside(within)
+        both = tuple(attach_member(m, inputs, keywords, within) for m in (self.gate, self.block))
+        multiply = Multiply()
+        vars(multiply)["_origin"] = vars(self)["_origin"]
+        return attach_member(multiply, both, {}, within)
+
+
 def _closed_up(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Both with each sequence's kept steps first, as they would be had it no padding."""
     is_padding = ~ops.any(mask, axis=tuple(range(2, mask.ndim)))

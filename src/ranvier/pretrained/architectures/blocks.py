@@ -1,13 +1,14 @@
 """The parts that transformers share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ranvier import nn
 from ranvier.core import dtypes
 from ranvier.core.spec import Spec
 from ranvier.nn.scope import Activation
 from ranvier.pretrained.configuration import Config
+from ranvier.pretrained.network import Task
 
 #: The example of a model that takes text.
 TOKENS = Spec((1, 1), dtypes.int64)
@@ -38,7 +39,7 @@ def feed_forward(inner: int, width: int, function: Activation) -> nn.Layer:
 
 def transformer(
     depth: int,
-    attention: nn.Layer,
+    attention: nn.Layer | Sequence[nn.Layer],
     feed: nn.Layer,
     norm: nn.Layer,
     *,
@@ -49,18 +50,29 @@ def transformer(
     """`depth` residual blocks, each with its own copy of these layers.
 
     Their paths are `blocks/{}/attention`, `attention_norm`, `feed` and `feed_norm`. Each dropout
-    is on the output of that branch.
+    is on the output of that branch. Where the blocks' attentions differ, give a list of them.
     """
+    attentions = attention if isinstance(attention, Sequence) else [attention] * depth
 
     def branch(name: str, layer: nn.Layer, rate: float) -> nn.Layer:
         body, own_norm = layer.copy(name=name) >> dropout(rate), norm.copy(name=f"{name}_norm")
         return nn.Residual(own_norm >> body) if norm_first else nn.Residual(body) >> own_norm
 
     def block(index: int) -> nn.Layer:
-        attend = branch("attention", attention, attention_dropout)
+        attend = branch("attention", attentions[index], attention_dropout)
         return nn.Block([attend, branch("feed", feed, feed_dropout)], name=str(index))
 
     return nn.Block([block(index) for index in range(depth)], name="blocks")
+
+
+def vocabulary(count: int, width: int, task: Task, *, tied: bool) -> tuple[nn.Layer, nn.Layer]:
+    """A language model's first layer, `words`, and its last: `logits`, `words` again, or none."""
+    if task != "generate":
+        return nn.Embedding(count, width, name="words"), nn.Block([])
+    if tied:
+        words = nn.TiedEmbedding(count, width, name="words")
+        return words, words
+    return nn.Embedding(count, width, name="words"), nn.Dense(count, use_bias=False, name="logits")
 
 
 def head_dense(config: Config) -> Callable[..., nn.Dense]:

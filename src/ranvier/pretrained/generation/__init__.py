@@ -1,0 +1,1 @@
+"""From a prompt to a language model's text."""
