@@ -31,7 +31,7 @@ class Split(NamedTuple):
 def split(graph: Graph, packing: Packing) -> Split | None:
     """The two parts of `graph`, or None if nothing would be gained."""
     constants, state, fresh = graph.roles.split(graph.inputs)
-    if not constants or not (state or fresh):
+    if all(var.spec.size <= 1 for var in constants) or not (state or fresh):
         return None
     splitter = _Splitter(constants, packing)
     equations, outputs = splitter.remainder(graph, graph.inputs)
