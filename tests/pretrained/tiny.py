@@ -8,6 +8,11 @@ import transformers
 
 transformers.logging.disable_progress_bar()
 
+_TABLES = {"vocab_size": 40, "max_position_embeddings": 20}
+BERT = _TABLES | {"hidden_size": 12, "num_attention_heads": 3, "intermediate_size": 10}
+BERT |= {"num_hidden_layers": 2}
+DISTILBERT = _TABLES | {"dim": 12, "n_heads": 2, "hidden_dim": 10, "n_layers": 2}
+
 
 def saved(folder, class_name, *, dtype=torch.float32, shard="1GB", **options):
     """A model of this class, in float32 and in inference mode, that `folder` holds in `dtype`."""
@@ -35,3 +40,10 @@ def output_of(model, ids):
 
 def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
+
+
+def write_vocabulary(folder):
+    """A BERT vocabulary of 40 tokens, in which every letter is a word."""
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    tokens = [*special, *"abcdefghijklmnopqrstuvwxyz", *"AB:.é中", "##a", "##b", "##c"]
+    (folder / "vocab.txt").write_text("\n".join(tokens) + "\n", encoding="utf-8")

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ranvier.core.errors import DTypeError
 from ranvier.nn import Decoder, Model, Weights
+from ranvier.pretrained import classifying, embedding, saving
 from ranvier.pretrained.generation.batch import write
 from ranvier.pretrained.generation.prompts import Prompt, completions, is_one_prompt
 from ranvier.pretrained.generation.sampling import Sampling
+from ranvier.pretrained.progress import progress
 from ranvier.pretrained.source import Source
+from ranvier.pretrained.tokenizing import Text, as_texts
 from ranvier.storage.errors import quoted
+
+# Enough for `predict` to find texts of like lengths, and few enough for a bar to move.
+_TEXTS_AT_ONCE = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -21,16 +31,50 @@ class Pretrained:
     """An immutable model that `pretrained.load` made.
 
     `model` and `weights` are an ordinary `nn.Model` and its `nn.Weights`, which train, save and
-    export like any others.
+    export like any others. The model gives logits if it has a head, and else hidden states.
     """
 
     model: Model
     weights: Weights
     _source: Source
 
-    def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text, which `model` takes as they are."""
-        return self._source.tokenizer.encode(texts)
+    def tokenize(self, texts: Iterable[Text]) -> Any:
+        """A list of ids for each text, which `model` takes as they are.
+
+        An encoder's texts are cut to the repository's length limit. A text may be a pair of
+        strings. If BERT is given pairs, the result is a dict of such lists: `ids` and `segments`.
+        """
+        listed, tokenizer = as_texts(texts), self._source.tokenizer
+        if "segments" in self.model.plan.inputs and tuple in map(type, listed):
+            return tokenizer.encode_segments(listed)
+        return tokenizer.encode(listed)
+
+    def embed(self, texts_or_images: Any, *, prompt: str | None = None) -> NDArray[np.float32]:
+        """A float32 row for each text, pooled and normalized as the repository says.
+
+        `prompt` is the name of one of the repository's prompts, such as "query". A string outside
+        a list gives one vector. A row does not depend on the other texts.
+        """
+        if isinstance(texts_or_images, str):
+            return self.embed([texts_or_images], prompt=prompt).reshape(-1)
+        start = embedding.prompt_text(self._source.files, prompt)
+        if start not in self._embedders:
+            self._embedders[start] = embedding.embedder(self._source, self.model, start)
+        texts: list[Text] = [
+            start + text if isinstance(text, str) else (start + text[0], text[1])
+            for text in as_texts(texts_or_images)
+        ]
+        return self._read("Embedding", self._embedders[start], texts)
+
+    def classify(self, texts_or_images: Any) -> Any:
+        """For each text or pair of texts, a dict from label to probability, the likeliest first.
+
+        A string outside a list gives one dict.
+        """
+        if isinstance(texts_or_images, str):
+            return self.classify([texts_or_images])[0]
+        scores = self._read("Classifying", self._scorer, as_texts(texts_or_images))
+        return classifying.ranked(self._source, scores)
 
     def generate(
         self,
@@ -77,10 +121,6 @@ class Pretrained:
         started = completions(self._source, [prompt], max_tokens, sampling, stop)
         return (piece for _, piece in write(self._decoder, started) if piece)
 
-    @functools.cached_property
-    def _decoder(self) -> Decoder:
-        return Decoder(self.model, self.weights)
-
     def replace(self, *, model: Model | None = None, weights: Weights | None = None) -> Pretrained:
         """This with another model or other weights, such as those of a run of fine-tuning."""
         model = self.model if model is None else model
@@ -93,5 +133,38 @@ class Pretrained:
         model.check(weights, self._source.network.example)
         return Pretrained(model, weights, self._source)
 
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a folder that `pretrained.load` and transformers read, and make it if need be.
+
+        It has the weights as they are, with any adapters merged in, and the repository's tokenizer
+        and other descriptions. Each file is written atomically.
+        """
+        saving.save(folder, self._source, self.model, self.weights)
+
     def __repr__(self) -> str:
         return f"Pretrained({quoted(self._source.files.origin)}, {self.weights!r})"
+
+    @functools.cached_property
+    def _embedders(self) -> dict[str, Model]:
+        """By the text of their prompt."""
+        return {}
+
+    @functools.cached_property
+    def _scorer(self) -> Model:
+        return classifying.scorer(self._source, self.model)
+
+    @functools.cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.model, self.weights)
+
+    def _read(self, description: str, model: Model, texts: list[Text]) -> NDArray[np.float32]:
+        """The row that `model` gives for each text."""
+        if not texts:
+            return model.predict(self.weights, [[0]])[:0].astype(np.float32)  # type: ignore[no-any-return]
+        parts = []
+        with progress(description, len(texts)) as advance:
+            for start in range(0, len(texts), _TEXTS_AT_ONCE):
+                ids = self.tokenize(texts[start : start + _TEXTS_AT_ONCE])
+                parts.append(model.predict(self.weights, ids))
+                advance(len(parts[-1]))
+        return np.concatenate(parts, dtype=np.float32)

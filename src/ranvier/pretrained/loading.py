@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +11,7 @@ from ranvier.pretrained.architectures import BY_MODEL_TYPE
 from ranvier.pretrained.checkpoint import read_weights
 from ranvier.pretrained.configuration import Config
 from ranvier.pretrained.loaded import Pretrained
-from ranvier.pretrained.network import Architecture, Task
+from ranvier.pretrained.network import Architecture, Task, labels_of
 from ranvier.pretrained.repository import Repository
 from ranvier.pretrained.source import Source
 
@@ -33,6 +34,7 @@ def load(
     architecture = config.choice("model_type", None, BY_MODEL_TYPE)
     # These change any architecture: by the repository's own code, or by other weights.
     config.require(auto_map={}, quantization_config={}, pruned_heads={}, add_cross_attention=False)
+    config.require(is_causal="generate" in architecture.classes.values())
     if names is not None:
         config = _with_labels(config, architecture, names)
     task = _task(config, architecture)
@@ -40,6 +42,9 @@ def load(
     weights, spare = read_weights(
         network, repository.tensors(), files.origin, new_head=names is not None
     )
+    if task == "classify" and len(set(classes := labels_of(config))) == len(classes):
+        # So that a loop numbers the classes of a folder as the head does.
+        weights = dataclasses.replace(weights, names=weights.names.filled(classes={"": classes}))
     return Pretrained(network.model, weights, Source(files, config, task, network, spare))
 
 

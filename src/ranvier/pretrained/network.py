@@ -63,6 +63,8 @@ class Network:
     prefix: str
     #: The most tokens that the model takes. None if it takes no text.
     context: int | None = None
+    #: The layer or block that gives a text's hidden states, if `embed` can find them under a head.
+    hidden: str | None = None
     #: Globs for stored tensors that the model has no use for, but that `save` writes back.
     spare: tuple[str, ...] = ()
     #: Globs for stored tensors that say nothing new, such as causal masks. They are dropped.

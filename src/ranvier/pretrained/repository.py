@@ -19,8 +19,8 @@ from ranvier.storage.errors import StrPath, accessing, interpreting, quoted, reg
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-# All that is read besides the weights.
-_DESCRIPTIONS = (
+#: Globs for all that is read besides the weights.
+DESCRIPTIONS = (
     "config.json",
     "generation_config.json",
     "preprocessor_config.json",
@@ -80,7 +80,7 @@ class Repository:
         self._name = os.fspath(name_or_folder)
         self._is_local = _is_path(name_or_folder)
         if not self._is_local:
-            self._folder = self._download(revision, *_DESCRIPTIONS, INDEX)
+            self._folder = self._download(revision, *DESCRIPTIONS, INDEX)
         elif revision is not None:
             raise ArgumentError(f"{quoted(self._name)} is a folder, which has no revisions.")
         else:
@@ -118,7 +118,7 @@ class Repository:
                 "name on the Hugging Face Hub, such as 'sentence-transformers/all-MiniLM-L6-v2'."
             )
         contents = {}
-        for pattern in _DESCRIPTIONS:
+        for pattern in DESCRIPTIONS:
             for path in sorted(self._folder.glob(pattern)):
                 with accessing(path, "read"):
                     regular_mode(path)

@@ -28,4 +28,5 @@ class Source:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """The repository's tokenizer. A folder may have none, and still give a model."""
-        return Tokenizer(self.files)
+        # A prompt is never cut short.
+        return Tokenizer(self.files, None if self.task == "generate" else self.network.context)

@@ -13,7 +13,9 @@ from ranvier.nn.layers.dropout import SpatialDropout as SpatialDropout
 from ranvier.nn.layers.embedding import ClassToken as ClassToken
 from ranvier.nn.layers.embedding import Embedding as Embedding
 from ranvier.nn.layers.embedding import PositionEmbedding as PositionEmbedding
+from ranvier.nn.layers.embedding import SegmentEmbedding as SegmentEmbedding
 from ranvier.nn.layers.embedding import TiedEmbedding as TiedEmbedding
+from ranvier.nn.layers.embedding import TokenPositions as TokenPositions
 from ranvier.nn.layers.functions import Activation as Activation
 from ranvier.nn.layers.functions import Cond as Cond
 from ranvier.nn.layers.functions import Lambda as Lambda

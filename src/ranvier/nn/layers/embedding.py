@@ -7,7 +7,7 @@ from ranvier.core import dtypes, tracing
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional, initializers
-from ranvier.nn.functional.masks import each_provided, step_mask
+from ranvier.nn.functional.masks import each_provided, step_mask, with_rank
 from ranvier.nn.functional.shapes import require_axes
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Initializer, Scope, one_tensor
@@ -128,3 +128,62 @@ class ClassToken(Layer):
             return scope.masked(y, mask)
         first = ops.ones((batch, 1), dtype=dtypes.bool_)
         return scope.masked(y, ops.concat([first, step_mask(mask, x, 2)[..., 0]], axis=1))
+
+
+class SegmentEmbedding(Layer):
+    """Adds to each step of `(batch, steps, width)` the trained vector of its segment, as in BERT.
+
+    `layer(x, segments)` takes ids `(batch, steps)` below `count`. Without them, all are 0.
+    """
+
+    count: int
+    _: KW_ONLY
+    kernel_initializer: Initializer = _SMALL
+
+    keeps_positions = True
+    takes_absent = True
+
+    def __post_init__(self) -> None:
+        checks.counts(self, "count")
+        checks.initializer(self, "kernel_initializer")
+
+    def apply(
+        self, scope: Scope, x: Tensor | None, segments: Tensor | None = None
+    ) -> Tensor | None:
+        if x is None:
+            return None
+        require_axes(x := scope.floating(x), "batch", "steps", "width")
+        table = scope.param("kernel", (self.count, x.shape[-1]), self.kernel_initializer)
+        if segments is None:
+            return x + table[0]
+        if one_tensor(segments).shape != x.shape[:2]:
+            raise ShapeError(f"Expected a segment for each of the {x.shape[:2]} steps.")
+        return x + functional.embedding(segments, table)
+
+
+class TokenPositions(Layer):
+    """Numbers the ids of `(batch, steps)` from `padding + 1`, for an `Embedding`, as in RoBERTa.
+
+    The id `padding` is not counted, and its position is `padding`.
+
+    >>> model = nn.Input("ids") >> nn.TokenPositions(1)
+    >>> ids = np.array([[7, 1, 7, 9]])
+    >>> model.predict(model.init(ids), ids).tolist()
+    [[2, 1, 3, 4]]
+    """
+
+    padding: int
+
+    keeps_positions = True
+
+    def __post_init__(self) -> None:
+        if not checks.is_integer(self.padding) or self.padding < 0:
+            raise checks.bad_option(self, "padding", "an id, which is an integer from 0")
+        checks.store(self, "padding", int(self.padding))
+
+    def apply(self, scope: Scope, ids: Tensor) -> Tensor:
+        require_axes(one_tensor(ids), "batch", "steps")
+        counted = ids != self.padding
+        if (mask := scope.mask_of(ids)) is not None:
+            counted = counted & with_rank(mask, 2)
+        return ops.where(counted, ops.cumulative_sum(counted, axis=1), 0) + self.padding

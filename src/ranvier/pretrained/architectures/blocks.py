@@ -79,3 +79,18 @@ def head_dense(config: Config) -> Callable[..., nn.Dense]:
     """Makes dense layers that start as transformers starts those of a new head."""
     start = nn.initializers.normal(config.number("initializer_range", 0.02))
     return functools.partial(nn.Dense, kernel_initializer=start)
+
+
+def encoder_classes(stem: str) -> dict[str, Task]:
+    """The classes of a text encoder. A masked language model gives its hidden states."""
+    return {
+        f"{stem}Model": "features",
+        f"{stem}ForMaskedLM": "features",
+        f"{stem}ForSequenceClassification": "classify",
+    }
+
+
+def tied_words(config: Config, output: str, prefix: str) -> dict[str, str]:
+    """The `copies` of a text encoder, whose masked language model ends in the module `output`."""
+    copies = {f"{output}.weight": f"{prefix}.embeddings.word_embeddings.weight"}
+    return copies if config.flag("tie_word_embeddings", True) else {}
