@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
@@ -191,11 +192,11 @@ class Loop:
 
     def log_csv(self, path: StrPath) -> Loop:
         """Keep the history in a CSV file, a row an epoch. Only `overwrite` replaces other work."""
-        return self._with(Log(as_path(path), CsvFile))
+        return self._logging(Log(as_path(path), CsvFile))
 
     def log_tensorboard(self, folder: StrPath) -> Loop:
         """Keep the history in `folder` for TensorBoard. Needs `ranvier[tensorboard]`."""
-        return self._with(Log(as_path(folder), TensorBoardFolder))
+        return self._logging(Log(as_path(folder), TensorBoardFolder))
 
     def live_plot(self) -> Loop:
         """In a notebook, show `plot(state.history)` and redraw it as epochs end."""
@@ -299,6 +300,12 @@ class Loop:
         if key is not None and any(other.memory_key == key for other in self._recipe.handlers):
             raise ArgumentError(f"The loop has the handler {key!r} already, and takes only one.")
         return _loop(self._recipe._replace(handlers=(*self._recipe.handlers, handler)))
+
+    def _logging(self, log: Log) -> Loop:
+        """Two writers of one log would each add every epoch, so asking again changes nothing."""
+        logs = [each for each in self._recipe.handlers if isinstance(each, Log)]
+        kept = {(each.format, os.path.realpath(each.path)) for each in logs}
+        return self if (log.format, os.path.realpath(log.path)) in kept else self._with(log)
 
     def _checked(self, options: Options) -> Options:
         definition, handlers, origin, *_ = self._recipe

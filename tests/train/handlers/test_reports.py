@@ -90,6 +90,14 @@ def test_a_csv_log_has_each_epoch_once_and_no_formulas(tmp_path):
         ]
 
 
+def test_a_log_that_is_asked_for_twice_has_each_epoch_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    loop = COUNTER.log_csv("a.csv").log_csv(tmp_path / "a.csv").log_csv("b.csv")
+    loop.run([1], epochs=2, progress=False)
+    for name in ("a.csv", "b.csv"):
+        assert [line[0] for line in (tmp_path / name).read_text().splitlines()] == ["e", "1", "2"]
+
+
 def test_a_metric_called_epoch_has_a_column_of_its_own(tmp_path):
     quietly(COUNTER.log_csv(tmp_path / "log.csv").on("epoch_completed", adding("epoch")), [1])
     assert (tmp_path / "log.csv").read_text().startswith("epoch,loss,epoch (metric)\n")
