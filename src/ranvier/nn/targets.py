@@ -92,6 +92,18 @@ def class_distribution(y_true: Any, scores: Tensor, sample_weight: Any) -> Tenso
     return one_hot(class_indices(true, scores, sample_weight), scores.shape[-1], scores.dtype)
 
 
+def class_shares(y_true: Any, scores: Tensor, sample_weight: Any) -> Tensor:
+    """As `class_distribution`, for a loss that a negative label would drive down without end."""
+    labels = class_distribution(y_true, scores, sample_weight)
+    if ops.asarray(y_true).shape != scores.shape:
+        return labels
+    message = (
+        "One-hot and soft labels are shares of the classes, but some are negative. Mark the other "
+        "classes with 0, and to leave an example out, give it the sample weight 0."
+    )
+    return provided(~ops.any(cleared(labels < -_NEAR_ZERO, sample_weight)), labels, message)
+
+
 def class_indices(y_true: Any, scores: Tensor, sample_weight: Any, what: str = "label") -> Tensor:
     """One-hot labels or class indices, as checked indices of shape `scores.shape[:-1]`."""
     true, rows = ops.asarray(y_true), scores.shape[:-1]

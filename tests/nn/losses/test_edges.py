@@ -259,3 +259,13 @@ def test_a_head_given_as_a_partial_does_not_saturate(head, loss):
     state = rv.train.evaluator(model, loss).run(batches, model.init(x), progress=False)
     expected = losses.get(loss)(*batches[0][::-1], from_logits=True).item()
     assert state.history[0]["loss"] == pytest.approx(expected) and expected > 20
+
+
+@pytest.mark.parametrize(
+    "loss", [losses.categorical_cross_entropy, CATEGORICAL_LOGITS, losses.kl_divergence]
+)
+def test_negative_soft_labels_are_refused_unless_their_weight_is_zero(loss):
+    labels = np.array([[1, 0, 0], [-1, -1, 1]], "f")
+    with pytest.raises(rv.Error, match="some are negative"):
+        loss(labels, PROBABILITIES)
+    assert loss(labels, PROBABILITIES, sample_weight=[1, 0]) == loss(labels[:1], PROBABILITIES[:1])

@@ -13,8 +13,8 @@ from ranvier.nn.losses.heads import require_logits
 from ranvier.nn.losses.reduction import EPSILON, Reduction, reduce_examples, reduce_outputs
 from ranvier.nn.targets import (
     binary_paired,
-    class_distribution,
     class_scores,
+    class_shares,
     matched,
     probabilities,
     ratio,
@@ -84,7 +84,7 @@ def categorical_cross_entropy(
     """
     pred = class_scores(y_pred, sample_weight)
     classes = pred.shape[-1]
-    labels = class_distribution(matched(y_true, y_pred, sample_weight), pred, sample_weight)
+    labels = class_shares(matched(y_true, y_pred, sample_weight), pred, sample_weight)
     true = _smoothed(labels, label_smoothing, classes)
     if from_logits:
         require_logits(pred, "softmax", "categorical_cross_entropy")
@@ -113,7 +113,7 @@ def kl_divergence(
     0.0
     """
     pred = class_scores(y_pred, sample_weight)
-    labels = class_distribution(matched(y_true, y_pred, sample_weight), pred, sample_weight)
+    labels = class_shares(matched(y_true, y_pred, sample_weight), pred, sample_weight)
     remedy = "End the model in softmax, with no layer after it."
     pred = probabilities(pred, sample_weight, "kl_divergence", remedy, labels)
     true = ops.clip(labels, EPSILON, 1.0)
