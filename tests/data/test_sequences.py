@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import ranvier as rv
@@ -88,17 +89,35 @@ def test_a_map_gets_a_padded_batch():
     assert [sequence.tolist() for sequence in x.unpadded()] == [[2], [4, 6]]
 
 
-def test_a_dataset_is_padded_by_the_batch_and_grouped_if_it_has_lengths():
+def test_a_dataset_is_padded_in_every_batch_if_it_has_lengths():
     lengths = [3, 40, 3, 40, 20, 20]
     dataset = Dataset(numbered(lengths))
     kinds = [(type(x["ids"]), x["ids"].shape) for x, _ in data.batches(dataset, 2)]
-    assert kinds == [(data.Padded, (2, 48)), (data.Padded, (2, 48)), (rv.Tensor, (2, 20))]
+    assert kinds == [(data.Padded, (2, 16)), (data.Padded, (2, 48)), (rv.Tensor, (2, 20))]
     dataset.lengths = lengths
     batches = list(data.batches(dataset, 2))
     assert [numbers.tolist() for _, numbers in batches] == [[0, 2], [1, 3], [4, 5]]
     assert {(type(x["ids"]), type(x["features"])) for x, _ in batches} == {(data.Padded, rv.Tensor)}
     dataset.sequences = numbered([40] * 6)  # It pads its examples itself.
     assert data.batches(dataset, 2).order(0).tolist() == list(range(6))
+
+
+def test_a_dataset_with_no_lengths_is_grouped_alike_from_any_start():
+    lengths = LENGTHS["even"][:163].copy()
+    lengths[8:12] = 7
+    frame = pd.DataFrame({"number": np.arange(163)})
+    batches = data.batches((Dataset(numbered(lengths)), frame), 4)
+    whole, steps = list(batches), 0
+    for (x, numbers), rows in whole:
+        ids = x["ids"].unpadded() if isinstance(x["ids"], data.Padded) else x["ids"]
+        assert [row.tolist() for row in ids] == [[n] * lengths[n] for n in numbers.tolist()]
+        assert (rows.columns, rows[:, 0].tolist()) == (("number",), numbers.tolist())
+        steps += np.prod(x["ids"].shape)
+    order = [numbers.tolist() for (_, numbers), _ in whole]
+    assert sorted(np.concatenate(order)) == list(range(163))
+    assert lengths.sum() >= 0.75 * steps
+    for start in (1, 2, 16, 21, 40, 41):
+        assert [numbers.tolist() for (_, numbers), _ in batches.epoch(0, start)] == order[start:]
 
 
 def test_processes_pad_their_shares_alike():

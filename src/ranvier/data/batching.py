@@ -11,11 +11,12 @@ from ranvier import ops
 from ranvier.core import tree
 from ranvier.core.arguments import require_function, whole_number
 from ranvier.core.errors import ArgumentError, DTypeError, OutOfRangeError
-from ranvier.core.ragged import Indices, is_padded
+from ranvier.core.ragged import Indices
 from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
 from ranvier.data import grouping, shuffling
 from ranvier.data.background import read_ahead
+from ranvier.data.regrouping import has_padding, regrouped
 from ranvier.data.sources import Column, Source, as_tensor
 
 #: The process's number, how many there are, and what the rows of each must be a multiple of.
@@ -93,7 +94,10 @@ class Batches:
         return min(self.size, self.examples - number * self.size)
 
     def order(self, epoch: int) -> Indices:
-        """The numbers of all the examples, in the order in which `epoch` takes them."""
+        """The numbers of all the examples, in the order in which `epoch` takes them.
+
+        The sequences of a dataset with no `lengths` are read in this order, and then grouped.
+        """
         epoch = whole_number("epoch", epoch, 0)
         if self.shuffle:
             order = shuffling.permutation(self.examples, self.seed, epoch)
@@ -161,21 +165,29 @@ class Batches:
     def _produce(self, epoch: int, start: int, share: Share | None) -> Generator[Any, None, None]:
         read = self._source.reader(self._buckets)
         order = self.order(epoch) if self.shuffle or self._buckets is not None else None
-        for number in range(start, len(self)):
+
+        def indices_of(number: int) -> Indices:
             begin = number * self.size
             end = begin + self.rows(number)
-            indices = np.arange(begin, end) if order is None else order[begin:end]
+            return np.arange(begin, end) if order is None else order[begin:end]
+
+        if share is None and self._buckets is None:
+            full = self.examples // self.size
+            for number, batch in enumerate(regrouped(read, indices_of, start, full), start):
+                yield self._mapped(batch, epoch, number)
+            start = max(start, full)
+        for number in range(start, len(self)):
             if share is None:
-                yield self._mapped(read(indices), epoch, number)
+                yield self._mapped(read(indices_of(number)), epoch, number)
             else:
-                yield self._read_share(read, indices, share)
+                yield self._read_share(read, indices_of(number), share)
 
     def _read_share(self, read: Callable[[Indices], Any], indices: Indices, share: Share) -> Any:
         own = share_positions(len(indices), *share)
         if self._buckets is not None:  # Every process must pad to the length of the whole batch.
             return tree.map(lambda x: as_tensor(np.asarray(x)[own]), read(indices))
         batch = read(indices[own])
-        if share[1] > 1 and any(map(is_padded, tree.leaves(batch, is_padded))):
+        if share[1] > 1 and has_padding(batch):
             raise ArgumentError(
                 "Several processes must pad a batch to one length, but each reads only its own "
                 "examples of a dataset. Give the dataset `lengths`, with one for each example."
