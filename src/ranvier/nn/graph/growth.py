@@ -20,6 +20,7 @@ from ranvier.nn.graph.mixing import MixingError
 
 _CODE = "its Python code"
 _SIZES = ("shape", "spec", "size")
+_MOVES = (p.slice_, p.reshape, p.broadcast)
 
 
 def compare_rows(small: Traced, large: Traced) -> None:
@@ -30,6 +31,25 @@ def compare_rows(small: Traced, large: Traced) -> None:
 def compare_steps(small: Traced, large: Traced, growth: set[int]) -> None:
     """Raise unless no step learns how many follow it. Inputs gained `growth` steps."""
     _Comparison(growth).traces(small, large)
+
+
+def compare_arithmetic(short: Traced, long: Traced) -> None:
+    """Raise unless both compute alike. An axis of a few steps may need other slices and shapes."""
+
+    def arithmetic(traced: Traced) -> object:
+        equations = without_checks(traced.graph).equations
+        numbers = [x for x in traced.captured if type(x) is Tensor and not x.ndim]
+        return (
+            [
+                (each.primitive, _settings(each))
+                for each in equations
+                if each.primitive not in _MOVES
+            ],
+            [np.asarray(x).tobytes() for x in numbers],
+        )
+
+    if arithmetic(short) != arithmetic(long):
+        raise MixingError(_CODE)
 
 
 def grown_axes(small: Var, large: Var) -> list[int]:

@@ -33,6 +33,9 @@ def require_any_length(
     try:
         small, large, gained = _at_two_lengths(trace, specs, leading)
         growth.compare_steps(small, large, gained)
+        # Those two are on one side of a threshold, as in `min(steps, 10)`. An example may not be.
+        if short := _at_few_steps(trace, specs, leading):
+            growth.compare_arithmetic(short, large)
         for own, other, is_masked in zip(
             small.graph.outputs, large.graph.outputs, has_mask, strict=True
         ):
@@ -83,21 +86,46 @@ def _at_two_lengths(
     given = trace(specs)
     for chosen, resize in itertools.product((masked, alike), resizes):
         others = [
-            spec.with_shape((spec.shape[0], resize(spec.shape[1]), *spec.shape[2:]))
-            if is_chosen
-            else spec
+            _with_steps(spec, resize(spec.shape[1])) if is_chosen else spec
             for spec, is_chosen in zip(specs, chosen, strict=True)
         ]
         gained = {b.shape[1] - a.shape[1] for a, b in zip(specs, others, strict=True) if a != b}
         with contextlib.suppress(Exception):  # The layer cannot take that length.
             if min(gained) > 0:
-                return given, trace(others), gained
+                longer = trace(others)
+                if not _lacks_slices(given, longer):
+                    return given, longer, gained
+                # `x[:, :most]` takes no slice of fewer steps, so compare two lengths past it.
+                pairs = zip(specs, others, strict=True)
+                return (
+                    longer,
+                    trace([b if a == b else _with_steps(b, b.shape[1] + 1) for a, b in pairs]),
+                    {1},
+                )
             shorter = trace(others)
             if _lacks_slices(given, shorter):  # `table[:steps]` is all of it, which takes no slice.
-                pairs = zip(leading, others, strict=True)
-                return _at_two_lengths(trace, others, [own and x.shape[:2] for own, x in pairs])
+                kept = [own and x.shape[:2] for own, x in zip(leading, others, strict=True)]
+                return _at_two_lengths(trace, others, kept)
             return shorter, given, {1}
     raise MixingError("the shapes that it takes")
+
+
+def _at_few_steps(
+    trace: Callable[[Sequence[Spec]], Traced],
+    specs: Sequence[Spec],
+    leading: Sequence[tuple[int, ...] | None],
+) -> Traced | None:
+    """A trace for about the shortest inputs that the layer takes and leaves something of."""
+    for steps in (2, 4, 8):
+        with contextlib.suppress(Exception):  # The layer cannot take that length.
+            short = trace([_with_steps(x, steps) if x.shape[:2] in leading else x for x in specs])
+            if all(0 not in y.spec.shape for each in short.graph.walk() for y in each.outputs):
+                return short
+    return None
+
+
+def _with_steps(spec: Spec, steps: int) -> Spec:
+    return spec.with_shape((spec.shape[0], steps, *spec.shape[2:]))
 
 
 def _lacks_slices(traced: Traced, other: Traced) -> bool:
