@@ -46,6 +46,12 @@ SOURCES = {
     "lists": (data.batches((SEQUENCES, TAGS), 3), 1),
     "dataset": (data.batches(Dataset(), 4), 1),
     "ready": ([(SEQUENCES[:4], TAGS[:4]), (SEQUENCES[4:], [t.tolist() for t in TAGS[4:]])], 1),
+    "dataset, one by one": (data.batches(Dataset(), 1), 1),
+    "ready, with a list of one": ([(SEQUENCES[:6], TAGS[:6]), (SEQUENCES[6:], TAGS[6:])], 1),
+    "weighted, one by one": (
+        [([x], [y], BY_ROW[n : n + 1]) for n, (x, y) in enumerate(Dataset())],
+        np.repeat(BY_ROW, list(map(len, TAGS))),
+    ),
     "weights by step": (data.batches((SEQUENCES, TAGS, BY_STEP), 3), np.concatenate(BY_STEP)),
     "weights by row": (
         data.batches((SEQUENCES, TAGS, BY_ROW), 3),
@@ -65,6 +71,42 @@ def test_figures_are_those_of_the_real_steps(name, head):
     loss = np.average(-np.log(scores[np.arange(len(tags)), tags]), weights=weighting)
     accuracy = np.average(scores.argmax(axis=1) == tags, weights=weighting)
     assert figures == pytest.approx({"loss": loss, "accuracy": accuracy, "correct": accuracy})
+
+
+def test_an_output_of_one_number_a_step_has_steps_and_not_columns():
+    model = X >> nn.Dense(1) >> nn.Lambda(lambda x: x[..., 0])
+    weights, targets = model.init(SEQUENCES), [x.sum(axis=1) for x in SEQUENCES]
+    loop = train.evaluator(model, "mean_squared_error").metric("r2").metric("huber")
+    figures = loop.run(data.batches((SEQUENCES, targets), 2), weights, progress=False).metrics
+    true, pred = np.concatenate(targets), np.concatenate(one_by_one(model, weights))
+    loss = np.mean((true - pred) ** 2)
+    huber = torch.nn.functional.huber_loss(torch.tensor(pred), torch.tensor(true)).item()
+    assert figures == pytest.approx({"loss": loss, "r2": 1 - loss / true.var(), "huber": huber})
+    with pytest.raises(rv.Error, match="'r2' has gathered sums"):  # Arrays have no steps to tell.
+        loop.run([(x[None], y[None]) for x, y in zip(SEQUENCES, targets, strict=True)], weights)
+
+
+@pytest.mark.parametrize("most", [3, 12, 16, 20, 40])
+def test_sequences_may_be_cut_short_at_any_length(most):
+    model = X >> nn.Lambda(lambda x: x[:, :most])
+    outputs = model.predict(model.init(SEQUENCES), SEQUENCES)
+    assert [y.tolist() for y in outputs] == [x[:most].tolist() for x in SEQUENCES]
+
+
+THRESHOLDS = {
+    "a constant": lambda x: x / min(x.shape[1], 5),
+    "a branch": lambda x: x * 2 if x.shape[1] < 4 else x,
+}
+
+
+@pytest.mark.parametrize("name", THRESHOLDS)
+def test_code_that_treats_short_sequences_otherwise_is_never_given_padding(name):
+    model = X >> nn.Lambda(THRESHOLDS[name])
+    weights = model.init(SEQUENCES[0][None])
+    for x, expected in zip(SEQUENCES, one_by_one(model, weights), strict=True):
+        np.testing.assert_array_equal(model.predict(weights, [x])[0], expected)
+    with pytest.raises(rv.Error, match="depends on the length"):
+        model.predict(weights, SEQUENCES)
 
 
 def test_a_step_has_the_gradient_of_the_bare_sequences():

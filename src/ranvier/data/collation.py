@@ -43,17 +43,31 @@ def collate(examples: Sequence[Any], indices: Sequence[int], where: str) -> Any:
 
 
 def with_lists_padded(batch: Any) -> Any:
-    """A ready batch of a model's inputs and targets, with a `Padded` for each ragged list."""
+    """A ready batch of a model's inputs and targets, with a `Padded` for each ragged list.
+
+    Where the inputs are lists of examples, one that happens to have equal lengths is stacked.
+    """
+    if type(batch) not in (tuple, list) or not batch:
+        return batch
+    inputs = batch[0].values() if type(batch[0]) is dict else [batch[0]]
+    rows = {len(each) for each in inputs if type(each) is list}
 
     def padded(part: Any) -> Any:
         if type(part) is dict:
             return {key: padded(each) for key, each in part.items()}
-        if not is_ragged(part):
-            return part
-        ragged = Ragged.read(part, "a batch")
-        return ragged.padded(steps=round_length(ragged.shape[1]))
+        if is_ragged(part):
+            ragged = Ragged.read(part, "a batch")
+            return ragged.padded(steps=round_length(ragged.shape[1]))
+        if type(part) is list and len(part) in rows and _are_arrays_of_one_shape(part):
+            return np.stack([intake.read(example, "a batch") for example in part])
+        return part
 
-    return type(batch)(map(padded, batch)) if type(batch) in (tuple, list) else batch
+    return type(batch)(map(padded, batch))
+
+
+def _are_arrays_of_one_shape(examples: Sequence[Any]) -> bool:
+    shapes = {getattr(example, "shape", None) for example in examples}
+    return len(shapes) == 1 and None not in shapes and not intake.columns_of(examples[0])
 
 
 def narrowed(doubles: _Array, numbers: Any) -> _Array:

@@ -17,8 +17,13 @@ _WRONG_LENGTH = (
 )
 
 
-def by_step(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
-    """The three with no `Padded` among them, and with the weight 0 for each step of padding."""
+def by_step(
+    y_true: Any, y_pred: Any, sample_weight: Any, is_built_in: bool
+) -> tuple[Any, Any, Any]:
+    """The three with no `Padded` among them, and with the weight 0 for each step of padding.
+
+    A loss or metric that `is_built_in` takes the last axis for outputs, so that is never the steps.
+    """
     padded = [each for each in (y_pred, y_true, sample_weight) if is_padded(each)]
     if not padded:
         return y_true, y_pred, sample_weight
@@ -27,13 +32,14 @@ def by_step(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, Any
         y_pred = _with_steps(ops.asarray(y_pred), padded[0])
     mask = y_pred.mask
     targets, mask = _fitted(y_true, mask, examples, "targets")
+    values = y_pred.values[..., None] if is_built_in and y_pred.ndim == 2 else y_pred.values
     if sample_weight is None:
-        return targets, y_pred.values, ops.astype(mask, dtypes.float32)
+        return targets, values, ops.astype(mask, dtypes.float32)
     if not is_padded(sample_weight) and len(examples_shape(ops.asarray(sample_weight))) < 2:
         weights = spread_weights(sample_weight, mask.shape, ops.asarray(sample_weight).dtype)
     else:
         weights, mask = _fitted(sample_weight, mask, examples, "sample weights")
-    return targets, y_pred.values, cleared(weights, mask)
+    return targets, values, cleared(weights, mask)
 
 
 def plain(values: Any) -> Any:

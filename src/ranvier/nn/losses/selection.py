@@ -1,6 +1,7 @@
 """What a training loop asks of a loss, be it a name, a function or a `functools.partial`."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -139,12 +140,12 @@ def mean_and_weight(
 
     A user's function may return the batch's mean, or a value for each example.
     """
-    function = get(loss)
+    function, is_built_in = get(loss), built_in_name(loss) is not None
     if is_ctc(loss):
         function, y_true, y_pred = ctc.with_lengths(function, y_true, y_pred)
     else:
-        y_true, y_pred, sample_weight = by_step(y_true, y_pred, sample_weight)
-    if not built_in_name(loss):
+        y_true, y_pred, sample_weight = by_step(y_true, y_pred, sample_weight, is_built_in)
+    if not is_built_in:
         return _users_mean_and_weight(function, y_true, y_pred, sample_weight)
     weighting = {} if sample_weight is None else {"sample_weight": sample_weight}
     value = function(y_true, y_pred, **weighting)
@@ -159,7 +160,10 @@ def _users_mean_and_weight(
 ) -> tuple[Tensor, Tensor]:
     operands = for_users(function, y_true, y_pred, sample_weight)
     true, pred, weights = operands
-    rows = tree.leaves(pred)[0].shape[:1]
+    shape = tree.leaves(pred)[0].shape
+    rows = shape[:1]
+    # A mean counts by its steps, as a built-in loss does, so batches weigh alike padded or not.
+    steps = math.prod(shape[1 if weights is None else len(examples_shape(weights)) : -1])
     if weights is not None and takes_weights(function):
         value = _checked(function, operands.passed_to(function), rows)
         if value.ndim:
@@ -168,13 +172,15 @@ def _users_mean_and_weight(
                 f"but it returned shape {value.shape}."
             )
         weight = ops.sum(ops.astype(weights, dtypes.float64))
-        return ops.where(weight == 0, 0, value), weight
+        return ops.where(weight == 0, 0, value), weight * steps
     values = _checked(function, function(true, pred), rows)
-    if not values.ndim and weights is not None:
-        values = _example_by_example(function, operands, values)
-    if not values.ndim:
-        return values, ops.full((), rows[0] if rows else 1, dtype=dtypes.float64)
-    return reduce_examples(values, "mean", weights), reduce_examples(values, "weight", weights)
+    if values.ndim:
+        return reduce_examples(values, "mean", weights), reduce_examples(values, "weight", weights)
+    if weights is None or not examples_shape(weights):
+        return values, ops.full((), math.prod(shape[:-1] or rows), dtype=dtypes.float64)
+    values = _example_by_example(function, operands, values)
+    weight = reduce_examples(values, "weight", weights)
+    return reduce_examples(values, "mean", weights), weight * steps
 
 
 def _checked(loss: str | Loss, result: Any, rows: tuple[int, ...]) -> Tensor:
@@ -194,8 +200,6 @@ def _example_by_example(function: Loss, operands: Operands, mean: Tensor) -> Ten
     true, pred, weights = operands
     assert weights is not None
     examples = examples_shape(weights)
-    if not examples:
-        return mean
     values = to_full_precision(transforms.vmap(function)(*one_by_one((true, pred), examples)))
     # A root or a ratio of sums is another function when it is taken of one example at a time.
     slack = 1e-3 * ops.mean(ops.abs(values)) + 1e-6

@@ -14,6 +14,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import losses
 from ranvier.nn.layer import snake_case
+from ranvier.nn.losses.selection import built_in_name
 from ranvier.nn.sample_weights import cleared, examples_shape, one_by_one, spread_weights
 from ranvier.nn.targets import for_users, matched, takes_weights
 
@@ -65,6 +66,14 @@ class Metric(ABC):
     @abstractmethod
     def result(self, state: Tree) -> Tensor:
         """The scalar figure of all batches so far."""
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it runs no code of a user's.
+
+        :meta private:
+        """
+        return False
 
     def on_logits(self, head: Callable[..., Tensor]) -> "Metric | None":
         """This metric for the input of the activation `head`, if that form is more exact.
@@ -143,6 +152,10 @@ class BuiltIn(Metric):
 
     name: str
 
+    @property
+    def is_built_in(self) -> bool:
+        return True
+
     def after_batch(self, state: Tree, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tree:
         return self.update(state, y_true, y_pred, sample_weight)
 
@@ -172,6 +185,10 @@ class FunctionMean(WeightedMean, Frozen):
     name: str
     mode: Mode
     wants_probabilities: bool
+
+    @property
+    def is_built_in(self) -> bool:
+        return built_in_name(self.function) is not None
 
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
         mean, weight = losses.mean_and_weight(self.function, y_true, y_pred, sample_weight)

@@ -148,6 +148,8 @@ class Tally:
         known, flat = sums.by_name(), []
         for name, specs in self.types:
             fits = name in known and _specs(known[name]) == specs
+            if not fits and name in known:
+                _require_same_shapes(name, _specs(known[name]), specs)
             flat += (known if fits else self._zeros)[name]
         report = np.array([*map(float, flat[: self.totals]), verdict], _TOTAL.dtype)
         return [Tensor(_TOTAL.with_shape(report.shape), report), *flat[self.totals :]]
@@ -214,6 +216,16 @@ def _specs(tensors: list[Tensor]) -> tuple[Spec, ...]:
     return tuple([tensor.spec for tensor in tensors])
 
 
+def _require_same_shapes(name: str, before: Sequence[Spec], now: Sequence[Spec]) -> None:
+    """Refuse a batch that would drop the epoch's sums. Other dtypes mean another metric."""
+    if [spec.dtype for spec in before] == [spec.dtype for spec in now]:
+        raise ShapeError(
+            f"The metric {name!r} has gathered sums of the shapes {[x.shape for x in before]} in "
+            f"this epoch, but this batch needs {[x.shape for x in now]}. The last axis of the "
+            "output must have one size in every batch: give sequences the shape (batch, steps, 1)."
+        )
+
+
 def _pairs(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
     return list(zip(tensors[::2], tensors[1::2], strict=True))
 
@@ -239,7 +251,7 @@ def _operands(watch: Watch, outputs: Mapping[str, Any]) -> tuple[Metric, Any, An
         y_pred, head = y_pred.values, activations.softmax
     # CTC pairs no steps, so a metric beside it gets whole sequences.
     if watch.loss is None or not is_ctc(watch.loss):
-        y_true, y_pred, weight = by_step(y_true, y_pred, weight)
+        y_true, y_pred, weight = by_step(y_true, y_pred, weight, metric.is_built_in)
     if head is not None:
         if (exact := metric.on_logits(head)) is not None:
             metric = exact
