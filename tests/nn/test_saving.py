@@ -55,7 +55,7 @@ def test_every_built_in_layer_survives(path):
     layers += [cls(0.1) for cls in (nn.Dropout, nn.SpatialDropout, nn.AlphaDropout)]
     layers += [nn.FeatureAlphaDropout(0.1), nn.Lambda(nn.activations.relu)]
     layers += [nn.Lambda(rv.stop_gradient), nn.Unmask(), nn.TiedEmbedding(5, 4)]
-    layers += [nn.SegmentEmbedding(2), nn.TokenPositions(1)]
+    layers += [nn.SegmentEmbedding(2), nn.TokenPositions(1), nn.FirstStep(), nn.ClassToken()]
     models = [X >> layer for layer in layers] + [nn.Cond(rv.any)(X, X, X)]
     models += [case[0] for name, case in test_against_pytorch.GRAPHS.items() if name != "cond"]
     model = nn.outputs({str(index): model for index, model in enumerate(models)})
