@@ -21,6 +21,13 @@ def iota(*, spec: Spec, axis: int) -> Array:
     return np.broadcast_to(along.reshape(-1, *[1] * (spec.ndim - axis - 1)), spec.shape)
 
 
+def full(*, value: Scalar, spec: Spec) -> Array:
+    # Zeros take no memory until they are written, and an optimizer's first moments never are.
+    if value == 0 and not any(np.asarray(value, spec.dtype).tobytes()):
+        return np.zeros(spec.shape, spec.dtype)
+    return np.full(spec.shape, value, spec.dtype)
+
+
 def broadcast(x: Array, *, shape: Shape) -> Array:
     if x.ndim or x.dtype == dtypes.bfloat16:
         return np.broadcast_to(x, shape)
@@ -93,7 +100,7 @@ def scatter(x: Array, updates: Array, *indices: Array, op: str) -> Array:
 
 
 KERNELS: dict[str, Kernel] = {
-    "full": lambda value, spec: np.full(spec.shape, value, spec.dtype),
+    "full": full,
     "iota": iota,
     "broadcast": broadcast,
     "reshape": lambda x, shape: x.reshape(shape),

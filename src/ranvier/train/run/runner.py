@@ -169,6 +169,14 @@ class Run:
             self._fire("started", state._replace(event="started"))
 
     def _run_epoch(self) -> None:
+        # No state is a local here: that would keep its carry in memory through the whole epoch.
+        position = self._open_epoch()
+        self._pacer.take_steps(self._progress)
+        if not self.state.halted:
+            self._end_epoch(position)
+
+    def _open_epoch(self) -> int:
+        """Start an epoch or go back into one, and give the source's position."""
         self.interrupts.check()
         state = self.state
         if state.event in _BETWEEN_EPOCHS:
@@ -179,9 +187,7 @@ class Run:
             self._fire(event, fresh)
         position = state.source_position
         self._feed.go_to(state.epoch, state.iteration, position, self.placement)
-        self._pacer.take_steps(self._progress)
-        if not self.state.halted:
-            self._end_epoch(position)
+        return position
 
     def _end_epoch(self, position: int) -> None:
         state = self.state
