@@ -18,6 +18,7 @@ import numpy as np
 
 import ranvier as rv
 from ranvier.backends.native.compiler import compile_graph
+from ranvier.backends.native.compiler.schedule import recompute
 from ranvier.backends.native.compiler.schedule.partition import partition
 from ranvier.backends.native.compiler.schedule.simplify import has_kernel
 from ranvier.backends.native.runtime.executable import NativeExecutable
@@ -463,7 +464,9 @@ def check(seed):
     values = dict(zip(variables, unfused, strict=True))
     # For every third graph, even the smallest kernels are cut into chunks for threads.
     eager = {"_LEAST_CYCLES": 8, "_CACHED_BYTES": 512, "_DOT_ROWS": 2} if seed % 3 == 0 else {}
-    with mock.patch.dict(partition.__globals__, eager):
+    # And for most, whatever can be computed again is.
+    thrifty = {"_LARGE_BYTES": 1 << seed % 7, "_LEAST_SAVING": 1} if seed % 7 else {}
+    with mock.patch.dict(partition.__globals__, eager), mock.patch.dict(vars(recompute), thrifty):
         graph, overwrites = with_state(graph, variables, seed) if seed % 4 < 2 else (graph, ())
         target = shaped_like(SHAPES[seed % 5 % 3], 2 + seed % 2)
         fused = run_in_place(graph, arguments, target, overwrites)

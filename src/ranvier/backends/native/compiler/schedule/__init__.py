@@ -4,7 +4,8 @@ The stages run in this order, and each leaves a program that prints:
 
 1. `simplify` rewrites the graph into the primitives that have kernels.
 2. `lower` makes kernels, folding views and elementwise chains into those that use them. It
-   takes the equations in the `order` that lets values be updated in place.
+   takes the equations in the `order` that lets values be updated in place, and has `recompute`
+   lower their peak of memory.
 3. `fuse` merges kernels that walk the same elements.
 4. `inplace` updates state and the values that loops carry where they lie.
 5. `partition` cuts runs of kernels into chunks, for the caches and the threads.

@@ -28,6 +28,7 @@ from ranvier.backends.native.compiler.schedule.program import (
     Loop,
     Program,
 )
+from ranvier.backends.native.compiler.schedule.recompute import PRODUCTS, with_less_kept
 from ranvier.backends.native.compiler.schedule.simplify import runs_on_host
 from ranvier.backends.native.compiler.schedule.views import Buffer, Row, View, dense
 from ranvier.core import dtypes, passes
@@ -39,7 +40,6 @@ Overwrites: TypeAlias = tuple[tuple[int, int], ...]
 
 _RULES = {**lower_indexed.RULES, **lower_layout.RULES, **lower_sums.RULES}
 _VIEWS = ("reshape", "permute", "windows")
-_PRODUCTS = ("dot", "conv", "conv_kernel_grad", "panel_dot", "panel_conv")
 
 # Each operation copies its operands' steps, so a limit keeps lowering linear in the graph.
 _LONGEST_FORMULA = 48
@@ -75,7 +75,7 @@ def _count_uses(graph: Graph) -> collections.Counter[Var]:
     uses = collections.Counter(graph.outputs)
     for equation in reversed(graph.equations):
         name = equation.primitive.name
-        count = uses[equation.outputs[0]] if name in _VIEWS else 2 if name in _PRODUCTS else 1
+        count = uses[equation.outputs[0]] if name in _VIEWS else 2 if name in PRODUCTS else 1
         uses.update(dict.fromkeys(equation.inputs, count))
     return uses
 
@@ -100,10 +100,11 @@ class _Lowering:
 
     def __init__(self, builder: BlockBuilder, graph: Graph, fused: bool) -> None:
         self.builder = builder
-        self.graph = graph
         self.fused = fused
-        self.uses = _count_uses(graph)
-        self.factors = _narrow_dots_factors(graph)
+        uses = _count_uses(graph)
+        self.graph = with_less_kept(graph, uses) if fused else graph
+        self.uses = uses if self.graph is graph else _count_uses(self.graph)
+        self.factors = _narrow_dots_factors(self.graph)
 
     def run(self, inputs: Sequence[Formula], targets: Sequence[Buffer]) -> None:
         builder, graph = self.builder, self.graph

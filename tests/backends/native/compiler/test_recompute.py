@@ -1,0 +1,54 @@
+"""Computing values again lowers a gradient's peak of memory, and changes no bit."""
+
+import numpy as np
+
+import ranvier as rv
+from ranvier import nn
+from ranvier.backends.native.compiler.schedule import recompute, schedule
+from ranvier.core import tracing
+from tests.backends.native.random_graphs import assert_same_bits
+from tests.backends.native.targets import TARGETS, compiled_for
+
+
+def gradient(width, depth):
+    """That of an encoder with dropout, as a function of flat tensors, and its weights."""
+    model = nn.Input("ids") >> nn.Embedding(9, width)
+    for _ in range(depth):
+        model >>= nn.Residual(nn.MultiHeadAttention(2, dropout=0.1)) >> nn.LayerNorm()
+        model >>= nn.Residual(nn.Dense(4 * width, "gelu") >> nn.Dense(width) >> nn.Dropout(0.1))
+    weights = model.init(np.ones((1, 2), int))
+    leaves, structure = rv.tree.flatten(weights)
+
+    def loss(leaves, ids):
+        output, _ = model.build("train")[1](structure.unflatten(leaves), ids, rv.random.key(0))
+        return rv.sum(output * output)
+
+    return (lambda ids, *leaves: rv.grad(loss)(list(leaves), ids)), leaves
+
+
+def arena_size(fn, *examples):
+    graph = tracing.trace(fn, [rv.asarray(x).spec for x in examples]).graph
+    return schedule(graph, 2).arena_size
+
+
+def test_a_large_gradient_keeps_a_quarter_less(monkeypatch):
+    fn, leaves = gradient(64, 3)
+    ids = np.ones((256, 64), int)
+    thrifty = arena_size(fn, ids, *leaves)
+    monkeypatch.setattr(recompute, "_LEAST_SAVING", 1 << 60)
+    assert thrifty < 0.75 * arena_size(fn, ids, *leaves)
+
+
+def test_no_bit_changes(monkeypatch):
+    fn, leaves = gradient(8, 1)
+    arguments = np.random.default_rng(0).integers(0, 9, (6, 19)), *leaves
+    expected, size = (
+        compiled_for(TARGETS[1], fn, *arguments)(*arguments),
+        arena_size(fn, *arguments),
+    )
+    monkeypatch.setattr(recompute, "_LARGE_BYTES", 2048)
+    monkeypatch.setattr(recompute, "_LEAST_SAVING", 1)
+    assert arena_size(fn, *arguments) < size
+    found = compiled_for(TARGETS[1], fn, *arguments)(*arguments)
+    for place, pair in enumerate(zip(found, expected, strict=True)):
+        assert_same_bits(*pair, f"gradient {place}")
