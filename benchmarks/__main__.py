@@ -42,7 +42,8 @@ def main(
     names
         Any of small-mlp, wide-mlp, cnn, lstm, encoder, long-attention, attention-by-length,
         recommender, stack, predict, matmul, top-k, rerun, scaling, dead-relu, cache-slot, old-rows,
-        table-size, many-lengths, decoding and resnet. The default is all.
+        table-size, many-lengths, fine-tune, fine-tune-lora, decoding and resnet. The default is
+        all.
     sizes
         Any of standard, awkward and large, separated by commas. The default is all.
     contenders

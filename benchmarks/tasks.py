@@ -24,7 +24,7 @@ class Task:
     size: str
     contender: str
     function: str  # As "module:name", within this package.
-    arguments: dict[str, str] = field(default_factory=dict)
+    arguments: dict[str, object] = field(default_factory=dict)
     rival: str | None = None  # The one peer to compare with, in place of the best.
     restart: bool = False  # Whether to start a second time, with the first start's cache.
     optional: bool = False  # Whether it is left out unless its contender is named in full.
@@ -60,6 +60,10 @@ def _other_tasks() -> Iterator[Task]:
         yield Task(
             "many-lengths", "standard", contender, "lengths:measure", {"contender": contender}
         )
+    for name, lora in (("fine-tune", False), ("fine-tune-lora", True)):
+        for contender in ("ranvier-native", "torch-eager"):
+            arguments = {"contender": contender, "lora": lora}
+            yield Task(name, "standard", contender, "finetuning:measure", arguments)
     for name in ("rerun", "scaling", "dead-relu"):
         yield Task(name, "standard", "ranvier-native", f"steadiness:{name.replace('-', '_')}")
     for name in ("cache-slot", "old-rows", "table-size"):

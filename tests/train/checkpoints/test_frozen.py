@@ -4,6 +4,10 @@ import contextlib
 import itertools
 import os
 import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,3 +155,26 @@ def test_other_adapters_are_another_run(tmp_path):
     run(tmp_path)
     with pytest.raises(rv.Error, match=r"adapter of 'dense': it was rank 2, .* now rank 3"):
         run(tmp_path, rank=3, resume=True)
+
+
+KILLED = """
+import sys
+import ranvier as rv
+from tests.train.checkpoints.test_frozen import run
+from tests.train.killable import kill_inside_a_save
+
+kill_inside_a_save(sys.argv[2])
+with rv.use_backend("numpy"):
+    run(sys.argv[1], resume=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGKILL")
+def test_a_run_killed_inside_its_saves_ends_as_an_unbroken_one(tmp_path):
+    killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
+    for action in ("write:1", "rename:1", "rename:3"):  # The first two are in the shared file's.
+        command = [sys.executable, "-c", KILLED, killed, action]
+        assert subprocess.run(command, cwd=Path(__file__).parents[3]).returncode == -signal.SIGKILL
+    assert digest(run(killed, resume=True)) == digest(run(unbroken))
+    assert contents(killed) == contents(unbroken)
+    assert sorted(os.listdir(killed)) == sorted(os.listdir(unbroken))
