@@ -94,6 +94,9 @@ class Layer(Frozen, metaclass=_LayerType):
     keeps_positions: ClassVar[bool] = False
     #: Whether later layers see the padding of its input as zeros.
     ends_masks: ClassVar[bool] = False
+    #: Runs a graph from another program. As of a user's code, nothing is assumed of it, and if it
+    #: ends a model its outputs keep their dtypes.
+    is_imported: ClassVar[bool] = False
 
     # Equal layers have parameters of their own, so each is only itself.
     __eq__, __hash__ = object.__eq__, object.__hash__

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ranvier import ops, storage
-from ranvier.core import exports
+from ranvier.core import exports, lazy
 from ranvier.core.errors import ArgumentError, DTypeError, Error, FormatError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations, functional, initializers, layers
@@ -27,6 +27,8 @@ from ranvier.ops import fft, linalg
 from ranvier.transforms import stop_gradient
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, np.generic, Tensor)
+# The layers of packages above this one, whose modules are imported when a file names them.
+_LAYERS_ABOVE = {"OnnxGraph": "ranvier.pretrained.onnx.layer"}
 
 
 def save(path: str | os.PathLike[str], model: Model, weights: Weights) -> None:
@@ -159,6 +161,8 @@ class _Encoder:
             if known is value:
                 return {"name": name}
         name = value.__name__
+        if name in _LAYERS_ABOVE and is_built_in(value):
+            return {"name": name}
         if name == "<lambda>":
             raise self._refusal(
                 "a lambda",
@@ -234,6 +238,8 @@ class _Decoder:
                     "List it when loading: nn.load(path, custom=[...])."
                 )
             return self._custom[name]
+        if kind == "layer" and reference["name"] in _LAYERS_ABOVE:
+            return getattr(lazy.load(_LAYERS_ABOVE[reference["name"]]), reference["name"])
         if reference["name"] not in _built_in()[kind]:
             raise FormatError(
                 f"The model in {self._path} uses the {kind} {reference['name']!r}, which this "

@@ -114,8 +114,14 @@ class Scope:
         if kind is None:
             return function(x)
         logits = to_floating(x, self._run.dtype)  # Half types are too coarse for probabilities.
-        output = function(logits)
-        self._run.remember(output, Logits(kind, logits))
+        return self.made_from(function(logits), kind, logits)
+
+    def made_from(self, output: Tensor, activation: str, logits: Tensor) -> Tensor:
+        """`output`, noted as a `head_kind` of `logits`, which losses get if it ends the model.
+
+        :meta private:
+        """
+        self._run.remember(output, Logits(activation, logits))
         return output
 
     def mask_of(self, x: Tensor) -> Tensor | None:

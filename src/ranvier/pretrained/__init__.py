@@ -3,5 +3,6 @@
 from ranvier.core import exports
 from ranvier.pretrained.loaded import Pretrained as Pretrained
 from ranvier.pretrained.loading import load as load
+from ranvier.pretrained.onnx.loading import from_onnx as from_onnx
 
 exports.publish(globals())

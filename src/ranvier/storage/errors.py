@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
 
 from ranvier.core.errors import (
     AllocationError,
@@ -89,6 +90,20 @@ def regular_mode(path: StrPath) -> int:
     if not stat.S_ISREG(mode):
         raise OSError(errno.EINVAL, "it is not a regular file")
     return mode
+
+
+def beside(path: StrPath, name: str) -> Path:
+    """The file that the one at `path` calls `name`, which must lie in its folder.
+
+    Only the name is judged. A link may lead anywhere, as those in Hugging Face's cache do.
+    """
+    strictest = PureWindowsPath(name)  # It knows drives, and both kinds of slash.
+    if strictest.anchor or ".." in strictest.parts:
+        raise FormatError(
+            f"{quoted(path)} names {quoted(name[:200])}, which is outside its folder. "
+            "Put the files beside it, and list them by their names alone."
+        )
+    return Path(path).parent / name
 
 
 def _what_is_missing(path: StrPath) -> str:

@@ -3,13 +3,13 @@
 import json
 import os
 from collections.abc import Callable
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import BinaryIO
 
 from ranvier.core.errors import FormatError
 from ranvier.storage import limits
 from ranvier.storage.arrays import Array
-from ranvier.storage.errors import StrPath, quoted
+from ranvier.storage.errors import StrPath, beside, quoted
 from ranvier.storage.safetensors_files import with_tied
 
 
@@ -26,7 +26,7 @@ def read_index(
             f"{quoted(path)} is JSON, but no index of shards: it has no 'weight_map'. Load the "
             ".safetensors or .safetensors.index.json file, or read this one with json.load."
         )
-    homes = {name: _shard_path(path, shard) for name, shard in index["weight_map"].items()}
+    homes = {name: beside(path, shard) for name, shard in index["weight_map"].items()}
     arrays: dict[str, Array] = {}
     for shard in dict.fromkeys(homes.values()):
         for name, array in read_shard(shard).items():
@@ -39,17 +39,6 @@ def read_index(
     if missing := next((name for name in homes if name not in arrays), None):
         raise _mismatch(path, f"puts {missing[:200]!r} in {quoted(homes[missing])}, which lacks it")
     return arrays
-
-
-def _shard_path(path: StrPath, name: str) -> Path:
-    """Only the name is judged. A link may lead anywhere, as those in Hugging Face's cache do."""
-    strictest = PureWindowsPath(name)  # It knows drives, and both kinds of slash.
-    if strictest.anchor or ".." in strictest.parts:
-        raise FormatError(
-            f"The index {quoted(path)} names {quoted(name[:200])}, which is outside its folder. "
-            "Put the shards beside the index, and list them by their names alone."
-        )
-    return Path(path).parent / name
 
 
 def _mismatch(path: StrPath, fault: str) -> FormatError:

@@ -71,6 +71,7 @@ class _Writer:
             if id(value) in self._layers:  # One object twice shares weights; two equal ones do not.
                 return f"@{self._layers[id(value)]}"
             self._layers[id(value)] = len(self._layers)
+            self.exact = self.exact and not value.is_imported
             return self._write_class(type(value)) + self.write((value.name, options_of(value)))
         if isinstance(value, dict):
             return f"{{{','.join(f'{self.write(k)}:{self.write(v)}' for k, v in value.items())}}}"

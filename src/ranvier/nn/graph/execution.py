@@ -142,7 +142,7 @@ class ForwardPass:
 
     def outputs(self, last: Any) -> Any:
         """What the model gives, from the result of its `last` step."""
-        cast = cast_floats(last, self.dtype)
+        cast = last if self._plan.steps[-1].layer.is_imported else cast_floats(last, self.dtype)
         return tree.map(self.masks.closed, last, cast) if self.masks else cast
 
     def steps(self, plan: Plan, inputs: Mapping[str, Any], prefix: str = "") -> list[Any]:
