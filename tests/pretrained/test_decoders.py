@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import ranvier as rv
 from ranvier import nn, pretrained
@@ -73,6 +74,32 @@ def test_the_older_form_of_a_configuration_means_the_same(tmp_path):
     edit_json(tmp_path / "config.json", rope_parameters=None, rope_theta=30, rope_scaling=scaling)
     ours = pretrained.load(tmp_path)
     assert_close(ours.model.predict(ours.weights, [IDS])[0], wanted)
+
+
+def test_masks_and_copies_in_an_older_checkpoint_are_left_out(tmp_path):
+    theirs = saved(tmp_path, "GPT2LMHeadModel", **GPT2)
+    tensors = {name: x.clone() for name, x in theirs.state_dict().items()}
+    tensors["transformer.h.0.attn.bias"] = torch.ones(1, 1, 32, 32).tril()
+    save_file(tensors, tmp_path / "model.safetensors")
+    ours = pretrained.load(tmp_path)
+    assert "lm_head.weight" in tensors
+    assert_close(ours.model.predict(ours.weights, [IDS])[0], output_of(theirs, IDS))
+
+
+@pytest.mark.parametrize("case", ["gpt2", "gpt2 untied", "qwen2"])
+def test_transformers_reads_what_is_saved_with_its_adapters(tmp_path, case):
+    name, options = CASES[case]
+    cls = type(saved(tmp_path / "theirs", name, **options))
+    ours = pretrained.load(tmp_path / "theirs")
+    model, weights = nn.lora(ours.model, ours.weights, rank=2)
+    weights = weights.merge(params=rv.tree.map(lambda x: x + 0.05, weights.params))
+    ours.replace(model=model, weights=weights).save(tmp_path / "ours")
+    stored = load_file(tmp_path / "ours" / "model.safetensors")
+    assert set(stored) == {
+        name for file in (tmp_path / "theirs").glob("*.safetensors") for name in load_file(file)
+    }
+    again = cls.from_pretrained(tmp_path / "ours")
+    assert_close(model.predict(weights, [IDS])[0], output_of(again, IDS))
 
 
 @pytest.mark.parametrize("case", ["gpt2", "llama3"])

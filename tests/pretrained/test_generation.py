@@ -1,5 +1,6 @@
 """`generate` and `stream` on tiny random models, and on SmolLM2, which is downloaded once."""
 
+import pickle
 import shutil
 
 import numpy as np
@@ -13,6 +14,8 @@ from ranvier import nn, pretrained
 from ranvier.pretrained.generation import batch, prompts
 from ranvier.pretrained.generation.sampling import Sampling, choose
 from ranvier.pretrained.generation.transcript import Transcript
+from tests.backends.native.targets import TARGETS
+from tests.nn.causal_models import compiling_for
 from tests.pretrained.tiny import edit_json, saved
 
 CONTEXT = 48
@@ -89,6 +92,20 @@ def test_a_seed_gives_one_text_alone_in_a_batch_and_in_a_stream(original, monkey
         assert together == [writer.generate(text, **options) for text in texts]
         assert together == ["".join(writer.stream(text, **options)) for text in texts]
         assert together[1] != writer.generate(texts[1], **options | {"seed": 8})
+        with compiling_for(TARGETS[-1]):
+            assert together[1] == pretrained.load(original).generate(texts[1], **options)
+
+
+def test_prompts_come_in_any_ordered_collection(writer):
+    wanted = writer.generate(PROMPTS, 2)
+    for kind in (tuple, iter, np.array):
+        assert writer.generate(kind(PROMPTS), 2) == wanted
+    assert writer.generate([]) == []
+
+
+def test_a_model_that_has_written_can_be_pickled(writer):
+    wanted = writer.generate("x", 3)
+    assert pickle.loads(pickle.dumps(writer)).generate("x", 3) == wanted
 
 
 def test_texts_join_and_leave_between_tokens(writer):
@@ -216,6 +233,8 @@ def test_a_template_that_fails_or_leaves_its_sandbox_is_an_error(folder, templat
         ("", {}, "no tokens"),
         (CHAT, {}, "no chat template"),
         (CHAT[0], {}, "A prompt is"),
+        ({"a", "b"}, {}, "A prompt is"),
+        ("\ud800", {}, "surrogate"),
         ([1, 2], {}, "A prompt is|one prompt"),
         ("x", {"max_tokens": 0}, "max_tokens"),
         ("x", {"temperature": -1}, "temperature"),

@@ -73,7 +73,8 @@ def stored_arrays(
         whole = ordered[0] if homes[0].part[1] == 1 else np.concatenate(ordered, axis=-1)
         turned = whole.transpose(np.argsort(homes[0].axes)) if homes[0].axes else whole
         arrays[name] = turned[(None,) * homes[0].leading]
-    if all(name.startswith(network.prefix) for name in arrays):  # A body alone has no prefix.
+    # A body alone has no prefix. A head that is tied is there, though it stores nothing.
+    if all(name.startswith(network.prefix) for name in [*arrays, *network.copies]):
         return {name.removeprefix(network.prefix): array for name, array in arrays.items()}
     return arrays
 

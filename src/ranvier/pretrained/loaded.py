@@ -15,7 +15,7 @@ from ranvier.core.errors import DTypeError
 from ranvier.nn import Decoder, Model, Weights
 from ranvier.pretrained import classifying, embedding, saving
 from ranvier.pretrained.generation.batch import write
-from ranvier.pretrained.generation.prompts import Prompt, completions, is_one_prompt
+from ranvier.pretrained.generation.prompts import Prompt, as_prompts, completions
 from ranvier.pretrained.generation.sampling import Sampling
 from ranvier.pretrained.progress import progress
 from ranvier.pretrained.source import Source
@@ -78,7 +78,7 @@ class Pretrained:
 
     def generate(
         self,
-        prompt: Prompt | Sequence[Prompt],
+        prompt: Prompt | Iterable[Prompt],
         max_tokens: int = 256,
         temperature: float = 0,
         top_k: int | None = None,
@@ -93,12 +93,14 @@ class Pretrained:
         the share `top_p`. One `seed` gives one text, alone or in a list. The text ends at the
         repository's end token, before a `stop` string, after `max_tokens` or with the context.
         """
-        prompts: Sequence[Any] = [prompt] if (is_one := is_one_prompt(prompt)) else prompt
+        prompts, is_one = as_prompts(prompt)
         sampling = Sampling.checked(temperature, top_k, top_p, seed)
         started = completions(self._source, prompts, max_tokens, sampling, stop)
         texts = dict.fromkeys(started, "")
-        for completion, piece in write(self._decoder, started):
-            texts[completion] += piece
+        with progress("Generating", sum(each.max_tokens for each in started)) as advance:
+            for each, piece in write(self._decoder, started):
+                texts[each] += piece
+                advance(1 + each.max_tokens - len(each.tokens) if each.ending else 1)
         return texts[started[0]] if is_one else list(texts.values())
 
     def stream(
@@ -112,13 +114,14 @@ class Pretrained:
         stop: str | Sequence[str] = (),
     ) -> Iterator[str]:
         """The text of `generate` for one prompt, in pieces of whole characters as it is made."""
-        if not is_one_prompt(prompt):
+        prompts, is_one = as_prompts(prompt)
+        if not is_one:
             raise DTypeError(
                 "stream takes one prompt: a string, or a list of chat messages. generate takes a "
                 "list of prompts."
             )
         sampling = Sampling.checked(temperature, top_k, top_p, seed)
-        started = completions(self._source, [prompt], max_tokens, sampling, stop)
+        started = completions(self._source, prompts, max_tokens, sampling, stop)
         return (piece for _, piece in write(self._decoder, started) if piece)
 
     def replace(self, *, model: Model | None = None, weights: Weights | None = None) -> Pretrained:
@@ -140,6 +143,9 @@ class Pretrained:
         and other descriptions. Each file is written atomically.
         """
         saving.save(folder, self._source, self.model, self.weights)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pretrained, (self.model, self.weights, self._source)  # Without the compiled code.
 
     def __repr__(self) -> str:
         return f"Pretrained({quoted(self._source.files.origin)}, {self.weights!r})"

@@ -49,7 +49,8 @@ def _build(config: Config, task: Task) -> Network:
     function = blocks.activation(config, "activation_function", "gelu_new")
     feed = blocks.feed_forward(config.size("n_inner", 4 * width), width, function)
     norm = nn.LayerNorm(epsilon=config.number("layer_norm_epsilon", 1e-5))
-    rate, tied = config.number("resid_pdrop", 0.1), config.flag("tie_word_embeddings", True)
+    rate = config.number("resid_pdrop", 0.1)
+    tied = task == "generate" and config.flag("tie_word_embeddings", True)
     words, head = blocks.vocabulary(config.size("vocab_size", 50257), width, task, tied=tied)
 
     model = (

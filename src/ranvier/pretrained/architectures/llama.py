@@ -83,7 +83,6 @@ def _build(
     output_bias: bool = False,
     feed_bias: bool = False,
 ) -> Network:
-    config.require(is_causal=True)
     width, heads = config.size("hidden_size", 4096), config.size("num_attention_heads", 32)
     head_width = config.size("head_dim", width // heads)
     context = config.size("max_position_embeddings", 2048)
@@ -109,7 +108,7 @@ def _build(
     gate = dense(inner, blocks.activation(config, "hidden_act", "silu"), name="gate")
     feed = nn.Gated(gate, dense(inner, name="up")) >> dense(width, name="down")
     norm = nn.RMSNorm(epsilon=config.number("rms_norm_eps", 1e-6))
-    tied = config.flag("tie_word_embeddings")
+    tied = task == "generate" and config.flag("tie_word_embeddings")
     words, head = blocks.vocabulary(config.size("vocab_size", 32000), width, task, tied=tied)
 
     body = blocks.transformer(len(windows), attentions, feed, norm, norm_first=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 from ranvier.core import lazy
@@ -30,9 +30,14 @@ _NEUTRAL: dict[str, Any] = {
 }
 
 
-def is_one_prompt(prompt: object) -> bool:
-    """Whether this is no list of prompts."""
-    return not isinstance(prompt, list | tuple) or any(isinstance(x, Mapping) for x in prompt)
+def as_prompts(given: Any) -> tuple[list[Any], bool]:
+    """The prompts in one prompt or in any ordered collection of them, and whether it was one."""
+    is_other = isinstance(given, str | bytes | Mapping | Set) or hasattr(given, "columns")
+    if is_other or not isinstance(given, Iterable):
+        return [given], True
+    items = list(given)
+    is_chat = any(isinstance(item, Mapping) for item in items)
+    return [items] if is_chat else items, is_chat
 
 
 def completions(
