@@ -75,12 +75,14 @@ def prompt_text(files: Files, name: str | None) -> str:
 
 
 def embedder(source: Source, model: nn.Model, prompt: str) -> nn.Model:
-    """The model that gives the embeddings of texts which start with `prompt`."""
+    """The model that gives the embeddings of images, or of texts which start with `prompt`."""
     files, hidden = source.files, source.network.hidden
     if source.task != "features":
         if hidden is None:
             raise UnsupportedError(f"{quoted(files.origin)} is no model for embeddings.")
         model = model.upto(hidden)
+    if source.network.vision is not None:
+        return model >> source.network.vision.pool
     files.config(_SETTINGS).require(model_type="SentenceTransformer", truncate_dim=None)
     files.config("sentence_bert_config.json").require(
         transformer_task="feature-extraction", processing_kwargs={}

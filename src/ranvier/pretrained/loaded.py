@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ranvier.core.errors import DTypeError
 from ranvier.nn import Decoder, Model, Weights
-from ranvier.pretrained import classifying, embedding, saving
+from ranvier.pretrained import classifying, embedding, imaging, saving
 from ranvier.pretrained.generation.batch import write
 from ranvier.pretrained.generation.prompts import Prompt, as_prompts, completions
 from ranvier.pretrained.generation.sampling import Sampling
@@ -49,17 +49,28 @@ class Pretrained:
             return tokenizer.encode_segments(listed)
         return tokenizer.encode(listed)
 
-    def embed(self, texts_or_images: Any, *, prompt: str | None = None) -> NDArray[np.float32]:
-        """A float32 row for each text, pooled and normalized as the repository says.
+    def preprocess(self, images: Any) -> Any:
+        """Images as the float32 `(count, height, width, channels)` that `model` takes.
 
-        `prompt` is the name of one of the repository's prompts, such as "query". A string outside
-        a list gives one vector. A row does not depend on the other texts.
+        An image is a path, a Pillow image, or an array with channels last: of integers up to 255,
+        or of floats up to 1. It is resized, cropped and normalized as the repository says. A
+        `data.image_folder` gives a dataset that does so as it reads, with the model's `labels`.
         """
-        if isinstance(texts_or_images, str):
+        return imaging.preprocessed(self._source, images)
+
+    def embed(self, texts_or_images: Any, *, prompt: str | None = None) -> NDArray[np.float32]:
+        """A float32 row for each text or image, pooled and normalized as the repository says.
+
+        `prompt` is the name of one of the repository's prompts, such as "query". A string or an
+        image outside a list gives one vector. A row does not depend on the others.
+        """
+        if self._is_one(texts_or_images):
             return self.embed([texts_or_images], prompt=prompt).reshape(-1)
         start = embedding.prompt_text(self._source.files, prompt)
         if start not in self._embedders:
             self._embedders[start] = embedding.embedder(self._source, self.model, start)
+        if self._source.network.vision is not None:
+            return self._see("Embedding", self._embedders[start], texts_or_images)
         texts: list[Text] = [
             start + text if isinstance(text, str) else (start + text[0], text[1])
             for text in as_texts(texts_or_images)
@@ -67,13 +78,16 @@ class Pretrained:
         return self._read("Embedding", self._embedders[start], texts)
 
     def classify(self, texts_or_images: Any) -> Any:
-        """For each text or pair of texts, a dict from label to probability, the likeliest first.
+        """For each text, pair of texts or image, a dict from label to probability, likeliest first.
 
-        A string outside a list gives one dict.
+        A string or an image outside a list gives one dict.
         """
-        if isinstance(texts_or_images, str):
+        if self._is_one(texts_or_images):
             return self.classify([texts_or_images])[0]
-        scores = self._read("Classifying", self._scorer, as_texts(texts_or_images))
+        if self._source.network.vision is not None:
+            scores = self._see("Classifying", self._scorer, texts_or_images)
+        else:
+            scores = self._read("Classifying", self._scorer, as_texts(texts_or_images))
         return classifying.ranked(self._source, scores)
 
     def generate(
@@ -162,6 +176,14 @@ class Pretrained:
     @functools.cached_property
     def _decoder(self) -> Decoder:
         return Decoder(self.model, self.weights)
+
+    def _is_one(self, given: object) -> bool:
+        takes_texts = self._source.network.vision is None
+        return isinstance(given, str) if takes_texts else imaging.is_one_image(given)
+
+    def _see(self, description: str, model: Model, images: Any) -> NDArray[np.float32]:
+        """The row that `model` gives for each image."""
+        return imaging.rows(description, self._source, model, self.weights, images)
 
     def _read(self, description: str, model: Model, texts: list[Text]) -> NDArray[np.float32]:
         """The row that `model` gives for each text."""

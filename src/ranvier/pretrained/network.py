@@ -42,9 +42,7 @@ class Vision(NamedTuple):
 
     #: The kind of image processor, where the repository names none.
     processor: str
-    #: The layer or block that ends the body.
-    body: str
-    #: Makes one vector of the body's output for an image.
+    #: Makes one vector of an image's hidden states.
     pool: Layer
 
 
@@ -63,7 +61,7 @@ class Network:
     prefix: str
     #: The most tokens that the model takes. None if it takes no text.
     context: int | None = None
-    #: The layer or block that gives a text's hidden states, if `embed` can find them under a head.
+    #: The layer or block that gives the hidden states, if `embed` can find them under a head.
     hidden: str | None = None
     #: Globs for stored tensors that the model has no use for, but that `save` writes back.
     spare: tuple[str, ...] = ()

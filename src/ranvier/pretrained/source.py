@@ -6,11 +6,15 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 
+from ranvier.core.errors import UnsupportedError
 from ranvier.core.tensor import Tensor
+from ranvier.data.pictures import require_pillow
 from ranvier.pretrained.configuration import Config
 from ranvier.pretrained.network import Network, Task
+from ranvier.pretrained.preprocessing import Preprocessor, read_preprocessor
 from ranvier.pretrained.repository import Files
 from ranvier.pretrained.tokenizing import Tokenizer
+from ranvier.storage.errors import quoted
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -30,3 +34,13 @@ class Source:
         """The repository's tokenizer. A folder may have none, and still give a model."""
         # A prompt is never cut short.
         return Tokenizer(self.files, None if self.task == "generate" else self.network.context)
+
+    @functools.cached_property
+    def preprocessor(self) -> Preprocessor:
+        """What the repository does to an image. A folder may not say, and still give a model."""
+        if self.network.vision is None:
+            raise UnsupportedError(f"{quoted(self.files.origin)} takes no images. Use tokenize.")
+        require_pillow("Giving images to a pretrained model")
+        self.files.text(name := "preprocessor_config.json")  # It must be there.
+        channels = self.network.example.shape[-1]
+        return read_preprocessor(self.files.config(name), self.network.vision.processor, channels)

@@ -82,7 +82,8 @@ def _build(config: Config, task: Task) -> Network:
         _NAMES,
         "resnet.",
         spare=("*.num_batches_tracked",),
-        vision=Vision("ConvNext", "stages", pool),
+        hidden="stages",
+        vision=Vision("ConvNext", pool),
     )
 
 

@@ -74,7 +74,8 @@ def _build(config: Config, task: Task) -> Network:
         _NAMES,
         "vit.",
         spare=("vit.pooler.*", "vit.embeddings.mask_token"),
-        vision=Vision("ViT", "norm", pool),
+        hidden="norm",
+        vision=Vision("ViT", pool),
     )
 
 
