@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ranvier.core import lazy
+from ranvier.pretrained.extra import library
 
 _QUIET_SECONDS = 2.0
 
@@ -37,6 +38,26 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
     finally:
         if bar is not None:
             bar.stop()
+
+
+@contextlib.contextmanager
+def download_bars() -> Iterator[type]:
+    """A class for huggingface_hub's bars, which appear as late and go as ours do.
+
+    Its own would stay on the terminal, three to a call, even when every file is cached.
+    """
+    due = time.perf_counter() + _QUIET_SECONDS
+    with contextlib.ExitStack() as opened:
+
+        class Bar(library("huggingface_hub.utils").tqdm):  # type: ignore[misc]
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"leave": False})
+                opened.callback(self.close)
+
+            def display(self, *arguments: Any, **options: Any) -> bool:
+                return time.perf_counter() >= due and super().display(*arguments, **options)
+
+        yield Bar
 
 
 def _on_terminal() -> bool:

@@ -14,6 +14,7 @@ from ranvier.core.errors import ArgumentError, DTypeError, FormatError, MissingF
 from ranvier.core.tensor import Tensor
 from ranvier.pretrained.configuration import Config
 from ranvier.pretrained.extra import library
+from ranvier.pretrained.progress import download_bars
 from ranvier.storage.errors import StrPath, accessing, interpreting, quoted, regular_mode
 
 WEIGHTS = "model.safetensors"
@@ -29,6 +30,8 @@ DESCRIPTIONS = (
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
     "[0-9]_*/config.json",
 )
+# The weights of the modules of sentence-transformers that follow the model.
+_MODULE_WEIGHTS = f"[0-9]_*/{WEIGHTS}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Files:
     #: The repository or folder, as messages name it.
     origin: str
     contents: Mapping[str, bytes] = dataclasses.field(repr=False)
+    #: By file, the few tensors of the modules that follow the model.
+    tensors: Mapping[str, Mapping[str, Tensor]] = dataclasses.field(repr=False)
 
     def __contains__(self, name: str) -> bool:
         return name in self.contents
@@ -80,25 +85,26 @@ class Repository:
         self._name = os.fspath(name_or_folder)
         self._is_local = _is_path(name_or_folder)
         if not self._is_local:
-            self._folder = self._download(revision, *DESCRIPTIONS, INDEX)
+            self._folder = self._download(revision, *DESCRIPTIONS, _MODULE_WEIGHTS, INDEX)
         elif revision is not None:
             raise ArgumentError(f"{quoted(self._name)} is a folder, which has no revisions.")
         else:
             self._folder = Path(self._name).expanduser()
-        self.files = Files(self._name, self._read_descriptions())
+        descriptions = self._read_descriptions()
+        tensors = {
+            path.relative_to(self._folder).as_posix(): _read_tensors(path)
+            for path in self._folder.glob(_MODULE_WEIGHTS)
+        }
+        self.files = Files(self._name, descriptions, tensors)
 
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor of the checkpoint, by name."""
         if not self._is_local:  # The folder is named after the commit, which a branch may leave.
-            self._download(self._folder.name, WEIGHTS)
-            if not (self._folder / WEIGHTS).exists() and (self._folder / INDEX).exists():
-                self._download(self._folder.name, *self._shards())
+            is_sharded = (self._folder / INDEX).exists()
+            self._download(self._folder.name, *(self._shards() if is_sharded else [WEIGHTS]))
         for name in (WEIGHTS, INDEX):
             if (path := self._folder / name).exists():
-                tensors = storage.load(path, plain=True)
-                if isinstance(tensors, dict) and all(type(x) is Tensor for x in tensors.values()):
-                    return tensors
-                raise FormatError(f"{quoted(path)} is no checkpoint: a dict of tensors by name.")
+                return _read_tensors(path)
         raise MissingFileError(
             f"{quoted(self._name)} has no {WEIGHTS}. A pickled checkpoint, such as "
             "pytorch_model.bin, could run code, so Ranvier never opens one. If you trust it, load "
@@ -134,7 +140,10 @@ class Repository:
         hub, errors = library("huggingface_hub"), library("huggingface_hub.errors")
         name = quoted(self._name)
         try:
-            folder = hub.snapshot_download(self._name, revision=revision, allow_patterns=patterns)
+            with download_bars() as bar:
+                folder = hub.snapshot_download(
+                    self._name, revision=revision, allow_patterns=patterns, tqdm_class=bar
+                )
         except errors.RevisionNotFoundError as error:
             raise MissingFileError(f"{name} has no revision {revision!r}.") from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -149,6 +158,13 @@ class Repository:
                 "name, the network and HF_HUB_OFFLINE, or give a folder that holds the model."
             ) from error
         return Path(folder)
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    tensors = storage.load(path, plain=True)
+    if isinstance(tensors, dict) and all(type(x) is Tensor for x in tensors.values()):
+        return tensors
+    raise FormatError(f"{quoted(path)} is no checkpoint: a dict of tensors by name.")
 
 
 def _is_path(name: StrPath) -> bool:

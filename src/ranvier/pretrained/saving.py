@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ranvier import nn
 from ranvier.core.errors import ArgumentError
@@ -25,8 +29,8 @@ def save(folder: StrPath, source: Source, model: nn.Model, weights: nn.Weights) 
             "The layers of this model were changed, so its config.json would not describe it. "
             "Write it with nn.save(path, model, weights)."
         )
-    stored = stored_arrays(source.network, weights, source.spare)
-    arrays = {name: canonical(array) for name, array in stored.items()}
+    arrays = stored_arrays(source.network, weights, source.spare)
+    checkpoints: dict[str, Mapping[str, Any]] = {WEIGHTS: arrays, **source.files.tensors}
     # transformers casts every tensor to the dtype that the configuration names.
     kinds = {array.dtype.name for array in arrays.values() if array.dtype.kind not in "biu"}
     config = source.config.changed(
@@ -38,9 +42,11 @@ def save(folder: StrPath, source: Source, model: nn.Model, weights: nn.Weights) 
     with accessing(folder, "make the folder"):
         root = Path(folder).expanduser()
         _require_no_other_model(root, set(contents))
-        for name in contents:
+        for name in (*checkpoints, *contents):
             (root / name).parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(root / WEIGHTS, *serialize(root / WEIGHTS, {"format": "pt"}, arrays))
+    for name, tensors in checkpoints.items():
+        ordered = {key: canonical(np.asarray(tensor)) for key, tensor in tensors.items()}
+        write_atomically(root / name, *serialize(root / name, {"format": "pt"}, ordered))
     for name, content in contents.items():
         write_atomically(root / name, content)
 
