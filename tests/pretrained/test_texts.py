@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -106,6 +107,20 @@ def test_prompts_case_limit_and_normalization(tmp_path):
         assert_close(ours.embed(TEXTS, prompt=name), [x / np.linalg.norm(x) for x in means])
     with pytest.raises(rv.Error, match="Did you mean 'query'"):
         ours.embed(TEXTS, prompt="querry")
+
+
+def test_a_dense_module_is_applied_and_saved(tmp_path):
+    theirs, tokenizer = bert(tmp_path)
+    write_modules(tmp_path, "Pooling", "Dense", pooling_mode="cls")
+    edit_json(tmp_path / "2_Dense" / "config.json", in_features=12, out_features=5)
+    with pytest.raises(rv.Error, match=r"2_Dense/model\.safetensors' must be there"):
+        pretrained.load(tmp_path).embed(TEXTS)
+    dense = torch.nn.ModuleDict({"linear": torch.nn.Linear(12, 5)}).requires_grad_(False)
+    safetensors.torch.save_file(dense.state_dict(), tmp_path / "2_Dense" / "model.safetensors")
+    pretrained.load(tmp_path).save(tmp_path / "again")
+    firsts = [output_of(theirs, ids)[0] for ids in tokenizer(TEXTS, truncation=True).input_ids]
+    expected = dense["linear"](torch.tensor(np.stack(firsts))).tanh()
+    assert_close(pretrained.load(tmp_path / "again").embed(TEXTS), expected)
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ranvier import nn, ops
-from ranvier.core.errors import ArgumentError, UnsupportedError, printable, unknown_name
+from ranvier.core.errors import ArgumentError, ShapeError, UnsupportedError, printable, unknown_name
 from ranvier.core.tensor import Tensor
 from ranvier.pretrained.configuration import Config
-from ranvier.pretrained.repository import Files
+from ranvier.pretrained.repository import WEIGHTS, Files
 from ranvier.pretrained.source import Source
 from ranvier.storage.errors import interpreting, quoted
 
@@ -21,6 +21,12 @@ _MODES = {
     "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
+}
+_ACTIVATIONS = {
+    "torch.nn.modules.activation.Tanh": "tanh",
+    "torch.nn.modules.activation.ReLU": "relu",
+    "torch.nn.modules.activation.GELU": "gelu",
+    "torch.nn.modules.linear.Identity": "linear",
 }
 
 
@@ -50,6 +56,19 @@ class _Pool(nn.Layer):
             return summed / (ops.sqrt(count) if mode == "mean_sqrt_len_tokens" else count)
 
         return scope.masked(ops.concat([summary(mode) for mode in self.modes], axis=1), None)
+
+
+class _Project(nn.Layer):
+    """A dense layer that holds its own tensors, which are not among the model's weights."""
+
+    kernel: Tensor
+    bias: Tensor | None
+    activation: str
+
+    def apply(self, scope: nn.Scope, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else scope.floating(self.bias)
+        y = nn.functional.dense(x, scope.floating(self.kernel).T, bias)
+        return scope.activate(self.activation, y)
 
 
 class _UnitLength(nn.Layer):
@@ -87,26 +106,43 @@ def embedder(source: Source, model: nn.Model, prompt: str) -> nn.Model:
     files.config("sentence_bert_config.json").require(
         transformer_task="feature-extraction", processing_kwargs={}
     )
-    pooling, is_normalized = _modules(files)
+    pooling, later = _modules(files)
     start = 0 if pooling.flag("include_prompt", True) else _steps_of(source, prompt)
-    model >>= _Pool(_modes(pooling), start)
-    return model >> _UnitLength() if is_normalized else model
+    return model >> _Pool(_modes(pooling), start) >> nn.Block(later)
 
 
-def _modules(files: Files) -> tuple[Config, bool]:
-    """The options of the pooling, and whether its result is normalized."""
+def _modules(files: Files) -> tuple[Config, list[nn.Layer]]:
+    """The options of the pooling, and the layers that follow it."""
     if "modules.json" not in files:
-        return Config(files.origin, {}), False
+        return Config(files.origin, {}), []
     with interpreting(files.path("modules.json")):
-        modules = files.json("modules.json")
-        kinds = [_kind(module["type"]) for module in modules]
-        if kinds in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-            files.text(pooling := f"{modules[1]['path']}/config.json")
-            return files.config(pooling), len(kinds) == 3
-    raise UnsupportedError(
-        f"{quoted(files.path('modules.json'))} has the modules {printable(', '.join(kinds))}. "
-        "Ranvier supports a Transformer, then Pooling, and then perhaps Normalize."
-    )
+        modules = [(_kind(each["type"]), each["path"]) for each in files.json("modules.json")]
+    kinds = [kind for kind, _ in modules]
+    if kinds[:2] != ["Transformer", "Pooling"] or not {*kinds[2:]} <= {"Dense", "Normalize"}:
+        raise UnsupportedError(
+            f"{quoted(files.path('modules.json'))} has the modules {printable(', '.join(kinds))}. "
+            "Ranvier supports a Transformer, then Pooling, and then Dense and Normalize."
+        )
+    later = [_dense(files, at) if kind == "Dense" else _UnitLength() for kind, at in modules[2:]]
+    return _options(files, modules[1][1]), later
+
+
+def _options(files: Files, folder: str) -> Config:
+    """Those of a module that must have some."""
+    files.text(name := f"{folder}/config.json")
+    return files.config(name)
+
+
+def _dense(files: Files, folder: str) -> nn.Layer:
+    config, name, pooled = _options(files, folder), f"{folder}/{WEIGHTS}", "sentence_embedding"
+    config.require(use_residual=False, module_input_name=pooled, module_output_name=pooled)
+    shape = (config.size("out_features"), config.size("in_features"))
+    bias = {"linear.bias": shape[:1]} if config.flag("bias", True) else {}
+    needed, tensors = {"linear.weight": shape, **bias}, files.tensors.get(name, {})
+    if {key: tensor.shape for key, tensor in tensors.items()} != needed:
+        raise ShapeError(f"{quoted(files.path(name))} must be there, with the tensors {needed}.")
+    function = config.choice("activation_function", next(iter(_ACTIVATIONS)), _ACTIVATIONS)
+    return _Project(tensors["linear.weight"], tensors.get("linear.bias"), function)
 
 
 def _kind(class_path: str) -> str:
