@@ -4,8 +4,10 @@ from ranvier.backends.native.compiler import ir
 from ranvier.backends.native.compiler.emit.blocks import TermBlock, longest_block
 from ranvier.backends.native.compiler.emit.factors import stepped
 from ranvier.backends.native.compiler.emit.steps import KernelFunction, vectors
-from ranvier.backends.native.compiler.emit.tiling import Tiling
+from ranvier.backends.native.compiler.emit.tiling import LINE_BYTES, Tiling
 from ranvier.backends.native.compiler.ir import Index, Value
+
+_TERMS_AHEAD = 16
 
 
 def pack_panel(
@@ -19,6 +21,11 @@ def pack_panel(
             _pack_transposed(code, plan, corner, start, lanes.count, block)
         return
     with block.terms() as (term, place):
+        if stride == 1 and plan.is_far(plan.panel) and plan.panel.offsets is None:
+            source = code.elements(plan.panel, dtype, index + term).at()
+            ahead = source.at(_TERMS_AHEAD * plan.panel.view.strides[-1], dtype)
+            for offset in range(0, columns * dtype.itemsize, LINE_BYTES):
+                ahead.at(offset).prefetch()
         target = code.workspace.at(plan.panel_offset).at(place * plan.strip, dtype)
         for start in range(0, columns, width):
             count = min(width, columns - start)

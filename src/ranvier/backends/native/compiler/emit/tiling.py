@@ -25,6 +25,7 @@ _SUMS_BYTES = 128 << 10  # For the sums of one stack in one band.
 _SCALARS_BYTES = 160 << 10  # For one block of a stack's scalars.
 _FAR_BYTES = 1024
 _CROWDED_BYTES = 2048  # Terms a multiple of this apart all fall into one or two sets of a cache.
+_CROWDED_BLOCK_BYTES = 128 << 10  # Closer terms share more sets, but a long block still fills them.
 _ROWS_TO_PACK = 48
 _COLUMNS_TO_PACK = 64
 
@@ -79,8 +80,7 @@ class Tiling:
         self.overlaps = target.vector_bytes < 64 and kernel.shape[column] > self.width
         self.packs_scalars = (
             self.scalars.view.strides[self.row_axis] == 1
-            and self._step_bytes(self.scalars) > 0
-            and self._step_bytes(self.scalars) % _CROWDED_BYTES == 0
+            and self._is_crowded(self.scalars)
             and kernel.shape[column] >= _COLUMNS_TO_PACK
         )
         self._plan_workspace()
@@ -131,6 +131,13 @@ class Tiling:
     def is_far(self, factor: Factor) -> bool:
         """Whether neighbouring terms lie too far apart for the hardware to prefetch."""
         return self._step_bytes(factor) >= _FAR_BYTES
+
+    def _is_crowded(self, factor: Factor) -> bool:
+        """Whether a block's terms fall into too few sets of the cache to stay there."""
+        step = self._step_bytes(factor)
+        period = math.gcd(step, _CROWDED_BYTES) if step else 0
+        is_long = period * longest_block(self.reduction) > _CROWDED_BLOCK_BYTES
+        return period == _CROWDED_BYTES or is_long
 
     def _is_sparse_panel(self) -> bool:
         """Whether a strip is so small a part of each term that it would waste the cache."""

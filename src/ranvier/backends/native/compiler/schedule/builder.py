@@ -49,9 +49,14 @@ class BlockBuilder:
         steps = apply("store", value.dtype, *operands, view=view_of(target)).steps
         self.block.append(Kernel(value.shape, steps, None, ordered, self.scope))
 
-    def store_total(self, reduction: Reduction, target: Formula) -> None:
-        """Write a reduction's results where `target` loads from."""
-        steps = (Step("total", target.dtype), Step("store", target.dtype, (0,), view_of(target)))
+    def store_total(
+        self, reduction: Reduction, target: Formula, *, added_to: Formula | None = None
+    ) -> None:
+        """Write a reduction's results, plus `added_to`, where `target` loads from."""
+        total = Formula(target.shape, (Step("total", target.dtype),))
+        if added_to is not None:
+            total = apply("add", target.dtype, added_to, total)
+        steps = apply("store", target.dtype, total, view=view_of(target)).steps
         self.block.append(Kernel(target.shape, steps, reduction, (), self.scope))
 
     def copy(self, value: Formula, destination: Buffer | None = None) -> Formula:

@@ -189,6 +189,16 @@ class Kernel:
         ordered = tuple(new for new, (old, _) in enumerate(axes) if old in self.ordered)
         return dataclasses.replace(self.map_views(change), shape=shape, ordered=ordered)
 
+    def narrow(self, start: int, count: int) -> Kernel:
+        """The kernel for `count` indices from `start` along its first axis."""
+
+        def moved(view: View) -> View:
+            first, *others = view.strides
+            strides = (first if count > 1 else 0, *others)
+            return view._replace(offset=view.offset + start * first, strides=strides)
+
+        return dataclasses.replace(self.map_views(moved), shape=(count, *self.shape[1:]))
+
     def arranged(self, by: View | None = None) -> Kernel:
         """The kernel with as few axes as it can have, in the memory order of `by` or its result."""
         order: Sequence[int] = range(len(self.shape))

@@ -160,11 +160,28 @@ def _contract(
     elif (block := _dot_block(terms.shape[rank:])) is None:
         builder.store_total(_reduction("dot", terms, rank), target)
     elif _shares_blocks(b, target, block, b_is_weight):
-        partial = _partial_results(builder, terms, rank, *block, "dot", False)
-        builder.store_total(_reduction("add", partial, rank), target)
+        _add_shared_blocks(builder, terms, target, *block)
     else:
         terms = _merge_axes(terms, rank + block[0] + 1)
         builder.store_total(Reduction("dot", terms.shape[rank:], terms.steps, block=block), target)
+
+
+def _add_shared_blocks(
+    builder: BlockBuilder, terms: Formula, target: Formula, axis: int, size: int
+) -> None:
+    """Store the sum of each block of products, and then in `target` the sum of those."""
+    rank = len(target.shape)
+    whole, rest = divmod(terms.shape[rank + axis], size)
+    if axis or not rest or math.prod(terms.shape[rank:]) >= _LONG_DOT:
+        partial = _partial_results(builder, terms, rank, axis, size, "dot", False)
+        builder.store_total(_reduction("add", partial, rank), target)
+        return
+    # The last of a few blocks may be too short to share out by itself. With the sum of the others
+    # as its epilogue, it runs in the chunks of whatever uses the result.
+    first, last = terms.narrow(rank, 0, whole * size), terms.narrow(rank, whole * size, rest)
+    partial = _partial_results(builder, first, rank, axis, size, "dot", False)
+    earlier = _written_out(builder, partial, "add", rank, False)
+    builder.store_total(_reduction("dot", last, rank), target, added_to=earlier)
 
 
 def _shares_blocks(b: Formula, target: Formula, block: tuple[int, int], b_is_weight: bool) -> bool:

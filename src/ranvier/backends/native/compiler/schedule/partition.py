@@ -27,11 +27,15 @@ from ranvier.backends.native.compiler.schedule.views import Buffer, Row, View, a
 # the work above which smaller chunks, which even out the threads' loads, cost nothing.
 _LEAST_CYCLES = 16_000
 _AMPLE_CYCLES = 400_000
+_LARGE_CYCLES = 200_000  # A chunk too long for the other threads to wait for.
 
 _CACHED_BYTES = 192 << 10  # What one kernel should touch in one chunk.
 _CORE_BYTES = 1 << 20  # About the size of a core's own cache.
 _CYCLES_PER_MOVED_BYTE = 2
-_DOT_ROWS = 64  # Rows over which a product spreads the cost of reading its shared operand.
+# Rows over which a product spreads the cost of reading its shared operand: the fewest for the sake
+# of the threads, and for that of the cache.
+_DOT_ROWS = 64
+_AMPLE_DOT_ROWS = 128
 _VECTOR = 16
 _MOST_STAGES = 64
 
@@ -192,6 +196,9 @@ class _Group:
 
     def finish(self, users: collections.Counter[Buffer]) -> Block:
         """The region that runs these kernels, or just the kernels if one chunk is best."""
+        if parts := self._even_and_odd():
+            regions = [each for part in parts for each in self._alone(part, users)]
+            return [*self.before, *regions, *self.after]
         size = self._chunk_size() if self.kernels else 0
         if size == self.units:
             return [*self.before, *self.kernels, *self.after]
@@ -208,15 +215,34 @@ class _Group:
         region = Region(math.ceil(self.units / size), stages, last, is_self_contained)
         return [*self.before, region, *self.after]
 
+    def _even_and_odd(self) -> list[Kernel]:
+        """A lone kernel in two parts, if its units are few and large and would leave threads idle.
+
+        Threads share the first part evenly, and the units left over along another axis.
+        """
+        odd, is_few = self.units % self.threads, self.threads < self.units < 8 * self.threads
+        if len(self.kernels) != 1 or not odd or not is_few:
+            return []
+        (kernel,), even = self.kernels, self.units - odd
+        if self.cycles < self.units * _LARGE_CYCLES or kernel.reads & kernel.writes:
+            return []
+        rest = _with_best_axis_first(kernel.narrow(even, odd).arranged(), self.threads)
+        can_share = rest.shape and rest.shape[0] % self.threads == 0
+        return [kernel.narrow(0, even), rest] if can_share else []
+
+    def _alone(self, kernel: Kernel, users: collections.Counter[Buffer]) -> Block:
+        group = _Group(self.threads)
+        return group.finish(users) if group.admit(kernel) else [kernel]
+
     def _chunk_size(self) -> int:
         """How many units go in one chunk."""
         cycles = self.cycles
         threads = max(1, min(self.threads, cycles // _LEAST_CYCLES))
         wanted = threads * min(4, math.ceil(cycles / threads / _AMPLE_CYCLES)) if threads > 1 else 1
         if len(self.kernels) > 1:
-            wanted = max(wanted, max(kernel.bytes for kernel in self.kernels) // _CACHED_BYTES)
-        share = cycles // (2 * len(self.kernels))
-        most = min(_most_chunks(kernel) for kernel in self.kernels if kernel.cycles >= share)
+            for_cache = max(kernel.bytes for kernel in self.kernels) // _CACHED_BYTES
+            wanted = max(wanted, min(for_cache, self._most_chunks(_AMPLE_DOT_ROWS)))
+        most = self._most_chunks(_DOT_ROWS)
         chunks = max(threads, min(wanted, most) // threads * threads)
         size = math.ceil(self.units / chunks)
         if size > 8 * _VECTOR:
@@ -225,7 +251,19 @@ class _Group:
         divisors = [n for n in range(size, (size - 1) // 2, -1) if self.units % n == 0]
         even = (n for n in divisors if 3 * n > 2 * size and self.units // n % threads == 0)
         many = (n for n in divisors if self.units // n >= 8 * threads)
-        return next(even, next(many, size))
+        return self._evened(next(even, next(many, size)), threads, most)
+
+    def _evened(self, size: int, threads: int, most: int) -> int:
+        """`size`, or a smaller one if the busiest thread then has less to do."""
+        most = min(most, self.cycles // _LARGE_CYCLES)
+        smaller = [n for n in range(size - 1, 0, -1) if self.units % n == 0]
+        sizes = [size, *[n for n in smaller if self.units // n <= most]]
+        return min(sizes, key=lambda n: min(self.units, n * math.ceil(self.units / (n * threads))))
+
+    def _most_chunks(self, dot_rows: int) -> int:
+        """The number of chunks beyond which one of the larger kernels runs slower."""
+        share = self.cycles // (2 * len(self.kernels))
+        return min(_most_chunks(k, dot_rows) for k in self.kernels if k.cycles >= share)
 
     def _chunk(self, kernel: Kernel, size: int, units: int) -> Kernel:
         """`kernel` for `units` of them, where chunks start `size` units apart."""
@@ -245,7 +283,7 @@ def _span(view: View, shape: tuple[int, ...], item_size: int) -> int | None:
     return view.strides[0] * shape[0] * item_size if 0 <= first <= last < view.strides[0] else None
 
 
-def _most_chunks(kernel: Kernel) -> int:
+def _most_chunks(kernel: Kernel, dot_rows: int) -> int:
     """The number of chunks beyond which `kernel` runs slower."""
     if len(kernel.shape) == 1 and not (kernel.reduction and kernel.reduction.in_lanes):
         return max(1, kernel.size // _VECTOR) if kernel.cycles > _LEAST_CYCLES else kernel.size
@@ -253,5 +291,5 @@ def _most_chunks(kernel: Kernel) -> int:
         sizes = zip(kernel.shape, shared[0].strides, strict=False)
         rows = math.prod(size for size, stride in sizes if not stride)
         is_cached = shared[0].buffer and shared[0].buffer.storage.size <= _CORE_BYTES // 2
-        return rows // (_DOT_ROWS if is_cached else 3 * _DOT_ROWS)
+        return rows // (dot_rows if is_cached else 3 * _DOT_ROWS)
     return kernel.shape[0]
