@@ -63,9 +63,11 @@ def test_a_model_is_of_built_in_layers_and_compiles(tmp_path, name, options):
         assert_close(model.predict(weights, pixels), output_of(theirs, pixels))
 
 
-def test_vit_refuses_another_size(tmp_path):
+def test_vit_refuses_text_and_another_size(tmp_path):
     saved(tmp_path, "ViTModel", **VIT)
     ours = pretrained.load(tmp_path)
+    with pytest.raises(rv.UnsupportedError, match="preprocess"):
+        ours.tokenize(["A text."])
     with pytest.raises(rv.ShapeError, match="16, 16, 3"):
         ours.model.predict(ours.weights, np.zeros((1, 8, 16, 3), np.float32))
 

@@ -50,8 +50,11 @@ class Preprocessor:
         levels = picture.levels(self._resized(picture), self.resample)[..., : len(self.mean)]
         for crop in self.crops:
             levels = _middle(levels, crop)
-        scaled = (levels * np.float64(self.scale * (255 / picture.white))).astype(np.float32)
-        return (scaled - np.array(self.mean, np.float32)) / np.array(self.deviation, np.float32)
+        scale = np.float64(self.scale * (255 / picture.white))
+        pixels: Pixels = (levels * scale).astype(np.float32)
+        pixels -= np.array(self.mean, np.float32)
+        pixels /= np.array(self.deviation, np.float32)
+        return pixels
 
     def _resized(self, picture: Picture) -> Sides:
         width, height = picture.image.size
@@ -73,7 +76,8 @@ def read_preprocessor(config: Config, default_kind: str, channels: int) -> Prepr
         "image_processor_type" if config.get("image_processor_type") else "feature_extractor_type"
     )
     is_vit = config.choice(option, f"{default_kind}ImageProcessor", _KINDS) == "ViT"
-    size, crops = None, ()
+    size: Sides | int | None = None
+    crops: tuple[Sides, ...] = ()
     if _is_on(config, "do_resize"):
         size, crops = (_size(config, 224, is_vit), ()) if is_vit else _convnext_sizes(config)
     if config.flag("do_center_crop"):

@@ -32,6 +32,8 @@ class Source:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """The repository's tokenizer. A folder may have none, and still give a model."""
+        if self.network.vision is not None:
+            raise UnsupportedError(f"{quoted(self.files.origin)} takes no text. Use preprocess.")
         # A prompt is never cut short.
         return Tokenizer(self.files, None if self.task == "generate" else self.network.context)
 
