@@ -29,12 +29,25 @@ for job in (lambda: square(x), lambda: rv.linalg.svd(x), lambda: rv.nn.Input("x"
     on_thread(job)
 attempt(lambda: square(x))
 attempt(lambda: list(data.prefetch(np.linalg.svd(x)[1] for _ in range(2))))
-print(threading.stack_size(128 << 10) >> 10)
-on_thread(lambda: square(x[:100, :100]))
+print(threading.stack_size(64 << 10) >> 10)
+on_thread(lambda: square(x[:90, :90]))
+on_thread(lambda: rv.linalg.svd(x))
+threading.stack_size(128 << 10)
+on_thread(lambda: rv.linalg.svd(square(x[:100, :100])))
 """
 
 
 def test_small_stacks_are_refused_and_our_own_threads_get_large_ones(tmp_path, monkeypatch):
     monkeypatch.setenv("RANVIER_CACHE_DIR", str(tmp_path))
     lines = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True).split()
-    assert lines == ["refused", "refused", "refused", "done", "done", "32", "done"]
+    assert lines == [
+        "refused",
+        "refused",
+        "refused",
+        "done",
+        "done",
+        "32",
+        "done",
+        "refused",
+        "done",
+    ]

@@ -7,20 +7,24 @@ import threading
 
 from ranvier.core.errors import BackendError
 
-# LLVM and LAPACK both overrun 48 KiB. musl gives its threads 128.
-_LEAST_BYTES = 96 << 10
+# LLVM overruns 48 KiB, and LAPACK 64. musl gives its threads 128.
+_LEAST_BYTES = 64 << 10
+LAPACK_BYTES = 96 << 10
 _OWN_BYTES = 8 << 20
 
 _starting = threading.RLock()
+_own = threading.local()
 
 
-def require_room() -> None:
-    """Raise if this thread's stack is too small."""
+def require_room(least: int = _LEAST_BYTES) -> None:
+    """Raise if this thread's stack has fewer than `least` bytes."""
     if threading.get_ident() == threading.main_thread().ident:
         return
-    if (size := _size()) is not None and size < _LEAST_BYTES:
+    if not hasattr(_own, "size"):
+        _own.size = _size()
+    if (size := _own.size) is not None and size < least:
         raise BackendError(
-            f"This thread has a stack of {size >> 10} KiB, and Ranvier needs {_LEAST_BYTES >> 10}. "
+            f"This thread has a stack of {size >> 10} KiB, and Ranvier needs {least >> 10}. "
             "Call threading.stack_size(0), for the default, before starting the thread."
         )
 

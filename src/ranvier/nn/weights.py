@@ -75,7 +75,6 @@ class Weights:
     def merge(
         self,
         other: Weights | None = None,
-        /,
         *,
         params: Mapping[str, Any] | None = None,
         buffers: Mapping[str, Any] | None = None,

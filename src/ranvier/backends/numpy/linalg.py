@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ranvier.backends.numpy.kernel import Array, Kernel
+from ranvier.core import stack
 
 # Up to this size, one call to LAPACK beats splitting a triangular system further.
 _TRIANGLE_BLOCK = 64
@@ -111,7 +112,15 @@ def _eliminate(a: Array, rows: Array, start: int, stop: int, width: int) -> None
         a[:, stop:, rest] -= a[:, stop:, done] @ a[:, done, rest]
 
 
-KERNELS: dict[str, Kernel] = {
+def _given_room(function: Kernel) -> Kernel:
+    def kernel(*operands: Array, **params: Any) -> Any:
+        stack.require_room(stack.LAPACK_BYTES)
+        return function(*operands, **params)
+
+    return kernel
+
+
+_LAPACK: dict[str, Kernel] = {
     "cholesky": _of_lower_triangle(_nan_on_failure(np.linalg.cholesky)),
     "eigh": _of_lower_triangle(_nan_on_failure(np.linalg.eigh)),
     "qr": _nan_on_failure(lambda a, full: np.linalg.qr(a, "complete" if full else "reduced")),
@@ -121,5 +130,9 @@ KERNELS: dict[str, Kernel] = {
     "det": np.linalg.det,
     "lu": lu,
     "triangular_solve": triangular_solve,
+}
+
+KERNELS: dict[str, Kernel] = {
+    **{name: _given_room(function) for name, function in _LAPACK.items()},
     "fft": lambda x, kind, axis, length: getattr(np.fft, kind)(x, length, axis),
 }
