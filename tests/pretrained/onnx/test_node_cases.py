@@ -13,7 +13,7 @@ import ranvier as rv
 from ranvier.pretrained.onnx import rules
 from ranvier.pretrained.onnx.graph import every_node
 
-LEAST_RIGHT = 1500
+LEAST_RIGHT = 1590
 LEAST_OPERATORS = 150
 # These expect what LogSoftmax gives, but their graphs are `log(sum(exp(x)))`, which rounds it to 0.
 # They are held to what ONNX's own evaluator makes of the graphs.
