@@ -241,7 +241,9 @@ class _Group:
         wanted = threads * min(4, math.ceil(cycles / threads / _AMPLE_CYCLES)) if threads > 1 else 1
         if len(self.kernels) > 1:
             for_cache = max(kernel.bytes for kernel in self.kernels) // _CACHED_BYTES
-            wanted = max(wanted, min(for_cache, self._most_chunks(_AMPLE_DOT_ROWS)))
+            # Products prefer taller chunks, but only many of them keep the threads evenly busy.
+            enough = max(8 * threads, self._most_chunks(_AMPLE_DOT_ROWS))
+            wanted = max(wanted, min(for_cache, enough))
         most = self._most_chunks(_DOT_ROWS)
         chunks = max(threads, min(wanted, most) // threads * threads)
         size = math.ceil(self.units / chunks)
