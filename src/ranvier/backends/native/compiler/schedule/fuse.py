@@ -16,6 +16,7 @@ from ranvier.backends.native.compiler.schedule.formula import Step, StepList, vi
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.program import (
     Block,
+    Branch,
     Instruction,
     Loop,
     Nest,
@@ -108,6 +109,10 @@ class _Order:
             merged = node.instruction
             if isinstance(merged, Kernel) and merged.size == 1 and merged.reduction is None:
                 self._last_scalar = node
+                # One that waits only for a check follows it at once, in time for any epilogue.
+                latest = max(node.before, key=lambda other: other.position, default=None)
+                if latest is not None and isinstance(latest.instruction, Branch):
+                    node.position = latest.position
 
     def _candidates(self, node: _Node) -> list[_Node]:
         """Its producers, and for a scalar kernel the latest other one, to save a call."""

@@ -2,7 +2,8 @@
 
 An update waits for the other readers of the value that it replaces. A write to state also waits
 for whatever can fail, so that a failure leaves the state whole. Neither waits for an equation that
-needs its result.
+needs its result. A check that needs no product, such as that of a batch's labels, goes first, where
+it splits no run of kernels that threads could share.
 """
 
 import collections
@@ -13,6 +14,7 @@ from ranvier.backends.native.compiler.schedule.simplify import runs_on_host
 from ranvier.core.graph import Equation, Graph, Var, has_effects, nested_graphs
 
 _VIEWS = ("reshape", "permute", "slice", "split", "broadcast", "windows")
+_PRODUCTS = ("dot", "conv", "panel_dot", "panel_conv")
 
 
 class _Update(NamedTuple):
@@ -85,7 +87,9 @@ def reorder(graph: Graph, state: Collection[Var]) -> Graph:
             yield from list(fallible)
 
     done: dict[int, Equation] = {}
-    for start in range(len(equations)):
+    products = sum(1 << n for n, each in enumerate(equations) if each.primitive.name in _PRODUCTS)
+    checks = [n for n in fallible if equations[n].primitive.name == "check_index"]
+    for start in (*[n for n in checks if not ancestors[n] & products], *range(len(equations))):
         stack, waiting = [] if start in done else [(start, first(start))], 1 << start
         while stack:
             number, others = stack[-1]
