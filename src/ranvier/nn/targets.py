@@ -97,11 +97,14 @@ def class_shares(y_true: Any, scores: Tensor, sample_weight: Any) -> Tensor:
     labels = class_distribution(y_true, scores, sample_weight)
     if ops.asarray(y_true).shape != scores.shape:
         return labels
+    is_negative = cleared(labels < -_NEAR_ZERO, sample_weight)
+    if tracing.is_tracing():  # Raising would slow a small step by 3%. A loop stops at the NaN.
+        return ops.where(is_negative, math.nan, labels)
     message = (
         "One-hot and soft labels are shares of the classes, but some are negative. Mark the other "
         "classes with 0, and to leave an example out, give it the sample weight 0."
     )
-    return provided(~ops.any(cleared(labels < -_NEAR_ZERO, sample_weight)), labels, message)
+    return provided(~ops.any(is_negative), labels, message)
 
 
 def class_indices(y_true: Any, scores: Tensor, sample_weight: Any, what: str = "label") -> Tensor:

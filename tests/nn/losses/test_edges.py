@@ -268,4 +268,5 @@ def test_negative_soft_labels_are_refused_unless_their_weight_is_zero(loss):
     labels = np.array([[1, 0, 0], [-1, -1, 1]], "f")
     with pytest.raises(rv.Error, match="some are negative"):
         loss(labels, PROBABILITIES)
+    assert np.isnan(rv.jit(loss)(labels, PROBABILITIES).item())
     assert loss(labels, PROBABILITIES, sample_weight=[1, 0]) == loss(labels[:1], PROBABILITIES[:1])

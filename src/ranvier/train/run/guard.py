@@ -212,8 +212,8 @@ def _in_figures(state: StateRecord, names: Sequence[str], way_on: str) -> _Troub
 
 def _advice(way_on: str) -> str:
     return (
-        "Look for NaN in the batch and in the first weights, lower the learning rate, or clip the "
-        f"gradients. {way_on}"
+        "Look for NaN in the batch and in the first weights, and for negative one-hot labels. Or "
+        f"lower the learning rate, or clip the gradients. {way_on}"
     ).rstrip()
 
 
