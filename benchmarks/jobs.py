@@ -1,21 +1,24 @@
 """The training jobs, described without reference to any library.
 
 Each of `JOBS` comes in three sizes: `standard`; `awkward`, whose sizes fit no vector width;
-and `large`, with about ten times the arithmetic in a step.
+and `large`, with about ten times the arithmetic in a step. `OTHER_JOBS` have one size.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
 LEARNING_RATE = 1e-3
+STEM = 16  # The filters of the first convolution of a `resnet` or `mobilenet`.
 
 
 @dataclass(frozen=True)
 class Job:
-    """A classifier trained in float32 with softmax cross-entropy."""
+    """A classifier trained with softmax cross-entropy, in float32 unless it is `mixed`."""
 
-    kind: str  # "mlp", "cnn", "lstm", "encoder" or "recommender".
+    kind: str  # The family of the model, which each library builds in its own way.
     example: tuple[int, ...]  # The shape of one input.
     widths: tuple[int, ...]  # Of each hidden layer; for an encoder, of each block's feed-forward.
     batch: int
@@ -27,15 +30,29 @@ class Job:
     heads: int = 4
     causal: bool = False
     table: tuple[int, int] | None = None  # The shape of the table that inputs are ids into.
+    dropout: float = 0.0
+    mixed: bool = False  # Whether the model computes in bfloat16, from float32 weights.
+
+    @property
+    def labels_tokens(self) -> bool:
+        """Whether each token has a label, which is an id. Otherwise an example's is one-hot."""
+        return self.kind == "gpt"
+
+    def stages(self) -> Iterator[tuple[int, int, int]]:
+        """The channels before and after each block of a `resnet` or `mobilenet`, and its stride."""
+        for index, (before, width) in enumerate(pairwise((STEM, *self.widths))):
+            yield before, width, 2 if index and width != before else 1
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
-        """Random inputs and one-hot labels for one epoch."""
+        """Random inputs and labels for one epoch."""
         generator = np.random.default_rng(0)
         rows = self.batch * self.steps
         if self.table:
             x = generator.integers(self.table[0], size=(rows, *self.example))
         else:
             x = generator.standard_normal((rows, *self.example), dtype=np.float32)
+        if self.labels_tokens:
+            return x, generator.integers(self.classes, size=x.shape)
         y = np.eye(self.classes, dtype=np.float32)[generator.integers(self.classes, size=rows)]
         return x, y
 
@@ -47,7 +64,7 @@ class Job:
         """`data` with the step as a leading axis."""
         x, y = self.data()
         leading = (self.steps, self.batch)
-        return x.reshape(*leading, *self.example), y.reshape(*leading, self.classes)
+        return x.reshape(*leading, *self.example), y.reshape(*leading, -1)
 
 
 JOBS = {
@@ -78,12 +95,41 @@ JOBS = {
     ),
 }
 
-LONG_ATTENTION = Job(
-    "encoder", example=(2048, 128), widths=(512, 512), batch=2, steps=4, heads=2, causal=True
-)
+OTHER_JOBS = {
+    "resnet": Job(
+        "resnet", example=(32, 32, 3), widths=(16, 16, 32, 32, 64, 64), batch=64, steps=6
+    ),
+    "mobilenet": Job(
+        "mobilenet", example=(96, 96, 3), widths=(32, 64, 64, 128, 128, 256, 256), batch=32, steps=6
+    ),
+    "gpt": Job(
+        "gpt",
+        example=(256,),
+        widths=(1024,) * 4,
+        batch=4,
+        steps=4,
+        classes=8192,
+        activation="gelu",
+        causal=True,
+        table=(8192, 256),
+    ),
+    "long-attention": Job(
+        "encoder", example=(2048, 128), widths=(512, 512), batch=2, steps=4, heads=2, causal=True
+    ),
+    "big-mlp": Job("mlp", example=(2048,), widths=(2048, 2048), batch=512, steps=8, classes=100),
+    "tabular": Job(
+        "tabular", example=(54,), widths=(256,) * 3, batch=256, steps=100, classes=7, dropout=0.1
+    ),
+    "bigru": Job(
+        "bigru", example=(100,), widths=(128,), batch=32, steps=10, classes=4, table=(20_000, 128)
+    ),
+}
+OTHER_JOBS |= {
+    f"{name}-bfloat16": replace(OTHER_JOBS[name], mixed=True) for name in ("gpt", "big-mlp")
+}
 
 SIZES = {
-    "standard": JOBS | {"long-attention": LONG_ATTENTION},
+    "standard": JOBS | OTHER_JOBS,
     "awkward": {
         name: replace(JOBS[name], batch=19, **changes)
         for name, changes in {

@@ -22,7 +22,11 @@ class Row:
 
 
 def with_ratios(measured: list[tuple[Task, Figures]]) -> list[Row]:
-    """Rows for the tasks of one benchmark at one size."""
+    """Rows for the tasks of one benchmark at one size.
+
+    Where the machine's limit is among them, each step is also given as a share of it.
+    """
+    limit = next((figures["limit_s"] for _, figures in measured if "limit_s" in figures), None)
     peers = {task.contender: figures for task, figures in measured if not _is_ours(task)}
     rows = []
     for task, figures in measured:
@@ -34,6 +38,8 @@ def with_ratios(measured: list[tuple[Task, Figures]]) -> list[Row]:
             if known and value > 0:
                 best, best_peers[name] = min(known)
                 ratios[name] = best / value
+        if limit and "step_s" in figures:
+            figures = figures | {"share_of_limit": limit / figures["step_s"]}
         rows.append(Row(task.benchmark, task.size, task.contender, figures, ratios, best_peers))
     return rows
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.jobs import SIZES
+from benchmarks.jobs import JOBS, SIZES
 from benchmarks.worker import Figures
 
 _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu"}
@@ -72,7 +72,9 @@ def _other_tasks() -> Iterator[Task]:
     yield Task("decoding", "standard", "ranvier-native", "decoding:tokens")
     for contender in ("ranvier-native", "ranvier-xla", "torch-eager", "torch-compile"):
         arguments, optional = {"contender": contender}, contender == "torch-compile"
-        yield Task("resnet", "standard", contender, "resnet:measure", arguments, optional=optional)
+        yield Task(
+            "resnet-18", "standard", contender, "resnet18:measure", arguments, optional=optional
+        )
 
 
 def _training_tasks(job: str, size: str, device: str) -> Iterator[Task]:
@@ -80,7 +82,7 @@ def _training_tasks(job: str, size: str, device: str) -> Iterator[Task]:
         contender: str, rival: str | None = None, cached: bool = False, optional: bool = False
     ) -> Task:
         arguments = {"job": job, "size": size, "contender": contender, "device": device}
-        restart = cached and (size, device) == ("standard", "cpu")
+        restart = cached and job in JOBS and (size, device) == ("standard", "cpu")
         function = "training:measure"
         return Task(job, size, contender, function, arguments, rival, restart, optional, device)
 
@@ -93,12 +95,15 @@ def _training_tasks(job: str, size: str, device: str) -> Iterator[Task]:
             yield task("ranvier-list", rival="jax-step")
             yield task("ranvier-handler", rival="jax-step")
         yield task("ranvier-xla", rival="jax-scan", cached=True, optional=not is_first)
-    yield task("jax-step", cached=True)
-    yield task("jax-scan", cached=True)
+    if not SIZES[size][job].mixed:  # JAX has no mixed precision of its own.
+        yield task("jax-step", cached=True)
+        yield task("jax-scan", cached=True)
     yield task("torch-eager")
     yield task("torch-compile", cached=True, optional=True)
-    if SIZES[size][job].kind == "mlp" and (size, device) == ("standard", "cpu"):
+    if job in JOBS and JOBS[job].kind == "mlp" and (size, device) == ("standard", "cpu"):
         yield task("keras-fit")
+    if device == "cpu":
+        yield Task(job, size, "limit", "limit:measure", {"job": job, "size": size})
 
 
 def run_task(task: Task, budget: float) -> Figures:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from benchmarks.jobs import LEARNING_RATE, Job
+from benchmarks.jobs import LEARNING_RATE, STEM, Job
 
 _ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
 
@@ -25,7 +25,9 @@ def prepare(job: Job, variant: str, device: str) -> Callable[[], float]:
     )
 
     def loss_of(x, y):
-        return nn.functional.cross_entropy(model(x), y)
+        with torch.autocast(where, torch.bfloat16, enabled=job.mixed):
+            logits = model(x).flatten(0, -2)
+            return nn.functional.cross_entropy(logits, y.flatten() if job.labels_tokens else y)
 
     if variant == "compile":
         loss_of = torch.compile(loss_of)
@@ -54,8 +56,10 @@ def prepare(job: Job, variant: str, device: str) -> Callable[[], float]:
 def build_model(job: Job) -> nn.Module:
     """The job's model, short of its softmax."""
     body = nn.Sequential(*_BODIES[job.kind](job))
-    features = body(torch.from_numpy(job.example_batch())).shape[-1]
-    return body.append(nn.Linear(features, job.classes)).to(memory_format=torch.channels_last)
+    features = body.eval()(torch.from_numpy(job.example_batch())).shape[-1]
+    return (
+        body.append(nn.Linear(features, job.classes)).train().to(memory_format=torch.channels_last)
+    )
 
 
 class _Apply(nn.Module):
@@ -97,11 +101,11 @@ class _CausalLayer(nn.TransformerEncoderLayer):
         return x + self.linear2(self.activation(self.linear1(self.norm2(x))))
 
 
-def _encoder(job):
+def _blocks(job, depth):
     layer = _CausalLayer if job.causal else nn.TransformerEncoderLayer
     for width in job.widths:
         yield layer(
-            job.example[-1],
+            depth,
             job.heads,
             width,
             0.0,
@@ -109,7 +113,72 @@ def _encoder(job):
             batch_first=True,
             norm_first=True,
         )
+
+
+def _encoder(job):
+    yield from _blocks(job, job.example[-1])
     yield _Apply(lambda x: x.mean(1))
+
+
+class _Positions(nn.Module):
+    def __init__(self, length, depth):
+        super().__init__()
+        self.table = nn.Parameter(0.02 * torch.randn(length, depth))
+
+    def forward(self, x):
+        return x + self.table
+
+
+def _gpt(job):
+    depth = job.table[1]
+    yield from (nn.Embedding(*job.table), _Positions(job.example[0], depth))
+    yield from (*_blocks(job, depth), nn.LayerNorm(depth))
+
+
+def _normalized_conv(before, filters, size, stride, groups=1):
+    conv = nn.Conv2d(before, filters, size, stride, size // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(filters))
+
+
+class _BasicBlock(nn.Module):
+    def __init__(self, before, width, stride):
+        super().__init__()
+        self.first = _normalized_conv(before, width, 3, stride)
+        self.second = _normalized_conv(width, width, 3, 1)
+        self.shortcut = (
+            nn.Identity() if width == before else _normalized_conv(before, width, 1, stride)
+        )
+
+    def forward(self, x):
+        return self.second(self.first(x).relu_()).add_(self.shortcut(x)).relu_()
+
+
+def _resnet(job):
+    yield _Apply(lambda x: x.permute(0, 3, 1, 2))
+    yield from (_normalized_conv(job.example[-1], STEM, 3, 1), nn.ReLU(inplace=True))
+    yield from (_BasicBlock(*stage) for stage in job.stages())
+    yield from (nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def _mobilenet(job):
+    yield _Apply(lambda x: x.permute(0, 3, 1, 2))
+    yield from (_normalized_conv(job.example[-1], STEM, 3, 2), nn.ReLU(inplace=True))
+    for before, width, stride in job.stages():
+        yield from (_normalized_conv(before, before, 3, stride, before), nn.ReLU(inplace=True))
+        yield from (_normalized_conv(before, width, 1, 1), nn.ReLU(inplace=True))
+    yield from (nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def _tabular(job):
+    for before, width in zip((job.example[0], *job.widths), job.widths, strict=False):
+        yield from (nn.Linear(before, width), nn.BatchNorm1d(width), nn.ReLU(inplace=True))
+        yield nn.Dropout(job.dropout)
+
+
+def _bigru(job):
+    yield nn.Embedding(*job.table)
+    yield nn.GRU(job.table[1], job.widths[0], batch_first=True, bidirectional=True)
+    yield _Apply(lambda result: result[1].transpose(0, 1).flatten(1))
 
 
 def _recommender(job):
@@ -123,4 +192,9 @@ _BODIES = {
     "lstm": _lstm,
     "encoder": _encoder,
     "recommender": _recommender,
+    "gpt": _gpt,
+    "resnet": _resnet,
+    "mobilenet": _mobilenet,
+    "tabular": _tabular,
+    "bigru": _bigru,
 }

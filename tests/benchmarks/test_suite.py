@@ -10,26 +10,48 @@ import torch
 import ranvier as rv
 from benchmarks import __main__ as command
 from benchmarks.contenders import with_jax, with_torch
-from benchmarks.jobs import JOBS, LONG_ATTENTION, SIZES
+from benchmarks.jobs import JOBS, OTHER_JOBS, SIZES
+from benchmarks.limit import multiply_adds
 from benchmarks.models import build_model
 from benchmarks.results import format_rows, with_ratios
 from benchmarks.tasks import Task
 
+SMALL = SIZES["awkward"] | {
+    name: replace(OTHER_JOBS[name], **changes)
+    for name, changes in {
+        "resnet": {"example": (5, 5, 3), "widths": (16, 8)},
+        "mobilenet": {"example": (5, 5, 3), "widths": (4, 8)},
+        "gpt": {"example": (5,), "widths": (6,), "table": (9, 8), "classes": 9},
+        "tabular": {"widths": (5, 6)},
+        "bigru": {"example": (3,), "widths": (5,), "table": (9, 4)},
+    }.items()
+}
 
-@pytest.mark.parametrize("name", JOBS)
+
+@pytest.mark.parametrize("name", SMALL)
 def test_every_library_trains_a_model_of_the_same_size(name):
-    job = SIZES["awkward"][name]
+    job = SMALL[name]
     with rv.use_backend("numpy"):
         weights = build_model(job).init(job.example_batch())
     ours = sum(leaf.size for leaf in rv.tree.leaves(weights.params))
     assert ours == sum(leaf.size for leaf in with_jax.initial_parameters(job).values())
     # PyTorch's LSTM has a second bias, which it adds to the first.
     torch_parameters = with_torch.build_model(job).named_parameters()
-    assert ours == sum(leaf.numel() for path, leaf in torch_parameters if "bias_hh" not in path)
+    kept = [leaf for path, leaf in torch_parameters if name != "lstm" or "bias_hh" not in path]
+    assert ours == sum(leaf.numel() for leaf in kept)
+
+
+def test_the_limit_counts_each_product_and_its_gradients():
+    job = replace(JOBS["cnn"], example=(6, 6, 2), widths=(5,), batch=3, steps=1)
+    # The image needs no gradient.
+    assert multiply_adds(job) == 2 * (3 * 4 * 4 * 9 * 2 * 5) + 3 * (3 * 2 * 2 * 5 * 10)
+    steps = {"ranvier-native": {"step_s": 4.0}, "limit": {"limit_s": 3.0}}
+    rows = with_ratios([(Task("job", "standard", name, ""), steps[name]) for name in steps])
+    assert rows[0].figures["share_of_limit"] == 0.75
 
 
 def test_the_causal_layer_is_pytorchs_own_under_a_mask():
-    job = replace(LONG_ATTENTION, example=(5, 8), widths=(6,))
+    job = replace(OTHER_JOBS["long-attention"], example=(5, 8), widths=(6,))
     layer, x = with_torch.build_model(job)[0], torch.randn(2, 5, 8)
     mask = torch.nn.Transformer.generate_square_subsequent_mask(5)
     torch.testing.assert_close(layer(x), torch.nn.TransformerEncoderLayer.forward(layer, x, mask))

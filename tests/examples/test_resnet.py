@@ -12,8 +12,8 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 import ranvier as rv
-from benchmarks import resnet as benchmark
-from benchmarks.contenders.torch_resnet import ResNet18
+from benchmarks import resnet18 as benchmark
+from benchmarks.contenders.torch_resnet18 import ResNet18
 from examples import resnet
 from ranvier import export, nn, optim, train
 

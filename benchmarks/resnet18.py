@@ -63,7 +63,7 @@ def _ranvier(backend: str, images: np.ndarray, labels: np.ndarray) -> tuple[Pred
 def _torch(variant: str, images: np.ndarray, labels: np.ndarray) -> tuple[Predict, Train]:
     import torch
 
-    from benchmarks.contenders.torch_resnet import ResNet18
+    from benchmarks.contenders.torch_resnet18 import ResNet18
 
     torch.manual_seed(0)
     frozen, learner = ResNet18().eval(), ResNet18()
