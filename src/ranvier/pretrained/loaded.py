@@ -67,15 +67,13 @@ class Pretrained:
         if self._is_one(texts_or_images):
             return self.embed([texts_or_images], prompt=prompt).reshape(-1)
         start = embedding.prompt_text(self._source.files, prompt)
-        if start not in self._embedders:
-            self._embedders[start] = embedding.embedder(self._source, self.model, start)
         if self._source.network.vision is not None:
-            return self._see("Embedding", self._embedders[start], texts_or_images)
+            return self._see("Embedding", self.embedder(start), texts_or_images)
         texts: list[Text] = [
             start + text if isinstance(text, str) else (start + text[0], text[1])
             for text in as_texts(texts_or_images)
         ]
-        return self._read("Embedding", self._embedders[start], texts)
+        return self._read("Embedding", self.embedder(start), texts)
 
     def classify(self, texts_or_images: Any) -> Any:
         """For each text, pair of texts or image, a dict from label to probability, likeliest first.
@@ -85,9 +83,9 @@ class Pretrained:
         if self._is_one(texts_or_images):
             return self.classify([texts_or_images])[0]
         if self._source.network.vision is not None:
-            scores = self._see("Classifying", self._scorer, texts_or_images)
+            scores = self._see("Classifying", self.scorer, texts_or_images)
         else:
-            scores = self._read("Classifying", self._scorer, as_texts(texts_or_images))
+            scores = self._read("Classifying", self.scorer, as_texts(texts_or_images))
         return classifying.ranked(self._source, scores)
 
     def generate(
@@ -112,7 +110,7 @@ class Pretrained:
         started = completions(self._source, prompts, max_tokens, sampling, stop)
         texts = dict.fromkeys(started, "")
         with progress("Generating", sum(each.max_tokens for each in started)) as advance:
-            for each, piece in write(self._decoder, started):
+            for each, piece in write(self.decoder, started):
                 texts[each] += piece
                 advance(1 + each.max_tokens - len(each.tokens) if each.ending else 1)
         return texts[started[0]] if is_one else list(texts.values())
@@ -136,7 +134,7 @@ class Pretrained:
             )
         sampling = Sampling.checked(temperature, top_k, top_p, seed)
         started = completions(self._source, prompts, max_tokens, sampling, stop)
-        return (piece for _, piece in write(self._decoder, started) if piece)
+        return (piece for _, piece in write(self.decoder, started) if piece)
 
     def replace(self, *, model: Model | None = None, weights: Weights | None = None) -> Pretrained:
         """This with another model or other weights, such as those of a run of fine-tuning."""
@@ -158,6 +156,39 @@ class Pretrained:
         """
         saving.save(folder, self._source, self.model, self.weights)
 
+    @property
+    def source(self) -> Source:
+        """All that the repository says, besides the weights.
+
+        :meta private:
+        """
+        return self._source
+
+    def embedder(self, start: str) -> Model:
+        """The model behind `embed`, for texts that begin with the prompt `start`.
+
+        :meta private:
+        """
+        if start not in self._embedders:
+            self._embedders[start] = embedding.embedder(self._source, self.model, start)
+        return self._embedders[start]
+
+    @functools.cached_property
+    def scorer(self) -> Model:
+        """The model behind `classify`.
+
+        :meta private:
+        """
+        return classifying.scorer(self._source, self.model)
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        """The decoder behind `generate`.
+
+        :meta private:
+        """
+        return Decoder(self.model, self.weights)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Pretrained, (self.model, self.weights, self._source)  # Without the compiled code.
 
@@ -168,14 +199,6 @@ class Pretrained:
     def _embedders(self) -> dict[str, Model]:
         """By the text of their prompt."""
         return {}
-
-    @functools.cached_property
-    def _scorer(self) -> Model:
-        return classifying.scorer(self._source, self.model)
-
-    @functools.cached_property
-    def _decoder(self) -> Decoder:
-        return Decoder(self.model, self.weights)
 
     def _is_one(self, given: object) -> bool:
         takes_texts = self._source.network.vision is None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
@@ -30,6 +31,13 @@ _NEUTRAL: dict[str, Any] = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Tokenized:
+    """A text to go on from, as its ids."""
+
+    ids: list[int]
+
+
 def as_prompts(given: Any) -> tuple[list[Any], bool]:
     """The prompts in one prompt or in any ordered collection of them, and whether it was one."""
     is_other = isinstance(given, str | bytes | Mapping | Set) or hasattr(given, "columns")
@@ -42,7 +50,7 @@ def as_prompts(given: Any) -> tuple[list[Any], bool]:
 
 def completions(
     source: Source,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[Prompt | Tokenized],
     max_tokens: int,
     sampling: Sampling,
     stop: str | Sequence[str],
@@ -67,7 +75,7 @@ def completions(
     named = {tokenizer.token_to_id(each) for each in stops} - {None}
     ends = _end_tokens(settings, source.config) | {x for x in named if not decode([x])}
 
-    def completion(index: int, prompt: Prompt) -> Completion:
+    def completion(index: int, prompt: Prompt | Tokenized) -> Completion:
         ids = _ids(source, prompt)
         which = "The prompt" if len(prompts) == 1 else f"Prompt {index}"
         if not ids:
@@ -76,7 +84,7 @@ def completions(
             raise ArgumentError(
                 f"{which} has {len(ids)} tokens, but the model's context is {context}. Shorten it."
             )
-        transcript = Transcript(decode, ids if isinstance(prompt, str) else [], stops)
+        transcript = Transcript(decode, ids if isinstance(prompt, str | Tokenized) else [], stops)
         room = min(max_tokens, context - len(ids) + 1)  # The last token is never read.
         return Completion(ids, room, ends, penalty, sampling, transcript)
 
@@ -100,6 +108,8 @@ def _end_tokens(settings: Config, config: Config) -> set[int]:
 
 
 def _ids(source: Source, prompt: object) -> list[int]:
+    if isinstance(prompt, Tokenized):
+        return prompt.ids
     if isinstance(prompt, str):
         return source.tokenizer.encode([prompt])[0]
     if not isinstance(prompt, list | tuple) or not prompt:
