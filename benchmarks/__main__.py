@@ -43,14 +43,16 @@ def main(
         Any of small-mlp, wide-mlp, cnn, lstm, encoder, long-attention, attention-by-length,
         recommender, stack, predict, matmul, top-k, rerun, scaling, dead-relu, cache-slot, old-rows,
         table-size, many-lengths, fine-tune, fine-tune-lora, decoding, resnet, resnet-18,
-        mobilenet, gpt, gpt-bfloat16, big-mlp, big-mlp-bfloat16, tabular and bigru. The default is
-        all.
+        mobilenet, gpt, gpt-bfloat16, big-mlp, big-mlp-bfloat16, tabular, bigru, minilm, corpus,
+        corpus-int8, corpus-singly, smollm-bfloat16, smollm-int8, smollm-prompt, smollm-quality and
+        distilgpt2. The default is all.
     sizes
         Any of standard, awkward and large, separated by commas. The default is all.
     contenders
-        Libraries (ranvier, jax, torch, keras, numpy, limit) or single contenders (jax-scan),
-        separated by commas. The default is all. On the CPU, ranvier-xla trains the standard
-        small-mlp alone unless it is named. The limit is a step's products at this CPU's peak rate.
+        Libraries (ranvier, jax, torch, keras, numpy, onnxruntime, llama.cpp, limit) or single
+        contenders (jax-scan), separated by commas. The default is all. On the CPU, ranvier-xla
+        trains the standard small-mlp alone unless it is named. The limit is a step's products at
+        this CPU's peak rate.
     device
         Where to compute. An NVIDIA gpu runs the training jobs, on the xla backend and with
         every library at full float32 precision.

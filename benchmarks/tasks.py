@@ -42,6 +42,7 @@ def all_tasks(device: str) -> Iterator[Task]:
             yield from _training_tasks(job, size, device)
     if device == "cpu":
         yield from _other_tasks()
+        yield from _inference_tasks()
 
 
 def _other_tasks() -> Iterator[Task]:
@@ -75,6 +76,23 @@ def _other_tasks() -> Iterator[Task]:
         yield Task(
             "resnet-18", "standard", contender, "resnet18:measure", arguments, optional=optional
         )
+
+
+def _inference_tasks() -> Iterator[Task]:
+    for name, function, peer, options in (
+        ("minilm", "embedding:shapes", "onnxruntime", {}),
+        ("corpus", "embedding:whole_corpus", "onnxruntime", {"precision": "float32"}),
+        ("corpus-int8", "embedding:whole_corpus", "onnxruntime", {"precision": "int8"}),
+        ("corpus-singly", "embedding:one_by_one", "onnxruntime", {}),
+        ("smollm-bfloat16", "generation:tokens", "llama.cpp", {"precision": "bfloat16"}),
+        ("smollm-int8", "generation:tokens", "llama.cpp", {"precision": "int8"}),
+        ("smollm-prompt", "generation:prompt", "llama.cpp", {}),
+        ("distilgpt2", "generation:batch", "onnxruntime", {}),
+    ):
+        for contender in ("ranvier-native", peer):
+            arguments = {"contender": contender, **options}
+            yield Task(name, "standard", contender, f"inference.{function}", arguments)
+    yield Task("smollm-quality", "standard", "ranvier-native", "inference.generation:quality")
 
 
 def _training_tasks(job: str, size: str, device: str) -> Iterator[Task]:

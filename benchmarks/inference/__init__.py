@@ -1,0 +1,1 @@
+"""Pretrained models beside ONNX Runtime and llama.cpp, which the `bench` extra installs."""
