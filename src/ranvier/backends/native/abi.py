@@ -13,15 +13,24 @@ ARENA, POOL, SHARE, HOST, COUNTERS, TENSORS = range(6)
 STATUS, WRITTEN, NEXT_POLL, *ERROR = range(6)
 
 # The thread pool. Words that different threads write lie `LINE` apart, to share no cache line.
+# The region that it is running has the tickets from `FIRST` to `END`.
 LINE = 16
 ACQUIRE, RELEASE, OWNER = range(3)
-EPOCH, TASK, TABLE, SCRATCH, SCRATCH_SIZE = range(LINE, LINE + 5)
+FIRST, END, TASK, TABLE, SCRATCH, SCRATCH_SIZE = range(LINE, LINE + 6)
 DONE = 2 * LINE
 
-# Each thread's words, from `THREADS + thread * THREAD_WORDS`.
+# Each thread's words, from `THREADS + thread * THREAD_WORDS`. `TEAM_DONE` has one for each level.
 THREADS = 3 * LINE
-THREAD_WORDS = 2 * LINE
-CHUNKS, ASLEEP, LOCK = 0, LINE, LINE + 1
+THREAD_WORDS = 3 * LINE
+NEXT_TICKET, ASLEEP, LOCK, TEAM_DONE = 0, LINE, LINE + 1, 2 * LINE
+
+# This many threads count their finished chunks in one word, and so do this many such teams.
+TEAM = 8
+
+
+def team_sizes(threads: int) -> list[int]:
+    """The threads in a team at each level of the tree that counts finished chunks."""
+    return [TEAM**level for level in range(1, LINE) if TEAM**level < threads]
 
 
 def host_key(equation: Equation) -> str:

@@ -124,8 +124,12 @@ class Pointer:
         self.function.effect(f"store {pointer}, {self.at(index, dtypes.int64)}")
 
     def load_atomic(self) -> Value:
-        """The int64 here. All the atomic operations are sequentially consistent."""
+        """The int64 here. The atomic operations that read are sequentially consistent."""
         return self._atomic(f"load atomic i64, {self} seq_cst, align 8")
+
+    def store_atomic(self, value: Index) -> None:
+        """Set the int64 here, after all earlier writes, and go on without waiting for it."""
+        self.function.effect(f"store atomic {self.function.index(value)}, {self} release, align 8")
 
     def exchange(self, value: Index) -> Value:
         """Set the int64 here, and give what it was."""
