@@ -10,6 +10,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.program import (
@@ -36,8 +38,12 @@ _CYCLES_PER_MOVED_BYTE = 2
 # of the threads, and for that of the cache.
 _DOT_ROWS = 64
 _AMPLE_DOT_ROWS = 128
+_FEW_ROWS = 8
+_STREAMED_BYTES_PER_CYCLE = 2
 _VECTOR = 16
 _MOST_STAGES = 64
+
+_Weigh: TypeAlias = Callable[[Kernel], int]
 
 
 def partition(program: Program, threads: int) -> None:
@@ -59,21 +65,46 @@ def partition(program: Program, threads: int) -> None:
 
 def _partition_block(block: Block, threads: int, users: collections.Counter[Buffer]) -> None:
     result: Block = []
-    group = _Group(threads)
+    weigh = _weigher(block)
+    group = _Group(threads, weigh)
     for instruction in block:
         if isinstance(instruction, Nest):
             is_local = isinstance(instruction, Loop) and _stays_on_one_core(instruction)
             for inner in instruction.blocks:
                 _partition_block(inner, 1 if is_local else threads, users)
         if isinstance(instruction, Kernel):
-            instruction = _with_best_axis_first(instruction.arranged(), threads)
+            instruction = _with_best_axis_first(instruction.arranged(), threads, weigh)
             if group.admit(instruction) or group.set_aside(instruction):
                 continue
         result += group.finish(users)
-        group = _Group(threads)
+        group = _Group(threads, weigh)
         if not (isinstance(instruction, Kernel) and group.admit(instruction)):
             result.append(instruction)
     block[:] = result + group.finish(users)
+
+
+def _weigher(block: Block) -> _Weigh:
+    """The cycles of a kernel of `block`, or those of fetching its weights if that takes longer."""
+    weights = {b for each in walk(block) if isinstance(each, Kernel) for b in _thin_weights(each)}
+    weights -= {buffer for each in block for buffer in each.writes}
+    if sum(buffer.size for buffer in weights) <= _CORE_BYTES:
+        return lambda kernel: kernel.cycles
+
+    def weigh(kernel: Kernel) -> int:
+        streamed = 0 if weights.isdisjoint(_thin_weights(kernel)) else kernel.bytes
+        return max(kernel.cycles, streamed // _STREAMED_BYTES_PER_CYCLE)
+
+    return weigh
+
+
+def _thin_weights(kernel: Kernel) -> list[Buffer]:
+    """The factor with a product's columns, if it serves so few rows that memory sets the pace."""
+    if not (kernel.is_dot and kernel.shape and kernel.reduction):
+        return []
+    if math.prod(kernel.shape[axis] for axis in _row_axes(kernel)) > _FEW_ROWS:
+        return []
+    panels = [f.view for f in kernel.reduction.factors if f.changes_along(len(kernel.shape) - 1)]
+    return [view.buffer.storage for view in panels if view.buffer]
 
 
 def _stays_on_one_core(loop: Loop) -> bool:
@@ -106,10 +137,10 @@ def _row_axes(kernel: Kernel) -> list[int]:
     return [a for a in range(last) if any(not panel.changes_along(a) for panel in panels)]
 
 
-def _with_best_axis_first(kernel: Kernel, threads: int) -> Kernel:
+def _with_best_axis_first(kernel: Kernel, threads: int, weigh: _Weigh) -> Kernel:
     """Chunks run along the first axis. Put another there if that would leave threads idle."""
     free = [axis for axis in range(len(kernel.shape)) if axis not in kernel.ordered]
-    if kernel.cycles < 2 * _LEAST_CYCLES or threads == 1 or not free:
+    if weigh(kernel) < 2 * _LEAST_CYCLES or threads == 1 or not free:
         return kernel
 
     row_axes = _row_axes(kernel)
@@ -117,6 +148,8 @@ def _with_best_axis_first(kernel: Kernel, threads: int) -> Kernel:
     def balance(axis: int) -> float:
         is_last = axis == len(kernel.shape) - 1
         pieces = math.ceil(kernel.shape[axis] / (_VECTOR if is_last else 1))
+        if is_last and _thin_weights(kernel):
+            pieces = kernel.shape[axis] // (4 * _VECTOR) or 1  # Memory is slow to read in slivers.
         if axis in row_axes and math.prod(kernel.shape[a] for a in row_axes) < 8 * threads:
             pieces = 1  # With so few rows, each thread would read the whole shared operand.
         return min(0.8, pieces / (math.ceil(pieces / threads) * threads))
@@ -140,8 +173,8 @@ def _with_best_axis_first(kernel: Kernel, threads: int) -> Kernel:
 class _Group:
     """Kernels whose first axes divide into `units` parts, none of which needs another."""
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, weigh: _Weigh) -> None:
+        self.threads, self.weigh = threads, weigh
         self.kernels: list[Kernel] = []
         self.units = 0
         self.cycles = 0
@@ -160,7 +193,7 @@ class _Group:
 
     def set_aside(self, kernel: Kernel) -> bool:
         """Move a small kernel, such as the loss's mean, out of the way so that the run goes on."""
-        if kernel.cycles >= _LEAST_CYCLES // 8:
+        if self.weigh(kernel) >= _LEAST_CYCLES // 8:
             return False
         is_free = self.written.isdisjoint(kernel.reads) and kernel.writes.isdisjoint(self.spans)
         if is_free and not self._must_wait(kernel):
@@ -178,7 +211,7 @@ class _Group:
             return False
         units = math.gcd(self.units, kernel.shape[0])
         # Whichever side has more work must keep enough units for the threads.
-        needed = kernel.shape[0] if kernel.cycles > self.cycles else self.units
+        needed = kernel.shape[0] if self.weigh(kernel) > self.cycles else self.units
         if units < min(4 * self.threads, needed):
             return False
         spans: dict[Buffer, int | None] = {}
@@ -190,7 +223,7 @@ class _Group:
         if any(spans[buffer] is None for buffer in written & spans.keys() & self.spans.keys()):
             return False
         self.kernels.append(kernel)
-        self.units, self.written, self.cycles = units, written, self.cycles + kernel.cycles
+        self.units, self.written, self.cycles = units, written, self.cycles + self.weigh(kernel)
         self.spans.update(spans)
         return True
 
@@ -226,12 +259,12 @@ class _Group:
         (kernel,), even = self.kernels, self.units - odd
         if self.cycles < self.units * _LARGE_CYCLES or kernel.reads & kernel.writes:
             return []
-        rest = _with_best_axis_first(kernel.narrow(even, odd).arranged(), self.threads)
+        rest = _with_best_axis_first(kernel.narrow(even, odd).arranged(), self.threads, self.weigh)
         can_share = rest.shape and rest.shape[0] % self.threads == 0
         return [kernel.narrow(0, even), rest] if can_share else []
 
     def _alone(self, kernel: Kernel, users: collections.Counter[Buffer]) -> Block:
-        group = _Group(self.threads)
+        group = _Group(self.threads, self.weigh)
         return group.finish(users) if group.admit(kernel) else [kernel]
 
     def _chunk_size(self) -> int:
@@ -265,7 +298,7 @@ class _Group:
     def _most_chunks(self, dot_rows: int) -> int:
         """The number of chunks beyond which one of the larger kernels runs slower."""
         share = self.cycles // (2 * len(self.kernels))
-        return min(_most_chunks(k, dot_rows) for k in self.kernels if k.cycles >= share)
+        return min(_most_chunks(k, dot_rows) for k in self.kernels if self.weigh(k) >= share)
 
     def _chunk(self, kernel: Kernel, size: int, units: int) -> Kernel:
         """`kernel` for `units` of them, where chunks start `size` units apart."""
