@@ -60,7 +60,7 @@ def test_every_built_in_layer_survives(path):
     models += [case[0] for name, case in test_against_pytorch.GRAPHS.items() if name != "cond"]
     model = nn.outputs({str(index): model for index, model in enumerate(models)})
     kinds = {type(layer).__name__ for layer in model.layers.values()}
-    assert set(nn.layers.__all__) - kinds == {"Gated", "Residual"}
+    assert set(nn.layers.__all__) - kinds == {"Features", "Gated", "Residual"}
     nn.save(path, model, X.init(ROWS))
     assert nn.load(path)[0] == model
 

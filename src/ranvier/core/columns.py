@@ -2,7 +2,9 @@
 
 import collections
 from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
 
 from ranvier.core.errors import ArgumentError
 from ranvier.core.spec import Spec
@@ -11,7 +13,19 @@ from ranvier.core.tracing import Tracer
 
 Columns: TypeAlias = tuple[str, ...]
 
+#: How dates were given: with no time zone, in UTC, or in another zone.
+Clock: TypeAlias = Literal["local", "utc", "zoned"]
+
 _MOST_LISTED = 8
+
+
+class Cells(NamedTuple):
+    """The values of one column in any dtype of NumPy's, and what that dtype cannot say."""
+
+    values: NDArray[Any]
+    is_categorical: bool = False
+    #: Of `datetime64` values, which are in UTC unless it is "local".
+    clock: Clock = "local"
 
 
 class Table(Tensor):

@@ -15,7 +15,7 @@ from narwhals import dependencies
 from numpy.typing import NDArray
 
 from ranvier.core import dtypes
-from ranvier.core.columns import Columns
+from ranvier.core.columns import Cells, Columns
 from ranvier.core.errors import ArgumentError, DTypeError
 
 _Array = NDArray[Any]
@@ -23,6 +23,9 @@ _Array = NDArray[Any]
 _MISSING = "missing values (NaN or null)"
 _EXACT_IN_FLOAT64 = 2**53
 _FEW_ROWS = 16
+_UTC = ("UTC", "Etc/UTC", "+00:00")
+_NUMPY_HAS = (nw.Boolean, nw.Datetime, nw.Duration, nw.Int8, nw.Int16, nw.Int32, nw.Int64)
+_NUMPY_HAS += (nw.UInt8, nw.UInt16, nw.UInt32, nw.UInt64)  # type: ignore[assignment]
 
 
 class _Kind(NamedTuple):
@@ -97,8 +100,8 @@ def to_array(value: Any, where: str, finite: bool) -> _Array:
         return whole
     names = columns_of(value)
     arrays = [
-        _column(series, _named(name, where), finite)
-        for name, series in zip(names, _each_column(value), strict=True)
+        _column(nw.from_native(column, series_only=True), _named(name, where), finite)
+        for name, column in zip(names, _each_column(value), strict=True)
     ]
     for name, array in zip(names, arrays, strict=True):
         if array.ndim > 1:
@@ -108,6 +111,29 @@ def to_array(value: Any, where: str, finite: bool) -> _Array:
         if array.dtype.kind in "iu" and whole.dtype.kind in "fc":
             _require_exact(array, _named(name, where))
     return whole
+
+
+def cells_of(value: Any) -> list[Cells]:
+    """Each column of a frame, or the one of a series. A null is a NaN, a NaT or an object."""
+    value = _native(value)
+    return list(map(_cells, [value] if is_series(value) else _each_column(value)))
+
+
+def _cells(column: Any) -> Cells:
+    if isinstance(getattr(column, "dtype", None), np.dtype):
+        return Cells(column.to_numpy())
+    series = nw.from_native(column, series_only=True)
+    dtype = series.dtype
+    if isinstance(dtype, nw.Datetime) and dtype.time_zone:
+        moments = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
+        # As Python's objects, they would lose the mark that they are in UTC.
+        if moments.dtype.kind == "M":
+            return Cells(moments, clock="utc" if dtype.time_zone in _UTC else "zoned")
+    # Beside a null, integers would become floats, and large ones would change.
+    elif dtype.is_float() or (dtype in _NUMPY_HAS and not series.null_count()):
+        return Cells(series.to_numpy())
+    values = np.fromiter(series.to_list(), object, len(series))
+    return Cells(values, is_categorical=dtype in (nw.Categorical, nw.Enum))
 
 
 def _native(value: Any) -> Any:
@@ -145,12 +171,10 @@ def _at_once(table: Any) -> _Array | None:
     return whole if is_exact else None
 
 
-def _each_column(table: Any) -> list[nw.Series[Any]]:
-    if not _kind_of(table).has_index:
-        columns = table.columns if _is_arrow(table, "Table") else table.get_columns()
-    else:
-        columns = [column for _, column in table.items()]
-    return [nw.from_native(column, series_only=True) for column in columns]
+def _each_column(table: Any) -> list[Any]:
+    if _kind_of(table).has_index:
+        return [column for _, column in table.items()]
+    return list(table.columns if _is_arrow(table, "Table") else table.get_columns())
 
 
 def _column(series: nw.Series[Any], name: str, finite: bool) -> _Array:
@@ -196,7 +220,8 @@ def _refuse_rows(bad: NDArray[np.bool_], what: str, name: str) -> None:
         rows = np.unique(np.nonzero(bad)[0])
         raise ArgumentError(
             f"There are {what} in {name}: in {len(rows):,} of {len(bad):,} rows, the first at "
-            f"position {rows[0]}. Fill them in or drop those rows."
+            f"position {rows[0]}. Fill them in or drop those rows. In a model's input, "
+            "nn.Features.from_frame(frame) fills gaps."
         )
 
 
@@ -206,7 +231,8 @@ def _not_numbers(array: _Array, dtype: str, name: str) -> DTypeError:
     example = f", such as {str(array[row])[:60]!r} at position {row}"
     return DTypeError(
         f"Tensors hold only numbers, but {name} holds {dtype}{example}. Convert it to numbers "
-        "(for categories, their codes or one-hot columns) or leave it out."
+        "(for categories, their codes or one-hot columns), leave it out, or start the model with "
+        "nn.Features.from_frame(frame)."
     )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranvier.core import dtypes, lazy
-from ranvier.core.columns import Columns, Table, TableTracer, positions
+from ranvier.core.columns import Cells, Columns, Table, TableTracer, positions
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import AllocationError, ArgumentError, DTypeError, Error, ShapeError
 from ranvier.core.spec import Spec
@@ -88,6 +88,11 @@ def columns_of(value: object) -> Columns | None:
     if _may_be_frame(value) and _frames().is_table(value):
         return _frames().columns_of(value)  # type: ignore[no-any-return]
     return None
+
+
+def cells_of(value: Any) -> list[Cells]:
+    """Each column of a frame, or the one of a series, whatever it holds."""
+    return _frames().cells_of(value)  # type: ignore[no-any-return]
 
 
 def snapshot(frame: Any) -> Any:

@@ -2,11 +2,13 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ranvier.core import intake, tree
+from ranvier.core.cells import Labels, text_labels
 from ranvier.core.columns import Columns, Table
+from ranvier.core.errors import ArgumentError
 from ranvier.core.structure import Path
 from ranvier.core.tree import Tree
 from ranvier.data.batching import Batches
@@ -15,6 +17,7 @@ from ranvier.data.sources import (
     Column,
     DatasetColumn,
     FrameColumn,
+    LabelColumn,
     RaggedColumn,
     column_of_frames,
 )
@@ -25,7 +28,8 @@ class Matcher:
     """The wanted `columns` and `classes`, by their path in a batch.
 
     Where none are wanted yet, those of the first data to have any are wanted from then on, in
-    one of the `orders` if that has the same columns.
+    one of the `orders` if that has the same columns. Raw tables go through `encoders`, and
+    labels that are text become numbers. Those can name classes only if the run `learns` from them.
     """
 
     def __init__(
@@ -33,15 +37,19 @@ class Matcher:
         columns: Mapping[Path, Columns],
         classes: Mapping[Path, Columns],
         orders: Iterable[Columns] = (),
+        encoders: Mapping[Path, Callable[[Any, str], Any]] | None = None,
+        learns: bool = False,
     ) -> None:
         self.columns = dict(columns)
         self.classes = dict(classes)
         self._orders = {frozenset(order): order for order in orders}
+        self._encoders = dict(encoders or {})
+        self._learns = learns
 
     def joined(self, other: "Matcher") -> "Matcher":
         """A new matcher that wants what this one does so far, and elsewhere what `other` does."""
         columns, classes = other.columns | self.columns, other.classes | self.classes
-        return Matcher(columns, classes, other._orders.values())
+        return Matcher(columns, classes, other._orders.values(), other._encoders)
 
     def source(self, source: Any) -> Any:
         """`source` with all that can be matched ahead of time. `batch` does the rest."""
@@ -51,6 +59,7 @@ class Matcher:
         if isinstance(source, list) or (
             type(source) is tuple and not any(map(intake.is_frame, source))
         ):
+            self._gather_classes(source)
             matched = list(map(self.batch, source))
             return source if all(map(operator.is_, matched, source)) else matched
         if is_function(source):
@@ -59,11 +68,12 @@ class Matcher:
 
     def batch(self, batch: Tree) -> Tree:
         """`batch` with the wanted columns of each frame, and of each tensor made of one."""
+        batch = self._encoded(batch)
         leaves, structure = tree.flatten(batch)
         if not any(intake.is_frame(leaf) or intake.columns_of(leaf) for leaf in leaves):
             return batch
         paths = structure.paths()
-        places = ["a batch" + "".join(f"[{key!r}]" for key in path) for path in paths]
+        places = list(map(_place, paths))
         intake.require_paired_rows(dict(zip(places, leaves, strict=True)))
         return structure.unflatten(map(self._selected, paths, leaves, places))
 
@@ -78,6 +88,52 @@ class Matcher:
                 leaves[place] = Table(leaf, self.columns[path])
         return structure.unflatten(leaves)
 
+    def _encoded(self, batch: Tree) -> Tree:
+        """`batch` with numbers for its raw tables and its labels, or itself if it has none."""
+        parts = self._parts(batch)
+        new = {}
+        for path, part in parts.items():
+            if path in self._encoders:
+                new[path] = self._encoders[path](part, _place(path))
+            elif path[0] == 1 and (labels := text_labels(part, _place(path))):
+                new[path] = self._numbered(path, labels, _place(path)).codes
+        if all(part is parts[path] for path, part in new.items()):
+            return batch
+        intake.require_paired_rows({_place(path): part for path, part in parts.items()})
+        return tuple(
+            {key: new.get((place, key), each) for key, each in part.items()}
+            if (place,) not in parts
+            else new.get((place,), part)
+            for place, part in enumerate(batch)
+        )
+
+    def _parts(self, batch: Tree) -> dict[Path, Any]:
+        """Each input, target and weight of a batch `(x, y, ...)`. A dict of columns is one."""
+        parts: dict[Path, Any] = {}
+        for place, part in enumerate(batch if type(batch) in (tuple, list) else ()):
+            named = {(place, key): part[key] for key in part} if isinstance(part, Mapping) else {}
+            is_table = (place,) in self._encoders and self._encoders.keys().isdisjoint(named)
+            parts |= named if named and not is_table else {(place,): part}
+        return parts
+
+    def _gather_classes(self, batches: Iterable[Tree]) -> None:
+        """Want the classes of all of `batches`, since the first may lack some."""
+        found: dict[Path, set[str]] = {}
+        for batch in batches if self._learns else ():
+            for path, part in self._parts(batch).items():
+                if path[0] == 1 and (labels := text_labels(part, _place(path))):
+                    found.setdefault(path, set()).update(labels.classes)
+        self.classes = {path: tuple(sorted(own)) for path, own in found.items()} | self.classes
+
+    def _numbered(self, path: Path, labels: Labels, where: str) -> Labels:
+        if path not in self.classes and not self._learns:
+            raise ArgumentError(
+                f"The labels in {where} are text, but the model was not trained on such labels, so "
+                "nothing says which class each is. Give them as the numbers that training had."
+            )
+        classes = self.classes.setdefault(path, labels.classes)
+        return Labels(classes, labels.numbered_by(classes, where))
+
     def _selected(self, path: Path, value: Any, where: str) -> Any:
         given = intake.columns_of(value)
         if given is None:
@@ -88,11 +144,17 @@ class Matcher:
         return value if given == wanted else intake.select(value, wanted, where)
 
     def _column(self, is_mapped: bool, path: Path, column: Column) -> Column:
+        if isinstance(column, LabelColumn):
+            return LabelColumn(column.where, self._numbered(path, column.labels, column.where))
+        if isinstance(column, ArrayColumn) and path in self._encoders:
+            return ArrayColumn(column.where, self._encoders[path](column.values, column.where))
         if isinstance(column, FrameColumn):
             # A map may move the frame to another place in the batch, or make other columns of it.
             wanted = self.columns.get(path, column.columns)
             if is_mapped and set(wanted).isdisjoint(column.columns):
                 return column
+            if path in self._encoders:
+                return ArrayColumn(column.where, self._encoders[path](column.frame, column.where))
             frame = self._selected(path, column.frame, column.where)
             return column if frame is column.frame else FrameColumn(column.where, frame)
         if isinstance(column, ArrayColumn | RaggedColumn) and column.frames:
@@ -103,3 +165,7 @@ class Matcher:
             classes = self.classes.setdefault((*path, 1), column.values.classes)
             return DatasetColumn(column.where, column.values.relabelled(classes))
         return column
+
+
+def _place(path: Path) -> str:
+    return "a batch" + "".join(f"[{key!r}]" for key in path)

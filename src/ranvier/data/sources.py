@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranvier.core import intake, tree
+from ranvier.core.cells import Labels, text_labels
 from ranvier.core.columns import Table
 from ranvier.core.errors import ArgumentError, DTypeError, Error, ShapeError
 from ranvier.core.ragged import Indices, Ragged, round_length
@@ -71,6 +72,17 @@ class ArrayColumn:
         for chunk in chunks:
             checksum = zlib.crc32(memory_of(intake.contiguous(chunk)), checksum)
         return f"{array.dtype.name} {array.shape} {checksum}"
+
+
+class LabelColumn(ArrayColumn):
+    """Targets that are text, as the place of each among `classes`."""
+
+    def __init__(self, where: str, labels: Labels) -> None:
+        super().__init__(where, labels.codes)
+        self.labels = labels
+
+    def digest(self) -> str:
+        return f"{super().digest()} {self.labels.classes}"
 
 
 class FrameColumn:
@@ -202,7 +214,7 @@ class Source:
 
     def __init__(self, source: Any) -> None:
         frames: dict[str, Any] = {}
-        self._tree = _columns(source, "the source", frames)
+        self._tree = _columns(_with_labels(source, frames), "the source", frames)
         lengths = [len(column) for column in self._columns]
         if len(set(lengths)) > 1:
             listed = ", ".join(f"{column.where} has {len(column):,}" for column in self._columns)
@@ -270,10 +282,26 @@ def column_of_frames(frames: Any, where: str) -> ArrayColumn | RaggedColumn:
     return column
 
 
+def _with_labels(source: Any, frames: dict[str, Any]) -> Any:
+    """`source` with a column for each target that is text, if it is `(x, y, ...)`."""
+
+    def labelled(targets: Any, where: str) -> Any:
+        if isinstance(targets, Mapping):
+            return {key: labelled(part, f"{where}[{key!r}]") for key, part in targets.items()}
+        if (labels := text_labels(targets, where)) is None:
+            return targets
+        frames[where] = targets
+        return LabelColumn(where, labels)
+
+    if type(source) is not tuple or len(source) < 2:
+        return source
+    return source[0], labelled(source[1], "the source[1]"), *source[2:]
+
+
 def _columns(source: Any, where: str, frames: dict[str, Any]) -> Any:
     """The tree of the columns of `source`. Its frames and series join `frames`."""
-    if source is None:
-        return None
+    if source is None or isinstance(source, LabelColumn):
+        return source
     if isinstance(source, Ragged):
         return RaggedColumn(where, source)
     if isinstance(source, Mapping):

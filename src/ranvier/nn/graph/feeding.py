@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,21 +24,24 @@ _BARE = _PLAIN | {list}
 
 def by_name(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Any]:
     """The arrays, tensors, specs or sequences in `x` by input name, with columns matched."""
-    given = _assigned(plan, x)
+    given, encoders = _assigned(plan, x), encoders_of(plan)
     if any(map(_may_have_names, given.values())):
         intake.require_paired_rows({_where(name): value for name, value in given.items()})
         for name, wanted in wanted_columns(plan, names).items():
-            if name in given:
+            if name in given and name not in encoders:
                 given[name] = intake.select(given[name], wanted, _where(name))
+    for name in encoders.keys() & given.keys():
+        given[name] = encoders[name](given[name], _where(name))
     return {name: _as_input(value, name) for name, value in given.items()}
 
 
 def bind_inputs(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Tensor | Padded]:
     """The tensors in `x` by input name, with their columns matched and their shapes checked."""
-    inputs = plan.inputs
+    inputs, encoders = plan.inputs, encoders_of(plan)
     bound: dict[str, Tensor | Padded] = {}
     for name, value in by_name(plan, x, names).items():
-        inputs[name].check(tuple(value.shape))
+        if name not in encoders:  # A declared shape is that of the raw table.
+            inputs[name].check(tuple(value.shape))
         value = value.padded() if isinstance(value, Ragged) else value
         bound[name] = _checked(value, name) if isinstance(value, Padded) else ops.asarray(value)
     return bound
@@ -82,6 +85,37 @@ def wanted_columns(plan: Plan, names: Names) -> dict[str, Columns]:
     return wanted
 
 
+def encoders_of(plan: Plan) -> dict[str, Callable[[Any, str], Any]]:
+    """By input that takes a raw table: the `encode_input(value, where)` of the layer after it."""
+    encoders = {}
+    for step in plan.steps:
+        encode = getattr(step.layer, "encode_input", None)
+        if encode is None or (source := plan.steps[step.inputs[0]].path) not in plan.inputs:
+            continue
+        for other in plan.steps:
+            read = (*other.inputs, *dict(other.keywords).values())
+            if step.inputs[0] in read and other.layer is not step.layer:
+                raise ArgumentError(
+                    f"Layer {step.path!r} reads {_where(source)} as a raw table, so {other.path!r} "
+                    "cannot take it too. Branch after the first, or give the other its own Input."
+                )
+        encoders[source] = encode
+    return encoders
+
+
+def _is_bare_table(plan: Plan, x: Mapping[Any, Any]) -> bool:
+    """Whether the dict `x` holds the columns of the model's one input, rather than its inputs."""
+    sole = sole_input(plan)
+    if sole not in encoders_of(plan):
+        return False
+    if sole not in x or sole not in wanted_columns(plan, NO_NAMES)[sole]:
+        return sole not in x
+    own = x[sole]  # A column has the input's name.
+    first = own[0] if type(own) is list and own else None
+    is_table = isinstance(own, Mapping) or isinstance(first, Mapping | list)
+    return not is_table and len(getattr(own, "shape", ())) < 2
+
+
 def sole_input(plan: Plan) -> str | None:
     """The input that takes an array which is given outside a dict."""
     inputs = plan.inputs
@@ -94,7 +128,7 @@ def _assigned(plan: Plan, x: Any) -> dict[str, Any]:
     inputs = plan.inputs
     if len(inputs) == 1 and type(x) in _BARE:
         return dict.fromkeys(inputs, x)
-    if isinstance(x, Mapping):
+    if isinstance(x, Mapping) and not _is_bare_table(plan, x):
         given = {name: v for name, v in x.items() if v is not None and name not in plan.spare}
     elif x is None:
         given = {}

@@ -16,6 +16,7 @@ from ranvier.nn.layers.embedding import PositionEmbedding as PositionEmbedding
 from ranvier.nn.layers.embedding import SegmentEmbedding as SegmentEmbedding
 from ranvier.nn.layers.embedding import TiedEmbedding as TiedEmbedding
 from ranvier.nn.layers.embedding import TokenPositions as TokenPositions
+from ranvier.nn.layers.features import Features as Features
 from ranvier.nn.layers.functions import Activation as Activation
 from ranvier.nn.layers.functions import Cond as Cond
 from ranvier.nn.layers.functions import Lambda as Lambda

@@ -97,6 +97,12 @@ def is_ctc(loss: str | Loss) -> bool:
     return unwrap(get(loss))[0] is ctc.connectionist_temporal_classification
 
 
+def measures_distance(loss: str | Loss) -> bool:
+    """Whether `loss` is a built-in one whose targets are quantities, and so cannot be classes."""
+    name = built_in_name(loss)
+    return name is not None and hasattr(regression, name)
+
+
 def takes_logits(loss: str | Loss) -> bool:
     """Whether `loss` is a cross-entropy with `from_logits=True`."""
     return built_in_name(loss) in _HEADS and bool(unwrap(get(loss))[1].get("from_logits"))

@@ -10,30 +10,32 @@ from ranvier.core.structure import Path
 from ranvier.core.tree import Tree
 from ranvier.data.matching import Matcher
 from ranvier.nn import Weights
-from ranvier.nn.graph.feeding import names_for, sole_input, wanted_columns
+from ranvier.nn.graph.feeding import encoders_of, names_for, sole_input, wanted_columns
+from ranvier.nn.graph.plan import Plan
 from ranvier.nn.names import NO_NAMES
 from ranvier.train import carry as carries
 from ranvier.train.feeds.base import Source
 from ranvier.train.record import StateRecord
 from ranvier.train.step.task import Task
 
-# The key of `state.memory` for columns that no weights keep, and that a resume could not find anew.
+# The keys of `state.memory` for names that no weights keep, and that a resume could not find anew.
 _COLUMNS = "columns of the data"
+_CLASSES = "classes of the data"
 
 
 def matcher_for(task: Task, weights: Any, resumed: StateRecord | None = None) -> Matcher:
     """What the data of a run must be matched to, if it starts from `weights`."""
     names = weights.names if isinstance(weights, Weights) else NO_NAMES
-    columns: dict[Path, Columns] = {} if resumed is None else dict(resumed.memory.get(_COLUMNS, {}))
+    memory = {} if resumed is None else resumed.memory
+    columns: dict[Path, Columns] = dict(memory.get(_COLUMNS, {}))
     if task.model is None:  # What a custom step gives its model is not known.
-        return Matcher(columns, {}, orders=dict(names.inputs).values())
+        return Matcher(columns, memory.get(_CLASSES, {}), dict(names.inputs).values(), learns=True)
     plan = task.model.plan
-    for name, wanted in wanted_columns(plan, names).items():
-        columns[0, name] = wanted
-        if name == sole_input(plan):
-            columns[0,] = wanted
+    columns |= _by_input_path(plan, wanted_columns(plan, names))
     columns |= {_target_path(output): wanted for output, wanted in names.targets}
-    return Matcher(columns, {_target_path(output): wanted for output, wanted in names.classes})
+    classes = {_target_path(output): wanted for output, wanted in names.classes}
+    encoders = _by_input_path(plan, encoders_of(plan))
+    return Matcher(columns, classes, encoders=encoders, learns=task.learns)
 
 
 def named(
@@ -48,6 +50,7 @@ def named(
         for own in columns.values():
             require_distinct(own, own, "the targets")
         classes = {o: own for o in targets if (own := matcher.classes.get(_target_path(o)))}
+        task.check_classes(classes)
         inputs = dict(names_for(task.model.plan, x).inputs)
         if isinstance(source, data.Batches) and not source.is_mapped:
             # A batch of examples that are frames has more axes than a frame, and so has no names.
@@ -65,7 +68,15 @@ def named(
         kept = matcher_for(task, state.weights).columns
         if others := {path: own for path, own in matcher.columns.items() if path not in kept}:
             state = state.remembering(_COLUMNS, others)
+        if task.model is None and matcher.classes:
+            state = state.remembering(_CLASSES, dict(matcher.classes))
     return state
+
+
+def _by_input_path(plan: Plan, by_input: dict[str, Any]) -> dict[Path, Any]:
+    paths: dict[Path, Any] = {(0, name): value for name, value in by_input.items()}
+    sole = sole_input(plan)
+    return paths | {(0,): by_input[sole]} if sole in by_input else paths
 
 
 def _target_path(output: str) -> Path:

@@ -3,11 +3,12 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from ranvier import nn, ops, optim, transforms
 from ranvier.core import dtypes, tree
+from ranvier.core.columns import listed
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
 from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
@@ -16,6 +17,7 @@ from ranvier.nn import Model, Weights
 from ranvier.nn.graph.description import describe
 from ranvier.nn.graph.execution import ForwardResult
 from ranvier.nn.graph.feeding import by_name
+from ranvier.nn.losses.selection import measures_distance
 from ranvier.optim.accumulation import gathered_without_update
 from ranvier.optim.coverage import require_all_stepped
 from ranvier.train import carry as carries
@@ -79,6 +81,14 @@ class Evaluation(Task):
     def check(self, batch: Tree) -> None:
         if isinstance(batch, tuple | list) and len(batch) == 3:
             check_sample_weights(batch[2])
+
+    def check_classes(self, classes: Mapping[str, tuple[str, ...]]) -> None:
+        for output, loss, _ in self._terms:
+            if (own := classes.get(output or "")) and measures_distance(loss):
+                raise DTypeError(
+                    f"The targets are text, such as {listed(own[:3])}, but {as_text(loss)} takes "
+                    "quantities. Convert them to numbers, or use a cross-entropy for classes."
+                )
 
     def step(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         return self.evaluate(carry, batch, key)

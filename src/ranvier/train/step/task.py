@@ -58,6 +58,9 @@ class Task(abc.ABC):
     def check(self, batch: Tree) -> None:  # noqa: B027 - A custom step may take any values.
         """Raise if `batch` has values that a step would turn into wrong figures."""
 
+    def check_classes(self, classes: Mapping[str, tuple[str, ...]]) -> None:  # noqa: B027
+        """Raise if one of these outputs cannot have targets that are classes. A sole one is ""."""
+
     def stalls(self, old: Tree, new: Tree) -> tuple[Tensor | bool, Stall] | None:
         """If the step between two traced carries might show that no step can be taken: whether it
         does, and why."""

@@ -1,0 +1,90 @@
+"""What kind of thing a column holds, judged by its values more than by its dtype."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ranvier.nn.tabular.parsing import TRUTHS, Column, as_moment, as_number, is_gap
+
+KINDS = ("number", "boolean", "date", "category", "text", "empty")
+
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+_SPACED = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+_CODE = re.compile(r"0\d+")
+
+_SIGNS = "[-+\u2212()%$\u20ac\xa3\xa5\u20b9'\\s]{0,4}"
+_DIGITS = "(\\d{1,3}([,.'\u2019\\s]\\d\\d\\d?)+|\\d*)([.,]\\d+)?(?<=\\d)(e[-+]?\\d+)?"
+_UNIT = r"(\s[^\W\d]{1,3})?"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DAYS = (
+    r"\d\d?[-/.]\d\d?[-/.](\d{4}|\d\d)",
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?",
+    rf"\d\d?[a-z.]{{0,2}}[-/ ]{_MONTH},?[-/ ]\d{{2,4}}",
+    rf"{_MONTH} \d\d?[a-z]{{0,2}},? \d{{4}}",
+)
+
+# With this share of its distinct values looking like numbers or dates, a column is meant as such.
+_MOST = 0.9
+
+
+class _Spelling(NamedTuple):
+    kind: str
+    read: Callable[[Any], object]
+    #: Text that a person would take for this kind, in any country's habits.
+    looks: re.Pattern[str]
+    advice: str
+
+
+_SPELLINGS = (
+    _Spelling(
+        "date",
+        as_moment,
+        re.compile(rf"([a-z]{{3,9}},? )?({'|'.join(_DAYS)})(,?[T ]\d\d?:.{{2,30}})?", re.I),
+        "not a date spelt as 2024-01-31. Parse the column, as with pd.to_datetime(..., format=...)",
+    ),
+    _Spelling(
+        "number",
+        as_number,
+        re.compile(_SIGNS + _DIGITS + _UNIT + _SIGNS, re.I),
+        "not a number spelt as -1234.5. Convert the column, as with read_csv's decimal=, "
+        "thousands= and na_values=",
+    ),
+)
+
+
+def kind_of(column: Column, name: str) -> str:
+    """The kind of `column`. It is an error if it seems meant as numbers or dates, but is not."""
+    values = column.cells.values
+    if values.dtype.kind in "biufmM":
+        if values.dtype.kind in "fmM" and np.isnan(values).all():
+            return "empty"
+        return {"b": "boolean", "M": "date"}.get(values.dtype.kind, "number")
+    present = {place: x for place, x in enumerate(column.distinct[0]) if not is_gap(x)}
+    if not present:
+        return "empty"
+    if column.cells.is_categorical:
+        return "category"
+    if all(str(value).lower() in TRUTHS for value in present.values()):
+        return "boolean"
+    # A zero in front, as in a postcode, says that the digits are no quantity.
+    if any(isinstance(value, str) and _CODE.fullmatch(value) for value in present.values()):
+        return "category"
+    for kind, read, looks, advice in _SPELLINGS:
+        unread = [place for place, value in present.items() if read(value) is None]
+        if not unread:
+            return kind
+        unlike = sum(not looks.fullmatch(str(present[place])[:80]) for place in unread)
+        if unlike <= (1 - _MOST) * len(present):
+            column.refuse(unread[0], f"{advice}, or else pass kinds={{{name!r}: 'category'}}")
+    length = sum(len(_SPACED.findall(str(value))) for value in present.values()) / len(present)
+    seldom_repeats = len(present) > max(len(values) / 4, 20)
+    return "text" if length >= (1.5 if seldom_repeats else 3) else "category"
+
+
+def words_of(text: str) -> set[str]:
+    """The words in `text`, whatever their case and order."""
+    return set(_WORD.findall(text.casefold()))
