@@ -215,7 +215,7 @@ class Model(Source):
 
         :meta private:
         """
-        if not self._is_known or self._description.holds_data:
+        if not self.is_known or self._description.holds_data:
             return None
         return self.fingerprint, self.plan.spare
 
@@ -247,7 +247,7 @@ class Model(Source):
             return NotImplemented
         if self.fingerprint != other.fingerprint or self.plan.spare != other.plan.spare:
             return False
-        return self._node is other._node or (self._is_known and other._is_known)
+        return self._node is other._node or (self.is_known and other.is_known)
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)
@@ -275,8 +275,11 @@ class Model(Source):
         return layers[name]
 
     @property
-    def _is_known(self) -> bool:
-        """Whether the fingerprint settles all that the model does."""
+    def is_known(self) -> bool:
+        """Whether the fingerprint settles all that the model does.
+
+        :meta private:
+        """
         return self._description.exact and not self.plan.hooks
 
     @functools.cached_property
@@ -289,7 +292,7 @@ class Model(Source):
 
     @functools.cached_property
     def _traces(self) -> Traces:
-        return traces_for(self.plan, self._is_known, self.cache_key)
+        return traces_for(self.plan, self.is_known, self.cache_key)
 
 
 class Input(Model):
