@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ import transformers
 
 import ranvier as rv
 from ranvier import nn, pretrained
-from ranvier.pretrained.generation import batch, prompts
+from ranvier.pretrained.generation import batch, chat, prompts
 from ranvier.pretrained.generation.sampling import Sampling, choose
 from ranvier.pretrained.generation.transcript import Transcript
+from ranvier.pretrained.repository import Files
 from tests.backends.native.targets import TARGETS
 from tests.nn.causal_models import compiling_for
 from tests.pretrained.tiny import edit_json, saved
@@ -218,12 +220,39 @@ def test_a_chat_is_rendered_as_transformers_renders_it(folder, template, in_conf
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% for %}", "chat template failed"),
+        ("{{ 'x' * 10**7 }}", "wrote 10,000,000 characters"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ],
 )
 def test_a_template_that_fails_or_leaves_its_sandbox_is_an_error(folder, template, complaint):
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(rv.Error, match=complaint):
         pretrained.load(folder).generate(CHAT)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits a process's memory.")
+def test_a_template_cannot_take_much_memory(folder):
+    (folder / "chat_template.jinja").write_text("{{ ('x' | center(2**31)) | length }}")
+    with pytest.raises(rv.FormatError, match="too much memory"):
+        pretrained.load(folder).generate(CHAT)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 9 ** 99999999 > 0 }}",
+    ],
+)
+def test_an_endless_template_is_stopped_and_the_next_works(template, monkeypatch):
+    def rendered(text):
+        return chat.render(Files("here", {"chat_template.jinja": text.encode()}, {}), CHAT)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(chat, "_MOST_SECONDS", 0.2)
+        with pytest.raises(rv.FormatError, match=r"did not end within 0\.2 seconds"):
+            rendered(template)
+    assert rendered("é\n{{ messages | length }}") == f"é\n{len(CHAT)}"
 
 
 @pytest.mark.parametrize(

@@ -1,39 +1,89 @@
-"""A repository's chat template, rendered as `transformers` renders it."""
+"""A repository's chat template, rendered by the program in `sandbox.py`."""
 
 from __future__ import annotations
 
-import datetime
-import functools
+import atexit
+import contextlib
 import json
+import os
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
-
-from ranvier.core.errors import ArgumentError, DTypeError, Error, FormatError, printable
+from ranvier.core.errors import ArgumentError, DTypeError, FormatError, printable
 from ranvier.pretrained.repository import Files
 from ranvier.storage.errors import quoted
+
+# A real template takes a few milliseconds, and adds a few words to each message.
+_MOST_SECONDS = 5.0
+_MOST_GROWTH = 64
+
+# A thread takes one for each chat, so none is shared. A forked child must not use its parent's.
+_idle: dict[int, list[subprocess.Popen[bytes]]] = {}
 
 
 def render(files: Files, messages: Sequence[Any]) -> str:
     """The text of a chat, up to where the assistant's next message starts."""
-    template, special_tokens = _template(files), _special_tokens(files)
-    plain = [_plain(message) for message in messages]
-    try:
-        return _compiled(template).render(
-            special_tokens, messages=plain, tools=None, documents=None, add_generation_prompt=True
-        )
-    except Error:
-        raise
-    except Exception as error:  # A template's expressions can raise anything.
+    template, plain = _template(files), [_plain(message) for message in messages]
+    variables: dict[str, Any] = {**_special_tokens(files), "messages": plain}
+    variables |= {"tools": None, "documents": None, "add_generation_prompt": True}
+    longest = _MOST_GROWTH * (len(template) + len(json.dumps(variables)))
+    answer = _ask(json.dumps([template, variables, _MOST_SECONDS, longest]).encode())
+    outcome, text = answer or ("failed", f"it did not end within {_MOST_SECONDS:g} seconds")
+    if outcome == "refused":
+        raise ArgumentError(f"The chat template refuses these messages: {printable(text)}")
+    if outcome == "failed":
         raise FormatError(
-            f"The chat template failed on these messages: {printable(str(error))}. Check them, or "
-            "give the prompt as a string."
-        ) from error
+            f"The chat template failed on these messages: {printable(text)}. Check them, or give "
+            "the prompt as a string."
+        )
+    return text
+
+
+def _ask(request: bytes) -> tuple[str, str] | None:
+    """A sandbox's answer, or None if it ended without one."""
+    sandbox, line = _take_sandbox(), b""
+    assert sandbox.stdin and sandbox.stdout
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            sandbox.stdin.write(request + b"\n")
+            sandbox.stdin.flush()
+            line = sandbox.stdout.readline()
+    finally:
+        if is_whole := line.endswith(b"\n"):
+            _idle[os.getpid()].append(sandbox)
+        else:  # After Ctrl-C too, or its answer would be taken for the next chat's.
+            _end(sandbox)
+    return tuple(json.loads(line)) if is_whole else None
+
+
+def _take_sandbox() -> subprocess.Popen[bytes]:
+    idle = _idle.setdefault(os.getpid(), [])
+    with contextlib.suppress(IndexError):
+        while (sandbox := idle.pop()).poll() is not None:
+            _end(sandbox)
+        return sandbox
+    return subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("sandbox.py")],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        start_new_session=True,  # A terminal's Ctrl-C is for this process to answer.
+    )
+
+
+def _end(sandbox: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), sandbox:
+        sandbox.kill()
+
+
+@atexit.register
+def _end_the_idle() -> None:
+    for sandbox in _idle.pop(os.getpid(), ()):
+        _end(sandbox)
 
 
 def _template(files: Files) -> str:
@@ -73,45 +123,3 @@ def _plain(message: Any) -> Any:
     raise DTypeError(
         f'A chat message is a dict like {{"role": "user", "content": "Hi"}}, not {message!r:.80}.'
     )
-
-
-@functools.lru_cache(maxsize=16)
-def _compiled(template: str) -> jinja2.Template:
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals.update(raise_exception=_refuse, strftime_now=_now)
-    return sandbox.from_string(template)
-
-
-class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise ArgumentError(f"The chat template refuses these messages: {printable(str(reason))}")
-
-
-def _now(pattern: str) -> str:
-    return datetime.datetime.now().strftime(pattern)
