@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import fnmatch
 import json
 import os
 from collections.abc import Mapping
@@ -144,6 +145,15 @@ class Repository:
                 folder = hub.snapshot_download(
                     self._name, revision=revision, allow_patterns=patterns, tqdm_class=bar
                 )
+            # Offline, a snapshot that another library began is given out with whatever it holds.
+            # With no list of the repository's files, a missing one would pass for a default.
+            hub.get_cached_repo_tree(self._name, revision=Path(folder).name)
+        except errors.CachedRepoTreeNotFoundError as error:
+            raise MissingFileError(
+                f"The cache may hold only part of {name}, and the Hub cannot be asked for the "
+                "rest. Load it once with a network and without HF_HUB_OFFLINE, or take the files "
+                f"as they are by loading the folder {quoted(folder)}."
+            ) from error
         except errors.RevisionNotFoundError as error:
             raise MissingFileError(f"{name} has no revision {revision!r}.") from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -153,11 +163,29 @@ class Repository:
             ) from error
         except Exception as error:  # The HTTP client's own errors are no OSErrors.
             cause = printable(str(error.__cause__ or error).strip().partition("\n")[0][:200])
+            what, doubted = f"{name} is not in the cache, and", "the name, the network"
+            if missing := self._missing(revision, patterns):
+                listed = ", ".join(map(printable, missing))
+                what, doubted = f"{name} is only partly in the cache: {listed}", "the network"
             raise MissingFileError(
-                f"{name} is not in the cache, and could not be downloaded ({cause}). Check the "
-                "name, the network and HF_HUB_OFFLINE, or give a folder that holds the model."
+                f"{what} could not be downloaded ({cause}). Check {doubted} and HF_HUB_OFFLINE, "
+                "or give a folder that holds the model."
             ) from error
         return Path(folder)
+
+    def _missing(self, revision: str | None, patterns: tuple[str, ...]) -> list[str]:
+        """The files of these patterns that the cache lists, but does not hold."""
+        hub, errors = library("huggingface_hub"), library("huggingface_hub.errors")
+        try:
+            files = hub.get_cached_repo_tree(self._name, revision=revision)
+        except (errors.CachedRepoTreeNotFoundError, OSError):
+            return []
+        return [
+            file.path
+            for file in files
+            if any(fnmatch.fnmatchcase(file.path, pattern) for pattern in patterns)
+            and not hub.try_to_load_from_cache(self._name, file.path, revision=revision)
+        ]
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
