@@ -2,12 +2,15 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tracemalloc
 
+import huggingface_hub.constants
 import numpy as np
 import pytest
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from safetensors.numpy import load_file, save_file
 
 import ranvier as rv
@@ -43,6 +46,12 @@ def edit_tensors(folder, change):
         {"auto_map": {"AutoModel": "code.Model"}},
         {"hidden_size": "12"},
         {"layer_norm_eps": -1},
+        {"layer_norm_eps": None},
+        {"hidden_act": None},
+        {"num_attention_heads": None},
+        {"transformers_weights": "other.safetensors"},
+        {"configuration_files": ["config.4.0.0.json"]},
+        {"per_layer_config": {"1": {"hidden_act": "relu"}}},
     ],
     ids=str,
 )
@@ -147,6 +156,36 @@ assert not {{"torch", "transformers"}} & set(sys.modules)
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "cache")}
     output = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
     assert "'someone/something' is not in the cache, and could not be downloaded" in output
+
+
+@pytest.mark.parametrize(
+    ("held", "is_listed", "message"),
+    [
+        (["config.json", "modules.json"], True, "partly in the cache: model.safetensors could not"),
+        (["config.json", "model.safetensors"], True, "partly in the cache: modules.json could not"),
+        (["config.json"], False, "may hold only part.*loading the folder"),
+        (["config.json", "model.safetensors"], False, "may hold only part"),
+        (["config.json", "model.safetensors", "modules.json"], True, None),
+    ],
+)
+def test_offline_with_a_part_cached(folder, monkeypatch, held, is_listed, message):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(folder / "cache"))
+    home, commit = folder / "cache" / "models--some--model", "a" * 40
+    (snapshot := home / "snapshots" / commit).mkdir(parents=True)
+    (home / "refs").mkdir()
+    (home / "refs" / "main").write_text(commit)
+    (folder / "modules.json").write_text("[]")
+    for name in held:
+        shutil.copy(folder / name, snapshot)
+    if is_listed:
+        names = ("config.json", "model.safetensors", "modules.json", "README.md")
+        write_tree_cache(str(home), commit, dict.fromkeys(names, TreeCacheEntry(1, commit)))
+    if message is None:
+        assert pretrained.load("some/model").model == pretrained.load(folder).model
+    else:
+        with pytest.raises(rv.Error, match=message):
+            pretrained.load("some/model")
 
 
 def test_loading_holds_no_second_copy(tmp_path):

@@ -12,7 +12,7 @@ from ranvier.pretrained.checkpoint import read_weights
 from ranvier.pretrained.configuration import Config
 from ranvier.pretrained.loaded import Pretrained
 from ranvier.pretrained.network import Architecture, Task, labels_of
-from ranvier.pretrained.repository import Repository
+from ranvier.pretrained.repository import WEIGHTS, Repository
 from ranvier.pretrained.source import Source
 
 
@@ -32,8 +32,10 @@ def load(
     files = repository.files
     config = files.config("config.json")
     architecture = config.choice("model_type", None, BY_MODEL_TYPE)
-    # These change any architecture: by the repository's own code, or by other weights.
+    # These change any architecture: by the repository's own code, other weights or other options.
     config.require(auto_map={}, quantization_config={}, pruned_heads={}, add_cross_attention=False)
+    config.require(transformers_weights=WEIGHTS, configuration_files=[], per_layer_config={})
+    config.require(attention_chunk_size=None, is_encoder_decoder=False)
     config.require(is_causal="generate" in architecture.classes.values())
     if names is not None:
         config = _with_labels(config, architecture, names)

@@ -78,25 +78,20 @@ def read_preprocessor(config: Config, default_kind: str, channels: int) -> Prepr
     is_vit = config.choice(option, f"{default_kind}ImageProcessor", _KINDS) == "ViT"
     size: Sides | int | None = None
     crops: tuple[Sides, ...] = ()
-    if _is_on(config, "do_resize"):
+    if config.flag("do_resize", True):
         size, crops = (_size(config, 224, is_vit), ()) if is_vit else _convnext_sizes(config)
     if config.flag("do_center_crop"):
         crops += (config.sides("crop_size"),)
     resample = config.size("resample", BILINEAR if is_vit else _BICUBIC, least=0)
     if resample > _LAST_FILTER:
         raise config.unsupported("resample", f"Pillow's filters are 0 to {_LAST_FILTER}.")
-    scale = config.number("rescale_factor", 1 / 255) if _is_on(config, "do_rescale") else 1.0
+    scale = config.number("rescale_factor", 1 / 255) if config.flag("do_rescale", True) else 1.0
     mean, deviation = (0.0,) * channels, (1.0,) * channels
-    if _is_on(config, "do_normalize"):
+    if config.flag("do_normalize", True):
         mean, deviation = (_by_channel(config, n, channels) for n in ("image_mean", "image_std"))
     if not all(deviation):
         raise config.malformed("image_std", "free of zeros")
     return Preprocessor(size, resample, crops, scale, mean, deviation)
-
-
-def _is_on(config: Config, step: str) -> bool:
-    """A step is on by default, but transformers takes a null for false."""
-    return config.flag(step, step not in config.options)
 
 
 def _size(config: Config, default: int, is_square: bool) -> Sides | int:

@@ -18,18 +18,43 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 def read_tokenizer(files: Files) -> Any:
     """The repository's `tokenizers.Tokenizer`."""
     tokenizers = library("tokenizers")
-    if "tokenizer.json" in files:
-        with interpreting(files.path("tokenizer.json")):
-            return tokenizers.Tokenizer.from_str(files.text("tokenizer.json"))
     config = files.config("tokenizer_config.json")
+    config.require(auto_map={}, fast_tokenizer_files=[])
     config = config.changed(**files.config("special_tokens_map.json").options)
-    for name, read in (("vocab.txt", _word_pieces), ("vocab.json", _byte_pairs)):
+    readers = {"tokenizer.json": _whole, "vocab.txt": _word_pieces, "vocab.json": _byte_pairs}
+    for name, read in readers.items():
         if name in files:
+            splits_special = config.flag("split_special_tokens")
             with interpreting(files.path(name)):
-                return read(tokenizers, files, config)
+                made = read(tokenizers, files, config)
+            made.encode_special_tokens = splits_special
+            return made
     raise MissingFileError(
         f"{quoted(files.origin)} has no tokenizer.json, vocab.txt or vocab.json, so it cannot read "
         "text. Save its tokenizer there with transformers' save_pretrained."
+    )
+
+
+def _whole(tokenizers: Any, files: Files, config: Config) -> Any:
+    """That of tokenizer.json. Where tokenizer_config.json differs, transformers follows that."""
+    made = tokenizers.Tokenizer.from_str(files.text("tokenizer.json"))
+    kind = config.get("tokenizer_class", files.config("config.json").get("model_type"))
+    kind = kind.lower().removesuffix("fast").removesuffix("tokenizer")
+    is_bert = isinstance(made.normalizer, tokenizers.normalizers.BertNormalizer)
+    if is_bert and kind in ("bert", "distilbert"):
+        made.normalizer = _bert_normalizer(tokenizers, config)
+    is_bytes = isinstance(made.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel)
+    if is_bytes and kind in ("roberta", "gpt2"):
+        made.pre_tokenizer.add_prefix_space = config.flag("add_prefix_space")
+    _add_tokens(tokenizers, made, files, config, {})
+    return made
+
+
+def _bert_normalizer(tokenizers: Any, config: Config) -> Any:
+    return tokenizers.normalizers.BertNormalizer(
+        handle_chinese_chars=config.flag("tokenize_chinese_chars", True),
+        strip_accents=config.get("strip_accents"),
+        lowercase=config.flag("do_lower_case", True),
     )
 
 
@@ -40,11 +65,7 @@ def _word_pieces(tokenizers: Any, files: Files, config: Config) -> Any:
     ids = {line.removesuffix("\r"): index for index, line in enumerate(lines)}
     special = _special_tokens(config, _BERT)
     made = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token=special["unk_token"]))
-    made.normalizer = tokenizers.normalizers.BertNormalizer(
-        handle_chinese_chars=config.flag("tokenize_chinese_chars", True),
-        strip_accents=config.get("strip_accents"),
-        lowercase=config.flag("do_lower_case", True),
-    )
+    made.normalizer = _bert_normalizer(tokenizers, config)
     made.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     made.decoder = tokenizers.decoders.WordPiece()
     ends = _add_tokens(tokenizers, made, files, config, special)
@@ -54,7 +75,7 @@ def _word_pieces(tokenizers: Any, files: Files, config: Config) -> Any:
 
 def _byte_pairs(tokenizers: Any, files: Files, config: Config) -> Any:
     _require_class(config, "Roberta", "GPT2")
-    config.require(add_bos_token=False)
+    config.require(add_bos_token=False, add_eos_token=False)
     is_roberta = files.config("config.json").get("model_type") == "roberta"
     lines = files.text("merges.txt").splitlines()
     merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
@@ -89,8 +110,11 @@ def _add_tokens(
     made.add_special_tokens([x for x in special.values() if made.token_to_id(x) is not None])
     added = {id_: {"content": x} for x, id_ in files.config("added_tokens.json").options.items()}
     added |= {int(id_): x for id_, x in config.section("added_tokens_decoder").options.items()}
+    known = made.get_added_tokens_decoder()
     for id_, token in sorted(added.items()):
         flags = {name: token[name] for name in _TOKEN_FLAGS if name in token}
+        if id_ in known and not flags:
+            continue
         made.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
         if made.token_to_id(token["content"]) != id_:
             raise ValueError(f"the added token {token['content']!r} cannot have the id {id_}")

@@ -32,7 +32,9 @@ _ALIASES = {
 
 
 def _build(config: Config, task: Task) -> Network:
-    config = config.changed(**{own: config.get(a, config.get(own)) for a, own in _ALIASES.items()})
+    aliased = {own: config.size(a) for a, own in _ALIASES.items() if a in config.options}
+    config = config.changed(**aliased)
+    config.require(sliding_window=None, layer_types=None)  # transformers' cache obeys them.
     width, context = config.size("n_embd", 768), config.size("n_positions", 1024)
     heads, depth = config.size("n_head", 12), config.size("n_layer", 12)
     scale = 1 / math.sqrt(width / heads) if config.flag("scale_attn_weights", True) else 1.0

@@ -27,6 +27,8 @@ _NAMES: dict[str, Stored | str] = {
 def _llama(config: Config, task: Task) -> Network:
     bias = config.flag("attention_bias")
     windows = [None] * config.size("num_hidden_layers", 32)
+    # transformers' cache obeys these, though its attention does not.
+    config.require(sliding_window=None, layer_types=["full_attention"] * len(windows))
     return _build(
         config, task, windows, bias=bias, output_bias=bias, feed_bias=config.flag("mlp_bias")
     )
