@@ -47,7 +47,7 @@ def _with_ranvier(texts: list[str], labels: np.ndarray, lora: bool) -> Callable[
     from ranvier import data, nn, optim, pretrained, train
 
     base = pretrained.load(NAME, labels=list(map(str, range(CLASSES))))
-    ids = [each[:MOST_TOKENS] for each in base.tokenize(texts)]
+    ids = [each[:MOST_TOKENS] for each in base.tokenize(texts, truncate=True)]
     model, weights = base.model, base.weights
     if lora:
         model, weights = nn.lora(model, weights, RANK)

@@ -21,4 +21,4 @@ def test_it_matches_transformers_and_a_row_has_the_same_bits_in_any_batch():
     assert together.dtype == np.float32
     assert_close(together, [mean / np.linalg.norm(mean) for mean in means])
     np.testing.assert_array_equal(together[0], alone)
-    assert len(ours.tokenize(["word " * 1000])[0]) == 256
+    assert len(ours.tokenize(["word " * 1000], truncate=True)[0]) == 256

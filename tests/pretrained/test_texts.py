@@ -1,6 +1,7 @@
 """Tokenizing, embedding and classifying texts."""
 
 import io
+import itertools
 import json
 import pickle
 
@@ -54,10 +55,42 @@ def test_word_pieces_are_those_of_transformers(tmp_path, options, as_json):
     if as_json:
         theirs.save_pretrained(tmp_path)
     ours, limit = pretrained.load(tmp_path), options.get("model_max_length", 20)
-    assert ours.tokenize(TEXTS) == theirs(TEXTS, truncation=True, max_length=limit).input_ids
-    pairs = list(zip(TEXTS[2:], TEXTS[:1:-1], strict=True))
+    expected = theirs(TEXTS, truncation=True, max_length=limit)
+    assert ours.tokenize(TEXTS, truncate=True) == expected.input_ids
+    pairs = list(itertools.product([*TEXTS, "d e f " * 3, "g h " * 5], repeat=2))
     expected = theirs(pairs, truncation=True, max_length=limit)
-    assert ours.tokenize(pairs) == {"ids": expected.input_ids, "segments": expected.token_type_ids}
+    found = ours.tokenize(pairs, truncate=True)
+    assert found == {"ids": expected.input_ids, "segments": expected.token_type_ids}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_lower_case": False},
+        {"strip_accents": False, "tokenize_chinese_chars": False},
+        {"split_special_tokens": True},
+        {"added_tokens_decoder": {"40": {"content": "?!", "special": False}}},
+    ],
+    ids=str,
+)
+def test_the_tokenizers_options_overrule_its_file(tmp_path, options):
+    bert(tmp_path)[1].save_pretrained(tmp_path)
+    before = pretrained.load(tmp_path).tokenize(TEXTS[:3])
+    edit_json(tmp_path / "tokenizer_config.json", **options)
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXTS[:3]).input_ids
+    assert pretrained.load(tmp_path).tokenize(TEXTS[:3]) == expected != before
+
+
+def test_a_long_text_is_refused_unless_it_may_be_cut(tmp_path):
+    bert(tmp_path, "BertForSequenceClassification")
+    ours, fits = pretrained.load(tmp_path), "a " * 18
+    for method in (ours.tokenize, ours.classify):
+        with pytest.raises(rv.ShapeError, match=r"Text 256 has 21 tokens.* 20\..*truncate=True"):
+            method(["a"] * 256 + [fits + "b"])
+        with pytest.raises(rv.ShapeError, match="Text 0 has 22 tokens"):
+            method([(fits, "b")])
+        assert method([fits + "b"], truncate=True) == method([fits])
+    assert ours.classify(fits + "b", truncate=True) == ours.classify(fits)
 
 
 def test_byte_pairs_are_those_of_transformers(tmp_path):
@@ -68,7 +101,11 @@ def test_byte_pairs_are_those_of_transformers(tmp_path):
     trained.save_model(str(tmp_path))
     theirs, texts = transformers.AutoTokenizer.from_pretrained(tmp_path), [*TEXTS, "a<pad> b"]
     expected = theirs(texts, truncation=True, max_length=18).input_ids
-    assert pretrained.load(tmp_path).tokenize(texts) == expected
+    assert pretrained.load(tmp_path).tokenize(texts, truncate=True) == expected
+    theirs.save_pretrained(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", add_prefix_space=True)
+    spaced = transformers.AutoTokenizer.from_pretrained(tmp_path)(texts[:1]).input_ids
+    assert pretrained.load(tmp_path).tokenize(texts[:1]) == spaced != expected[:1]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +183,7 @@ def test_a_module_that_is_not_supported_is_named(tmp_path, kinds, pooling, named
 def test_scores_are_those_of_transformers(tmp_path, options, function):
     theirs, tokenizer = bert(tmp_path, "BertForSequenceClassification", **options)
     ours, texts = pretrained.load(tmp_path), [*TEXTS, ("a b", "c d e")]
-    for text, scores in zip(texts, ours.classify(texts), strict=True):
+    for text, scores in zip(texts, ours.classify(texts, truncate=True), strict=True):
         inputs = tokenizer([text], truncation=True, return_tensors="pt")
         expected = function(theirs(**inputs).logits[0]).tolist()
         assert_close([scores[label] for label in theirs.config.id2label.values()], expected)
@@ -163,7 +200,7 @@ def encoder(tmp_path_factory):
 
 @pytest.mark.parametrize("form", [tuple, iter, np.array, pd.Series])
 def test_any_ordered_collection_is_taken(encoder, form):
-    assert encoder.tokenize(form(TEXTS)) == encoder.tokenize(TEXTS)
+    assert encoder.tokenize(form(TEXTS[:3])) == encoder.tokenize(TEXTS[:3])
 
 
 @pytest.mark.parametrize(

@@ -38,16 +38,14 @@ class Pretrained:
     weights: Weights
     _source: Source
 
-    def tokenize(self, texts: Iterable[Text]) -> Any:
+    def tokenize(self, texts: Iterable[Text], *, truncate: bool = False) -> Any:
         """A list of ids for each text, which `model` takes as they are.
 
-        An encoder's texts are cut to the repository's length limit. A text may be a pair of
-        strings. If BERT is given pairs, the result is a dict of such lists: `ids` and `segments`.
+        A text past an encoder's length limit is an error, or with `truncate` is cut to it. A text
+        may be a pair of strings. If BERT is given pairs, the result is a dict of such lists: `ids`
+        and `segments`.
         """
-        listed, tokenizer = as_texts(texts), self._source.tokenizer
-        if "segments" in self.model.plan.inputs and tuple in map(type, listed):
-            return tokenizer.encode_segments(listed)
-        return tokenizer.encode(listed)
+        return self._inputs(as_texts(texts), truncate)
 
     def preprocess(self, images: Any) -> Any:
         """Images as the float32 `(count, height, width, channels)` that `model` takes.
@@ -62,7 +60,8 @@ class Pretrained:
         """A float32 row for each text or image, pooled and normalized as the repository says.
 
         `prompt` is the name of one of the repository's prompts, such as "query". A string or an
-        image outside a list gives one vector. A row does not depend on the others.
+        image outside a list gives one vector. A row does not depend on the others. As in
+        sentence-transformers, a text is cut to the repository's length limit.
         """
         if self._is_one(texts_or_images):
             return self.embed([texts_or_images], prompt=prompt).reshape(-1)
@@ -73,19 +72,20 @@ class Pretrained:
             start + text if isinstance(text, str) else (start + text[0], text[1])
             for text in as_texts(texts_or_images)
         ]
-        return self._read("Embedding", self.embedder(start), texts)
+        return self._read("Embedding", self.embedder(start), texts, truncate=True)
 
-    def classify(self, texts_or_images: Any) -> Any:
+    def classify(self, texts_or_images: Any, *, truncate: bool = False) -> Any:
         """For each text, pair of texts or image, a dict from label to probability, likeliest first.
 
-        A string or an image outside a list gives one dict.
+        A string or an image outside a list gives one dict. A text past the repository's length
+        limit is an error, or with `truncate` is cut to it.
         """
         if self._is_one(texts_or_images):
-            return self.classify([texts_or_images])[0]
+            return self.classify([texts_or_images], truncate=truncate)[0]
         if self._source.network.vision is not None:
             scores = self._see("Classifying", self.scorer, texts_or_images)
         else:
-            scores = self._read("Classifying", self.scorer, as_texts(texts_or_images))
+            scores = self._read("Classifying", self.scorer, as_texts(texts_or_images), truncate)
         return classifying.ranked(self._source, scores)
 
     def generate(
@@ -208,14 +208,21 @@ class Pretrained:
         """The row that `model` gives for each image."""
         return imaging.rows(description, self._source, model, self.weights, images)
 
-    def _read(self, description: str, model: Model, texts: list[Text]) -> NDArray[np.float32]:
+    def _inputs(self, texts: list[Text], truncate: bool, first: int = 0) -> Any:
+        found = self._source.tokenizer.encode(texts, truncate=truncate, first=first)
+        has_segments = "segments" in self.model.plan.inputs and tuple in map(type, texts)
+        return found if has_segments else found["ids"]
+
+    def _read(
+        self, description: str, model: Model, texts: list[Text], truncate: bool
+    ) -> NDArray[np.float32]:
         """The row that `model` gives for each text."""
         if not texts:
             return model.predict(self.weights, [[0]])[:0].astype(np.float32)  # type: ignore[no-any-return]
         parts = []
         with progress(description, len(texts)) as advance:
             for start in range(0, len(texts), _TEXTS_AT_ONCE):
-                ids = self.tokenize(texts[start : start + _TEXTS_AT_ONCE])
+                ids = self._inputs(texts[start : start + _TEXTS_AT_ONCE], truncate, start)
                 parts.append(model.predict(self.weights, ids))
                 advance(len(parts[-1]))
         return np.concatenate(parts, dtype=np.float32)

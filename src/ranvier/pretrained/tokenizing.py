@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
-from ranvier.core.errors import ArgumentError, DTypeError, FormatError
+from ranvier.core.errors import ArgumentError, DTypeError, FormatError, ShapeError
 from ranvier.pretrained.extra import library
 from ranvier.pretrained.repository import Files
 from ranvier.pretrained.vocabularies import read_tokenizer
@@ -21,7 +21,7 @@ _TEXTS_AT_ONCE = 1024
 class Tokenizer:
     """A tokenizer that never pads. It does not change once made, so threads can share it.
 
-    With a model's `context`, it cuts texts to that or to the repository's own limit.
+    With a model's `context`, a text's limit is that or the repository's own, if that is less.
     """
 
     def __init__(self, files: Files, context: int | None) -> None:
@@ -37,20 +37,37 @@ class Tokenizer:
             kinds, own = library("tokenizers.normalizers"), self.backend.normalizer
             steps = [kinds.Lowercase()] if own is None else [kinds.Lowercase(), own]
             self.backend.normalizer = kinds.Sequence(steps)
+        #: The most tokens of a text, if there is a most.
+        self.limit = context
         if context is not None:
-            own = int(self.config.number("model_max_length", context))  # "No limit" is 1e30.
-            limit = min(context, sentences.size("max_seq_length", own))
-            side = self.config.choice("truncation_side", "right", {s: s for s in ("left", "right")})
-            self.backend.enable_truncation(limit, direction=side)
+            name = "model_max_length" if "model_max_length" in self.config.options else "max_len"
+            own = int(self.config.number(name, context))  # "No limit" is 1e30.
+            self.limit = min(context, sentences.size("max_seq_length", own))
+        sides = {"left": True, "right": False}
+        self._keeps_end = self.config.choice("truncation_side", "right", sides)
 
-    def encode(self, texts: Sequence[Text], *, special: bool = True) -> list[list[int]]:
-        """The ids of each text, with the `special` tokens that the tokenizer puts around it."""
-        return [encoding.ids for encoding in self._encodings(texts, special)]
+    def encode(
+        self, texts: Sequence[Text], *, special: bool = True, truncate: bool = False, first: int = 0
+    ) -> dict[str, list[list[int]]]:
+        """The `ids` of each text, and the `segments` that say which of a pair each is from.
 
-    def encode_segments(self, texts: Sequence[Text]) -> dict[str, list[list[int]]]:
-        """The `ids` of each text, and the `segments` that say which of a pair each is from."""
-        found = [(encoding.ids, encoding.type_ids) for encoding in self._encodings(texts, True)]
-        return {"ids": [ids for ids, _ in found], "segments": [types for _, types in found]}
+        They have the `special` tokens that the tokenizer puts around a text. One past the limit is
+        cut if `truncate`, and is otherwise an error, which numbers the texts from `first`.
+        """
+        found: dict[str, list[list[int]]] = {"ids": [], "segments": []}
+        for index, encoding in enumerate(self._encodings(texts, special), first):
+            rows = encoding.ids, encoding.type_ids
+            if self.limit is not None and len(encoding) > self.limit:
+                if not truncate:
+                    raise ShapeError(
+                        f"Text {index} has {len(encoding)} tokens, but the model reads at most "
+                        f"{self.limit}. Split it, or pass truncate=True to leave out the rest."
+                    )
+                places = _kept(encoding.sequence_ids, self.limit, self._keeps_end)
+                rows = [rows[0][i] for i in places], [rows[1][i] for i in places]
+            found["ids"].append(rows[0])
+            found["segments"].append(rows[1])
+        return found
 
     def _encodings(self, texts: Sequence[Text], special: bool) -> Iterable[Any]:
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
@@ -61,6 +78,21 @@ class Tokenizer:
                 as_texts(texts)
                 raise FormatError(f"The tokenizer of {self._origin!r} failed: {error}") from error
             yield from encodings
+
+
+def _kept(parts: list[int | None], limit: int, keeps_end: bool) -> list[int]:
+    """The places of the tokens that stay, given the text of a pair that each is from, or None.
+
+    As in transformers, the longer text gives way first. The library's own truncation pairs every
+    piece that it cuts from one text with every piece of the other, at a quadratic cost.
+    """
+    kept, *texts = ([i for i, part in enumerate(parts) if part == x] for x in (None, 0, 1))
+    shorter, longer = sorted(texts, key=len)
+    room = max(limit - len(kept), 0)
+    share = min(len(shorter), room // 2)
+    for places, count in ((shorter, share), (longer, room - share)):
+        kept += places[len(places) - count :] if keeps_end else places[:count]
+    return sorted(kept)
 
 
 def as_texts(texts: Any) -> list[Text]:

@@ -28,6 +28,9 @@ _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), []),  # noqa: RUF024
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias")),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
+    **dict.fromkeys(("dola_layers", "constraints", "force_words_ids")),
+    "token_healing": False,
+    "encoder_no_repeat_ngram_size": 0,
 }
 
 
@@ -111,7 +114,7 @@ def _ids(source: Source, prompt: object) -> list[int]:
     if isinstance(prompt, Tokenized):
         return prompt.ids
     if isinstance(prompt, str):
-        return source.tokenizer.encode([prompt])[0]
+        return source.tokenizer.encode([prompt])["ids"][0]
     if not isinstance(prompt, list | tuple) or not prompt:
         raise DTypeError(
             'A prompt is a string, or a list of messages such as {"role": "user", "content": '
@@ -119,4 +122,5 @@ def _ids(source: Source, prompt: object) -> list[int]:
         )
     library("jinja2")
     text = lazy.load("ranvier.pretrained.generation.chat").render(source.files, prompt)
-    return source.tokenizer.encode([text], special=False)[0]  # The template has put them in.
+    # The template has put in the special tokens.
+    return source.tokenizer.encode([text], special=False)["ids"][0]
