@@ -8,7 +8,7 @@ import pytest
 
 import ranvier as rv
 from ranvier import data, train
-from ranvier.train.run import guard
+from ranvier.train.run import guard, spill
 from ranvier.train.step.stepper import Stepper
 from tests.train.loops import bits, digest, examples, quietly, small_trainer
 
@@ -71,8 +71,58 @@ def test_steps_between_handlers_are_taken_in_place(calls):
     assert [is_used_up for _, is_used_up in calls] == [False, True, True, False] * 2
 
 
+def wide_loop():
+    """Its carry is large enough to have memory of its own. A batch of NaN spoils only that."""
+
+    def step(carry, x, key):
+        return {"params": carry["params"] * 0.5 + x}, {"loss": rv.sum(carry["params"])}
+
+    return train.Loop(step, lambda x, key: {"params": rv.zeros(1 << 18)})
+
+
+@pytest.mark.parametrize("with_ctrl_c", ["native"], indirect=True)
+def test_a_large_state_is_in_memory_once(monkeypatch):
+    places, advance, batches = set(), Stepper.advance, [1.0, 2.0, 3.0]
+    expected = digest(quietly(wide_loop(), batches, epochs=3))
+
+    def noting(self, state, *arguments):
+        advanced = advance(self, state, *arguments)
+        places.add(advanced.leaves.moved.addresses[0])
+        return advanced
+
+    monkeypatch.setattr(Stepper, "advance", noting)
+    monkeypatch.setattr(spill, "_LEAST_BYTES", 1)
+    assert digest(quietly(wide_loop(), batches, epochs=3)) == expected
+    assert len(places) == 1
+
+    seen, views = [], []
+    quietly(wide_loop().on("epoch_completed", seen.append), batches, epochs=2)
+    viewing = wide_loop().on(
+        "epoch_completed", lambda s: views.append(np.asarray(s.carry["params"]))
+    )
+    quietly(viewing, batches, epochs=2)
+    assert [s.carry["params"][0].item() for s in seen] == [x[0] for x in views] == [4.25, 4.78125]
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+@pytest.mark.parametrize("with_ctrl_c", ["native"], indirect=True)
+def test_a_spoilt_large_state_is_found_again(monkeypatch, tmp_path, has_room):
+    monkeypatch.setattr(spill, "_LEAST_BYTES", 1)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path if has_room else tmp_path / "absent"))
+    loop = wide_loop().on("iteration_completed", lambda state: None, once=2)
+    with pytest.raises(train.NonFiniteError) as caught:
+        quietly(loop, [1.0, 2.0, 3.0, math.nan, 1.0, 1.0])
+    assert caught.value.state.step == 3
+    np.testing.assert_array_equal(caught.value.state.carry["params"], 4.25)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("least_spilled", [1, math.inf])
 @pytest.mark.parametrize(("seconds", "step"), [(math.inf, 0), (0, 2)])
-def test_a_stop_that_spoils_the_state_falls_back_on_a_recent_one(monkeypatch, seconds, step):
+def test_a_stop_that_spoils_the_state_falls_back_on_a_recent_one(
+    monkeypatch, seconds, step, least_spilled
+):
+    monkeypatch.setattr(spill, "_LEAST_BYTES", least_spilled)
     loop, batches, advance = small_trainer(), list(data.batches(examples(16), 4)), Stepper.advance
     unbroken = quietly(loop, batches)
 

@@ -14,6 +14,7 @@ from ranvier.train.options import Options
 from ranvier.train.record import StateRecord
 from ranvier.train.run.guard import Guard
 from ranvier.train.run.listeners import Listeners
+from ranvier.train.run.spill import spilled
 from ranvier.train.step.stepper import Stepper
 
 
@@ -38,7 +39,8 @@ class Pacer:
         self._listeners = listeners
         # A monitor is read after the call, and then needs the state from before it.
         self._may_spend = stepper.placement.reuses_memory and not guard.monitors
-        # Whether the state's carry came from the last call, and nothing else has been shown it.
+        self._may_spill = self._may_spend and stepper.placement.on_host
+        # Whether nothing else has been shown the tensors of the state's carry.
         self._is_unseen = False
 
     def take_steps(self, progress: Progress | None) -> None:
@@ -62,6 +64,8 @@ class Pacer:
             if not self._is_unseen:
                 guard.keep(state)
                 stepper.inspect_at = state.step + 1 if shows_all else self._next_showing(state)
+                if self._may_spill and stepper.inspect_at > state.step + 1:
+                    state = self._with_fallback_on_disk()
             elif self._may_spend and guard.wants_a_state():
                 stepper.inspect_at = state.step + 1
             until_shown = stepper.inspect_at - state.step
@@ -75,6 +79,7 @@ class Pacer:
             self._is_unseen = not is_shown
             feed.consume()
             self.state = fire("iteration_completed", advanced) if is_shown else advanced
+            del advanced  # It would count as a reader of that memory.
             if progress is not None:
                 progress.show(self.state)
         if self._is_unseen:
@@ -85,6 +90,13 @@ class Pacer:
         """After an error, go back to the last state that is whole and sound."""
         if self._is_unseen:
             self.state, self._is_unseen = self._guard.salvage(self.state), False
+
+    def _with_fallback_on_disk(self) -> StateRecord:
+        """The state, in memory that the next call may write over if the guard's copy could move."""
+        if (both := spilled(self.state)) is not None:
+            self._guard.keep(both[0])
+            self.state, self._is_unseen = both[1], True
+        return self.state
 
     def _next_showing(self, state: StateRecord) -> int:
         """The next step after which the state is shown, as far as that is known."""

@@ -1,0 +1,57 @@
+"""Moving the state that a run falls back on out of memory, where it doubles what is held.
+
+That state is written once and hardly ever read. It goes to a temporary file with no name, which the
+system removes however the process ends, and is mapped from there, so it needs no memory until then.
+"""
+
+import mmap
+import tempfile
+
+import numpy as np
+
+from ranvier.core import ownership
+from ranvier.core.contents import host_values, placement_of
+from ranvier.core.tensor import Tensor
+from ranvier.train.carry import SplitCarry
+from ranvier.train.record import StateRecord
+
+# A smaller state stays in memory, and its run never touches the disk.
+_LEAST_BYTES = 64 << 20
+_ALIGNMENT = 64
+
+
+def spilled(state: StateRecord) -> tuple[StateRecord, StateRecord] | None:
+    """A large state twice: on the disk, and in its own memory for a call to write over.
+
+    The second has tensors of its own, so a call takes over only what no holder of `state` can see.
+    """
+    carry = state.leaves
+    if type(carry) is not SplitCarry:
+        return None
+    moved = list(carry.moved)
+    if sum(tensor.spec.nbytes for tensor in moved) < _LEAST_BYTES:
+        return None
+    try:
+        stored = _on_disk(moved)
+    except OSError:  # With no room there, memory holds it.
+        return None
+    kept, working = (
+        state._replace(leaves=SplitCarry(carry.moves, carry.fixed, tensors))
+        for tensors in (stored, list(map(ownership.twin, moved)))
+    )
+    return kept, working
+
+
+def _on_disk(tensors: list[Tensor]) -> list[Tensor]:
+    offsets = []
+    with tempfile.TemporaryFile() as file:
+        for tensor in tensors:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offsets.append(file.tell())
+            file.write(np.ravel(host_values(tensor)).view(np.uint8).data)
+        file.flush()
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return [
+        Tensor(x.spec, np.ndarray(x.shape, x.dtype, pages, offset), placement_of(x))
+        for x, offset in zip(tensors, offsets, strict=True)
+    ]
