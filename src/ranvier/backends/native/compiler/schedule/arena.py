@@ -16,6 +16,9 @@ from ranvier.backends.native.compiler.schedule.views import Buffer, Row
 
 # The arena's first line holds the words that `abi` describes.
 _HEADER = ALIGNMENT
+# From this size on, an arena is worth a second plan, in which the large buffers choose first.
+_LARGE_ARENA = 64 << 20
+_LARGE_BUFFER = 1 << 19
 
 
 def plan_arena(program: Program, threads: int) -> None:
@@ -61,12 +64,35 @@ class _Lives:
             self.note(outer | ({instruction.control} if isinstance(instruction, Loop) else set()))
 
     def place(self, *, private: bool, start: int) -> int:
-        """Give each buffer the smallest gap that holds it, and return the bytes needed."""
+        """Give each buffer its offset, and return the bytes needed."""
         buffers = [
             buffer
             for buffer in self.first
             if buffer.slot is None and not isinstance(buffer, Row) and buffer.is_private == private
         ]
+        top = self._in_turn(buffers, start)
+        if top < _LARGE_ARENA:
+            return top
+        middle = self._in_turn([each for each in buffers if each.size < _LARGE_BUFFER], start)
+        end = self._largest_first([each for each in buffers if each.size >= _LARGE_BUFFER], middle)
+        return end if end < top else self._in_turn(buffers, start)
+
+    def _largest_first(self, buffers: list[Buffer], start: int) -> int:
+        """Give each the lowest place that is free all its life."""
+        placed: list[tuple[int, int, int, int]] = []  # Start, end, first and last moment, in order.
+        for buffer in sorted(buffers, key=lambda buffer: -buffer.size):
+            first, last, size = self.first[buffer], self.last[buffer], _padded(buffer)
+            buffer.offset = start
+            for begin, end, born, dead in placed:
+                if born <= last and first <= dead:
+                    if buffer.offset + size <= begin:
+                        break
+                    buffer.offset = max(buffer.offset, end)
+            bisect.insort(placed, (buffer.offset, buffer.offset + size, first, last))
+        return max((end for _, end, _, _ in placed), default=start)
+
+    def _in_turn(self, buffers: list[Buffer], start: int) -> int:
+        """Give each, as it is first used, the smallest gap that holds it."""
         dying = collections.deque(sorted(buffers, key=self.last.__getitem__))
         gaps: list[tuple[int, int]] = []  # Start and end, in order.
         top = start

@@ -17,6 +17,7 @@ from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.program import (
     Block,
     Branch,
+    Carry,
     Instruction,
     Loop,
     Nest,
@@ -31,22 +32,22 @@ _MOST_STEPS = 96
 
 # Delaying a kernel keeps its inputs alive. Past this size, that needs a result to match.
 _LARGE_INPUTS = 1 << 20
+# Past this size, they are not kept for the sake of an epilogue that comes much later either.
+_LARGE_OPERANDS = 4 << 20
 
 
 def fuse(program: Program) -> None:
     """Merge the kernels of each block, and drop the stores that then have no reader."""
-    state = {carry.next for carry in program.state}
-    _fuse_block(program.body, state)
-    _drop_dead_stores(program.body, state)
+    _fuse_block(program.body, program.state)
+    _drop_dead_stores(program.body, {carry.next for carry in program.state})
 
 
-def _fuse_block(block: Block, carried: Collection[Buffer]) -> None:
-    order = _Order(carried)
+def _fuse_block(block: Block, carries: Collection[Carry]) -> None:
+    order = _Order(carries)
     for position, instruction in enumerate(block):
         if isinstance(instruction, Nest):
-            nexts = {c.next for c in instruction.carries} if isinstance(instruction, Loop) else ()
             for inner in instruction.blocks:
-                _fuse_block(inner, nexts)
+                _fuse_block(inner, instruction.carries if isinstance(instruction, Loop) else ())
         order.add(instruction, position)
     block[:] = order.instructions()
 
@@ -72,8 +73,9 @@ class _Node:
 class _Order:
     """A block's instructions so far, in an order that respects their dependencies."""
 
-    def __init__(self, carried: Collection[Buffer]) -> None:
-        self._carried = carried
+    def __init__(self, carries: Collection[Carry]) -> None:
+        self._current = {carry.current for carry in carries}
+        self._carried = {carry.next for carry in carries}
         self._nodes: list[_Node] = []
         self._writer: dict[Buffer, _Node] = {}
         self._readers: dict[Buffer, list[_Node]] = collections.defaultdict(list)
@@ -130,6 +132,8 @@ class _Order:
             return False
         if second.reduction and second.size == 1:
             return False  # Scalars that others need would have to wait for this reduction.
+        if self._would_wait_with_much(first, second):
+            return False
         can_rise = all(other.position <= earlier.position for other in node.before)
         can_sink = all(other.position >= node.position for other in earlier.after)
         can_sink = can_sink and not _holds_much(first)
@@ -149,6 +153,18 @@ class _Order:
         node.before = (node.before | earlier.before) - {earlier}
         node.after = (node.after | earlier.after) - {node}
         return True
+
+    def _would_wait_with_much(self, first: Kernel, second: Kernel) -> bool:
+        """Whether `second` starts the update of a carried value, from a result of large operands.
+
+        Updates come last. A weight's gradient can wait for that in far less memory than the
+        activations that it is made from.
+        """
+        if first.reduction is None or self._current.isdisjoint(second.reads):
+            return False
+        held = sum(buffer.size for buffer in first.reads - self._current if buffer.slot is None)
+        written = sum(buffer.size for buffer in first.writes)
+        return held > max(_LARGE_OPERANDS, 4 * written)
 
 
 def _holds_much(kernel: Kernel) -> bool:

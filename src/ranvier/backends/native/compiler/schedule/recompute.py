@@ -19,6 +19,14 @@ _CHEAP = frozenset({"add", "sub", "mul", "neg", "max", "select", "convert", "lt"
 # A lone reader computes these too where it stands, so it is their operands that are kept.
 _DEFERRED = _VIEWS | _CHEAP | {"div", "exp"}
 
+# Computing these takes about as long as storing them and reading them back.
+_AFFORDABLE = _CHEAP | {"exp", "erfc"}
+# So does a batched product that adds up this few terms, such as attention's scores.
+_MOST_TERMS = 64
+
+# What is this many times smaller than a dropped value, as its rows' maxima are, is kept for it.
+_SMALL_RATIO = 32
+
 _MOST_OPERATIONS = 8
 _LARGE_BYTES = 1 << 20
 # A program that would save less keeps its values, and so all its speed.
@@ -59,6 +67,7 @@ class _Peak:
                 continue
             if (sources := self._sources_of(var)) is not None:
                 self._kept.remove(var)
+                self._kept.update(sources)
                 self.dropped.add(var)
                 self._sources.update(dict.fromkeys(sources))
 
@@ -66,19 +75,21 @@ class _Peak:
         return var in self._kept or var not in self._makers or var.spec.nbytes < _LARGE_BYTES // 16
 
     def _sources_of(self, value: Var) -> list[Var] | None:
-        """The kept values from which a few cheap operations make `value`, if there are such."""
+        """Kept or small values from which a few cheap operations make `value`, if any do."""
         sources, waiting, seen, operations = [], [value], {value}, 0
         while waiting:
             maker = self._makers[waiting.pop()]
-            operations += maker.primitive.name in _CHEAP
-            if maker.primitive.name not in _CHEAP | _VIEWS or operations > _MOST_OPERATIONS:
-                return None
+            if maker.primitive.name not in _VIEWS:
+                operations += 1
+                if operations > _MOST_OPERATIONS or not _is_affordable(maker):
+                    return None
             for var in dict.fromkeys(var for var in maker.inputs if var not in seen):
                 seen.add(var)
-                if not self._is_at_hand(var):
-                    waiting.append(var)
-                elif var in self._kept:
+                if var in self._kept:
                     sources.append(var)
+                elif not self._is_at_hand(var):
+                    is_small = var.spec.nbytes * _SMALL_RATIO <= value.spec.nbytes
+                    (sources if is_small and var not in self.dropped else waiting).append(var)
         return sources
 
     def rewritten(self) -> Graph:
@@ -105,6 +116,13 @@ class _Peak:
             equations.append(each._replace(inputs=inputs))
         graph = self._graph
         return passes.prune(Graph(graph.inputs, equations, graph.outputs, graph.constants))
+
+
+def _is_affordable(equation: Equation) -> bool:
+    if equation.primitive.name != "dot":
+        return equation.primitive.name in _AFFORDABLE
+    left, result = equation.inputs[0].spec, equation.outputs[0].spec
+    return result.ndim > 2 and left.shape[-1] <= min(_MOST_TERMS, result.shape[-1] // 2)
 
 
 def _lives(graph: Graph, uses: Mapping[Var, int]) -> tuple[list[int], dict[Var, tuple[int, int]]]:
