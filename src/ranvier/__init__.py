@@ -72,6 +72,7 @@ exports.publish(
         core.primitive.primitive_named,
         core.structure.Structure,
         *(ops.data_types.FloatInfo, ops.data_types.IntegerInfo, ops.sorting.TopK),
+        *(ops.heatmaps.Heatmap, ops.ranks.Mode),
         *(ops.sets.UniqueAll, ops.sets.UniqueCounts, ops.sets.UniqueInverse),
         transforms.compiled.Jitted,
     ],

@@ -2,5 +2,6 @@
 from ranvier.core import exports
 from ranvier.core.tree import *
 from ranvier.core.tree import __doc__ as __doc__
+from ranvier.ops.raveling import ravel as ravel
 
 exports.publish(globals())

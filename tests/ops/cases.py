@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy import signal, special
+from scipy import signal, special, stats
 
 import ranvier as rv
 
@@ -324,11 +324,46 @@ PRODUCTS = [
     _conv_transpose(3, 2, 1, 8, padding=1, output_padding=1),
 ]
 
+SPREAD = np.array([1e-3, 0.3, 0.8, 1.3, 2.2, 3.7, 6.1, 9.7, 10.2, 300, -0.2, -0.7, -3.4, -12.6])
+KNOTS, GAPS = np.array([-1.5, -0.2, 0.1, 1, 1.7]), np.where(INTS % 3 == 0, np.nan, X)
+BITS = np.array([0, 1, -1, 6, 100, -128, 127], np.int8)
+
+SCIENCE = [
+    same("lgamma", SPREAD, oracle=special.gammaln),
+    same("digamma", SPREAD, oracle=special.digamma),
+    same("xlogy", X, POSITIVE, oracle=special.xlogy),
+    same("logit", abs(UNIT), oracle=special.logit),
+    same("angle", COMPLEX, deg=True),
+    case("angle-parts", lambda x, y: rv.angle(x + 1j * y), lambda x, y: np.arctan2(y, x), X, Y,
+         smooth=False),
+    same("bitwise_count", BITS),
+    case("count_leading_zeros", rv.count_leading_zeros,
+         lambda x: np.uint8([8 - int(n).bit_length() for n in x.view(np.uint8)]), BITS),
+    *[same("diag", x, k=k) for x, k in [(Y, 0), (Y, -2), (Y, 1), (X, 1), (X, -7)]],
+    both("tri", lambda xp: xp.tri(3, 4, -1, dtype=np.float32)),
+    *[same("kron", a, b) for a, b in [(X, Y), (CUBE, X), (FLAGS, OTHER_FLAGS), (DIVISORS, INTS)]],
+    both("average", lambda xp, x, w: xp.average(x, (2, 0), w, True), CUBE, real(4, 2, low=0.5)),
+    both("average-whole", lambda xp, x, w: xp.average(x, weights=w, keepdims=True), X, POSITIVE),
+    same("average", X, axis=0, returned=True),
+    same("quantile", CUBE, q=[0, 0.3, 0.9, 1], axis=(0, 2), keepdims=True),
+    both("quantile-moving", lambda xp, x, q: xp.quantile(x, q, 1), X, np.array([[0.1, 0.6]])),
+    case("mode", lambda x: tuple(rv.mode(x, 1)), lambda x: tuple(stats.mode(x, 1)), INTS % 3),
+    both("interp", lambda xp, x, at, y: xp.interp(x, at, y, right=7), X, KNOTS, Y),
+    both("interp-period", lambda xp, x, at, y: xp.interp(x, at, y, period=2.9), X, KNOTS, Y),
+    case("bincount", lambda x, w: rv.bincount(x, w, length=6),
+         lambda x, w: np.bincount(x, w, 6), np.array([4, 0, 4, 1, 0]), Y),
+    same("nan_to_num", EDGES),
+    same("nan_to_num", GAPS, nan=3.0),
+    *[same(name, GAPS, axis=1) for name in ("nansum", "nanmean")],
+    _window("window_prod", 1, np.prod, ((0, 1), (0, 1)), "same"),
+]  # fmt: skip
+
 FAMILIES = {
     "elementwise": ELEMENTWISE,
     "reductions": REDUCTIONS,
     "layout": LAYOUT,
     "products": PRODUCTS,
+    "science": SCIENCE,
 }
 
 

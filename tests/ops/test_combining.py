@@ -63,6 +63,13 @@ def test_segments_agree_with_jax_where_some_are_empty(dtype, backend):
     np.testing.assert_allclose(rv.segment_mean(rows, IDS, 5), np.asarray(ours[0]) / sizes)
 
 
+@pytest.mark.parametrize("dtype", [rv.uint8, rv.int8, rv.int32], ids=str)
+def test_a_segment_sum_widens_as_a_sum_does(dtype):
+    values = rv.full(3, rv.iinfo(dtype).max, dtype)
+    total = rv.segment_sum(values, [0, 0, 0], 1)
+    assert (total.item(), total.dtype) == (3 * rv.iinfo(dtype).max, rv.sum(values).dtype)
+
+
 def test_segments_of_any_shape():
     assert rv.segment_sum(ROWS > 0, IDS[:, None] + [0, 0, 0], 4).tolist() == [
         (ROWS[n == IDS] > 0).sum() for n in range(4)

@@ -103,7 +103,7 @@ def test_half_types_stay_and_round_once(family, dtype):
 
 def test_the_table_names_every_function():
     tested_elsewhere = {
-        *("empty", "empty_like", "from_dlpack", "nonzero", "__array_namespace_info__"),
+        *("empty", "empty_like", "from_dlpack", "heatmap", "nonzero", "__array_namespace_info__"),
         *("can_cast", "finfo", "iinfo", "isdtype", "result_type"),
         *("unique_all", "unique_counts", "unique_inverse", "unique_values"),
     }

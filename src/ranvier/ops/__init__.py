@@ -45,13 +45,14 @@ from ranvier.core.operators import remainder as remainder
 from ranvier.core.operators import subtract as subtract
 from ranvier.core.operators import where as where
 from ranvier.ops import random as random
+from ranvier.ops.bits import bitwise_count as bitwise_count
+from ranvier.ops.bits import count_leading_zeros as count_leading_zeros
 from ranvier.ops.convolution import conv as conv
 from ranvier.ops.convolution import conv_transpose as conv_transpose
 from ranvier.ops.creation import arange as arange
 from ranvier.ops.creation import asarray as asarray
 from ranvier.ops.creation import empty as empty
 from ranvier.ops.creation import empty_like as empty_like
-from ranvier.ops.creation import eye as eye
 from ranvier.ops.creation import from_dlpack as from_dlpack
 from ranvier.ops.creation import full as full
 from ranvier.ops.creation import full_like as full_like
@@ -60,8 +61,6 @@ from ranvier.ops.creation import meshgrid as meshgrid
 from ranvier.ops.creation import one_hot as one_hot
 from ranvier.ops.creation import ones as ones
 from ranvier.ops.creation import ones_like as ones_like
-from ranvier.ops.creation import tril as tril
-from ranvier.ops.creation import triu as triu
 from ranvier.ops.creation import zeros as zeros
 from ranvier.ops.creation import zeros_like as zeros_like
 from ranvier.ops.data_types import __array_namespace_info__ as __array_namespace_info__
@@ -72,6 +71,11 @@ from ranvier.ops.data_types import finfo as finfo
 from ranvier.ops.data_types import iinfo as iinfo
 from ranvier.ops.data_types import isdtype as isdtype
 from ranvier.ops.data_types import result_type as result_type
+from ranvier.ops.diagonals import diag as diag
+from ranvier.ops.diagonals import eye as eye
+from ranvier.ops.diagonals import tri as tri
+from ranvier.ops.diagonals import tril as tril
+from ranvier.ops.diagonals import triu as triu
 from ranvier.ops.elementwise import ceil as ceil
 from ranvier.ops.elementwise import clip as clip
 from ranvier.ops.elementwise import conj as conj
@@ -96,12 +100,17 @@ from ranvier.ops.elementwise import sign as sign
 from ranvier.ops.elementwise import signbit as signbit
 from ranvier.ops.elementwise import square as square
 from ranvier.ops.elementwise import trunc as trunc
+from ranvier.ops.gaps import nan_to_num as nan_to_num
+from ranvier.ops.gaps import nanmean as nanmean
+from ranvier.ops.gaps import nansum as nansum
 from ranvier.ops.gathering import dynamic_slice as dynamic_slice
 from ranvier.ops.gathering import dynamic_update_slice as dynamic_update_slice
 from ranvier.ops.gathering import gather as gather
 from ranvier.ops.gathering import scatter as scatter
 from ranvier.ops.gathering import take as take
 from ranvier.ops.gathering import take_along_axis as take_along_axis
+from ranvier.ops.heatmaps import heatmap as heatmap
+from ranvier.ops.interpolation import interp as interp
 from ranvier.ops.manipulation import broadcast_arrays as broadcast_arrays
 from ranvier.ops.manipulation import broadcast_to as broadcast_to
 from ranvier.ops.manipulation import concat as concat
@@ -119,9 +128,13 @@ from ranvier.ops.manipulation import tile as tile
 from ranvier.ops.manipulation import unstack as unstack
 from ranvier.ops.padding import pad as pad
 from ranvier.ops.products import einsum as einsum
+from ranvier.ops.products import kron as kron
 from ranvier.ops.products import matrix_transpose as matrix_transpose
 from ranvier.ops.products import tensordot as tensordot
 from ranvier.ops.products import vecdot as vecdot
+from ranvier.ops.ranks import median as median
+from ranvier.ops.ranks import mode as mode
+from ranvier.ops.ranks import quantile as quantile
 from ranvier.ops.reductions import all as all
 from ranvier.ops.reductions import allclose as allclose
 from ranvier.ops.reductions import any as any
@@ -138,6 +151,7 @@ from ranvier.ops.reductions import max as max
 from ranvier.ops.reductions import min as min
 from ranvier.ops.reductions import prod as prod
 from ranvier.ops.reductions import sum as sum
+from ranvier.ops.segments import bincount as bincount
 from ranvier.ops.segments import segment_max as segment_max
 from ranvier.ops.segments import segment_mean as segment_mean
 from ranvier.ops.segments import segment_min as segment_min
@@ -151,13 +165,18 @@ from ranvier.ops.sorting import argsort as argsort
 from ranvier.ops.sorting import searchsorted as searchsorted
 from ranvier.ops.sorting import sort as sort
 from ranvier.ops.sorting import top_k as top_k
+from ranvier.ops.special import digamma as digamma
+from ranvier.ops.special import lgamma as lgamma
+from ranvier.ops.special import logit as logit
+from ranvier.ops.special import xlogy as xlogy
+from ranvier.ops.statistics import average as average
 from ranvier.ops.statistics import cov as cov
 from ranvier.ops.statistics import mean as mean
-from ranvier.ops.statistics import median as median
 from ranvier.ops.statistics import std as std
 from ranvier.ops.statistics import var as var
 from ranvier.ops.transcendental import acos as acos
 from ranvier.ops.transcendental import acosh as acosh
+from ranvier.ops.transcendental import angle as angle
 from ranvier.ops.transcendental import asin as asin
 from ranvier.ops.transcendental import asinh as asinh
 from ranvier.ops.transcendental import atan as atan
@@ -187,6 +206,7 @@ from ranvier.ops.transcendental import tanh as tanh
 from ranvier.ops.windows import window_max as window_max
 from ranvier.ops.windows import window_mean as window_mean
 from ranvier.ops.windows import window_min as window_min
+from ranvier.ops.windows import window_prod as window_prod
 from ranvier.ops.windows import window_sum as window_sum
 
 bool = dtypes.bool_

@@ -13,7 +13,7 @@ from ranvier.core.arguments import whole_number
 from ranvier.core.contents import placement_of
 from ranvier.core.conversion import TensorLike, checked_scalar, from_array, to_tensor
 from ranvier.core.dtypes import DType, DTypeLike
-from ranvier.core.errors import ArgumentError, DLPackError, DTypeError, ShapeError, unknown_name
+from ranvier.core.errors import ArgumentError, DLPackError, DTypeError, unknown_name
 from ranvier.core.promotion import promote
 from ranvier.core.spec import Spec, as_shape
 from ranvier.core.tensor import Tensor
@@ -40,7 +40,7 @@ def asarray(
             [3. , 4.5]], dtype=float32, device='native')
     """
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
-    with _on(device):
+    with made_on(device):
         tensor = _borrowed(obj, dtype) if copy is False else to_tensor(obj, dtype)
     tensor = placed(tensor, device)
     return tensor.__copy__() if copy and tensor is obj else tensor
@@ -87,7 +87,7 @@ def full(
     [7, 7]
     """
     shape, dtype = as_shape(shape), None if dtype is None else dtypes.as_dtype(dtype)
-    with _on(device):
+    with made_on(device):
         if isinstance(fill_value, int | float | complex) and type(fill_value) in dtypes.DEFAULTS:
             dtype = dtypes.DEFAULTS[type(fill_value)] if dtype is None else dtype
             result = p.filled(checked_scalar(fill_value, dtype), Spec(shape, dtype))
@@ -204,7 +204,7 @@ def arange(
         start, step, working = (start - low) % span + low, (step - low) % span + low, dtype
     else:
         working = dtypes.float64
-    with _on(device):
+    with made_on(device):
         values = p.cast(p.iota(spec=Spec((count,), dtypes.int64), axis=0), working)
         values = values if step == 1 else values * step
         return placed(p.cast(values + start if start else values, dtype), device)
@@ -235,7 +235,7 @@ def linspace(
     [0.0, 0.25, 0.5, 0.75, 1.0]
     """
     num = whole_number("number of points", num, least=0)
-    with _on(device):
+    with made_on(device):
         ends = [float(end) if type(end) is int else end for end in (start, stop)]
         natural = promote(*ends, inexact=True)[0].dtype
         wide = dtypes.promote(natural, dtypes.float64)
@@ -248,56 +248,6 @@ def linspace(
         return placed(
             p.cast(p.floor(values) if dtypes.is_integer(dtype) else values, dtype), device
         )
-
-
-def eye(
-    n_rows: int,
-    n_cols: int | None = None,
-    /,
-    k: int = 0,
-    dtype: DTypeLike | None = None,
-    *,
-    device: str | None = None,
-) -> Tensor:
-    """A matrix with ones on the diagonal `k` places above the main one, float32 by default.
-
-    >>> rv.eye(2, 3, k=1).tolist()
-    [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
-    """
-    with _on(device):
-        above = _height_above(as_shape((n_rows, n_rows if n_cols is None else n_cols)), k)
-        dtype = dtypes.as_dtype(dtypes.float32 if dtype is None else dtype)
-        return placed(p.cast(above == 0, dtype), device)
-
-
-def tril(x: TensorLike, /, k: int = 0) -> Tensor:
-    """The matrices of `x` with zeros above diagonal `k`.
-
-    >>> rv.tril([[1, 2], [3, 4]]).tolist()
-    [[1, 0], [3, 4]]
-    """
-    x = to_tensor(x)
-    return operators.where(_height_above(x.shape, k) <= 0, x, False)
-
-
-def triu(x: TensorLike, /, k: int = 0) -> Tensor:
-    """The matrices of `x` with zeros below diagonal `k`.
-
-    >>> rv.triu([[1, 2], [3, 4]]).tolist()
-    [[1, 2], [0, 4]]
-    """
-    x = to_tensor(x)
-    return operators.where(_height_above(x.shape, k) >= 0, x, False)
-
-
-def _height_above(shape: tuple[int, ...], k: int) -> Tensor:
-    """How far above diagonal `k` each element of a matrix lies."""
-    if len(shape) < 2:
-        raise ShapeError(f"A triangle needs a matrix, or a stack of them, not shape {shape}.")
-    spec = Spec(shape[-2:], dtypes.int64)
-    k = max(-shape[-2], min(whole_number("diagonal", k), shape[-1]))
-    above_main = p.iota(spec=spec, axis=1) - p.iota(spec=spec, axis=0)
-    return above_main - k if k else above_main
 
 
 def meshgrid(*arrays: TensorLike, indexing: Literal["xy", "ij"] = "xy") -> list[Tensor]:
@@ -338,6 +288,6 @@ def one_hot(
     return p.cast(hot, dtypes.as_dtype(dtypes.float32 if dtype is None else dtype))
 
 
-def _on(device: str | None) -> contextlib.AbstractContextManager[None]:
+def made_on(device: str | None) -> contextlib.AbstractContextManager[None]:
     """Make new tensors on `device` at once, and not on the default device first."""
     return contextlib.nullcontext() if device is None else devices.use_backend(device)

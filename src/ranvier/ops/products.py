@@ -42,6 +42,21 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
     return to_tensor(x).mT
 
 
+def kron(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """The Kronecker product: a block like `x2` for each element of `x1`, times that element.
+
+    >>> rv.kron([[1, 10]], [[1], [2]]).tolist()
+    [[1, 10], [2, 20]]
+    """
+    a, b = promote(x1, x2)
+    rank = max(a.ndim, b.ndim)
+    outer, inner = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
+    a = p.reshape_to(a, tuple(size for n in outer for size in (n, 1)))
+    b = p.reshape_to(b, tuple(size for n in inner for size in (1, n)))
+    blocks = a & b if a.dtype == dtypes.bool_ else a * b
+    return p.reshape_to(blocks, tuple(m * n for m, n in zip(outer, inner, strict=True)))
+
+
 def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     """The dot product of `conj(x1)` and `x2` along `axis` of each. The other axes broadcast.
 

@@ -3,26 +3,27 @@
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
 from ranvier.core.arguments import whole_number
+from ranvier.core.contents import host_values
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.errors import ShapeError
 from ranvier.core.primitives.reductions import identity
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.ops.gathering import as_indices
+from ranvier.ops.reductions import summable
 
 
 def segment_sum(values: TensorLike, ids: TensorLike, /, count: int) -> Tensor:
     """For each id in `range(count)`, the sum of the rows of `values` that have it, or else 0.
 
-    Values of shape `(*ids.shape, *row)` give `(count, *row)`. Booleans are counted. Unlike in JAX,
-    an id out of range is an `IndexError`: to drop rows, give them a spare segment.
+    Values of shape `(*ids.shape, *row)` give `(count, *row)`. As in `sum`, booleans and narrow
+    integers are added as 64-bit integers. Unlike in JAX, an id out of range is an `IndexError`: to
+    drop rows, give them a spare segment.
 
     >>> rv.segment_sum([1, 2, 4], [2, 0, 2], 3).tolist()
     [2, 0, 5]
     """
-    values, ids, result = _checked(values, ids, count)
-    dtype = dtypes.int64 if values.dtype == dtypes.bool_ else values.dtype
-    return _sums(values, ids, result.with_dtype(dtype))
+    return _sums(*_checked(summable(values, None), ids, count))
 
 
 def segment_mean(values: TensorLike, ids: TensorLike, /, count: int) -> Tensor:
@@ -61,6 +62,37 @@ def segment_min(values: TensorLike, ids: TensorLike, /, count: int) -> Tensor:
     return _extremes(values, ids, count, "min")
 
 
+def bincount(
+    x: TensorLike,
+    /,
+    weights: TensorLike | None = None,
+    minlength: int = 0,
+    *,
+    length: int | None = None,
+) -> Tensor:
+    """How often each of 0, 1, 2 and so on occurs in the vector `x`, or the sum of its `weights`.
+
+    The result reaches to the greatest element, or has `length`, which `jit` and `vmap` need. Unlike
+    in JAX, an element that is negative or beyond the result is an `IndexError`.
+
+    >>> rv.bincount([1, 3, 1]).tolist()
+    [0, 2, 0, 1]
+    """
+    x, least = to_tensor(x), whole_number("minlength", minlength, least=0)
+    x = as_indices(p.cast(x, dtypes.int64) if x.dtype == dtypes.bool_ or not x.size else x)
+    values = p.filled(1, x.spec.with_dtype(dtypes.int64)) if weights is None else to_tensor(weights)
+    if x.ndim != 1 or values.shape != x.shape:
+        raise ShapeError(
+            f"bincount takes a vector, and as many weights, not shapes {x.shape} and "
+            f"{values.shape}. For rows of weights, use rv.segment_sum."
+        )
+    if length is None:
+        length = int(host_values(x, "the size of a bincount without length=").max(initial=0)) + 1
+        length = length if x.size else 0
+    size = max(whole_number("length", length, least=0), least)
+    return _sums(*_checked(summable(values, None), x, size, "bincount element"))
+
+
 def _sums(values: Tensor, ids: Tensor, result: Spec) -> Tensor:
     """In double precision however few the rows, so that no segment's sum depends on the others."""
     wide = result.with_dtype(dtypes.doubled(result.dtype))
@@ -74,7 +106,9 @@ def _extremes(values: TensorLike, ids: TensorLike, count: int, op: str) -> Tenso
     return p.scatter(p.filled(identity(op, values.dtype), result), values, ids, op=op)
 
 
-def _checked(values: TensorLike, ids: TensorLike, count: int) -> tuple[Tensor, Tensor, Spec]:
+def _checked(
+    values: TensorLike, ids: TensorLike, count: int, what: str = "segment id"
+) -> tuple[Tensor, Tensor, Spec]:
     """The values, the ids as indices, and the type of one row for each segment."""
     values, ids = to_tensor(values), as_indices(ids)
     count = whole_number("count of segments", count, least=0)
@@ -83,5 +117,5 @@ def _checked(values: TensorLike, ids: TensorLike, count: int) -> tuple[Tensor, T
             f"Each row needs one segment id, so the shape of the values, {values.shape}, must "
             f"start with that of the ids, {ids.shape}."
         )
-    checked = p.check_index(ids, size=count, wrap=False, what="segment id")
+    checked = p.check_index(ids, size=count, wrap=False, what=what)
     return values, checked, values.spec.with_shape((count, *values.shape[ids.ndim :]))

@@ -1,18 +1,18 @@
 """Averages and spreads. Integers give float32, and half types are computed in float32."""
 
 import math
+from typing import Any
 
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
-from ranvier.core.conversion import TensorLike
+from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.errors import ShapeError
 from ranvier.core.operators import apply, where
-from ranvier.core.promotion import to_inexact, widened
+from ranvier.core.promotion import promote, to_inexact, widened
 from ranvier.core.tensor import Tensor
 from ranvier.ops import reductions
 from ranvier.ops.arguments import AxisLike, as_axes
-from ranvier.ops.elementwise import conj, isnan, real
-from ranvier.ops.sorting import sort
+from ranvier.ops.elementwise import conj, real
 
 
 def mean(x: TensorLike, /, axis: AxisLike = None, *, keepdims: bool = False) -> Tensor:
@@ -54,24 +54,42 @@ def std(
     return reductions.restored(p.cast(spread, dtypes.real_dtype(x.dtype)), x, axes, keepdims)
 
 
-def median(x: TensorLike, /, axis: AxisLike = None, *, keepdims: bool = False) -> Tensor:
-    """The middle element along `axis`, or the mean of the middle two. NaN anywhere gives NaN.
+def average(
+    x: TensorLike,
+    /,
+    axis: AxisLike = None,
+    weights: TensorLike | None = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    """The weighted mean along `axis`. With `returned`, the pair of that and the weights' sum.
 
-    >>> rv.median([5, 1, 2, 100]).item()
-    3.5
+    `weights` has the shape of `x`, or the sizes of the axes named. Weights that add up to 0 give
+    NaN or an infinity, where NumPy raises.
+
+    >>> rv.average([1, 2, 4], weights=[2, 0, 2]).item()
+    2.5
     """
-    x = to_inexact(x)
-    axes, count = as_axes(axis, x.ndim), _count(x, axis)
-    if not count:
-        raise ShapeError(f"There is no median along an empty axis of shape {x.shape}.")
-    kept = [a for a in range(x.ndim) if a not in axes]
-    rows = p.reshape_to(p.permute_to(x, [*kept, *axes]), (*[x.shape[a] for a in kept], count))
-    ordered = sort(rows)
-    middle = ordered[..., count // 2]
-    if count % 2 == 0:
-        middle = p.cast(widened(ordered[..., count // 2 - 1]) / 2 + widened(middle) / 2, x.dtype)
-    result = where(isnan(ordered[..., -1]), math.nan, middle)
-    return reductions.restored(result, x, axes, keepdims)
+    if weights is None:
+        x = to_inexact(x)
+        result = mean(x, axis, keepdims=keepdims)
+        return (result, p.filled(_count(x, axis), result.spec)) if returned else result
+    x, weights = to_tensor(x), to_tensor(weights)
+    dtype = promote(x, weights, inexact=True)[0].dtype
+    x, weights = (p.cast(each, dtypes.promote(dtype, dtypes.float32)) for each in (x, weights))
+    axes = as_axes(axis, x.ndim)
+    if weights.shape != x.shape:
+        if weights.shape != tuple(x.shape[a] for a in axes):
+            raise ShapeError(
+                f"Weights of shape {weights.shape} fit neither the shape {x.shape} nor its sizes "
+                f"along axis={axis}. Give one for each element, or name the axis they lie along."
+            )
+        ordered = p.permute_to(weights, [axes.index(a) for a in sorted(axes)])
+        weights = p.reshape_to(ordered, tuple(n if a in axes else 1 for a, n in enumerate(x.shape)))
+    total = reductions.sum(weights, axes, keepdims=keepdims)
+    result = p.cast(reductions.sum(x * weights, axes, keepdims=keepdims) / total, dtype)
+    return (result, p.broadcast_to(p.cast(total, dtype), result.shape)) if returned else result
 
 
 def cov(x: TensorLike, /, *, rowvar: bool = True, correction: float = 1.0) -> Tensor:

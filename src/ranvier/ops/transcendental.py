@@ -12,7 +12,7 @@ from ranvier.core.operators import where
 from ranvier.core.promotion import align, to_inexact, widened
 from ranvier.core.tensor import Tensor
 from ranvier.ops.data_types import finfo, unsigned_like
-from ranvier.ops.elementwise import clip, isfinite, isinf
+from ranvier.ops.elementwise import clip, imag, isfinite, isinf, real
 
 
 def sqrt(x: TensorLike, /) -> Tensor:
@@ -252,6 +252,18 @@ def atan2(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     2.356
     """
     return p.atan2(*align(x1, x2, inexact=True))
+
+
+def angle(z: TensorLike, /, deg: bool = False) -> Tensor:
+    """The angle of each complex number from the positive reals, from -π to π, or in degrees.
+
+    >>> print(f"{rv.angle(1 + 1j, deg=True):.4g}")
+    45
+    """
+    z = to_inexact(z)
+    wide = widened(z)
+    radians = p.atan2(imag(wide), real(wide))
+    return p.cast(radians * (180 / math.pi) if deg else radians, dtypes.real_dtype(z.dtype))
 
 
 def hypot(x1: TensorLike, x2: TensorLike, /) -> Tensor:

@@ -40,6 +40,23 @@ def window_sum(
     return _reduced(x, "add", *_settings(x.shape, window, strides, padding, dilation))
 
 
+def window_prod(
+    x: TensorLike,
+    window: Sizes,
+    *,
+    strides: Sizes = 1,
+    padding: Padding = "valid",
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The product of each window, in the dtype that `prod` gives. Padding counts as 1.
+
+    >>> rv.window_prod([1, 2, 3, 4], (2,)).tolist()
+    [2, 6, 12]
+    """
+    x = summable(x, None)
+    return _reduced(x, "mul", *_settings(x.shape, window, strides, padding, dilation))
+
+
 def window_max(
     x: TensorLike,
     window: Sizes,
@@ -117,5 +134,5 @@ def _reduced(
 ) -> Tensor:
     source = padded(x, widths, identity(op, x.dtype))
     windows = p.windows(source, window=window, strides=strides, dilation=dilation)
-    ties = {} if op == "add" else {"first": True}
+    ties = {} if op in ("add", "mul") else {"first": True}
     return p.reduce(windows, op=op, axes=tuple(range(x.ndim)), **ties)

@@ -10,6 +10,7 @@ from ranvier.transforms.branches import cond as cond
 from ranvier.transforms.compiled import eval_shape as eval_shape
 from ranvier.transforms.compiled import jit as jit
 from ranvier.transforms.compiled import make_graph as make_graph
+from ranvier.transforms.custom import custom_jvp as custom_jvp
 from ranvier.transforms.custom import custom_vjp as custom_vjp
 from ranvier.transforms.derivatives import grad as grad
 from ranvier.transforms.derivatives import jvp as jvp

@@ -1,11 +1,13 @@
-"""The derivative and batching rules of `custom_vjp`.
+"""The derivative and batching rules of `custom_vjp` and `custom_jvp`, which share a primitive.
 
 The equation takes `(*consts, *arguments)` and holds up to three graphs. `body` is the function.
 `forward` gives its results and then residuals. `backward` takes the residuals and a cotangent for
-each result, and gives one for each argument.
+each result, and gives one for each argument. A `custom_jvp` has `push` in place of those two. It
+also takes a tangent for each argument, and gives the results and then their tangents.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 
 from ranvier.core import dtypes, passes, tracing
 from ranvier.core import primitives as p
@@ -27,27 +29,65 @@ from ranvier.transforms.staging import Function, specs_of
 MAX_ORDER = 3
 
 
-def _run_forward(
-    operands: Sequence[Tensor], active: Mask, params: Params
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The results and the residuals, once it is certain that the rules can give the derivative."""
+def _require_rules(active: Mask, params: Params) -> None:
+    """Raise unless the rules can give the derivative by the `active` operands."""
     name, body, consts = params["name"], params["body"], params["consts"]
-    if "forward" not in params:
+    if "forward" not in params and "push" not in params:
         raise UnsupportedError(
             f"The rules of {name} call {name} itself, so its derivatives go only to order "
             f"{MAX_ORDER}. Call the undecorated function in the rules to go further."
         )
-    closed_over = [*active[:consts], *[False] * (len(operands) - consts)]
+    closed_over = [*active[:consts], *[False] * (len(active) - consts)]
     if any(graphs.reached_outputs(body, closed_over, graphs.differentiably)):
         raise UnsupportedError(
-            f"{name} has a custom_vjp, which gives no derivative for a value that it closes over "
+            f"{name} has its own rules, which give no derivative for a value that it closes over "
             "or takes in nondiff_argnums. Pass that value as an ordinary argument, or through "
             "rv.stop_gradient."
         )
-    results, residuals = graphs.cut(
-        tracing.evaluate(params["forward"], operands), len(body.outputs)
-    )
+
+
+def _run_forward(
+    operands: Sequence[Tensor], active: Mask, params: Params
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The results and the residuals."""
+    _require_rules(active, params)
+    outputs = tracing.evaluate(params["forward"], operands)
+    results, residuals = graphs.cut(outputs, len(params["body"].outputs))
     return results, residuals
+
+
+def _pushed(
+    primals: Sequence[Tensor], tangents: Tangents, params: Params
+) -> tuple[Sequence[Tensor], Tangents]:
+    _require_rules(present(tangents), params)
+    moving = [place >= params["consts"] for place in range(len(primals))]
+    outputs = tracing.evaluate(params["push"], [*primals, *dense(tangents, primals, moving)])
+    results, moved = graphs.cut(outputs, len(params["body"].outputs))
+    return results, [x if dtypes.is_inexact(x.dtype) else None for x in moved]
+
+
+def _pulled(
+    operands: Sequence[Tensor], active: Mask, seeded: Mask, params: Params
+) -> tuple[Sequence[Tensor], Pullback]:
+    """`push` is linear in the tangents, so its pullback to them, at any point, is its transpose."""
+    _require_rules(active, params)
+    push, consts, count = params["push"], params["consts"], len(seeded)
+    marked = [False] * len(operands) + list(active[consts:])
+    linear = set(compress(push.inputs, marked))
+    for equation in reverse.partition(push.equations, linear)[1]:
+        is_plain = equation.primitive not in RULES
+        if is_plain and not _is_linear(equation, graphs.among(equation.inputs, linear)):
+            raise UnsupportedError(
+                f"Reverse mode transposes the jvp of {params['name']}, and cannot, since it "
+                f"applies {equation.primitive.name} to a tangent. Make it linear in the tangents."
+            )
+    zeros = [p.filled(0, x.spec) for x in operands[consts:]]
+    outputs, pull = reverse.sweep(push, [*operands, *zeros], marked, [False] * count + [*seeded])
+
+    def pullback(cotangents: Tangents) -> Tangents:
+        return [*[None] * consts, *pull([*[None] * count, *cotangents])[len(operands) :]]
+
+    return outputs[:count], pullback
 
 
 def _is_linear(equation: Equation, linear: Mask) -> bool:
@@ -72,6 +112,8 @@ class _CustomRules(Rules):
         self, primals: Sequence[Tensor], tangents: Tangents, params: Params
     ) -> tuple[Sequence[Tensor], Tangents]:
         """The backward rule is a linear map, and its transpose is the forward derivative."""
+        if "push" in params:
+            return _pushed(primals, tangents, params)
         results, residuals = _run_forward(primals, present(tangents), params)
         backward = _opened(params["backward"], len(residuals))
         saved, seeds = graphs.cut(backward.inputs, len(residuals))
@@ -93,6 +135,8 @@ class _CustomRules(Rules):
     def vjp(
         self, operands: Sequence[Tensor], active: Mask, seeded: Mask, params: Params
     ) -> tuple[Sequence[Tensor], Pullback]:
+        if "push" in params:
+            return _pulled(operands, active, seeded, params)
         results, residuals = _run_forward(operands, active, params)
 
         def pullback(cotangents: Tangents) -> Tangents:
@@ -115,6 +159,10 @@ class _CustomRules(Rules):
             **params,
             "body": widened(params["body"], specs_of(operands), batched, everywhere),
         }
+        if "push" in params:
+            first = params["consts"]
+            twice = specs_of([*operands, *operands[first:]]), [*batched, *batched[first:]]
+            updated["push"] = widened(params["push"], *twice, everywhere * 2)
         if "forward" in params:
             saved = graphs.reached_outputs(params["forward"], batched, graphs.always)[count:]
             forward = widened(params["forward"], specs_of(operands), batched, everywhere + saved)

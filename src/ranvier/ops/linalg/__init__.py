@@ -7,6 +7,7 @@ not positive definite or not finite gives NaN or infinities where NumPy raises.
 
 from ranvier.core import exports
 from ranvier.core.operators import matmul as matmul
+from ranvier.ops.linalg.exponential import expm as expm
 from ranvier.ops.linalg.factorizations import cholesky as cholesky
 from ranvier.ops.linalg.factorizations import det as det
 from ranvier.ops.linalg.factorizations import eigh as eigh

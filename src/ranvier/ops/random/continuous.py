@@ -34,7 +34,7 @@ def uniform(
     >>> rv.random.uniform(rv.random.key(0), (2,))
     Tensor([0.947667 , 0.9785799], dtype=float32, device='native')
     """
-    dtype = _floating("uniform", dtype)
+    dtype = floating("uniform", dtype)
     fraction_bits, integer = _FRACTION_BITS[dtypes.NAMES[dtype]], unsigned_like(dtype)
     drawn = bits(key, shape, dtypes.uint8 if fraction_bits < 8 else integer)
     # Random bits under the exponent of 1 make a number from 1 up to 2.
@@ -56,7 +56,7 @@ def normal(key: TensorLike, shape: ShapeLike = (), dtype: DTypeLike = dtypes.flo
     >>> rv.random.normal(rv.random.key(0), (2,))
     Tensor([1.622642 , 2.0252657], dtype=float32, device='native')
     """
-    dtype = _floating("normal", dtype)
+    dtype = floating("normal", dtype)
     unit = open_unit(key, shape, dtype)
     return p.cast(portable.normal_quantile(unit - 0.5, minimum(unit, 1 - unit)), dtype)
 
@@ -73,7 +73,7 @@ def truncated_normal(
     >>> rv.random.truncated_normal(rv.random.key(0), -2, 2, (2,))
     Tensor([1.4559596, 1.7147496], dtype=float32, device='native')
     """
-    dtype = _floating("truncated_normal", dtype)
+    dtype = floating("truncated_normal", dtype)
     low, high = to_tensor(lower, dtypes.float64), to_tensor(upper, dtypes.float64)
     low = _within_order(low, lower, upper, "lower must not be above upper.")
     unit = open_unit(key, sample_shape(shape, low.shape, high.shape), dtype)
@@ -109,7 +109,7 @@ def exponential(
     >>> rv.random.exponential(rv.random.key(0), (2,))
     Tensor([2.9501293, 3.8434274], dtype=float32, device='native')
     """
-    dtype = _floating("exponential", dtype)
+    dtype = floating("exponential", dtype)
     return p.cast(-portable.log(1 - open_unit(key, shape, dtype)), dtype)
 
 
@@ -119,7 +119,7 @@ def gumbel(key: TensorLike, shape: ShapeLike = (), dtype: DTypeLike = dtypes.flo
     >>> rv.random.gumbel(rv.random.key(0), (2,))
     Tensor([2.9233737, 3.8326206], dtype=float32, device='native')
     """
-    dtype = _floating("gumbel", dtype)
+    dtype = floating("gumbel", dtype)
     return p.cast(-portable.log(-portable.log(open_unit(key, shape, dtype))), dtype)
 
 
@@ -139,7 +139,7 @@ def multivariate_normal(
     Tensor([1.622642, 6.622642], dtype=float32, device='native')
     """
     centre, matrix = promote(mean, cov, inexact=True)
-    dtype = _floating("multivariate_normal", centre.dtype if dtype is None else dtype)
+    dtype = floating("multivariate_normal", centre.dtype if dtype is None else dtype)
     if not centre.ndim or matrix.shape[-2:] != centre.shape[-1:] * 2:
         raise ShapeError(
             f"A mean of shape {centre.shape} and a covariance of shape {matrix.shape} do not fit: "
@@ -197,7 +197,8 @@ def sample_shape(shape: ShapeLike | None, *parameters: Shape) -> Shape:
     return shape
 
 
-def _floating(name: str, dtype: DTypeLike) -> DType:
+def floating(name: str, dtype: DTypeLike) -> DType:
+    """`dtype`, which the sampler `name` needs to be of floats."""
     dtype = dtypes.as_dtype(dtype)
     dtypes.require(f"random.{name}", dtype, "f")
     return dtype

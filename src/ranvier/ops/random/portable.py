@@ -12,9 +12,12 @@ from ranvier.core import primitives as p
 from ranvier.core.operators import where
 from ranvier.core.tensor import Tensor
 from ranvier.ops.elementwise import maximum, minimum
+from ranvier.ops.special import polynomial
 
 # The coefficients of a numerator and a denominator, from the highest power down.
 _Ratio: TypeAlias = tuple[Sequence[float], Sequence[float]]
+
+LEAST_EXPONENT = -708
 
 _LN_2 = 0.6931471805599453
 # The first part has so few bits that its product with an exponent is exact.
@@ -74,7 +77,7 @@ def log(x: Tensor) -> Tensor:
     # log(m) = 2 atanh(s), whose series gains five bits a term for m between sqrt(1/2) and sqrt(2).
     s = (mantissa - 1) / (mantissa + 1)
     series = [2 / (2 * n + 1) for n in reversed(range(fraction_bits // 5 + 1))]
-    return p.cast(exponent, x.dtype) * _LN_2 + s * _polynomial(series, s * s)
+    return p.cast(exponent, x.dtype) * _LN_2 + s * polynomial(series, s * s)
 
 
 def normal_quantile(offset: Tensor, tail: Tensor) -> Tensor:
@@ -100,27 +103,20 @@ def normal_cdf(z: Tensor) -> Tensor:
     square = x * x
     nodes = [(2 * n + 1) / 4 for n in range(len(_NODE_WEIGHTS))]
     terms = [w / (square + node * node) for node, w in zip(nodes, _NODE_WEIGHTS, strict=True)]
-    decay = _exp(-4 * math.pi * x)
+    decay = exp(-4 * math.pi * x)
     residue = where(x < 2 * math.pi, decay / (1 + decay), 0)
-    tail = x * _exp(-square) * sum(reversed(terms[:-1]), terms[-1]) / (2 * math.pi) + residue
+    tail = x * exp(-square) * sum(reversed(terms[:-1]), terms[-1]) / (2 * math.pi) + residue
     return p.select(z > 0, 1 - tail, tail)
 
 
-def _exp(x: Tensor) -> Tensor:
-    """The exponential of float64 numbers up to 0. It stops falling at the least normal number."""
-    x = maximum(x, -708)
+def exp(x: Tensor) -> Tensor:
+    """The exponential of float64 numbers up to 709. It stops falling at `LEAST_EXPONENT`."""
+    x = maximum(x, LEAST_EXPONENT)
     twos = p.round_(x / _LN_2)
     rest = x - twos * _LN_2_HIGH - twos * _LN_2_LOW
     scale = p.bitcast((p.cast(twos, dtypes.int64) + 1023) << 52, dtype=dtypes.float64)
-    return scale * _polynomial([1 / math.factorial(n) for n in reversed(range(14))], rest)
+    return scale * polynomial([1 / math.factorial(n) for n in reversed(range(14))], rest)
 
 
 def _ratio(ratio: _Ratio, x: Tensor) -> Tensor:
-    return _polynomial(ratio[0], x) / _polynomial(ratio[1], x)
-
-
-def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
-    total = x * coefficients[0] + coefficients[1]
-    for coefficient in coefficients[2:]:
-        total = total * x + coefficient
-    return total
+    return polynomial(ratio[0], x) / polynomial(ratio[1], x)
