@@ -27,6 +27,21 @@ GRAPHS = {
     "softmax": (13, "", "y = Softmax <axis = 1> (c)"),
     "old softmax": (11, "", "y = Softmax <axis = 2> (c)"),
     "squeeze": (11, "", "g = GlobalMaxPool (c) y = Squeeze <axes = [2, 3]> (g)"),
+    "squeeze of no axes": (
+        13,
+        "int64[0] none = {}",
+        "g = GlobalMaxPool (c) y = Squeeze (g, none)",
+    ),
+    "backwards with no end": (
+        13,
+        f"{INTS}, int64[1] back = {{-1}}, int64[1] end = {{{2**63 - 1}}}",
+        "y = Slice (c, back, end, second, back)",
+    ),
+    "a row with no steps": (
+        13,
+        "int64[3] s = {-1,2,1}, float[1,1,1] w = {0.5}, int32[2] n = {0,2}, float[1,2,1] h = {1,2}",
+        'r = Reshape (c, s) o, y = RNN <hidden_size = 1> (r, w, w, "", n, h)',
+    ),
     "top": (9, "", "y, i = TopK <k = 2> (c)"),
     "upsample": (7, "", "y = Upsample <scales = [1.0, 1.0, 2.0, 1.5]> (c)"),
     "old resize": (10, "float[4] s = {1,1,2,1.5}", 'y = Resize <mode = "linear"> (c, s)'),

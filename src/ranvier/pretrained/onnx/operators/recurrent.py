@@ -110,6 +110,8 @@ def recur(
         given = x @ kernels[side].mT + biases[side, :gates]
         start, is_reversed = tuple(s[side] for s in starts), side == 1 or direction == "reverse"
         last, outputs = _scanned(functools.partial(step, steps), start, given, kept, is_reversed)
+        if lengths is not None:  # In ONNX Runtime, a row with no steps ends with zeros.
+            last = [ops.where(lengths[:, None] > 0, state, 0) for state in last]
         results.append((outputs, *last))
     outputs, *states = (ops.stack(parts) for parts in zip(*results, strict=True))
     return ops.permute_dims(outputs, (2, 1, 0, 3) if layout else (1, 0, 2, 3)), *map(turned, states)

@@ -13,6 +13,9 @@ from ranvier.core.tensor import Tensor
 from ranvier.pretrained.onnx.graph import Array, dtype_of
 from ranvier.pretrained.onnx.rules import Call, Held, Known, Layout, operator
 
+# Exporters write these for a slice with no end, and ONNX Runtime reads them so in both directions.
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+
 
 @operator("Identity")
 def identity(x: Held, /) -> Any:
@@ -63,7 +66,8 @@ def flatten(x: Tensor, /, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(x: Tensor, /, axes: Known = None) -> Tensor:
-    return ops.squeeze(x, None if axes is None else tuple(np.ravel(axes).tolist()))
+    """As in ONNX Runtime, an empty list of axes is the same as none."""
+    return ops.squeeze(x, None if axes in (None, []) else tuple(np.ravel(axes).tolist()))
 
 
 @operator("Unsqueeze")
@@ -118,7 +122,7 @@ def part_of(
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(starts), strict=True):
         axis = call.axis(axis, x.ndim)
         # Going backwards from before the first element, Python takes nothing and ONNX takes that.
-        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+        index[axis] = slice(max(start, -x.shape[axis]), None if end in _OPEN_ENDS else end, step)
     return x[tuple(index)]
 
 
