@@ -44,8 +44,8 @@ def main(
         recommender, stack, predict, matmul, top-k, rerun, scaling, dead-relu, cache-slot, old-rows,
         table-size, many-lengths, fine-tune, fine-tune-lora, decoding, resnet, resnet-18,
         mobilenet, gpt, gpt-bfloat16, big-mlp, big-mlp-bfloat16, tabular, bigru, minilm, corpus,
-        corpus-int8, corpus-singly, smollm-bfloat16, smollm-int8, smollm-prompt, smollm-quality and
-        distilgpt2. The default is all.
+        corpus-int8, corpus-singly, smollm-bfloat16, smollm-int8, smollm-prompt, smollm-quality,
+        distilgpt2 and many-cores. The default is all.
     sizes
         Any of standard, awkward and large, separated by commas. The default is all.
     contenders

@@ -10,7 +10,7 @@ _IDS, _WIDTH, _LAYERS, _PROMPT, _NEW = 4096, 256, 4, 192, 64
 
 def tokens(budget: float) -> Figures:
     """Seconds for each greedy token from 193 to 256, which are the same both ways."""
-    model = _llama()
+    model = llama(_IDS, _WIDTH, 3 * _WIDTH, _LAYERS, 8, 2)
     prompt = np.random.default_rng(0).integers(0, _IDS, (1, _PROMPT))
     weights = model.init(prompt)
     decoder = nn.Decoder(model, weights)
@@ -37,12 +37,15 @@ def tokens(budget: float) -> Figures:
     }
 
 
-def _llama() -> nn.Model:
-    x = nn.Input("ids") >> nn.Embedding(_IDS, _WIDTH)
-    for _ in range(_LAYERS):
-        attend = nn.MultiHeadAttention(8, kv_heads=2, rotary=10000, causal=True, use_bias=False)
+def llama(ids: int, width: int, hidden: int, layers: int, heads: int, kv_heads: int) -> nn.Model:
+    """A Llama of these sizes."""
+    x = nn.Input("ids") >> nn.Embedding(ids, width)
+    for _ in range(layers):
+        attend = nn.MultiHeadAttention(
+            heads, kv_heads=kv_heads, rotary=10000, causal=True, use_bias=False
+        )
         x = x >> nn.Residual(nn.RMSNorm() >> attend)
         normed = x >> nn.RMSNorm()
-        gate, up = (normed >> nn.Dense(3 * _WIDTH, f, use_bias=False) for f in ("silu", None))
-        x = nn.Add()(x, nn.Multiply()(gate, up) >> nn.Dense(_WIDTH, use_bias=False))
-    return x >> nn.RMSNorm() >> nn.Dense(_IDS, use_bias=False)
+        gate, up = (normed >> nn.Dense(hidden, f, use_bias=False) for f in ("silu", None))
+        x = nn.Add()(x, nn.Multiply()(gate, up) >> nn.Dense(width, use_bias=False))
+    return x >> nn.RMSNorm() >> nn.Dense(ids, use_bias=False)

@@ -70,6 +70,7 @@ def _other_tasks() -> Iterator[Task]:
     for name in ("cache-slot", "old-rows", "table-size"):
         yield Task(name, "standard", "ranvier-native", f"updates:{name.replace('-', '_')}")
     yield Task("attention-by-length", "standard", "ranvier-native", "attention:by_length")
+    yield Task("many-cores", "standard", "ranvier-native", "many_cores:speedups")
     yield Task("decoding", "standard", "ranvier-native", "decoding:tokens")
     for contender in ("ranvier-native", "ranvier-xla", "torch-eager", "torch-compile"):
         arguments, optional = {"contender": contender}, contender == "torch-compile"

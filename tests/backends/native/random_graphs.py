@@ -8,6 +8,7 @@ each primitive's result must match what NumPy makes of the very same operands, s
 differences cannot grow along a chain.
 """
 
+import contextlib
 import math
 import os
 import random
@@ -19,7 +20,7 @@ import numpy as np
 import ranvier as rv
 from ranvier.backends.native.compiler import compile_graph
 from ranvier.backends.native.compiler.schedule import recompute
-from ranvier.backends.native.compiler.schedule.partition import partition
+from ranvier.backends.native.compiler.schedule.partition import cost, grid, partition, rows
 from ranvier.backends.native.compiler.schedule.simplify import has_kernel
 from ranvier.backends.native.runtime.executable import NativeExecutable
 from ranvier.backends.native.target import make_target
@@ -47,6 +48,20 @@ ROUNDED |= {"sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc", "erfinv"
 ROUNDED |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
 # The host's own registers, those of AVX-512, and those of NEON.
 SHAPES = [{}, {"vector_bytes": 64, "registers": 32}, {"vector_bytes": 16, "registers": 32}]
+THREADS = [2, 3, 2, 16, 3, 2, 64]
+
+
+@contextlib.contextmanager
+def eagerly_cut():
+    """Make sharing seem free and packing dear, so that small kernels get grids and share panels."""
+    with (
+        mock.patch.dict(partition.__globals__, LEAST_CYCLES=8),
+        mock.patch.multiple(rows, LEAST_CYCLES=8, _CACHED_BYTES=512, _DOT_ROWS=2),
+        mock.patch.multiple(cost, hand_over=lambda *_: 0, CLAIM_CYCLES=0, _CALL_CYCLES=0),
+        mock.patch.multiple(cost, _TRANSPOSE_CYCLES=9, _COPY_CYCLES=9, _FAR_ELEMENTS=8),
+        mock.patch.object(grid, "_best_chunk", grid._best_chunk.__wrapped__),
+    ):
+        yield
 
 
 def other_cpu():
@@ -463,12 +478,12 @@ def check(seed):
     unfused = run(everything, arguments, make_target(other_cpu(), 1), fused=False)
     values = dict(zip(variables, unfused, strict=True))
     # For every third graph, even the smallest kernels are cut into chunks for threads.
-    eager = {"_LEAST_CYCLES": 8, "_CACHED_BYTES": 512, "_DOT_ROWS": 2} if seed % 3 == 0 else {}
+    cutting = eagerly_cut() if seed % 3 == 0 else contextlib.nullcontext()
     # And for most, whatever can be computed again is.
     thrifty = {"_LARGE_BYTES": 1 << seed % 7, "_LEAST_SAVING": 1} if seed % 7 else {}
-    with mock.patch.dict(partition.__globals__, eager), mock.patch.dict(vars(recompute), thrifty):
+    with cutting, mock.patch.dict(vars(recompute), thrifty):
         graph, overwrites = with_state(graph, variables, seed) if seed % 4 < 2 else (graph, ())
-        target = shaped_like(SHAPES[seed % 5 % 3], 2 + seed % 2)
+        target = shaped_like(SHAPES[seed % 5 % 3], THREADS[seed // 3 % len(THREADS)])
         fused = run_in_place(graph, arguments, target, overwrites)
     for place, (result, var) in enumerate(zip(fused, graph.outputs, strict=True)):
         assert_same_bits(result, values[var], f"fused output {place}")

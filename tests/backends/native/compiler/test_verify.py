@@ -49,7 +49,9 @@ def change_store(kernels, place, **changes):
 
 def change_drifts(program, place, change):
     stages = first(Region, program).stages
-    stages[place] = stages[place].map_views(lambda view: view._replace(drift=change(view.drift)))
+    stages[place] = stages[place].map_views(
+        lambda view: view._replace(drift=(*map(change, view.drift),))
+    )
 
 
 def overlap(program):

@@ -9,11 +9,12 @@ from typing import assert_never
 
 from ranvier.backends.native import abi
 from ranvier.backends.native.compiler.emit import outside, polling, processor
+from ranvier.backends.native.compiler.emit.blocks import unravel
 from ranvier.backends.native.compiler.emit.loops import emit_loops
 from ranvier.backends.native.compiler.emit.matmul import Product
 from ranvier.backends.native.compiler.emit.polling import Poll, cycles_of, is_long
 from ranvier.backends.native.compiler.emit.sort import sort_function
-from ranvier.backends.native.compiler.emit.steps import WORKSPACE_BYTES, KernelFunction
+from ranvier.backends.native.compiler.emit.steps import WORKSPACE_BYTES, KernelFunction, grid_rank
 from ranvier.backends.native.compiler.emit.tiling import is_tiled
 from ranvier.backends.native.compiler.ir import Function, Index, Module, Pointer, Variable
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
@@ -174,7 +175,7 @@ class _Caller:
     def _instruction(self, instruction: Instruction) -> None:
         match instruction:
             case Kernel():
-                self.kernel(instruction, 0, instruction)
+                self.kernel(instruction, [], instruction)
             case Region():
                 self._region(instruction)
             case Loop():
@@ -204,11 +205,11 @@ class _Caller:
         self.poll.count(uncounted)
         return 0
 
-    def kernel(self, kernel: Kernel, chunk: Index, row: Kernel) -> None:
+    def kernel(self, kernel: Kernel, chunk: list[Index], row: Kernel) -> None:
         name, places = self.code.kernel_function(kernel)
         pointers = [self.address(buffer).at(offset) for buffer, offset in places]
         workspace = self.scratch.at(self.code.thread_size - WORKSPACE_BYTES)
-        self._call(name, [*pointers, workspace, chunk], kernel, row)
+        self._call(name, [*pointers, workspace, *chunk[: grid_rank(kernel)]], kernel, row)
 
     def _call(
         self,
@@ -252,7 +253,7 @@ class _Caller:
         """Make this the function of `(table, chunk, scratch)` that runs one chunk."""
         function = self.function
         chunk, self.scratch = function.index_parameter(), function.pointer_parameter()
-        whole = region.chunks - bool(region.last)
+        whole, place = region.whole_chunks, unravel(chunk, region.grid)
         if loop:
             self._on_stack[loop.control] = function.allocate(int64.itemsize)
         if polls:
@@ -262,7 +263,7 @@ class _Caller:
             with function.when(applies), rounds:
                 uncounted = 0
                 for stage, row in zip(stages, region.stages, strict=False):
-                    self.kernel(stage, chunk, row)
+                    self.kernel(stage, place, row)
                     uncounted = self._count(stage, uncounted) if polls else 0
                 if uncounted:
                     self.poll.count(uncounted)

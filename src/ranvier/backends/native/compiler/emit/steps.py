@@ -55,10 +55,16 @@ def vectors(
         yield start + (extent - rest), Lanes(axis, rest, ir.lanes_for(rest))
 
 
-class KernelFunction:
-    """The function of one kernel: `(*buffers in order of first use, workspace, chunk)`.
+def grid_rank(kernel: Kernel) -> int:
+    """The axes of its region's grid, or 0 if it is the same for every chunk."""
+    return max(len(view.drift) for view in kernel.views())
 
-    If it is to poll with the function `look`, the arena and the thread's countdown follow.
+
+class KernelFunction:
+    """The function of one kernel: `(*buffers in order of first use, workspace, *chunk)`.
+
+    `chunk` has `grid_rank` numbers. If it is to poll with the function `look`, the arena and the
+    thread's countdown follow.
     """
 
     def __init__(self, function: Function, kernel: Kernel, look: str | None) -> None:
@@ -69,7 +75,7 @@ class KernelFunction:
             for buffer in dict.fromkeys(buffer for _, buffer, _, _ in kernel.accesses())
         }
         self.workspace = function.pointer_parameter(unaliased=True)
-        self._chunk = function.index_parameter()
+        self._chunk = [function.index_parameter() for _ in range(grid_rank(kernel))]
         self.poll = None
         if look is not None:
             self.poll = Poll(look, function.pointer_parameter(), function.pointer_parameter())
@@ -77,8 +83,8 @@ class KernelFunction:
     def address(self, view: View, dtype: DType, index: Sequence[Index]) -> Pointer:
         """Where the element at `index` is. Axes beyond those given are at 0."""
         assert view.buffer is not None
-        start, strides = self._pointers[view.buffer.storage], (view.drift, 1, *view.strides)
-        return moved(start, dtype, (self._chunk, view.offset, *index), strides)
+        start, strides = self._pointers[view.buffer.storage], (*view.drift, 1, *view.strides)
+        return moved(start, dtype, (*self._chunk[: len(view.drift)], view.offset, *index), strides)
 
     def elements(self, factor: Factor, dtype: DType, index: Sequence[Index]) -> Elements:
         """A dot's factor, as seen from `index`."""
@@ -118,7 +124,8 @@ class KernelFunction:
     ) -> Value:
         dtype, stride = arithmetic.register_dtype(step.dtype), lanes.stride(view)
         if step.op == "index":
-            pairs = [(self._chunk, view.drift), *zip(index, view.strides, strict=False)]
+            pairs: list[tuple[Index, int]] = [*zip(self._chunk, view.drift, strict=False)]
+            pairs += zip(index, view.strides, strict=False)
             number = sum([i * stride for i, stride in pairs if stride], view.offset)
             first = ir.cast(self.function.index(number), dtype)
             ramp = [lane * stride for lane in range(lanes.width)]

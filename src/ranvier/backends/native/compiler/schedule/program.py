@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.views import Buffer, Row
-from ranvier.core.spec import Spec
+from ranvier.core.spec import Shape, Spec
 
 Block: TypeAlias = "list[Instruction]"
 
@@ -171,14 +172,24 @@ class Branch(Nest):
 class Region:
     """Independent chunks, which threads share. Each goes through all `stages` while in cache.
 
-    If the last chunk is shorter than the others, it runs `last` instead.
+    They are numbered through `grid` in row-major order. If those at the end of its first axis are
+    shorter than the others, they run `last` instead.
     """
 
-    chunks: int
+    grid: Shape
     stages: list[Kernel]
     last: list[Kernel]
     # Whether a chunk reads nothing that another writes, however often each of them runs.
     is_self_contained: bool
+
+    @property
+    def chunks(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def whole_chunks(self) -> int:
+        """How many of the chunks run `stages`."""
+        return (self.grid[0] - bool(self.last)) * math.prod(self.grid[1:])
 
     @property
     def reads(self) -> set[Buffer]:
@@ -189,7 +200,7 @@ class Region:
         return {buffer for stage in self.stages for buffer in stage.writes}
 
     def __str__(self) -> str:
-        return f"in parallel, {self.chunks} chunks of"
+        return f"in parallel, {' by '.join(map(str, self.grid))} chunks of"
 
 
 Instruction: TypeAlias = Kernel | HostCall | Sort | Fence | Loop | Branch | Region

@@ -6,6 +6,7 @@ They cannot see offsets that are computed at run time, which `lower_indexed` cla
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -47,7 +48,7 @@ def _check_program(program: Program) -> None:
         memory.read(_Access.of_whole(result), "the end")
     for instruction in walk(program.body):
         if isinstance(instruction, Kernel):
-            _check_kernel(instruction, 1)
+            _check_kernel(instruction, ())
         elif isinstance(instruction, Region):
             _check_region(instruction, repeats=False)
         elif isinstance(instruction, Loop) and instruction.lone_region:
@@ -69,22 +70,22 @@ class _Access(NamedTuple):
     end: int
     is_store: bool = False
     is_indirect: bool = False
-    drift: int = 0
+    drift: tuple[int, ...] = ()
 
     @classmethod
     def of_whole(cls, buffer: Buffer) -> _Access:
         return cls(buffer, 0, buffer.size)
 
 
-def _accesses(kernel: Kernel, chunks: range = range(1)) -> Iterator[_Access]:
+def _accesses(kernel: Kernel, chunks: Sequence[range] = ()) -> Iterator[_Access]:
     for step, _, view, shape in kernel.accesses():
         assert view.buffer is not None
         (first, last), size = view.reach(shape), step.dtype.itemsize
-        low, high = sorted(view.drift * chunk for chunk in (chunks[0], chunks[-1]))
-        start, end = (first + low) * size, (last + high + 1) * size
-        yield _Access(
-            view.buffer, start, end, step.op == "store", step.is_indirect, view.drift * size
-        )
+        for drift, places in zip(view.drift, chunks, strict=False):
+            low, high = sorted([drift * places[0], drift * places[-1]])
+            first, last = first + low, last + high
+        start, end, drifts = first * size, (last + 1) * size, tuple(d * size for d in view.drift)
+        yield _Access(view.buffer, start, end, step.op == "store", step.is_indirect, drifts)
 
 
 class _Memory:
@@ -167,11 +168,11 @@ class _Memory:
             self._write(access, kernel)
 
     def _region(self, region: Region) -> None:
-        whole = region.chunks - bool(region.last)
+        whole, inner = region.grid[0] - bool(region.last), [*map(range, region.grid[1:])]
         for place, stage in enumerate(region.stages):
-            accesses = list(_accesses(stage, range(whole)))
+            accesses = list(_accesses(stage, [range(whole), *inner]))
             if region.last:
-                accesses += _accesses(region.last[place], range(whole, region.chunks))
+                accesses += _accesses(region.last[place], [range(whole, whole + 1), *inner])
             self._kernel(stage, accesses)
         for buffer in region.writes:
             if buffer.is_private:
@@ -216,7 +217,7 @@ def _kernels(block: Block) -> Iterator[Kernel]:
             yield from each.stages if isinstance(each, Region) else [each]
 
 
-def _check_kernel(kernel: Kernel, chunks: int) -> None:
+def _check_kernel(kernel: Kernel, grid: Sequence[int]) -> None:
     """No index or chunk writes an element that another, running at once, writes or reads."""
     for step, storage, view, shape in kernel.accesses():
         if step.op != "store":
@@ -224,7 +225,10 @@ def _check_kernel(kernel: Kernel, chunks: int) -> None:
         is_shared = not storage.is_private
         ordered = [axis in kernel.ordered for axis in range(len(shape))]
         axes = [*map(_Axis, map(abs, view.strides), shape, ordered)]
-        axes += [_Axis(abs(view.drift), chunks, False)] if is_shared else []
+        for drift, count in itertools.zip_longest(
+            view.drift, grid if is_shared else (), fillvalue=0
+        ):
+            axes.append(_Axis(abs(drift), count, False))
         _require(
             _are_apart(sorted(a for a in axes if a.size > 1)), kernel, "writes an element twice"
         )
@@ -257,14 +261,15 @@ def _check_region(region: Region, *, repeats: bool) -> None:
     """What passes between stages, or between the rounds of a loop, stays in its own chunk."""
     users = collections.defaultdict(list)
     for stage in region.stages:
-        _check_kernel(stage, region.chunks - bool(region.last))
+        _check_kernel(stage, (region.grid[0] - bool(region.last), *region.grid[1:]))
         for access in _accesses(stage):
             users[access.buffer.storage].append((stage, access))
     for storage in region.writes:
         stages, accesses = zip(*users[storage], strict=True)
         if not storage.is_private and (repeats or len(set(stages)) > 1):
-            is_local = all(
-                not a.is_indirect and 0 <= a.start < a.end <= a.drift == accesses[0].drift
+            drift = accesses[0].drift
+            is_local = len(drift) == 1 and all(
+                not a.is_indirect and a.drift == drift and 0 <= a.start < a.end <= drift[0]
                 for a in accesses
             )
             _require(is_local, stages[-1], "touches what another chunk writes")

@@ -60,15 +60,16 @@ class Row(Buffer):
 
 
 class View(NamedTuple):
-    """Element `offset + sum(index * strides) + chunk * drift` of a buffer.
+    """Element `offset + sum(index * strides) + sum(chunk * drift)` of a buffer.
 
-    With no buffer it is that number itself. An axis of size 1 always has stride 0.
+    `chunk` is a place in a region's grid. With no buffer the view is that number itself. An axis of
+    size 1 always has stride 0.
     """
 
     buffer: Buffer | None
     offset: int
     strides: tuple[int, ...]
-    drift: int = 0
+    drift: tuple[int, ...] = ()
 
     def reindex(self, shape: Shape, axes: AxisMap, start: Sequence[int] = ()) -> View:
         """The view along new axes of `shape`, which begins at the old index `start`."""
