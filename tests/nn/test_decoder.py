@@ -120,7 +120,7 @@ def test_an_encoder_runs_once_and_its_result_travels_with_the_rows():
     decoder = nn.Decoder(model, weights, context=["source", "mask"])
     _, state = decoder.prefill(whole | {"target": x[:, :3]})
     arguments = weights.params, weights.buffers, state._memory, state._context
-    graph = rv.make_graph(lambda *a: decoder._advance(*a, {"target": x[:, 3:]}, None, True))
+    graph = rv.make_graph(lambda *a: decoder._advance(*a, {"target": x[:, 3:]}, None))
     assert sum(each.primitive.name == "scan" for each in graph(*arguments).walk()) == 1
     output, _ = decoder.step(x[::-1, 3], state.take([1, 0]))
     assert_close(output[::-1], model.predict(weights, whole | {"target": x})[:, -1])
@@ -188,6 +188,11 @@ NOT_CAUSAL = {
     "rows": nn.Lambda(lambda x: x - rv.mean(x, axis=0)),
     "length": nn.Lambda(lambda x: x / x.shape[1]),
     "when long": nn.Lambda(lambda x: x * 2 if x.shape[1] > 512 else x),
+    "up to three": nn.Lambda(lambda x: x / min(x.shape[1], 3)),
+    "when single": nn.Lambda(lambda x: x * 2 if x.shape[1] == 1 else x),
+    "when even": nn.Lambda(lambda x: x * (1 + x.shape[1] % 2)),
+    "a feature by length": nn.Lambda(lambda x: x[..., min(x.shape[1], 2), None]),
+    "a constant by length": nn.Lambda(lambda x: x + np.full(4, min(x.shape[1], 2), "f")),
     "arange": nn.Lambda(lambda x: x + rv.arange(x.shape[1])[:, None]),
     "table": nn.Lambda(lambda x: x + np.eye(8, 4, dtype="f")[: x.shape[1]]),
     "weights": Own(lambda scope, x: x + scope.param("p", x.shape[1:], "ones")),

@@ -5,109 +5,31 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ranvier import ops
-from ranvier.core import ownership, tree
+from ranvier.core import tree
 from ranvier.core.arguments import whole_number
-from ranvier.core.errors import ArgumentError, DonatedError, DTypeError, ShapeError, unknown_name
-from ranvier.core.ragged import Padded, Ragged, require_steps
+from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
+from ranvier.core.ragged import Indices, Padded, Ragged, require_steps
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
+from ranvier.nn.decoder_state import DecoderState, Kind, checked_state, following, with_capacity
 from ranvier.nn.graph import causality, execution
-from ranvier.nn.graph.decoding import Context, compile_decoding
+from ranvier.nn.graph.decoding import compile_decoding
 from ranvier.nn.graph.feeding import by_name
+from ranvier.nn.graph.pieces import prefill_pieces
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.history import Memory
 from ranvier.nn.model import Model
 from ranvier.nn.weights import Weights
 
-# A prefill goes in pieces of these lengths, each of which is compiled once.
-_PIECES = (16, 32, 64, 128, 256)
-
 _Arrays = dict[str, NDArray[Any]]
-
-
-class _Kind(NamedTuple):
-    """What the rows of one state have in common."""
-
-    decoder: bytes
-    #: The shape of one step of each input.
-    shapes: dict[str, tuple[int, ...]]
-    #: For each output, whether it has steps.
-    has_steps: list[bool]
-
-
-class DecoderState:
-    """Where each row of a `Decoder`'s batch has got to. A step or a prefill uses it up."""
-
-    def __init__(self, memory: Memory, context: Context, kind: _Kind) -> None:
-        self._held, self._context, self._kind = memory, context, kind
-
-    @property
-    def positions(self) -> NDArray[np.int64]:
-        """How many steps each row has had."""
-        return np.array(self._memory.positions)
-
-    @property
-    def capacity(self) -> int:
-        """The steps that the cache of keys and values has room for, or 0 if there is none."""
-        return next((x.shape[1] for x in tree.leaves(self._memory.cached)), 0)
-
-    def take(self, rows: Sequence[int]) -> DecoderState:
-        """A copy of these rows, in this order. A row may be taken twice."""
-        chosen = np.asarray(rows)
-        if chosen.ndim != 1 or not chosen.size or chosen.dtype.kind not in "iu":
-            raise ArgumentError(f"take needs a list of one or more row numbers, not {rows!r}.")
-        return self._combined([self], self.capacity, lambda x: x[chosen])
-
-    def join(self, *others: DecoderState) -> DecoderState:
-        """A copy of the rows of this state, and then of `others` from the same decoder."""
-        states = [self, *map(_checked, others)]
-        shapes = [tree.map(lambda x: str(x.shape[1:]), s._context.inputs) for s in states]
-        if any(s._kind != self._kind for s in others) or any(s != shapes[0] for s in shapes):
-            raise ArgumentError(
-                "Only states of one decoder can be joined, and only if their inputs have equal "
-                "shapes. Pad contexts to one length, and give them a mask."
-            )
-        capacity = max(state.capacity for state in states)
-        return self._combined(states, capacity, lambda *parts: ops.concat(parts))
-
-    def __len__(self) -> int:
-        return self._held.positions.shape[0]
-
-    def __repr__(self) -> str:
-        if ownership.is_donated(self._held.positions):
-            return "DecoderState(used up)"
-        return f"DecoderState(positions={self.positions.tolist()}, capacity={self.capacity})"
-
-    @property
-    def _memory(self) -> Memory:
-        if ownership.is_donated(self._held.positions):
-            raise DonatedError(
-                "This state was used up by a step or a prefill, which wrote over it. Go on from "
-                "the state that came back. To keep one, copy it first with state.take(rows)."
-            )
-        return self._held
-
-    def _combined(
-        self, states: Sequence[DecoderState], capacity: int, combine: Callable[..., Tensor]
-    ) -> DecoderState:
-        for state in states:
-            for x in tree.leaves(state._context):
-                if x.shape[:1] != (len(state),):
-                    raise ShapeError(
-                        f"The model makes a value of shape {x.shape} of its context, which has "
-                        f"no row for each of the {len(state)} examples to take or join."
-                    )
-        parts = [(_with_capacity(state._memory, capacity), state._context) for state in states]
-        memory, context = tree.map(combine, *parts)
-        return DecoderState(memory, context, self._kind)
 
 
 class Decoder:
@@ -142,8 +64,8 @@ class Decoder:
             if name not in self._plan.inputs:
                 raise unknown_name("input", name, self._plan.inputs)
         self._capacity = whole_number("capacity", capacity, least=1)
-        self._begin, self._advance = compile_decoding(self._plan, weights.dtype)
-        self._kinds: dict[Hashable, _Kind] = {}
+        self._begin, self._advance, self._absorb = compile_decoding(self._plan, weights.dtype)
+        self._kinds: dict[Hashable, Kind] = {}
         self._identity = os.urandom(16)
 
     def prefill(
@@ -155,47 +77,39 @@ class Decoder:
         NumPy arrays for each row's last step. With `every_step` they have the steps too, as a list
         of rows if the lengths differ.
         """
-        inputs = self._read(x, state)
-        whole = {name: inputs.pop(name) for name in self._context if name in inputs}
-        sequences, lengths = _padded(inputs)
-        first = _steps(sequences, lengths, 0, 1)
-        start = self._started(whole, first) if state is None else state
-        self._require_fit(first, start)
+        start, sequences, lengths = self._opened(x, state)
         if every_step and not all(start._kind.has_steps):
             raise ArgumentError(
                 "This model has an output for the last step alone, so every_step= cannot be used."
             )
-        # The last step goes by itself, which spares the others all that only the output needs.
-        pieces = list(_pieces(lengths if every_step else lengths - 1))
-        last = start.positions + lengths
-        needed = [start.positions + np.minimum(done, lengths) + size for done, size, _ in pieces]
-        memory = self._with_room(start, int(np.max([last, *needed])))
-        if state is not None and len(pieces) + (not every_step) > 1:
-            memory = tree.map(copy.copy, memory)  # An error in a later call must leave `state`.
-        outputs = []
-        for done, size, counts in pieces:
-            steps = _steps(sequences, lengths, done, size)
-            memory, output = self._run(memory, start, steps, counts, every_step)
-            outputs.append(output)
+        memory, outputs = self._in_pieces(start, sequences, lengths, every_step, state is not None)
         if every_step:
             output = tree.map(lambda *parts: _unpadded(parts, lengths), *outputs)
         else:
             memory, output = self._one_step(memory, start, _steps(sequences, lengths, lengths, 1))
-        return output, _following(start, memory)
+        return output, following(start, memory)
+
+    def before_last(self, x: Any) -> DecoderState:
+        """The state after all but the last step of `x`, which other rows can then take with it.
+
+        :meta private:
+        """
+        start, sequences, lengths = self._opened(x, None)
+        return following(start, self._in_pieces(start, sequences, lengths, False, False)[0])
 
     def step(self, x: Any, state: DecoderState) -> tuple[Any, DecoderState]:
         """Read one more step of each row: `x` is `(batch, ...)`. Gives `(output, state)`."""
-        inputs = self._read(x, _checked(state))
+        inputs = self._read(x, checked_state(state))
         steps = {name: _one(name, v) for name, v in inputs.items() if name not in self._context}
         self._require_fit(steps, state)
         memory = self._with_room(state, int(state.positions.max()) + 1)
         memory, output = self._one_step(memory, state, steps)
-        return output, _following(state, memory)
+        return output, following(state, memory)
 
     def _read(self, x: Any, state: DecoderState | None) -> dict[str, Any]:
         """The inputs by name, with the context of `state`."""
         if state is not None:
-            if _checked(state)._kind.decoder != self._identity:
+            if checked_state(state)._kind.decoder != self._identity:
                 raise ArgumentError("This state is from another Decoder. Start with prefill(x).")
             names = list(state._kind.shapes)
             x = x if isinstance(x, Mapping) or len(names) > 1 else {names[0]: x}
@@ -204,6 +118,35 @@ class Decoder:
                     raise ArgumentError(f"The state holds the context {again}. Leave it out.")
                 x = {**x, **state._context.inputs}
         return by_name(self._plan, x, self._weights.names)
+
+    def _opened(self, x: Any, state: DecoderState | None) -> tuple[DecoderState, _Arrays, Indices]:
+        """The state that a prefill starts from, its padded sequences and their lengths."""
+        inputs = self._read(x, state)
+        whole = {name: inputs.pop(name) for name in self._context if name in inputs}
+        sequences, lengths = _padded(inputs)
+        first = _steps(sequences, lengths, 0, 1)
+        start = self._started(whole, first) if state is None else state
+        self._require_fit(first, start)
+        return start, sequences, lengths
+
+    def _in_pieces(
+        self, start: DecoderState, x: _Arrays, lengths: Indices, every_step: bool, is_held: bool
+    ) -> tuple[Memory, list[Any]]:
+        """Read `every_step` for its output, or else all but the last, which the caller then reads.
+
+        That spares the others all that only the output needs.
+        """
+        pieces = list(prefill_pieces(lengths if every_step else lengths - 1))
+        needed = [start.positions + np.minimum(done, lengths) + size for done, size, _ in pieces]
+        memory = self._with_room(start, int(np.max([start.positions + lengths, *needed])))
+        if is_held and len(pieces) + (not every_step) > 1:
+            memory = tree.map(copy.copy, memory)  # An error in a later call must leave `start`.
+        outputs = []
+        for done, size, counts in pieces:
+            steps = _steps(x, lengths, done, size)
+            memory, output = self._run(memory, start, steps, counts, every_step)
+            outputs.append(output)
+        return memory, outputs
 
     def _started(self, whole: Mapping[str, Any], first: _Arrays) -> DecoderState:
         """The state before any step."""
@@ -220,7 +163,7 @@ class Decoder:
         memory, known = self._begin(weights.params, weights.buffers, context, first)
         return DecoderState(memory, known, kind)
 
-    def _kind_of(self, context: Mapping[str, Tensor], first: Mapping[str, Tensor]) -> _Kind:
+    def _kind_of(self, context: Mapping[str, Tensor], first: Mapping[str, Tensor]) -> Kind:
         """Check the model and the weights, once for inputs of each type."""
         whole = {name: x.spec.with_shape(x.shape[1:]) for name, x in sorted(context.items())}
         steps = {name: x.spec.with_shape(x.shape[2:]) for name, x in sorted(first.items())}
@@ -233,7 +176,7 @@ class Decoder:
             has_steps = causality.outputs_with_steps(plan, steps, whole, self._weights.dtype)
             execution.check_weights(plan, self._weights, specs)
             shapes = {name: spec.shape for name, spec in steps.items()}
-            self._kinds[key] = _Kind(self._identity, shapes, has_steps)
+            self._kinds[key] = Kind(self._identity, shapes, has_steps)
         return self._kinds[key]
 
     def _require_fit(self, steps: _Arrays, state: DecoderState) -> None:
@@ -249,14 +192,14 @@ class Decoder:
         capacity = state.capacity or self._capacity
         while capacity < steps:
             capacity *= 2
-        return _with_capacity(state._memory, capacity)
+        return with_capacity(state._memory, capacity)
 
     def _run(
         self, memory: Memory, state: DecoderState, steps: _Arrays, counts: Any, gives_output: bool
     ) -> tuple[Memory, Any]:
-        weights = self._weights
-        result: tuple[Memory, Any] = self._advance(
-            weights.params, weights.buffers, memory, state._context, steps, counts, gives_output
+        weights, run = self._weights, self._advance if gives_output else self._absorb
+        result: tuple[Memory, Any] = run(
+            weights.params, weights.buffers, memory, state._context, steps, counts
         )
         return result
 
@@ -265,30 +208,6 @@ class Decoder:
         leaves, structure = tree.flatten(output)
         pairs = zip(map(np.array, leaves), state._kind.has_steps, strict=True)
         return memory, structure.unflatten([y[:, 0] if has_steps else y for y, has_steps in pairs])
-
-
-def _checked(state: object) -> DecoderState:
-    if not isinstance(state, DecoderState):
-        raise DTypeError(
-            f"Expected the state that a decoder's prefill or step gave, but got a "
-            f"{type(state).__name__}. They take the input first, and then the state."
-        )
-    return state
-
-
-def _following(state: DecoderState, memory: Memory) -> DecoderState:
-    """The state after `state`, which is used up even if its memory had to be copied."""
-    for x in tree.leaves(state._held):
-        ownership.give_up(x)
-    return DecoderState(memory, state._context, state._kind)
-
-
-def _with_capacity(memory: Memory, capacity: int) -> Memory:
-    def padded(x: Tensor) -> Tensor:
-        more = capacity - x.shape[1]
-        return ops.pad(x, ((0, 0), (0, more), *[(0, 0)] * (x.ndim - 2))) if more else x
-
-    return memory._replace(cached=tree.map(padded, memory.cached))
 
 
 def _of_any_length(plan: Plan, sequences: Mapping[str, Spec]) -> Plan:
@@ -309,7 +228,7 @@ def _one(name: str, value: Any) -> NDArray[Any]:
     return np.asarray(value)[:, None]
 
 
-def _padded(inputs: Mapping[str, Any]) -> tuple[_Arrays, NDArray[np.int64]]:
+def _padded(inputs: Mapping[str, Any]) -> tuple[_Arrays, Indices]:
     """Each input as `(batch, steps, ...)`, and the lengths that they share."""
     arrays, lengths = {}, {}
     for name, value in inputs.items():
@@ -333,20 +252,13 @@ def _padded(inputs: Mapping[str, Any]) -> tuple[_Arrays, NDArray[np.int64]]:
     return arrays, np.array(lengths.popitem()[1], np.int64)
 
 
-def _pieces(lengths: NDArray[np.int64]) -> Iterator[tuple[int, int, NDArray[np.int64]]]:
-    """The start and the size of each piece, and how many of its steps each row has."""
-    for done in range(0, longest := int(lengths.max()), _PIECES[-1]):
-        size = next((size for size in _PIECES if done + size >= longest), _PIECES[-1])
-        yield done, size, np.clip(lengths - done, 0, size)
-
-
-def _steps(sequences: _Arrays, lengths: NDArray[np.int64], start: Any, size: int) -> _Arrays:
+def _steps(sequences: _Arrays, lengths: Indices, start: Any, size: int) -> _Arrays:
     """`size` steps from `start`. A row's last step stands in for any after it, as it is valid."""
     places = np.minimum(np.reshape(start, (-1, 1)) + np.arange(size), lengths[:, None] - 1)
     return {name: x[np.arange(len(x))[:, None], places] for name, x in sequences.items()}
 
 
-def _unpadded(parts: Sequence[Tensor], lengths: NDArray[np.int64]) -> Any:
+def _unpadded(parts: Sequence[Tensor], lengths: Indices) -> Any:
     joined = np.concatenate(parts, axis=1)
     rows = [row[:length] for row, length in zip(joined, lengths.tolist(), strict=True)]
     return rows if np.ptp(lengths) else np.stack(rows)

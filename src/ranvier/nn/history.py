@@ -6,7 +6,6 @@ Sequences are `(batch, steps, ...)`. Each row has its own position, and may end 
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -16,7 +15,7 @@ from ranvier.core.errors import ShapeError
 from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.nn.functional.attention import attention
+from ranvier.nn.functional.attention import attention, attention_to_finite, heads_first
 from ranvier.nn.functional.masks import both, cleared, step_mask, with_rank
 from ranvier.ops.padding import Padding, window_padding
 
@@ -33,7 +32,7 @@ class Memory(NamedTuple):
     positions: Tensor
     #: Values of a fixed size, such as a recurrent layer's state.
     carried: dict[str, Tree]
-    #: Values of `(batch, capacity, ...)`, with a slot for each step.
+    #: Values of `(batch, heads, capacity, width)`, so that each head's steps lie together.
     cached: dict[str, Tree]
 
 
@@ -121,21 +120,22 @@ class History:
         scale: float | None = None,
     ) -> Tensor:
         """Causal attention to these keys and values and to all before, but for masked ones."""
-        attend = functools.partial(attention, causal=True, window=window, scale=scale)
-        place, new = self._place(path), (keys, values, mask)
+        place, flags = self._place(path), None if mask is None else mask[:, :, None, None]
         if self._memory is None:
-            self.cached[place] = tree.map(lambda x: ops.zeros_like(x[:, :0]), new)
-            mixed = attend(queries, keys, values, mask=mask)
-        else:
-            self.cached[place] = tree.map(self._written, self._memory.cached[place], new)
-            keys, values, mask = self.cached[place]
-            mixed = attend(queries, keys, values, mask=mask, offset=self._memory.positions)
-        return self.vouched(path, mixed, (queries, new))
+            mixed = attention(queries, keys, values, mask=mask, causal=True, scale=scale)
+            new = keys, values, flags
+            self.cached[place] = tree.map(lambda x: ops.zeros_like(heads_first(x[:, :0])), new)
+            return self.vouched(path, mixed, (queries, keys, values, mask))
+        if (kept := self.kept(mask)) is not None:  # A weight of zero would not hide a NaN.
+            keys, values = cleared(keys, kept), cleared(values, kept)
+        cached = tree.map(self._written, self._memory.cached[place], (keys, values, flags))
+        keys, values, flags = self.cached[place] = cached
+        mask, offset = None if flags is None else flags[:, 0, :, 0], self._memory.positions
+        return attention_to_finite(queries, keys, values, mask, offset, window, scale)
 
     def _written(self, cache: Tensor, x: Tensor) -> Tensor:
-        # Padding may be NaN, which a weight of zero would not hide. Later steps overwrite it.
-        real = x if self._is_real is None else cleared(x, self._is_real)
-        return cache.at[self._rows(), self._slots].set(real)
+        """Padding is written too, and later steps overwrite it."""
+        return cache.at[self._rows(), :, self._slots].set(x)
 
     def _rows(self) -> Tensor:
         return ops.arange(self._slots.shape[0], dtype=dtypes.int64)[:, None]

@@ -71,18 +71,22 @@ class Attention(control.Call):
 
 
 class Scores:
-    """Some queries against the keys that start at position `first`, or at 0."""
+    """Some queries against the keys that start at position `first`, or at 0.
 
-    def __init__(self, operands: Operands, first: Tensor | None, rate: float) -> None:
+    An unseen key's scores are all hidden, so it is cleared only `for_gradients`.
+    """
+
+    def __init__(
+        self, operands: Operands, first: Tensor | None, rate: float, for_gradients: bool = True
+    ) -> None:
         self.operands, self._rate = operands, rate
         self._places = positions(operands.keys.shape[-2])
         if first is not None:  # Broadcast first, the sum fuses with the product that makes scores.
             shape = (*operands.queries.shape[:-1], operands.keys.shape[-2])
             self._places = p.broadcast_to(self._places, shape) + first
-        self._keys, self._values = (
-            _kept(operands.seen, p.cast(x, operands.queries.dtype), 0)
-            for x in (operands.keys, operands.values)
-        )
+        keys, values = (p.cast(x, operands.queries.dtype) for x in (operands.keys, operands.values))
+        self._keys = _kept(operands.seen, keys, 0) if for_gradients else keys
+        self._values = _kept(operands.seen, values, 0)
         self._allowed = operands.allowed
         if operands.last is not None:
             earlier = self._places <= operands.last

@@ -6,6 +6,7 @@ from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.arguments import finite, whole_number
 from ranvier.core.conversion import TensorLike
+from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.primitives import attention as primitives
 from ranvier.core.primitives import provided
@@ -62,16 +63,13 @@ def attention(
     """
     queries, keys, values = map(to_inexact, (queries, keys, values))
     _check(queries, keys, values)
-    batch, steps, heads, width = queries.shape
+    batch, steps, heads, _ = queries.shape
     full, shared = (batch, heads, steps, keys.shape[1]), keys.shape[2]
     dtype = ops.result_type(queries, keys, values)
-    scale = 1 / math.sqrt(width) if scale is None else finite("scale", scale)
-    scaled = to_full_precision(ops.astype(queries, dtype)) * scale
-    scaled, keys, values = (ops.permute_dims(x, (0, 2, 1, 3)) for x in (scaled, keys, values))
-    operands = Operands(_grouped(scaled, shared), keys, values)
+    operands = _operands(ops.astype(queries, dtype), heads_first(keys), heads_first(values), scale)
     allowed = None if mask is None else by_head(as_attention_mask(mask), full, "mask")
     if bias is not None:
-        bias = by_head(ops.asarray(bias, dtype=scaled.dtype), full, "bias")
+        bias = by_head(ops.asarray(bias, dtype=operands.queries.dtype), full, "bias")
         allowed = bias != -math.inf if allowed is None else allowed & (bias != -math.inf)
         operands = operands._replace(bias=_grouped(bias, shared))
     if allowed is not None:
@@ -86,11 +84,53 @@ def attention(
         )
     if dropout_rate:
         operands = _dropping(operands, full, dropout_rate, key)
-    mixed, total, _ = primitives.attention.of(operands, float(dropout_rate))
+    return _attended(operands, float(dropout_rate), dtype)
+
+
+def attention_to_finite(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    offset: Tensor | None,
+    window: int | None,
+    scale: float | None,
+) -> Tensor:
+    """`attention` to keys and values with their `heads_first`, which are finite where hidden.
+
+    That spares copies of them with zeros there. It is causal if there is an `offset` for each row.
+    """
+    _check(queries, heads_first(keys), heads_first(values))
+    batch, steps, heads, _ = queries.shape
+    dtype = ops.result_type(queries, keys, values)
+    operands = _operands(ops.astype(queries, dtype), keys, values, scale)
+    if mask is not None:
+        allowed = by_head(mask, (batch, heads, steps, keys.shape[2]), "mask")
+        operands = operands._replace(allowed=_grouped(allowed, keys.shape[1]))
+    if offset is not None:
+        last = ops.astype(offset, dtypes.int32)[:, None] + primitives.positions(steps)
+        operands = _ending(operands, ops.reshape(last, (batch, 1, steps, 1, 1)), window)
+    return _attended(operands, 0.0, dtype)
+
+
+def heads_first(x: Tensor) -> Tensor:
+    """`(batch, steps, heads, width)` as `(batch, heads, steps, width)`, or the other way."""
+    return ops.moveaxis(x, 1, 2)
+
+
+def _operands(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Operands:
+    scale = 1 / math.sqrt(queries.shape[-1]) if scale is None else finite("scale", scale)
+    scaled = heads_first(to_full_precision(queries) * scale)
+    return Operands(_grouped(scaled, keys.shape[1]), keys, values)
+
+
+def _attended(operands: Operands, rate: float, dtype: DType) -> Tensor:
+    mixed, total, _ = primitives.attention.of(operands, rate)
+    batch, shared, steps, group, width = mixed.shape
     is_blind = total == 0
     mixed = ops.where(is_blind, 0, mixed * (1 / ops.where(is_blind, 1, total)))
     by_step = ops.permute_dims(ops.astype(mixed, dtype), (0, 2, 1, 3, 4))
-    return ops.reshape(by_step, (batch, steps, heads, values.shape[-1]))
+    return ops.reshape(by_step, (batch, steps, shared * group, width))
 
 
 def _check(queries: Tensor, keys: Tensor, values: Tensor) -> None:

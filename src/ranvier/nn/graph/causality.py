@@ -1,6 +1,6 @@
 """Proving from a model's graph that it can be run a few steps at a time.
 
-The model is traced at two lengths. What a layer does through its `History` is causal by
+The model is traced at several lengths. What a layer does through its `History` is causal by
 construction, and is replaced by a value that depends on the position alone. All that is left must
 keep rows and steps apart, and learn neither how many steps there are nor which one it is at.
 """
@@ -8,9 +8,12 @@ keep rows and steps apart, and learn neither how many steps there are nor which 
 from __future__ import annotations
 
 import bisect
+import contextlib
 import enum
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ranvier import ops, transforms
 from ranvier.core import dtypes, passes, tracing, tree
@@ -25,7 +28,9 @@ from ranvier.core.tree import Tree
 from ranvier.nn.functional.masks import with_rank
 from ranvier.nn.graph import growth, mixing
 from ranvier.nn.graph.decoding import DecodingPass
+from ranvier.nn.graph.description import describe
 from ranvier.nn.graph.mixing import MixingError
+from ranvier.nn.graph.pieces import PREFILL_STEPS
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.history import History, Update
 from ranvier.nn.weights import Weights
@@ -33,6 +38,8 @@ from ranvier.nn.weights import Weights
 _ROWS = 2
 # The long one shows code that treats long sequences otherwise. A layer may refuse it.
 _SHORT, _MIDDLE, _LONG = 5, 7, 1031
+# A user's code may treat any length specially, so it is also tried at those that a decoder runs.
+_OTHERS = (1, 2, 3, 4, *PREFILL_STEPS)
 
 _REMEDY = (
     'Attention needs causal=True, and a window padding="causal" and a stride of 1. A layer of your '
@@ -60,6 +67,7 @@ class _Claim(NamedTuple):
 class _Trial(NamedTuple):
     """A pass over specs, with zeros for weights."""
 
+    length: int
     traced: Traced
     #: The inputs of the graph that have steps.
     sequences: Sequence[Var]
@@ -105,6 +113,18 @@ def outputs_with_steps(
         large = _trial(plan, sequences, context, dtype, _LONG)
     except Exception:
         large = _trial(plan, sequences, context, dtype, _MIDDLE)
+    _require_causal(plan, small, large)
+    is_ours = describe([step.layer for step in plan.steps]).exact
+    for length in () if is_ours else _OTHERS:
+        other = small
+        with contextlib.suppress(Exception):  # A layer that cannot take it says so when it runs.
+            other = _trial(plan, sequences, context, dtype, length)
+        _require_causal(plan, *sorted([other, large], key=lambda trial: trial.length))
+    pairs = zip(small.claims[-1][-1].values, large.claims[-1][-1].values, strict=True)
+    return [bool(growth.grown_axes(*pair)) for pair in pairs]
+
+
+def _require_causal(plan: Plan, small: _Trial, large: _Trial) -> None:
     steps = range(len(plan.steps))
     if _fault(plan, small, large, steps[-1]):
         # A fault of the first few layers is one of any more.
@@ -114,8 +134,6 @@ def outputs_with_steps(
             f"Layer {path!r} ({type(layer).__name__}) cannot be run a step at a time: "
             f"{_fault(plan, small, large, first)}. {_REMEDY}"
         )
-    pairs = zip(small.claims[-1][-1].values, large.claims[-1][-1].values, strict=True)
-    return [bool(growth.grown_axes(*pair)) for pair in pairs]
 
 
 def _trial(
@@ -147,7 +165,7 @@ def _trial(
     by_step: list[list[_Claim]] = [[] for _ in plan.steps]
     for index, role, count in found:
         by_step[index].append(_Claim(role, [next(outputs) for _ in range(count)]))
-    return _Trial(traced, traced.graph.inputs[-1 - len(sequences) :], by_step, needs)
+    return _Trial(length, traced, traced.graph.inputs[-1 - len(sequences) :], by_step, needs)
 
 
 def _fault(plan: Plan, small: _Trial, large: _Trial, end: int) -> str | None:
@@ -159,13 +177,15 @@ def _fault(plan: Plan, small: _Trial, large: _Trial, end: int) -> str | None:
         [claim for step in each.claims[: end + 1] for claim in step] for each in (small, large)
     ]
     roles = [claim.role for claim in claims[0] for _ in claim.values]
+    pair = [
+        _leading_to(trial.traced, [x for claim in each for x in claim.values])
+        for trial, each in zip((small, large), claims, strict=True)
+    ]
+    if small.length == 1:
+        is_alike = _outline(pair[0], 1) == _outline(pair[1], large.length)
+        return None if is_alike else "it treats a single step otherwise than several"
     try:
-        (own, other), lasts = _without_last_steps(
-            [
-                _leading_to(trial.traced, [x for claim in each for x in claim.values])
-                for trial, each in zip((small, large), claims, strict=True)
-            ]
-        )
+        (own, other), lasts = _without_last_steps(pair)
         growth.compare_rows(own, other)
         inputs = {x: mixing.leading_axes(x.spec.shape, 2) for x in small.sequences}
         found = mixing.follow(own.graph, inputs)
@@ -183,8 +203,29 @@ def _fault(plan: Plan, small: _Trial, large: _Trial, end: int) -> str | None:
         if grown and y in seen_last:
             return "earlier steps read the last one"
         if not has_steps and (role is _Role.STEPS or (role is _Role.OUTPUT and grown)):
-            return f"a value of shape {y.spec.shape} is not ({_ROWS} rows, {_SHORT} steps, ...)"
+            return (
+                f"a value of shape {y.spec.shape} is not ({_ROWS} rows, {small.length} steps, ...)"
+            )
     return None
+
+
+def _outline(traced: Traced, length: int) -> object:
+    """What a trace computes, less the reshapes and slices of steps that a single step may lack."""
+    cuts = [
+        (size, start, step, count)
+        for primitive, inputs, _, params, _ in traced.graph.walk()
+        if primitive is p.slice_
+        for size, start, step, count in zip(
+            inputs[0].spec.shape, params["start"], params["step"], params["shape"], strict=True
+        )
+        if size not in (1, length) and (count, step) != (size, 1)
+    ]
+    operations = [
+        (each.primitive, growth.settings(each))
+        for each in traced.graph.walk()
+        if each.primitive not in growth.MOVES
+    ]
+    return operations, cuts, [np.asarray(x).tobytes() for x in traced.captured]
 
 
 def _leading_to(traced: Traced, outputs: Sequence[Var]) -> Traced:

@@ -63,8 +63,10 @@ class Decoding(NamedTuple):
 
     #: From the context's inputs and one step of the others: the first memory, and the `Context`.
     begin: Jitted
-    #: From `(memory, context, steps, counts, gives_output)`: the next memory, and the output.
+    #: From `(memory, context, steps, counts)`: the next memory, and the output.
     advance: Jitted
+    #: The same with None for the output, and so without the work that only the output needs.
+    absorb: Jitted
 
 
 def compile_decoding(plan: Plan, dtype: DType) -> Decoding:
@@ -84,7 +86,6 @@ def compile_decoding(plan: Plan, dtype: DType) -> Decoding:
         context: Context,
         steps: dict[str, Tensor],
         counts: Tensor | None,
-        gives_output: bool,
     ) -> tuple[Memory, Any]:
         length = _leading(steps)[1]
         positions = memory.positions[:, None] + ops.arange(length, dtype=dtypes.int64)
@@ -93,11 +94,15 @@ def compile_decoding(plan: Plan, dtype: DType) -> Decoding:
         output = run.whole(plan, context.inputs | steps)[-1]
         ends = memory.positions + (length if counts is None else counts)
         after = Memory(ends, history.carried, history.cached)
-        return after, cast_floats(output, dtype) if gives_output else None
+        return after, cast_floats(output, dtype)
+
+    def absorb(params: Any, buffers: Any, memory: Memory, *given: Any) -> tuple[Memory, None]:
+        return advance(params, buffers, memory, *given)[0], None
 
     return Decoding(
         Jitted(begin, constants=2),
-        Jitted(advance, static="gives_output", donate="memory", constants=2),
+        Jitted(advance, donate="memory", constants=2),
+        Jitted(absorb, donate="memory", constants=2),
     )
 
 

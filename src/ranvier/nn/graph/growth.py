@@ -20,7 +20,8 @@ from ranvier.nn.graph.mixing import MixingError
 
 _CODE = "its Python code"
 _SIZES = ("shape", "spec", "size")
-_MOVES = (p.slice_, p.reshape, p.broadcast)
+#: What an axis of a few steps may need more or fewer of.
+MOVES = (p.slice_, p.reshape, p.broadcast)
 
 
 def compare_rows(small: Traced, large: Traced) -> None:
@@ -40,11 +41,7 @@ def compare_arithmetic(short: Traced, long: Traced) -> None:
         equations = without_checks(traced.graph).equations
         numbers = [x for x in traced.captured if type(x) is Tensor and not x.ndim]
         return (
-            [
-                (each.primitive, _settings(each))
-                for each in equations
-                if each.primitive not in _MOVES
-            ],
+            [(each.primitive, settings(each)) for each in equations if each.primitive not in MOVES],
             [np.asarray(x).tobytes() for x in numbers],
         )
 
@@ -112,7 +109,7 @@ class _Comparison:
         if own.primitive is p.slice_:
             axes = range(own.inputs[0].spec.ndim)
             return all(self._slices_agree(own, other, axis, axis in grown[0]) for axis in axes)
-        if _settings(own) != _settings(other):
+        if settings(own) != settings(other):
             return False
         if bodies := list(zip(*(nested_graphs(each.params) for each in (own, other)), strict=True)):
             for pair in bodies:
@@ -159,7 +156,8 @@ def _outline(equation: Equation) -> object:
     return equation.primitive, [(var.spec.dtype, var.spec.ndim) for var in equation.outputs]
 
 
-def _settings(equation: Equation) -> str:
+def settings(equation: Equation) -> str:
+    """Its parameters, but for sizes and bodies."""
     params = equation.params.items()
     return params_key({k: v for k, v in params if k not in _SIZES and not isinstance(v, Graph)})
 

@@ -63,14 +63,19 @@ class Batch:
     def __len__(self) -> int:
         return len(self._members)
 
-    def join(self, completion: Completion) -> str:
-        """Read its prompt, and give the piece of its first token. It stays unless that ends it."""
-        logits, state = self._decoder.prefill(np.array([completion.prompt]))
-        piece = completion.next_token(logits[0])
-        if not completion.ending:
-            self._members.append(completion)
-            self._parts.append((state, [completion]))
-        return piece
+    def join(self, *completions: Completion) -> list[tuple[Completion, str]]:
+        """Read their prompts, and give each one's first piece. It stays unless that ends it.
+
+        No prompt is padded to another's length. Their last tokens share one step.
+        """
+        new = Batch(self._decoder)
+        for each in completions:
+            new._members.append(each)
+            new._parts.append((self._decoder.before_last(np.array([each.prompt])), [each]))
+        pieces = new.step()
+        self._members += new._members
+        self._parts += new._parts
+        return pieces
 
     def leave(self, completion: Completion) -> None:
         """Write no more of this member."""
@@ -81,7 +86,8 @@ class Batch:
     def step(self) -> list[tuple[Completion, str]]:
         """Give each member a token, and give its piece of text. Those that end leave."""
         state, rows = self._gathered()
-        logits, state = self._decoder.step(np.array([row.tokens[-1] for row in rows]), state)
+        latest = np.array([(row.tokens or row.prompt)[-1] for row in rows])
+        logits, state = self._decoder.step(latest, state)
         self._parts = [(state, rows)]
         pieces = [(each, each.next_token(logits[rows.index(each)])) for each in self._members]
         for completion, _ in pieces:
@@ -99,11 +105,11 @@ class Batch:
         count, size = len(self._members), len(rows)
         if not count <= size < 4 * count:
             size = 1 << (count - 1).bit_length()
-        if not joining and size == len(rows) and set(rows) == set(self._members):
-            return state, rows
         if joining:
             state = state.join(*(other for other, _ in joining))
             rows = [row for _, part in self._parts for row in part]
+        if size == len(rows) and set(rows) == set(self._members):
+            return state, rows
         wanted = self._members + self._members[:1] * (size - count)
         return state.take([rows.index(each) for each in wanted]), wanted
 
@@ -114,7 +120,7 @@ def write(
     """The piece of each token of all these. One that waits joins when another has ended."""
     batch, waiting = Batch(decoder), collections.deque(completions)
     while waiting or batch:
-        if waiting and len(batch) < _MOST_ROWS:
-            yield waiting[0], batch.join(waiting.popleft())
+        if count := min(len(waiting), _MOST_ROWS - len(batch)):
+            yield from batch.join(*[waiting.popleft() for _ in range(count)])
         else:
             yield from batch.step()

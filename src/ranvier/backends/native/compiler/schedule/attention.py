@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
-from ranvier.core.graph import Graph, Var
+from ranvier.core.graph import Graph
 from ranvier.core.primitives import control
 from ranvier.core.primitives.attention import (
     Attention,
@@ -47,10 +47,13 @@ def in_blocks(primitive: Attention, tensors: Sequence[Tensor], params: Mapping[s
         whole, rate = Operands.of(inputs, params), params["rate"]
         if not all(x.size for x in inputs):
             return tracing.evaluate(params["body"], inputs)
-        if max(whole.queries.shape[_QUERY_AXIS], whole.keys.shape[_KEY_AXIS]) <= _SHORT:
-            return primitive.define(_AllScores(whole, None, rate))
-        loops = _Loops(whole, rate)
-        return loops.forward() if primitive is attention else loops.backward()
+        queries, keys = whole.queries.shape[_QUERY_AXIS], whole.keys.shape[_KEY_AXIS]
+        may_end_early = whole.last is not None and queries <= _BLOCK < keys  # As a cache does.
+        for_gradients = primitive is not attention
+        if max(queries, keys) <= _SHORT and not may_end_early:
+            return primitive.define(_AllScores(whole, None, rate, for_gradients))
+        loops = _Loops(whole, rate, for_gradients)
+        return loops.backward() if for_gradients else loops.forward()
 
     return tracing.trace(run, [x.spec for x in tensors]).graph
 
@@ -89,11 +92,6 @@ class _Run(NamedTuple):
         shape = (*x.shape[:axis], self.blocks, self.size, *x.shape[axis + 1 :])
         return p.move_axis(p.reshape_to(x, shape), axis, 0)
 
-    def up_to(self, last: Tensor) -> Tensor:
-        """How many of the blocks start at or before position `last`."""
-        started = p.cast(last - self.first, dtypes.int64) // self.size + 1
-        return p.min_(started, p.filled(self.blocks, _NUMBER))
-
 
 def _runs(length: int) -> list[_Run]:
     """The whole blocks, and then the short one."""
@@ -115,8 +113,9 @@ def _joined(runs: Sequence[Tensor], axis: int) -> Tensor:
 class _Loops:
     """One use of attention or of its gradient: for each block of queries, each block of keys."""
 
-    def __init__(self, whole: Operands, rate: float) -> None:
-        self.whole, self.rate, length = whole, rate, whole.keys.shape[_KEY_AXIS]
+    def __init__(self, whole: Operands, rate: float, for_gradients: bool) -> None:
+        self.whole, self.rate, self.for_gradients = whole, rate, for_gradients
+        length = whole.keys.shape[_KEY_AXIS]
         self.query_runs = _runs(whole.queries.shape[_QUERY_AXIS])
         self.key_runs = {run: self._split_keys(run) for run in _runs(length)}
         self.last_seen = p.filled(length - 1, Spec((), dtypes.int32))
@@ -187,12 +186,20 @@ class _Loops:
         masks = {name: run.split(x, -1) for name, x in _among(row, _OF_SCORES).items()}
         last = self.last_seen if row.last is None else p.min_(self.last_seen, _maximum(row.last))
 
-        def with_scores(number: Tensor, *carry: Tensor) -> Sequence[Tensor]:
-            parts = {name: p.gather(x, number) for name, x in (self.key_runs[run] | masks).items()}
-            first = p.cast(number, dtypes.int32) * run.size + run.first
-            return step(Scores(row._replace(**parts), first, self.rate), number, *carry)
+        blocks = self.key_runs[run] | masks
 
-        return _repeat(run.up_to(last), with_scores, carry)
+        def if_seen(number: Tensor, *given: Tensor) -> Sequence[Tensor]:
+            parts = dict(zip(blocks, given[len(carry) :], strict=True))
+            first = p.cast(number, dtypes.int32) * run.size + run.first
+
+            def with_scores(*carry: Tensor) -> Sequence[Tensor]:
+                scores = Scores(row._replace(**parts), first, self.rate, self.for_gradients)
+                return step(scores, number, *carry)
+
+            return _when(first <= last, with_scores, given[: len(carry)])
+
+        # A scan's rows are read where they lie, and gathered ones would be copied.
+        return _scan(run.blocks, if_seen, carry, list(blocks.values()))
 
 
 def _score(block: Scores, number: Tensor, buffer: Tensor, most: Tensor) -> list[Tensor]:
@@ -224,21 +231,21 @@ def _maximum(x: Tensor) -> Tensor:
     return p.reduce(x, op="max", axes=tuple(range(x.ndim)))
 
 
-def _scan(count: int, step: _Step, carry: Sequence[Tensor]) -> list[Tensor]:
-    """The carry after `step` for each number below `count`, and then its stacked results."""
-    specs = [*[x.spec for x in carry], _NUMBER]
+def _scan(
+    count: int, step: _Step, carry: Sequence[Tensor], xs: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """The carry after `step(number, *carry, *rows of xs)` for each number, then its results."""
+    rows = [x.spec.with_shape(x.shape[1:]) for x in xs]
+    specs = [*[x.spec for x in carry], *rows, _NUMBER]
     body, consts = tracing.trace(lambda *inputs: step(inputs[-1], *inputs[:-1]), specs)
     numbers = p.iota(spec=_NUMBER.with_shape((count,)), axis=0)
     counts = {"length": count, "consts": len(consts), "carries": len(carry)}
-    return control.scan.bind([*consts, *carry, numbers], {"body": body, "reverse": False, **counts})
+    operands = [*consts, *carry, *xs, numbers]
+    return control.scan.bind(operands, {"body": body, "reverse": False, **counts})
 
 
-def _repeat(count: Tensor, step: _Step, carry: Sequence[Tensor]) -> list[Tensor]:
-    """The carry after `step` for each number below a `count` that is known only at run time."""
-    carry = [p.filled(0, _NUMBER), *carry]
-    body, captured = tracing.trace(lambda n, *xs: [n + 1, *step(n, *xs)], [x.spec for x in carry])
-    consts = [count, *captured]
-    body = Graph([Var(count.spec), *body.inputs], body.equations, body.outputs)
-    test = tracing.trace(lambda *xs: [xs[len(consts)] < xs[0]], body.input_specs).graph
-    params = {"test": test, "body": body, "consts": len(consts)}
-    return control.while_.bind([*consts, *carry], params)[1:]
+def _when(condition: Tensor, step: _Step, carry: Sequence[Tensor]) -> list[Tensor]:
+    """`step(*carry)` if the condition holds, and else the carry as it is."""
+    body, captured = tracing.trace(step, [x.spec for x in carry])
+    skip = tracing.trace(lambda *inputs: inputs[len(captured) :], body.input_specs).graph
+    return control.cond.bind([condition, *captured, *carry], {"if_true": body, "if_false": skip})
