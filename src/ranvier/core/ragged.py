@@ -86,7 +86,7 @@ class Ragged:
             raise ShapeError(f"Example {numbers[0]} of {where} is a number, and not a sequence.")
         self.values = intake.contiguous(np.concatenate(arrays))
         self.lengths = np.array([len(array) for array in arrays], np.int64)
-        self._starts = np.cumsum(self.lengths) - self.lengths
+        self.starts = np.cumsum(self.lengths) - self.lengths
         self._numbers = np.array(numbers, np.int64)
 
     @classmethod
@@ -111,7 +111,7 @@ class Ragged:
         places = np.arange(lengths.max() if steps is None else steps)
         mask = places < lengths[:, None]
         values = np.zeros((*mask.shape, *self.values.shape[1:]), self.values.dtype)
-        values[mask] = self.values[(self._starts[rows, None] + places)[mask]]
+        values[mask] = self.values[(self.starts[rows, None] + places)[mask]]
         parts = (values, mask, self._numbers[rows])
         return Padded(*[Tensor(Spec(part.shape, part.dtype), part) for part in parts])
 

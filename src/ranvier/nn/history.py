@@ -116,10 +116,18 @@ class History:
         values: Tensor,
         mask: Tensor | None,
         *,
+        causal: bool = True,
         window: int | None = None,
         scale: float | None = None,
     ) -> Tensor:
-        """Causal attention to these keys and values and to all before, but for masked ones."""
+        """Causal attention to these keys and values and to all before, but for masked ones.
+
+        Unless it is `causal`, they are a context, which no step changes.
+        """
+        if not causal:
+            keys, values = self.constant(path, (keys, values))
+            mixed = attention(queries, keys, values, mask=mask, scale=scale)
+            return self.vouched(path, mixed, queries, fixed=(keys, values, mask))
         place, flags = self._place(path), None if mask is None else mask[:, :, None, None]
         if self._memory is None:
             mixed = attention(queries, keys, values, mask=mask, causal=True, scale=scale)

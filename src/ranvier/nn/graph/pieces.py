@@ -6,8 +6,8 @@ import numpy as np
 
 from ranvier.core.ragged import Indices, round_length
 
-# Fewer steps than this in a call leave products too thin to run at full speed.
-_STEPS_IN_A_CALL = 512
+#: Fewer steps than this in a call leave products too thin to run at full speed.
+STEPS_IN_A_CALL = 512
 
 #: The sizes of a prefill's pieces.
 PREFILL_STEPS = (16, 32, 64, 128, 256)
@@ -39,7 +39,7 @@ def groups_by_length(lengths: Indices, least: int, most: int) -> Iterator[Indice
     start = rows = steps = 0
     while start < len(order):
         if (own := round_length(int(lengths[order[start]]))) != steps:
-            steps, many = own, max(1 << (_STEPS_IN_A_CALL // own).bit_length() >> 1, 4)
+            steps, many = own, max(1 << (STEPS_IN_A_CALL // own).bit_length() >> 1, 4)
             padded = [round_length(length) for length in lengths[order[start:][:many]].tolist()]
             choices = (min(many, most), min(4, most))
             rows = next((n for n in choices if 10 * sum(padded[:n]) >= 7 * n * steps), least)

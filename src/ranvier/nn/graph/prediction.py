@@ -22,14 +22,15 @@ from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, Error, ShapeError
 from ranvier.core.profile import Profile
 from ranvier.core.ragged import Indices, Padded, Ragged, is_padded, round_length
-from ranvier.core.spec import Shape
+from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
-from ranvier.nn.graph import pieces
+from ranvier.nn.graph import pieces, seating
 from ranvier.nn.graph.execution import check_type, forward
 from ranvier.nn.graph.feeding import by_name, given_lists, sole_input
 from ranvier.nn.graph.independence import Independence
 from ranvier.nn.graph.plan import Plan
+from ranvier.nn.graph.shared_rows import SharedRows
 from ranvier.nn.weights import Weights
 from ranvier.transforms.compiled import Jitted
 
@@ -54,6 +55,7 @@ class Predictor:
             step.layer.ends_masks or "mask" in dict(step.keywords) for step in plan.steps
         )
         self._independence = Independence(plan, is_known)
+        self._sharing: dict[Hashable, SharedRows | None] = {}
         self._jitted: dict[DType, Jitted] = {}
         # The shapes of the inputs of calls that have run as they are, and so will again.
         self._direct: set[tuple[Shape, ...]] = set()
@@ -177,14 +179,19 @@ class Predictor:
     def _ragged(self, weights: Weights, inputs: Inputs, size: int | None) -> Any:
         rows, most = _require_rows(inputs), size or sys.maxsize
         lengths = np.max([x.lengths for x in inputs.values() if isinstance(x, Ragged)], axis=0)
-        groups = list(pieces.groups_by_length(lengths, min(self._least_rows, most), most))
+        least = min(self._least_rows, most)
+        groups = list(pieces.groups_by_length(lengths, least, most))
         # The longest example is one that every layer can take, if any is.
         sample = _padded(inputs, groups[0][:1], rounded=self._is_known)
         self._check_outputs(weights, sample)
-        counts = {rows, *map(len, groups)}
+        counts, outputs = {rows, *map(len, groups)}, []
         if size != 1 and not self._independence.keeps_rows_apart(sample, weights.dtype, counts):
             groups = np.split(np.arange(rows), range(most, rows, most))
-        outputs = [_to_numpy(self._group(weights, inputs, group)) for group in groups]
+        elif shared := self._in_shared_rows(weights, inputs, lengths, most):
+            seated, outputs = map(list, zip(*shared, strict=True))
+            rest = np.setdiff1d(np.arange(rows), np.concatenate(seated))
+            groups = seated + [rest[g] for g in pieces.groups_by_length(lengths[rest], least, most)]
+        outputs += [_to_numpy(self._group(weights, inputs, g)) for g in groups[len(outputs) :]]
         if len(groups) == 1 and np.array_equal(groups[0], np.arange(rows)):
             return tree.map(
                 lambda y: y.unpadded() if is_padded(y) else y, *outputs, is_leaf=is_padded
@@ -200,6 +207,24 @@ class Predictor:
             return [sequences[place] for place in places]
 
         return tree.map(in_order, *outputs, is_leaf=is_padded)
+
+    def _in_shared_rows(
+        self, weights: Weights, inputs: Inputs, lengths: Indices, most: int
+    ) -> list[tuple[Indices, Any]]:
+        """The examples and the output of each call that short sequences can fill together."""
+        are_alike = all(
+            isinstance(x, Ragged) and np.array_equal(x.lengths, lengths) for x in inputs.values()
+        )
+        is_plain = self._is_known and not self._handles_masks and most >= seating.MOST_SEATED
+        if not (are_alike and is_plain and lengths.sum() >= seating.LEAST_STEPS):
+            return []
+        steps = {name: Spec(x.shape[2:], x.values.dtype) for name, x in inputs.items()}
+        if (key := (weights.dtype, *steps.items())) not in self._sharing:
+            self._sharing[key] = SharedRows.of(self._plan, steps, weights.dtype)
+        if (sharing := self._sharing[key]) is None:
+            return []
+        calls = [(each, sharing.run(weights, inputs, each)) for each in seating.seatings(lengths)]
+        return [(np.concatenate(each.rows), output) for each, output in calls if output is not None]
 
     def _group(self, weights: Weights, inputs: Inputs, group: Indices) -> Any:
         if not self._is_known:

@@ -150,11 +150,7 @@ class MultiHeadAttention(Affine):
             rate = self.dropout if scope.training else 0.0
             key = scope.key() if rate else None
             return attend(queries, keys, values, causal=causal, dropout_rate=rate, key=key)
-        if not causal:
-            keys, values = history.constant(scope.path, (keys, values))
-            mixed = attend(queries, keys, values)
-            return history.vouched(scope.path, mixed, queries, fixed=(keys, values, mask))
-        if mask is not None:
+        if causal and mask is not None:
             if mask.shape[1:3] != (1, 1):
                 raise UnsupportedError(
                     "A mask for each query or head cannot be run a step at a time. Give one of "
@@ -162,7 +158,7 @@ class MultiHeadAttention(Affine):
                 )
             mask = ops.broadcast_to(mask[:, 0, 0], keys.shape[:2])
         return history.attend(
-            scope.path, queries, keys, values, mask, window=window, scale=self.scale
+            scope.path, queries, keys, values, mask, causal=causal, window=window, scale=self.scale
         )
 
     def _allowed(

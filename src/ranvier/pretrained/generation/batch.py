@@ -63,11 +63,12 @@ class Batch:
     def __len__(self) -> int:
         return len(self._members)
 
-    def join(self, *completions: Completion) -> list[tuple[Completion, str]]:
-        """Read their prompts, and give each one's first piece. It stays unless that ends it.
+    def join(self, completion: Completion) -> str:
+        """Read its prompt, and give the piece of its first token. It stays unless that ends it."""
+        return self.join_all([completion])[0][1]
 
-        No prompt is padded to another's length. Their last tokens share one step.
-        """
+    def join_all(self, completions: Iterable[Completion]) -> list[tuple[Completion, str]]:
+        """`join` each. No prompt is padded to another's, and their last tokens share one step."""
         new = Batch(self._decoder)
         for each in completions:
             new._members.append(each)
@@ -121,6 +122,6 @@ def write(
     batch, waiting = Batch(decoder), collections.deque(completions)
     while waiting or batch:
         if count := min(len(waiting), _MOST_ROWS - len(batch)):
-            yield from batch.join(*[waiting.popleft() for _ in range(count)])
+            yield from batch.join_all([waiting.popleft() for _ in range(count)])
         else:
             yield from batch.step()
