@@ -18,7 +18,7 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_n
 from ranvier.core.ragged import Indices, Padded, Ragged, require_steps
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.nn.decoder_state import DecoderState, Kind, checked_state, following, with_capacity
+from ranvier.nn.decoder.state import DecoderState, Kind, checked_state, following, with_capacity
 from ranvier.nn.graph import causality, execution
 from ranvier.nn.graph.decoding import compile_decoding
 from ranvier.nn.graph.feeding import by_name
@@ -95,7 +95,8 @@ class Decoder:
         :meta private:
         """
         start, sequences, lengths = self._opened(x, None)
-        return following(start, self._in_pieces(start, sequences, lengths, False, False)[0])
+        memory, _ = self._in_pieces(start, sequences, lengths, False, False)
+        return DecoderState(memory, start._context, start._kind)
 
     def step(self, x: Any, state: DecoderState) -> tuple[Any, DecoderState]:
         """Read one more step of each row: `x` is `(batch, ...)`. Gives `(output, state)`."""
