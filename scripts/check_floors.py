@@ -29,8 +29,12 @@ TESTS = {
     "onnx": ["export"],
     "onnxruntime": ["export"],
     "pillow": ["data/test_images.py", "data/test_image_formats.py"],
+    "prometheus_client": ["serving"],
+    "pydantic": ["serving"],
     "rich": ["train/test_reports.py"],
+    "starlette": ["serving"],
     "tensorboardX": ["train/test_reports.py"],
+    "uvicorn": ["serving"],
 }
 
 

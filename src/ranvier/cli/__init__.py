@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, Parameter
 
-from ranvier.cli import bench, cache, info, inspect
+from ranvier.cli import bench, cache, info, inspect, serve
 from ranvier.core.errors import Error
 
 __all__ = ["main"]
@@ -20,6 +20,7 @@ _app = App(
 _app.command(bench.bench)
 _app.command(info.info)
 _app.command(inspect.inspect)
+_app.command(serve.serve)
 _app.command(App(name="cache", help="Manage the cache of compiled code.")).command(cache.clear)
 
 
