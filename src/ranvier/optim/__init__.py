@@ -1,8 +1,10 @@
 """Optimizers, the gradient transforms they are made of, and schedules, under Optax's names."""
 
 from ranvier.core import exports
+from ranvier.optim import groups, quasi_newton
 from ranvier.optim.accumulation import MultiSteps as MultiSteps
 from ranvier.optim.chaining import chain as chain
+from ranvier.optim.groups import multi_transform as multi_transform
 from ranvier.optim.masking import masked as masked
 from ranvier.optim.momentum import ema as ema
 from ranvier.optim.momentum import trace as trace
@@ -21,6 +23,8 @@ from ranvier.optim.optimizers import radam as radam
 from ranvier.optim.optimizers import rmsprop as rmsprop
 from ranvier.optim.optimizers import sgd as sgd
 from ranvier.optim.optimizers import yogi as yogi
+from ranvier.optim.quasi_newton import lbfgs as lbfgs
+from ranvier.optim.quasi_newton import value_and_grad_from_state as value_and_grad_from_state
 from ranvier.optim.regularizers import add_decayed_weights as add_decayed_weights
 from ranvier.optim.regularizers import add_noise as add_noise
 from ranvier.optim.rms import scale_by_rms as scale_by_rms
@@ -58,7 +62,7 @@ from ranvier.optim.warmup import (
     warmup_exponential_decay_schedule as warmup_exponential_decay_schedule,
 )
 
-exports.publish(globals(), pickled=[Schedule, Transform])
+exports.publish(globals(), pickled=[Schedule, Transform, groups.HasLabel, quasi_newton.Minimum])
 
 # For the training loop, and not public.
 from ranvier.optim.transform import as_transform as as_transform

@@ -5,6 +5,7 @@ from ranvier.core.errors import ArgumentError
 from ranvier.core.structure import Path, path_text
 from ranvier.core.tree import Tree
 from ranvier.optim.masking import Masked
+from ranvier.optim.quasi_newton import Lbfgs
 from ranvier.optim.scaling import Scale, ScaleBySchedule
 from ranvier.optim.transform import GradientTransformation, Transform
 
@@ -23,13 +24,13 @@ def require_all_stepped(optimizer: Transform, params: Tree) -> None:
             raise ArgumentError(
                 f"The optimizer's mask leaves out {path_text(path)}, so its raw gradient would be "
                 "added to it, which goes uphill. To hold parameters still, freeze them with "
-                "weights.freeze(...). To train them differently, chain a second masked optimizer."
+                "weights.freeze(...). To train them differently, use optim.multi_transform."
             )
 
 
 def _stepped(transform: Transform, params: Tree) -> set[Path] | None:
     """The parameters reached by the stages that can turn a gradient downhill, if it has any."""
-    if isinstance(transform, Scale | ScaleBySchedule | GradientTransformation):
+    if isinstance(transform, Scale | ScaleBySchedule | GradientTransformation | Lbfgs):
         return set(tree.flatten_with_paths(params)[0])
     if isinstance(transform, Masked):
         return _stepped(transform.inner, transform.only_chosen(params))

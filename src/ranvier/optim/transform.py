@@ -71,7 +71,7 @@ class Transform(Settings, ABC):
     def init(self, params: Tree) -> State:
         """The state before the first update of `params`."""
         bound = self._bound(self._numbers())
-        return self.retune({"memory": bound._init(_wide(params)), "rate_factor": run_time(1.0)})
+        return self.retune({"memory": bound._init(wide(params)), "rate_factor": run_time(1.0)})
 
     def update(
         self, grads: Tree, state: State, params: Tree = None, *, weight: Number = 1.0
@@ -94,8 +94,8 @@ class Transform(Settings, ABC):
         :meta private:
         """
         bound = self._bound(_checked(state)["settings"])
-        context = Context(_wide(params), run_time(weight), state["rate_factor"], tables)
-        updates, memory = bound._update(_wide(grads), state["memory"], context)
+        context = Context(wide(params), run_time(weight), state["rate_factor"], tables)
+        updates, memory = bound._update(wide(grads), state["memory"], context)
         return updates, state | {"memory": memory, "scheduled_rate": bound._rate(memory)}
 
     def retune(self, state: State) -> State:
@@ -292,7 +292,8 @@ def new_count() -> Tensor:
     return ops.zeros((), dtype=dtypes.int64)
 
 
-def _wide(values: Tree) -> Tree:
+def wide(values: Tree) -> Tree:
+    """The leaves as floating tensors of at least 32 bits."""
     paths, leaves, structure = tree.flatten_with_paths(values)
     tensors = [ops.asarray(leaf) for leaf in leaves]
     for path, tensor in zip(paths, tensors, strict=True):

@@ -10,7 +10,6 @@ from ranvier import nn, ops, optim, transforms
 from ranvier.core import dtypes, tree
 from ranvier.core.columns import listed
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
-from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import Model, Weights
@@ -20,6 +19,7 @@ from ranvier.nn.graph.feeding import by_name
 from ranvier.nn.losses.selection import measures_distance
 from ranvier.optim.accumulation import gathered_without_update
 from ranvier.optim.coverage import require_all_stepped
+from ranvier.optim.quasi_newton import Lbfgs
 from ranvier.train import carry as carries
 from ranvier.train.errors import NonFiniteError
 from ranvier.train.step import loss_scaling, remainders
@@ -179,6 +179,13 @@ class Training(Evaluation):
         leaves, structure = carries.flatten(weights, "The weights")
         weights = structure.unflatten(leaves)
         require_all_stepped(self._optimizer, weights.trainable)
+        if isinstance(self._optimizer, Lbfgs) and (
+            dtypes.is_half(weights.dtype) or self._model.compute_dtype is not None
+        ):
+            raise ArgumentError(
+                "lbfgs compares nearby losses, which half precision rounds together. Use float32 "
+                "or float64 weights with no mixed_precision, or an optimizer such as optim.adam."
+            )
         optimizer = self._for_terms(self._optimizer.init(weights.trainable))
         carry = {"weights": weights, "optimizer": optimizer}
         if dtypes.is_half(weights.dtype):
@@ -217,6 +224,10 @@ class Training(Evaluation):
                 loss = tree.map(lambda term: term * scale["scale"], loss)
             return loss, (scored, result.weights.buffers)
 
+        def loss_at(params: Tree) -> Tensor:
+            _, (scored, _) = objective(params)
+            return total(scored.terms.values)
+
         differentiate = _gradient_of_each if by_term else _gradient
         gradients, ((terms, figures, y_pred), buffers) = differentiate(objective, params)
         rows = Rows(gradients if by_term else [gradients], params, self._optimizer)
@@ -228,8 +239,17 @@ class Training(Evaluation):
         apart = by_term or (is_unequal and not isinstance(self._optimizer, optim.MultiSteps))
         weight = ops.stack(terms.weights) if apart else total(terms.weights)
         old = params, carry["optimizer"], carry.get("remainders")
-        updated = self._updated(rows.take(old), gradients, weight, rows.tables)
-        params, optimizer, rest = rows.put(old, updated)
+        some, state, rest = rows.take(old)
+        if isinstance(self._optimizer, Lbfgs):
+            loss = total(terms.values)
+            updates, state = self._optimizer.searched(gradients, state, some, loss, loss_at)
+        else:
+            updates, state = self._optimizer.advance(gradients, state, some, weight, rows.tables)
+        if rest is None:
+            some = optim.apply_updates(some, updates)
+        else:
+            some, rest = remainders.updated(some, rest, updates)
+        params, optimizer, rest = rows.put(old, (some, state, rest))
         new = {**carry, "optimizer": optimizer}
         if rest is not None:
             new["remainders"] = rest
@@ -274,15 +294,6 @@ class Training(Evaluation):
         if weights is not None:
             settings["choice of frozen parameters"] = _checked(weights).frozen
         return settings
-
-    def _updated(self, old: Tree, gradients: Tree, weight: Tensor, tables: dict[Path, int]) -> Tree:
-        """The parameters, the optimizer's state and the remainders, if any, after an update."""
-        params, state, rest = old
-        updates, state = self._optimizer.advance(gradients, state, params, weight, tables)
-        if rest is None:
-            return optim.apply_updates(params, updates), state, None
-        params, rest = remainders.updated(params, rest, updates)
-        return params, state, rest
 
     def _for_terms(self, state: Tree) -> Tree:
         """An optimizer's state, fit for a loss with this many terms."""
