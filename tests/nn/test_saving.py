@@ -56,6 +56,7 @@ def test_every_built_in_layer_survives(path):
     layers += [nn.FeatureAlphaDropout(0.1), nn.Lambda(nn.activations.relu)]
     layers += [nn.Lambda(rv.stop_gradient), nn.Unmask(), nn.TiedEmbedding(5, 4)]
     layers += [nn.SegmentEmbedding(2), nn.TokenPositions(1), nn.FirstStep(), nn.ClassToken()]
+    layers += [nn.LSTMCell(2), nn.GRUCell(2), nn.ConvLSTMCell(2, 3)]
     models = [X >> layer for layer in layers] + [nn.Cond(rv.any)(X, X, X)]
     models += [case[0] for name, case in test_against_pytorch.GRAPHS.items() if name != "cond"]
     model = nn.outputs({str(index): model for index, model in enumerate(models)})

@@ -26,8 +26,11 @@ from ranvier.nn.functional.pooling import global_max_pool as global_max_pool
 from ranvier.nn.functional.pooling import lp_pool as lp_pool
 from ranvier.nn.functional.pooling import max_pool as max_pool
 from ranvier.nn.functional.recurrent import conv_lstm as conv_lstm
+from ranvier.nn.functional.recurrent import conv_lstm_cell as conv_lstm_cell
 from ranvier.nn.functional.recurrent import gru as gru
+from ranvier.nn.functional.recurrent import gru_cell as gru_cell
 from ranvier.nn.functional.recurrent import lstm as lstm
+from ranvier.nn.functional.recurrent import lstm_cell as lstm_cell
 from ranvier.nn.functional.resizing import resize as resize
 from ranvier.nn.functional.rotary import rotary as rotary
 

@@ -76,15 +76,8 @@ def gru(
     require_axes(x, "batch", "steps", "features")
 
     def step(state: State, driven: Tensor) -> State:
-        (hidden,) = state
-        x_update, x_reset, x_new = ops.split(driven, 3, axis=-1)
-        recurrent = to_full_precision(
-            dense(_narrow(hidden, driven), recurrent_kernel, recurrent_bias)
-        )
-        h_update, h_reset, h_new = ops.split(recurrent, 3, axis=-1)
-        update = recurrent_activation(x_update + h_update)
-        candidate = activation(x_new + recurrent_activation(x_reset + h_reset) * h_new)
-        return (update * hidden + (1 - update) * candidate,)
+        weights = recurrent_kernel, recurrent_bias
+        return _gru_update(driven, state[0], *weights, activation, recurrent_activation)
 
     driven = dense(_time_major(x, mask), kernel, bias)
     start = first_state(initial_state, 1, (x.shape[0], recurrent_kernel.shape[0]), driven.dtype)
@@ -126,6 +119,87 @@ def conv_lstm(
     )
 
 
+def lstm_cell(
+    x: Tensor,
+    state: Sequence[Tensor] | None,
+    kernel: Tensor,
+    recurrent_kernel: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: _Function = ops.tanh,
+    recurrent_activation: _Function = ops.sigmoid,
+) -> State:
+    """One step of `lstm`: the next `(hidden, cell)`, for `x` of `(batch, features)`.
+
+    A `state` of None is zeros. The step's output is `hidden`.
+
+    >>> h, c = nn.functional.lstm_cell(rv.ones((2, 3)), None, rv.ones((3, 16)), rv.ones((4, 16)))
+    >>> h.shape
+    (2, 4)
+    """
+    driven = dense(x, kernel, bias)
+
+    def step(state: State) -> State:
+        gates = driven + _narrow(state[0], driven) @ recurrent_kernel
+        return _lstm_update(gates, state[1], activation, recurrent_activation)
+
+    return _once(step, state, 2, driven, recurrent_kernel.shape[0])
+
+
+def gru_cell(
+    x: Tensor,
+    state: Sequence[Tensor] | None,
+    kernel: Tensor,
+    recurrent_kernel: Tensor,
+    bias: Tensor | None = None,
+    recurrent_bias: Tensor | None = None,
+    *,
+    activation: _Function = ops.tanh,
+    recurrent_activation: _Function = ops.sigmoid,
+) -> State:
+    """One step of `gru`: the next `(hidden,)`, for `x` of `(batch, features)`.
+
+    >>> (h,) = nn.functional.gru_cell(rv.ones((2, 3)), None, rv.ones((3, 12)), rv.ones((4, 12)))
+    >>> h.shape
+    (2, 4)
+    """
+    driven = dense(x, kernel, bias)
+
+    def step(state: State) -> State:
+        weights = recurrent_kernel, recurrent_bias
+        return _gru_update(driven, state[0], *weights, activation, recurrent_activation)
+
+    return _once(step, state, 1, driven, recurrent_kernel.shape[0])
+
+
+def conv_lstm_cell(
+    x: Tensor,
+    state: Sequence[Tensor] | None,
+    kernel: Tensor,
+    recurrent_kernel: Tensor,
+    bias: Tensor | None = None,
+    *,
+    strides: Sizes = 1,
+    padding: Padding = "valid",
+    dilation: Sizes = 1,
+    activation: _Function = ops.tanh,
+    recurrent_activation: _Function = ops.sigmoid,
+) -> State:
+    """One step of `conv_lstm`: the next `(hidden, cell)`, for `x` of `(batch, *space, channels)`.
+
+    >>> kernels = rv.ones((3, 1, 8)), rv.ones((3, 2, 8))
+    >>> nn.functional.conv_lstm_cell(rv.ones((4, 7, 1)), None, *kernels)[0].shape
+    (4, 5, 2)
+    """
+    driven = conv(x, kernel, bias, strides=strides, padding=padding, dilation=dilation)
+
+    def step(state: State) -> State:
+        gates = driven + conv(_narrow(state[0], driven), recurrent_kernel, padding="same")
+        return _lstm_update(gates, state[1], activation, recurrent_activation)
+
+    return _once(step, state, 2, driven, recurrent_kernel.shape[-2])
+
+
 def frame_rank(x: Tensor) -> int:
     """The number of spatial axes of a sequence of frames, which must be at least one."""
     if x.ndim < 4:
@@ -137,6 +211,31 @@ def _lstm_update(gates: Tensor, cell: Tensor, squash: _Function, gate: _Function
     admit, keep, candidate, emit = ops.split(to_full_precision(gates), 4, axis=-1)
     cell = gate(keep) * cell + gate(admit) * squash(candidate)
     return gate(emit) * squash(cell), cell
+
+
+def _gru_update(
+    driven: Tensor,
+    hidden: Tensor,
+    kernel: Tensor,
+    bias: Tensor | None,
+    squash: _Function,
+    gate: _Function,
+) -> State:
+    x_update, x_reset, x_new = ops.split(driven, 3, axis=-1)
+    recurrent = to_full_precision(dense(_narrow(hidden, driven), kernel, bias))
+    h_update, h_reset, h_new = ops.split(recurrent, 3, axis=-1)
+    update = gate(x_update + h_update)
+    candidate = squash(x_new + gate(x_reset + h_reset) * h_new)
+    return (update * hidden + (1 - update) * candidate,)
+
+
+def _once(
+    step: Callable[[State], State], given: Any, count: int, driven: Tensor, units: int
+) -> State:
+    """One `step` from the state `given`. As in `_recur`, a half type is widened meanwhile."""
+    start = first_state(given, count, (*driven.shape[:-1], units), driven.dtype)
+    new = step(tuple(map(to_full_precision, start)))
+    return tuple(_narrow(part, like) for part, like in zip(new, start, strict=True))
 
 
 def _narrow(state: Tensor, like: Tensor) -> Tensor:

@@ -2,6 +2,9 @@
 
 from ranvier.core import exports
 from ranvier.nn.layers.attention import MultiHeadAttention as MultiHeadAttention
+from ranvier.nn.layers.cells import ConvLSTMCell as ConvLSTMCell
+from ranvier.nn.layers.cells import GRUCell as GRUCell
+from ranvier.nn.layers.cells import LSTMCell as LSTMCell
 from ranvier.nn.layers.convolution import Conv as Conv
 from ranvier.nn.layers.convolution import ConvTranspose as ConvTranspose
 from ranvier.nn.layers.convolution import DepthwiseConv as DepthwiseConv

@@ -20,21 +20,43 @@ from ranvier.nn.layers.linear import Affine
 from ranvier.nn.scope import Activation, Initializer, Scope, cast_floats
 
 
-class _Recurrent(Affine):
+class Gates(Affine):
+    """The options and kernels that recurrent layers share with their cells."""
+
     _: KW_ONLY
-    return_state: bool = False
-    reverse: bool = False
     activation: Activation = "tanh"
     recurrent_activation: Activation = "sigmoid"
     recurrent_initializer: Initializer = "orthogonal"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.activation(self, "activation", "recurrent_activation")
+        checks.initializer(self, "recurrent_initializer")
+
+    def _activations(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        names = "activation", "recurrent_activation"
+        return {name: activations.get(getattr(self, name)) for name in names}
+
+    def _kernels(
+        self, scope: Scope, x: Tensor, units: int, gates: int, window: tuple[int, ...] = ()
+    ) -> tuple[Tensor, Tensor]:
+        kernel = self._kernel(scope, *window, x.shape[-1], gates * units)
+        shape = (*window, units, gates * units)
+        return kernel, scope.param("recurrent_kernel", shape, self.recurrent_initializer)
+
+
+class _Sequential(Affine):
+    _: KW_ONLY
+    return_state: bool = False
+    reverse: bool = False
+
+
+class _Recurrent(Gates, _Sequential):
     _state_count: ClassVar[int]
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.flags(self, "return_sequences", "return_state", "reverse")
-        checks.activation(self, "activation", "recurrent_activation")
-        checks.initializer(self, "recurrent_initializer")
 
     @property
     def output_count(self) -> int | None:
@@ -50,8 +72,7 @@ class _Recurrent(Affine):
                 mask=mask,
                 initial_state=start,
                 reverse=self.reverse,
-                activation=activations.get(self.activation),
-                recurrent_activation=activations.get(self.recurrent_activation),
+                **self._activations(),
             )
 
         if scope.history is None or self.reverse:
@@ -66,19 +87,12 @@ class _Recurrent(Affine):
         """The layer's output, and its final state."""
         raise NotImplementedError
 
-    def _kernels(
-        self, scope: Scope, x: Tensor, units: int, gates: int, window: tuple[int, ...] = ()
-    ) -> tuple[Tensor, Tensor]:
-        kernel = self._kernel(scope, *window, x.shape[-1], gates * units)
-        shape = (*window, units, gates * units)
-        return kernel, scope.param("recurrent_kernel", shape, self.recurrent_initializer)
 
+class ForgetGate(Gates):
+    """The bias of an LSTM's gates."""
 
-class _Forgetting(_Recurrent):
     _: KW_ONLY
     forget_bias: float = 1.0
-
-    _state_count = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,7 +106,7 @@ class _Forgetting(_Recurrent):
         return scope.param("bias", (4 * units,), init) if self.use_bias else None
 
 
-class LSTM(_Forgetting):
+class LSTM(ForgetGate, _Recurrent):
     """Long short-term memory over `(batch, steps, features)`, with Keras's weights and gates.
 
     Gives the last output, or with `return_sequences` every step's; with `return_state`, the tuple
@@ -109,6 +123,8 @@ class LSTM(_Forgetting):
 
     units: int
     return_sequences: bool = False
+
+    _state_count = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -144,7 +160,7 @@ class GRU(_Recurrent):
         return steps if self.return_sequences else state[0], state
 
 
-class ConvLSTM(_Forgetting):
+class ConvLSTM(ForgetGate, _Recurrent):
     """An LSTM over `(batch, steps, *space, channels)` whose products are convolutions.
 
     It has the options of `LSTM`, and `strides`, `padding` and `dilation` for its input.
@@ -157,6 +173,8 @@ class ConvLSTM(_Forgetting):
     strides: Sizes = 1
     padding: Padding = "valid"
     dilation: Sizes = 1
+
+    _state_count = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
