@@ -348,7 +348,7 @@ SCIENCE = [
     same("quantile", CUBE, q=[0, 0.3, 0.9, 1], axis=(0, 2), keepdims=True),
     both("quantile-moving", lambda xp, x, q: xp.quantile(x, q, 1), X, np.array([[0.1, 0.6]])),
     case("mode", lambda x: tuple(rv.mode(x, 1)), lambda x: tuple(stats.mode(x, 1)), INTS % 3),
-    both("interp", lambda xp, x, at, y: xp.interp(x, at, y, right=7), X, KNOTS, Y),
+    both("interp", lambda xp, x, at, y: xp.interp(x, xp.sort(at), y, right=7), X, KNOTS, Y),
     both("interp-period", lambda xp, x, at, y: xp.interp(x, at, y, period=2.9), X, KNOTS, Y),
     case("bincount", lambda x, w: rv.bincount(x, w, length=6),
          lambda x, w: np.bincount(x, w, 6), np.array([4, 0, 4, 1, 0]), Y),
