@@ -4,7 +4,8 @@
 #     scripts/check_aarch64.sh FOLDER [ARGUMENTS OF PYTHON...]
 #
 # It needs qemu-user and pip. Debian's arm64 Python and the aarch64 wheels are unpacked into FOLDER,
-# and nothing is installed on the system.
+# and nothing is installed on the system. The core is a Neoverse N1, unless QEMU_CPU names another,
+# such as cortex-a72, which has no dot product of bytes.
 set -euo pipefail
 
 folder=$(realpath -m "${1:?Name a folder for the AArch64 Python.}")
@@ -38,4 +39,4 @@ fi
 [ $# -gt 0 ] || set -- -m tests.digests
 cd "$project"
 PYTHONHOME=$root/usr PYTHONPATH=$project/src:$folder/packages RANVIER_CACHE_DIR=$folder/compiled \
-    qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3" "$@"
+    qemu-aarch64 -cpu "${QEMU_CPU:-neoverse-n1}" -L "$root" "$root/usr/bin/python3" "$@"

@@ -7,8 +7,10 @@ import ranvier as rv
 from ranvier import nn
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.core import devices
+from ranvier.core import primitives as p
 from ranvier.core.graph import nested_graphs
 from ranvier.core.primitive import HEAVY
+from ranvier.core.primitives.quantized import MATRICES
 
 
 class PlainBackend(rv.Backend):
@@ -24,6 +26,9 @@ def attend(x):
 
 CASES = {
     "top_k": lambda x: rv.top_k(rv.where(x > 1, rv.nan, rv.round(x)), 3),
+    "quantized_product": lambda x: p.quantized_product(
+        rv.reshape(x, (1, 120)), rv.eye(120, dtype=rv.int8), geometry=MATRICES
+    ),
     "attention": attend,
     "gradient": rv.grad(attend),
     "in a loop": lambda x: rv.scan(lambda total, x: (total + attend(x[None]), None), 0.0, x)[0],

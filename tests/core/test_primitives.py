@@ -11,6 +11,7 @@ from ranvier.core import primitives as p
 from ranvier.core.primitive import PRIMITIVES
 from ranvier.core.primitives import control, decompositions, fourier, linalg
 from ranvier.core.primitives.indexed import Write
+from ranvier.core.primitives.quantized import MATRICES
 from tests.transforms.checks import assert_close, check_batching, check_derivatives
 
 
@@ -144,6 +145,12 @@ CASES = [
     case(p.dot, real(2, 1, 3), real(2, 3, 2)),
     case(p.dot, COMPLEX, complex_(3, 2)),
     case(p.dot, real(2, 0), real(0, 2)),
+    # Its derivative ignores the rounding, so differences cannot check it.
+    Case(
+        "quantized_product",
+        lambda x, kernel: p.quantized_product(p.cast(x, rv.float32), kernel, geometry=MATRICES),
+        (whole(2, 3), whole(3, 4, dtype=np.int8)),
+    ),
     *convolutions(
         2, 3, size=(5,), window=(2,), strides=(1,), padding=((0, 0),), dilation=(1,), groups=1
     ),

@@ -15,6 +15,7 @@ from ranvier.core.primitive import PRIMITIVES, Primitive
 from ranvier.core.primitives import Geometry, control, decompositions, fourier, linalg
 from ranvier.core.primitives.attention import Attention, attention, attention_grad
 from ranvier.core.primitives.elementwise import Elementwise
+from ranvier.core.primitives.quantized import MATRICES
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 
@@ -132,6 +133,10 @@ def _convolution(make: _Operands, *shapes: Shape) -> Call:
     return [make.values(shape) for shape in shapes], {"geometry": _GEOMETRY}
 
 
+def _quantized_product(make: _Operands) -> Call:
+    return [make.values(), _Operands(dtypes.int8).values(low=-3, high=3)], {"geometry": MATRICES}
+
+
 def _graph(function: Callable[..., list[Tensor]], *specs: Spec) -> Graph:
     return tracing.trace(function, specs).graph
 
@@ -213,6 +218,7 @@ _CALLS: dict[Primitive, Callable[[_Operands], Call]] = {
     p.cumulative: lambda make: _reduction(make, axis=1),
     p.dot: lambda make: ([make.values(), make.values()], {}),
     p.conv: lambda make: _convolution(make, _IMAGE, _KERNEL),
+    p.quantized_product: _quantized_product,
     p.conv_image_grad: lambda make: _convolution(make, _OUTPUT, _KERNEL),
     p.conv_kernel_grad: lambda make: _convolution(make, _IMAGE, _OUTPUT),
     decompositions.cholesky: lambda make: ([make.matrix()], {}),

@@ -79,6 +79,7 @@ class Backend(abc.ABC):
         """A graph to run in place of `equation`, which first rearranges a constant operand.
 
         That part then runs once for each set of constants. None leaves the equation as it is.
+        A dot's second operand comes in the dtype that it is stored in, which may be the narrower.
 
         :meta private:
         """

@@ -6,15 +6,20 @@ The split changes no bit, since a primitive's result depends on its operands alo
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ranvier.core import passes
+from ranvier.core import dtypes, passes
+from ranvier.core import primitives as p
 from ranvier.core.graph import Equation, Graph, Origin, Roles, Var, has_effects, nested_graphs
 from ranvier.core.primitives import control
+from ranvier.core.spec import Spec
 
 #: A backend's `with_packing`.
 Packing: TypeAlias = Callable[[Equation, Sequence[bool]], Graph | None]
 
 # These cost nothing where they are used, so what they read is kept in their place.
 _VIEWS = frozenset({"reshape", "broadcast", "slice", "split", "windows", "stop_gradient"})
+# These give the same before a widening as after it.
+_MOVES = frozenset({"reshape", "permute", "slice", "stop_gradient", "gather"})
+_NARROW = (dtypes.bfloat16, dtypes.float16, dtypes.int8)
 # These decide when something happens, or whether it does.
 _UNMOVABLE = frozenset({"check_index", "barrier"})
 # A value is kept only if it has about the size of the constants behind it, and not of a batch.
@@ -56,6 +61,8 @@ class _Splitter:
         self._sources = {var: frozenset([var]) for var in constants}
         # Those of them that are worth keeping in memory.
         self._kept = set(self._sources)
+        # For each of them that is a narrow value widened to float32, that value.
+        self._narrow: dict[Var, Var] = {}
 
     def remainder(self, graph: Graph, inputs: Sequence[Var]) -> _Body:
         """The equations of `graph` that are left, given the kept values, and its outputs."""
@@ -78,6 +85,8 @@ class _Splitter:
 
     def _add(self, equation: Equation, copies: list[Equation]) -> Sequence[Var]:
         primitive, inputs, _, params, origin = equation
+        if primitive.name in _MOVES and inputs[0] in self._narrow:
+            return self._widened_later(equation, copies)
         is_constant = [bool(self._sources.get(var)) for var in inputs]
         if self._can_run_early(equation):
             self._note_early(equation)
@@ -86,10 +95,22 @@ class _Splitter:
                 equation = self._loop(equation)
             elif primitive in (control.remat, control.custom_vjp):
                 return self._copy(params["body"], inputs, copies, origin)
-            elif (packed := self._packing(equation, is_constant)) is not None:
-                return self._copy(packed, inputs, copies, origin)
+            else:
+                if primitive is p.dot:
+                    inputs = (inputs[0], self._narrow.get(inputs[1], inputs[1]))
+                packed = self._packing(equation._replace(inputs=inputs), is_constant)
+                if packed is not None:
+                    return self._copy(packed, inputs, copies, origin)
         copies.append(equation)
         return equation.outputs
+
+    def _widened_later(self, move: Equation, copies: list[Equation]) -> Sequence[Var]:
+        """Move the narrow value and widen the result, so that no wide copy of a table is kept."""
+        narrow, (result,) = self._narrow[move.inputs[0]], move.outputs
+        moved = Var(Spec(result.spec.shape, narrow.spec.dtype))
+        early = move._replace(inputs=(narrow, *move.inputs[1:]), outputs=(moved,))
+        inputs, params = tuple(self._add(early, copies)), {"dtype": result.spec.dtype}
+        return self._add(move._replace(primitive=p.convert, inputs=inputs, params=params), copies)
 
     def _can_run_early(self, equation: Equation) -> bool:
         return (
@@ -103,6 +124,10 @@ class _Splitter:
         sources = frozenset[Var]().union(*[self._sources[var] for var in equation.inputs])
         self._sources.update(dict.fromkeys(equation.outputs, sources))
         self.early.append(equation)
+        if equation.primitive is p.convert and sources:
+            (old,), (new,) = equation.inputs, equation.outputs
+            if old.spec.dtype in _NARROW and new.spec.dtype == dtypes.float32:
+                self._narrow[new] = old
         sizes = [var.spec.size for var in sources]
         is_small = 0 < sum(var.spec.size for var in equation.outputs) <= _MOST_GROWTH * sum(sizes)
         # Arithmetic on scalars alone would not repay its compile.

@@ -17,7 +17,7 @@ Tangents: TypeAlias = Sequence[Tensor | None]
 PRIMITIVES: dict[str, Primitive] = {}
 
 #: The primitives with a `portable` form, which a backend meets only if it `replaces` them.
-HEAVY = frozenset({"attention", "attention_grad", "top_k"})
+HEAVY = frozenset({"attention", "attention_grad", "quantized_product", "top_k"})
 
 
 class Primitive:

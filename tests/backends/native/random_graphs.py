@@ -5,10 +5,12 @@
 Each graph is checked in two ways. Compiled whole, it must give the same bits as when compiled one
 primitive at a time for another CPU and thread count, even if its outputs overwrite its inputs. And
 each primitive's result must match what NumPy makes of the very same operands, so that rounding
-differences cannot grow along a chain.
+differences cannot grow along a chain. Some graphs have a product with a narrow weight, and must
+keep their bits when that is a constant, and so is packed.
 """
 
 import contextlib
+import functools
 import math
 import os
 import random
@@ -22,13 +24,14 @@ from ranvier.backends.native.compiler import compile_graph
 from ranvier.backends.native.compiler.schedule import recompute
 from ranvier.backends.native.compiler.schedule.partition import cost, grid, partition, rows
 from ranvier.backends.native.compiler.schedule.simplify import has_kernel
+from ranvier.backends.native.panels import with_packing
 from ranvier.backends.native.runtime.executable import NativeExecutable
 from ranvier.backends.native.target import make_target
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.bench.cases import case_for
-from ranvier.core import dtypes, tracing
+from ranvier.core import dtypes, hoisting, tracing
 from ranvier.core import primitives as p
-from ranvier.core.graph import Graph
+from ranvier.core.graph import Graph, Roles
 from ranvier.core.primitive import PRIMITIVES
 from ranvier.core.primitives.elementwise import Elementwise
 from ranvier.core.primitives.sliding import window_counts
@@ -42,7 +45,7 @@ LOOPS = {"scan", "while", "cond"}
 KERNELLESS = sorted({name for name, each in PRIMITIVES.items() if not has_kernel(each)} - LOOPS)
 COMMON = [p.add, p.sub, p.mul, p.max_, p.neg]
 PRODUCTS = {"dot", "conv", "conv_image_grad", "conv_kernel_grad"}
-SUMS = PRODUCTS | {"reduce", "cumulative", "overlap_add", "scatter"}
+SUMS = PRODUCTS | {"reduce", "cumulative", "overlap_add", "scatter", "quantized_product"}
 ROUNDED = {"exp", "expm1", "log", "log1p", "log2", "log10", "sigmoid", "cbrt", "pow", "atan2"}
 ROUNDED |= {"sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc", "erfinv"}
 ROUNDED |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
@@ -64,6 +67,10 @@ def eagerly_cut():
         yield
 
 
+_AVX2_SHAPE = {"vector_bytes": 32, "registers": 16}
+NARROW = [dtypes.bfloat16, dtypes.float16, dtypes.int8]
+
+
 def other_cpu():
     """A CPU with narrower vectors than the host's, which the host can stand in for."""
     host = make_target(None, 1)
@@ -73,6 +80,14 @@ def other_cpu():
 def shaped_like(shape, threads):
     """The host, with tiles and vectors laid out for another CPU's registers. LLVM fits them in."""
     return make_target(None, threads)._replace(**shape)
+
+
+def narrow_targets(threads):
+    """Each width of vector, with the host's instructions for bytes and halves and without them."""
+    targets = [shaped_like(shape, threads) for shape in (SHAPES[1], SHAPES[2], _AVX2_SHAPE)]
+    lacking = ("avx512vnni", "avxvnni", "dotprod", "f16c")
+    plain = ",".join(x for x in targets[0].features.split(",") if x[1:] not in lacking)
+    return targets + [target._replace(features=plain) for target in targets]
 
 
 class Generator:
@@ -326,6 +341,27 @@ class Generator:
         )
         return [primitive(*operands, geometry=geometry), output]
 
+    def narrow_product(self):
+        """A product with a weight of int8 or a half type, in floats or in integers."""
+        choice, dtype = self.random.choice, self.random.choice(NARROW)
+        if choice([True, False]):
+            depth, columns = choice([*SIZES[-3:], *LONG[:4]]), choice([48, 128, 131, 192, 331])
+            x = self.like((choice(SIZES), depth), dtypes.float32)
+            weight = self.fresh(choice([(depth, columns), (columns, depth)]), dtype)
+            wide = p.cast(weight, x.dtype)
+            return p.dot(x, wide if wide.shape[0] == depth else p.matrix_transpose(wide))
+        depth, columns = choice([*SIZES, *LONG[:4]]), choice([1, 10, 48, 128, 131, 192, 331])
+        rank = choice([0, 0, 1, 2]) if depth < 200 else 0
+        size, window, strides, dilation = (
+            tuple(choice(choices) for _ in range(rank))
+            for choices in ([1, 5, 8], [1, 2, 3], [1, 1, 2], [1, 1, 2])
+        )
+        padding = tuple((choice([0, 1, 2]), choice([0, 1])) for _ in size)
+        x = self.like((choice([0, *SIZES[: 5 if rank else None]]), *size, depth), dtypes.float32)
+        kernel = self.numbers.integers(-128, 128, (*window, depth, columns), dtype=np.int8)
+        geometry = p.Geometry(size, window, strides, padding, dilation, 1)
+        return p.quantized_product(x, rv.asarray(kernel), geometry=geometry)
+
     def kernelless(self, name):
         """A call, barrier or NumPy's work, on well-conditioned operands that kernels make."""
         while (case := case_for(name, self.dtype())) is None:
@@ -381,6 +417,11 @@ def random_graph(seed):
             kept = generator.kernelless(KERNELLESS[seed // 10 % len(KERNELLESS)])
             generator.pool += kept
             generator.grow(2)
+        if seed % 10 == 4:
+            kept = [generator.narrow_product()]
+            generator.pool += kept
+            kept += [generator.do_elementwise(p.add)]
+            generator.grow(2)
         kept += [
             *generator.pool[-2:],
             generator.do_elementwise(ELEMENTWISE[seed % len(ELEMENTWISE)]),
@@ -406,6 +447,19 @@ def run_in_place(graph, arguments, target, overwrites, copy=True):
     if stop := NativeExecutable(graph, target, entry).run(addresses, 0):
         raise stop.error
     return outputs
+
+
+def run_packed(graph, arguments, target):
+    """The results, where the narrow inputs are constants."""
+    given = dict(zip(graph.inputs, arguments, strict=True))
+    constants = [var for var in graph.inputs if var.spec.dtype in NARROW]
+    fresh = [var for var in graph.inputs if var not in constants]
+    graph = Graph(constants + fresh, graph.equations, graph.outputs, roles=Roles(len(constants), 0))
+    parts = hoisting.split(graph, functools.partial(with_packing, target=target))
+    once, each = parts or (Graph(constants, [], constants), graph)
+    made = map(rv.asarray, run(once, [given[var] for var in constants], target))
+    each = Graph(each.inputs, each.equations, each.outputs)
+    return run(each, [*made, *[given[var] for var in fresh]], target)
 
 
 def with_state(graph, values, seed):
@@ -485,8 +539,14 @@ def check(seed):
         graph, overwrites = with_state(graph, variables, seed) if seed % 4 < 2 else (graph, ())
         target = shaped_like(SHAPES[seed % 5 % 3], THREADS[seed // 3 % len(THREADS)])
         fused = run_in_place(graph, arguments, target, overwrites)
-    for place, (result, var) in enumerate(zip(fused, graph.outputs, strict=True)):
-        assert_same_bits(result, values[var], f"fused output {place}")
+        packed = fused
+        if seed % 10 == 4:
+            packed = run_packed(
+                graph, arguments, narrow_targets(target.threads)[seed // 10 % 7 % 6]
+            )
+    for place, var in enumerate(graph.outputs):
+        assert_same_bits(fused[place], values[var], f"fused output {place}")
+        assert_same_bits(packed[place], values[var], f"packed output {place}")
     for equation in graph.equations:
         operands, results = ([values[v] for v in vs] for vs in (equation.inputs, equation.outputs))
         graphs = [value for value in equation.params.values() if isinstance(value, Graph)]

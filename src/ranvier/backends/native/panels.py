@@ -3,6 +3,8 @@
 A weight `(*terms, columns)` becomes `(panels, *terms, width)`, so a product reads it from start to
 end and packs nothing. Each result is still the same sum in the same order. The width follows from
 the weight and the CPU alone, so one packed copy serves any number of rows.
+
+A dot's weight of a half type or of int8 stays so, and is widened in registers, which is exact.
 """
 
 import functools
@@ -10,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ranvier.backends.native.image_gradient import image_gradient
+from ranvier.backends.native.quantized import in_integers
 from ranvier.backends.native.target import Target
 from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
@@ -34,7 +37,7 @@ class _PanelProduct(Primitive):
 
     def infer(self, x: Spec, panels: Spec, **params: Any) -> Spec | Sequence[Spec]:
         count, *terms, width = panels.shape
-        return self._plain.infer(x, panels.with_shape((*terms, count * width)), **params)
+        return self._plain.infer(x, x.with_shape((*terms, count * width)), **params)
 
 
 panel_dot, panel_conv = _PanelProduct(p.dot), _PanelProduct(p.conv)
@@ -45,23 +48,28 @@ def with_packing(equation: Equation, is_constant: Sequence[bool], target: Target
     primitive, inputs, outputs, params, _ = equation
     if primitive is p.conv_image_grad:
         return _spelt_out(equation) if is_constant[1] else None
+    if primitive is p.quantized_product:
+        exact = functools.partial(in_integers, **params, target=target)
+        specs = [var.spec for var in inputs]
+        return tracing.trace(lambda *xs: [exact(*xs)], specs).graph if is_constant[1] else None
     if primitive is p.dot and inputs[1].spec.ndim == 2:
         product = panel_dot
     elif primitive is p.conv and params["geometry"].groups == 1:
         product = panel_conv
     else:
         return None
-    weight = inputs[1].spec
-    if not (is_constant[1] and dtypes.is_floating(weight.dtype) and outputs[0].spec.size):
+    weight, out = inputs[1].spec, outputs[0].spec
+    if not (is_constant[1] and dtypes.is_floating(out.dtype) and out.size):
         return None
-    dtype = dtypes.float32 if dtypes.is_half(weight.dtype) else weight.dtype
+    dtype = dtypes.float32 if dtypes.is_half(out.dtype) else out.dtype
+    stored = weight.dtype if product is panel_dot else dtype
     width = _VECTORS * target.vector_bytes // dtype.itemsize
     if weight.shape[-1] < _LEAST_PANELS * width or weight.size * dtype.itemsize < _LEAST_BYTES:
         return None
     multiply = functools.partial(product, **params)
 
     def packed_product(x: Tensor, weight: Tensor) -> list[Tensor]:
-        result = multiply(p.cast(x, dtype), _packed(p.cast(weight, dtype), width))
+        result = multiply(p.cast(x, dtype), _packed(p.cast(weight, stored), width))
         return [p.cast(p.slice_axis(result, result.ndim - 1, 0, weight.shape[-1]), x.dtype)]
 
     return tracing.trace(packed_product, [var.spec for var in inputs]).graph

@@ -10,8 +10,9 @@ from ranvier.core.errors import ArgumentError, BackendError, unknown_name
 
 MAX_THREADS = 256
 
-_AVX2 = "avx avx2 fma bmi bmi2"
+_AVX2 = "avx avx2 fma f16c bmi bmi2"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
+_VNNI = f"{_AVX512} avx512vnni"
 
 # LLVM aborts the process on a name it does not know, so only these and the host's are passed on.
 # Each group of names comes with the features that the host needs to stand in for them.
@@ -21,14 +22,15 @@ _CPUS = {
         "x86-64-v2 nehalem westmere": "sse4.2",
         "sandybridge ivybridge": "avx",
         "x86-64-v3 haswell broadwell skylake alderlake znver1 znver2 znver3": _AVX2,
-        "x86-64-v4 skylake-avx512 cascadelake": _AVX512,
-        "icelake-client icelake-server znver4": f"{_AVX512} avx512vbmi2",
-        "znver5": f"{_AVX512} avx512vp2intersect",
-        "sapphirerapids emeraldrapids graniterapids": f"{_AVX512} avx512fp16",
+        "x86-64-v4 skylake-avx512": _AVX512,
+        "cascadelake": _VNNI,
+        "icelake-client icelake-server znver4": f"{_VNNI} avx512vbmi2",
+        "znver5": f"{_VNNI} avx512vp2intersect",
+        "sapphirerapids emeraldrapids graniterapids": f"{_VNNI} avx512fp16",
     },
     "aarch64": {
         "generic cortex-a53 cortex-a57 cortex-a72": "",
-        "cortex-a76 neoverse-n1": "lse",
+        "cortex-a76 neoverse-n1": "lse dotprod",
     },
 }
 
@@ -52,6 +54,15 @@ class Target(NamedTuple):
     def masks_are_slow(self) -> bool:
         """Whether a masked load is microcode, which takes ten cycles on the first Zen."""
         return self.cpu == "znver1"
+
+    @property
+    def has_vnni(self) -> bool:
+        """Whether one instruction sums products of unsigned and signed bytes, in whole vectors."""
+        return self.has("avx512vnni") or (self.has("avxvnni") and self.vector_bytes <= 32)
+
+    def has(self, feature: str) -> bool:
+        """Whether code may use the instructions that LLVM knows by this name."""
+        return f"+{feature}" in self.features.split(",")
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from ranvier.backends.numpy.kernel import Array, Kernel, in_float32
 from ranvier.core import dtypes
 from ranvier.core.primitives.layout import Axes
 from ranvier.core.primitives.products import Geometry
+from ranvier.core.primitives.quantized import LEAST_PEAK, LEVELS, RUN
 from ranvier.core.primitives.reductions import identity
 
 _SHORT_SUM = 1024
@@ -87,6 +88,15 @@ def conv(image: Array, kernel: Array, *, geometry: Geometry) -> Array:
     return output.transpose(1, 0, 2).reshape(len(image), *geometry.positions, kernel.shape[-1])
 
 
+def quantized_product(x: Array, kernel: Array, *, geometry: Geometry) -> Array:
+    rounded = np.empty_like(x)
+    for start in range(0, x.shape[-1], RUN):
+        run = x[..., start : start + RUN]
+        peak = np.abs(run).max(-1, keepdims=True, initial=LEAST_PEAK)
+        rounded[..., start : start + RUN] = np.rint(run * (LEVELS / peak)) * (peak * (1 / LEVELS))
+    return conv(rounded, kernel.astype(x.dtype), geometry=geometry)
+
+
 def conv_kernel_grad(image: Array, output: Array, *, geometry: Geometry) -> Array:
     kernel = matmul(_patches(image, geometry).mT, _by_group(output, geometry.groups))
     channels = (image.shape[-1] // geometry.groups, output.shape[-1])
@@ -112,6 +122,7 @@ KERNELS: dict[str, Kernel] = {
     "cumulative": in_float32(cumulative),
     "dot": in_float32(matmul),
     "conv": in_float32(conv),
+    "quantized_product": quantized_product,
     "conv_image_grad": in_float32(conv_image_grad),
     "conv_kernel_grad": in_float32(conv_kernel_grad),
 }

@@ -11,6 +11,7 @@ from ranvier.backends.xla.sliding import windows
 from ranvier.core import dtypes
 from ranvier.core.primitives.layout import Axes
 from ranvier.core.primitives.products import Geometry
+from ranvier.core.primitives.quantized import LEAST_PEAK, LEVELS, RUN
 from ranvier.core.primitives.reductions import identity
 from ranvier.core.spec import Shape
 
@@ -71,6 +72,16 @@ def conv(image: Array, kernel: Array, *, geometry: Geometry) -> Array:
         dilation=geometry.dilation,
         groups=geometry.groups,
     )
+
+
+def quantized_product(x: Array, kernel: Array, *, geometry: Geometry) -> Array:
+    *rows, channels = x.shape
+    padded = jnp.pad(x, [*[(0, 0)] * len(rows), (0, -channels % RUN)])
+    runs = padded.reshape(*rows, padded.shape[-1] // RUN, RUN)
+    peaks = jnp.maximum(reduce(jnp.abs(runs), op="max", axes=(x.ndim,)), LEAST_PEAK)[..., None]
+    rounded = jnp.rint(runs * (LEVELS / peaks)) * (peaks * (1 / LEVELS))
+    x, kernel = rounded.reshape(padded.shape)[..., :channels], kernel.astype(x.dtype)
+    return conv(x, kernel, geometry=geometry) if geometry.size else dot(x, kernel)
 
 
 def conv_image_grad(output: Array, kernel: Array, *, geometry: Geometry) -> Array:
@@ -188,6 +199,7 @@ RULES: dict[str, Rule] = {
     "cumulative": widened(cumulative),
     "dot": dot,
     "conv": widened(conv),
+    "quantized_product": quantized_product,
     "conv_image_grad": widened(conv_image_grad),
     "conv_kernel_grad": widened(conv_kernel_grad),
 }

@@ -97,6 +97,7 @@ from ranvier.core.primitives.products import (
     dot,
     matrix_transpose,
 )
+from ranvier.core.primitives.quantized import quantized_product
 from ranvier.core.primitives.random import threefry
 from ranvier.core.primitives.reductions import cumulative, first_position, reduce
 from ranvier.core.primitives.sliding import overlap_add, windows
@@ -168,6 +169,7 @@ __all__ = [
     "permute_to",
     "pow_",
     "provided",
+    "quantized_product",
     "reduce",
     "rem",
     "reshape",

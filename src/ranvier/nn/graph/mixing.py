@@ -173,7 +173,7 @@ def target_axis(equation: Equation, operand: int, axis: int, result: Shape) -> i
         is_apart = shape[axis] == result[axis] and params["step"][axis] == 1
     elif primitive is p.pad:
         is_apart = shape[axis] == result[axis]
-    elif primitive in (p.conv, p.conv_image_grad):
+    elif primitive in (p.conv, p.conv_image_grad, p.quantized_product):
         is_apart = operand == axis == 0
     else:
         return None

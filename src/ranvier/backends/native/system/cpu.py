@@ -30,6 +30,10 @@ _CPUID = bytes.fromhex(
 # system has enabled.
 _LEAVES = ((0, 0), (1, 0), (7, 0), (7, 1), (0xD, 0), (0x80000001, 0))
 
+# Linux's word of an ARM core's features, and its bit for dot products of bytes.
+_AT_HWCAP = 16
+_HWCAP_ASIMDDP = 1 << 20
+
 
 class Cpu(NamedTuple):
     """A processor. `features` says of each that LLVM can detect whether it is there."""
@@ -51,7 +55,19 @@ def host_cpu() -> Cpu:
     architecture = _ARCHITECTURES[machine]
     signature = _x86_signature() if architecture == "x86_64" else _arm_signature()
     entry = disk.cached(("CPU", signature), _ask_llvm)[0] if signature else _ask_llvm()
-    return Cpu(architecture, **entry.facts)
+    cpu = Cpu(architecture, **entry.facts)
+    if architecture == "aarch64":
+        return cpu._replace(features={**cpu.features, "dotprod": _has_dot_product()})
+    return cpu
+
+
+def _has_dot_product() -> bool:
+    """Whether an ARM core has `sdot`, which LLVM does not report on every system."""
+    if sys.platform != "linux":
+        return sys.platform == "darwin"  # Every Mac with an ARM core has it.
+    read = ctypes.CDLL(None).getauxval
+    read.argtypes, read.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return bool(read(_AT_HWCAP) & _HWCAP_ASIMDDP)
 
 
 def _ask_llvm() -> disk.Entry:

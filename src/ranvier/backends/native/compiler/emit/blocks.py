@@ -20,6 +20,12 @@ class TermBlock(NamedTuple):
     extents: list[Index]
     last: int = 0
 
+    def when_first(self) -> contextlib.AbstractContextManager[None]:
+        """Run the `with` block only if no block of terms comes before this one."""
+        if isinstance(self.number, int):
+            return contextlib.nullcontext()
+        return self.function.when(self.number == 0)
+
     def when_last(self) -> contextlib.AbstractContextManager[None]:
         """Run the `with` block only if no block of terms follows this one."""
         if isinstance(self.number, int):

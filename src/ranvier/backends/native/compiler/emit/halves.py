@@ -1,9 +1,11 @@
 """Conversions of half types, which live in registers as their 16 bits.
 
-They use integer instructions. On many CPUs LLVM's own would call helpers that this process lacks.
+They use integer instructions, unless the CPU is known to have its own. On many, LLVM's conversions
+would call helpers that this process lacks.
 """
 
 from ranvier.backends.native.compiler.ir import Value, bitcast, cast, select
+from ranvier.backends.native.target import Target
 from ranvier.core.dtypes import DType, bfloat16, float16, float32, float64, uint16, uint32
 
 _REBIAS = (127 - 15) << 23  # Between the exponents of float32 and float16.
@@ -19,6 +21,15 @@ def widen(bits: Value, dtype: DType) -> Value:
     tiny = bitcast(cast(cast(magnitude, uint16), float32) * 2.0**-24, uint32)
     unsigned = select(magnitude < 0x400, tiny, select(magnitude < 0x7C00, normal, normal + _REBIAS))
     return bitcast(unsigned | ((wide & 0x8000) << 16), float32)
+
+
+def widen_vector(bits: Value, dtype: DType, target: Target) -> Value:
+    """`widen`, in one instruction where `target` has it. That may change a NaN's payload."""
+    if dtype == bfloat16 or (target.is_x86 and not target.has("f16c")):
+        return widen(bits, dtype)
+    halves = f"<{bits.lanes} x half>"
+    same = bits.function.pure(f"bitcast {bits} to {halves}")
+    return bits.derive(f"fpext {halves} {same} to <{bits.lanes} x float>", float32)
 
 
 def narrow(x: Value, dtype: DType) -> Value:

@@ -73,9 +73,7 @@ def _dot_rows(
 ) -> Value:
     """Each lane takes its terms in order, from squares that are transposed in registers."""
     function, dtype, (length,) = code.function, reduction.steps[-1].dtype, reduction.shape
-    rows = [
-        code.elements(f, dtype, index).along(lanes.axis, lanes.count) for f in reduction.factors
-    ]
+    rows = [code.elements(f, index).along(lanes.axis, lanes.count) for f in reduction.factors]
     chain, rest = Variable(_identity(code, reduction).spread(lanes.width)), length % lanes.width
 
     def add(first: Index, count: int) -> None:

@@ -4,7 +4,7 @@ for each batch, each band of strips, each stack of tiles:
     for each block of terms:
         pack the stack's scalars, if they are transposed and crowd the cache
         for each strip:
-            pack the panel's block, if it is transposed or far-flung
+            pack the panel's block, if it is transposed, far-flung or narrow
             for each tile:
                 multiply and add in registers, then add to the tile's sums
                 after the last block, run the epilogue on those sums
@@ -19,6 +19,7 @@ from ranvier.backends.native.compiler.emit.blocks import TermBlock, at_most, blo
 from ranvier.backends.native.compiler.emit.factors import Elements, stepped
 from ranvier.backends.native.compiler.emit.packing import pack_panel
 from ranvier.backends.native.compiler.emit.steps import KernelFunction, Lanes, vectors
+from ranvier.backends.native.compiler.emit.streaming import stream
 from ranvier.backends.native.compiler.emit.tile import TERMS_AHEAD, multiply
 from ranvier.backends.native.compiler.emit.tiling import LINE_BYTES, Tiling
 from ranvier.backends.native.compiler.ir import Index, Pointer
@@ -97,7 +98,7 @@ class Product:
         plan = self.plan
         with block.terms() as (term, place), self.function.loop(stack.length) as tile:
             corner, _ = plan.corner(index, stack.first + tile)
-            source = self.code.elements(plan.scalars, plan.dtype, corner + term).at()
+            source = self.code.elements(plan.scalars, corner + term).at()
             source.at(TERMS_AHEAD * plan.scalars.view.strides[-1], plan.dtype).prefetch()
             for rows in self._heights(corner):
                 self._packed_scalars(tile, place).store(source.load(plan.dtype, rows))
@@ -115,10 +116,12 @@ class Product:
             sums = self.code.workspace.at(slot * (plan.tile.rows * plan.strip), plan.dtype)
             with block.when_last(), function.loop(height) as row:
                 self._prefetch_epilogue(stepped(corner, plan.row_axis, row), columns)
-            scalars, panel = self._factors(corner, place, block)
+            operands = self._operands(corner, place, block)
+            turn = index[plan.column] // plan.strip * plan.stack + place
+            ahead = stream(self.code, plan, index, block, turn)
             left = plan.shape[plan.row_axis] - corner[plan.row_axis]
             for rows in self._heights(corner):
-                multiply(plan, block, scalars, panel, sums, (rows, columns), left)
+                multiply(plan, block, operands, sums, (rows, columns), left, ahead)
             with block.when_last(), function.loop(height) as row:
                 row_sums = sums.at(row * plan.strip, plan.dtype)
                 self._epilogue(stepped(corner, plan.row_axis, row), columns, row_sums)
@@ -134,19 +137,16 @@ class Product:
                 for offset in range(0, columns * view.strides[-1] * dtype.itemsize, LINE_BYTES):
                     start.at(offset).prefetch(to_write=to_write)
 
-    def _factors(self, corner: list[Index], tile: Index, block: TermBlock) -> list[Elements]:
-        """The scalars and the panel for one block of tile number `tile` in its stack."""
+    def _operands(self, corner: list[Index], tile: Index, block: TermBlock) -> list[Elements]:
+        """The scalars, the panel and any scaling for a block of tile `tile` in its stack."""
         plan, index = self.plan, corner + block.start
-        scalars, panel = (
-            self.code.elements(f, plan.dtype, index) for f in (plan.scalars, plan.panel)
-        )
+        factors = (plan.scalars, plan.panel, *plan.reduction.scaling)
+        scalars, panel, *scaling = (self.code.elements(factor, index) for factor in factors)
         if plan.packs_scalars:
-            scalars = Elements(plan.packed_scalars, plan.dtype, self._packed_scalars(tile, 0))
+            scalars = Elements(plan.packed_scalars, self._packed_scalars(tile, 0))
         if plan.packs_panel:
-            panel = Elements(
-                plan.packed_panel, plan.dtype, self.code.workspace.at(plan.panel_offset)
-            )
-        return [scalars, panel]
+            panel = Elements(plan.packed_panel, self.code.workspace.at(plan.panel_offset))
+        return [scalars, panel, *scaling]
 
     def _epilogue(self, index: list[Index], columns: int, sums: Pointer) -> None:
         steps, plan, width = self.kernel.steps, self.plan, self.plan.width

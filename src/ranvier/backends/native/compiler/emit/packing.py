@@ -22,7 +22,7 @@ def pack_panel(
         return
     with block.terms() as (term, place):
         if stride == 1 and plan.is_far(plan.panel) and plan.panel.offsets is None:
-            source = code.elements(plan.panel, dtype, index + term).at()
+            source = code.elements(plan.panel, index + term).at()
             ahead = source.at(_TERMS_AHEAD * plan.panel.view.strides[-1], dtype)
             for offset in range(0, columns * dtype.itemsize, LINE_BYTES):
                 ahead.at(offset).prefetch()
@@ -34,7 +34,9 @@ def pack_panel(
 
 
 def _load_columns(code: KernelFunction, plan: Tiling, index: list[Index], count: int) -> Value:
-    panel, dtype = code.elements(plan.panel, plan.dtype, index), plan.dtype
+    panel, dtype = code.elements(plan.panel, index), plan.dtype
+    if plan.widens_panel:
+        return panel.widened((), count, plan.width, plan.target)
     if not plan.panel.jumps_along(plan.column):
         return panel.at().load(dtype, count, plan.panel.view.strides[plan.column], plan.width)
     vector = code.function.constant(0, dtype).spread(plan.width)
@@ -63,7 +65,7 @@ def _pack_transposed(
         # The last square moves back to end with the block.
         first = ir.minimum(function.index(wanted), depth - count)
         corner = [*index, first + block.start[0]]
-        sources = code.elements(plan.panel, dtype, corner).along(plan.column, columns)
+        sources = code.elements(plan.panel, corner).along(plan.column, columns)
         square = ir.load_transposed(sources, dtype, count, width)
         target = code.workspace.at(plan.panel_offset).at(first * plan.strip + start, dtype)
         for term, vector in enumerate(square):

@@ -86,10 +86,10 @@ class KernelFunction:
         start, strides = self._pointers[view.buffer.storage], (*view.drift, 1, *view.strides)
         return moved(start, dtype, (*self._chunk[: len(view.drift)], view.offset, *index), strides)
 
-    def elements(self, factor: Factor, dtype: DType, index: Sequence[Index]) -> Elements:
+    def elements(self, factor: Factor, index: Sequence[Index]) -> Elements:
         """A dot's factor, as seen from `index`."""
         offsets = factor.offsets and self.address(factor.offsets, int64, index)
-        return Elements(factor, dtype, self.address(factor.view, dtype, index), offsets)
+        return Elements(factor, self.address(factor.view, factor.dtype, index), offsets)
 
     def run(
         self, steps: Steps, index: Sequence[Index], lanes: Lanes, total: Value | None = None

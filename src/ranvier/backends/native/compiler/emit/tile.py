@@ -7,6 +7,8 @@ share it, and LLVM cannot give its registers to an epilogue's constants.
 from ranvier.backends.native.compiler import ir
 from ranvier.backends.native.compiler.emit.blocks import TermBlock
 from ranvier.backends.native.compiler.emit.factors import Elements, stepped
+from ranvier.backends.native.compiler.emit.quantized_tile import QuantizedTile
+from ranvier.backends.native.compiler.emit.streaming import Stream
 from ranvier.backends.native.compiler.emit.tiling import Tiling
 from ranvier.backends.native.compiler.ir import Function, Index, Pointer, Value, Variable
 
@@ -16,21 +18,24 @@ TERMS_AHEAD = 8
 def multiply(
     plan: Tiling,
     block: TermBlock,
-    scalars: Elements,
-    panel: Elements,
+    operands: list[Elements],
     sums: Pointer,
     size: tuple[int, int],
     rows_left: Index,
+    stream: Stream | None,
 ) -> None:
     """Add a block's products to the `size` sums of a tile, or start them if it is the first.
 
-    Both factors begin at the tile's corner and the block's first term. The scalars have
-    `rows_left` rows from there on.
+    `operands` are the scalars, the panel and any scaling. They begin at the tile's corner and the
+    block's first term. The scalars have `rows_left` rows from there on.
     """
     caller, function = block.function, Function(block.function.module)
-    arguments: list[Pointer | Index] = [*scalars.pointers, *panel.pointers, sums]
-    scalars, panel = scalars.as_parameters(function), panel.as_parameters(function)
+    arguments: list[Pointer | Index] = [*[p for each in operands for p in each.pointers], sums]
+    operands = [each.as_parameters(function) for each in operands]
     sums = function.pointer_parameter(unaliased=True)
+    if stream is not None:
+        arguments.append(stream.start)
+        stream = stream._replace(start=function.pointer_parameter())
 
     def passed(value: Index) -> Index:
         if isinstance(value, int):
@@ -40,7 +45,12 @@ def multiply(
 
     start: list[Index] = [0] * len(block.start)
     block = TermBlock(function, passed(block.number), start, [*map(passed, block.extents)])
-    _Tile(plan, block, scalars, *size).emit(panel, sums, passed(rows_left if plan.rows_jump else 0))
+    if plan.reduction.is_quantized:
+        assert stream is not None
+        QuantizedTile(plan, block, operands, size).emit(sums, stream)
+    else:
+        (scalars, panel), rows_left = operands, passed(rows_left if plan.rows_jump else 0)
+        _Tile(plan, block, scalars, *size).emit(panel, sums, rows_left, stream)
     caller.call(function.module.define(function, "tile"), *arguments)
 
 
@@ -52,7 +62,7 @@ class _Tile:
         self.rows, self.columns = rows, columns
         self.axis = plan.row_axis
 
-    def emit(self, panel: Elements, sums: Pointer, rows_left: Index) -> None:
+    def emit(self, panel: Elements, sums: Pointer, rows_left: Index, stream: Stream | None) -> None:
         plan, block, dtype, width = self.plan, self.block, self.plan.dtype, self.plan.width
         corner: list[Index] = [0] * len(plan.shape)
         starts = range(0, self.columns, width)
@@ -64,8 +74,10 @@ class _Tile:
             self.scalars.along(self.axis, self.rows)
         with block.terms(list(totals.values())) as (term, place):
             self._prefetch(corner + term, place, rows_left)
+            if stream is not None:
+                stream.fetch(place)
             vectors = [
-                panel.at(stepped(corner, plan.column, first) + term).load(dtype, count, 1, width)
+                self._load(panel, stepped(corner, plan.column, first) + term, count)
                 for first, count in spans.values()
             ]
             for row, source in enumerate(self.scalars.along(self.axis, self.rows, corner + term)):
@@ -80,6 +92,12 @@ class _Tile:
             if isinstance(block.number, Value):
                 so_far = ir.select(block.number > 0, place_of_sum.load(dtype, width), 0)
             place_of_sum.store(so_far + total.value)
+
+    def _load(self, panel: Elements, index: list[Index], count: int) -> Value:
+        plan = self.plan
+        if panel.factor.dtype != plan.dtype:
+            return panel.widened(index, count, plan.width, plan.target)
+        return panel.at(index).load(plan.dtype, count, 1, plan.width)
 
     def _span(self, start: int) -> tuple[int, int]:
         """The first column to load for the vector at `start`, and how many."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ranvier.backends.native.compiler import ir
 from ranvier.backends.native.compiler.emit.blocks import at_most, longest_block, unravel
+from ranvier.backends.native.compiler.emit.byte_products import sums_bytes
 from ranvier.backends.native.compiler.emit.steps import WORKSPACE_BYTES
 from ranvier.backends.native.compiler.ir import Index
 from ranvier.backends.native.compiler.schedule.kernel import Factor, Kernel
@@ -28,6 +29,7 @@ _CROWDED_BYTES = 2048  # Terms a multiple of this apart all fall into one or two
 _CROWDED_BLOCK_BYTES = 128 << 10  # Closer terms share more sets, but a long block still fills them.
 _ROWS_TO_PACK = 48
 _COLUMNS_TO_PACK = 64
+_ROWS_TO_WIDEN_ONCE = 19  # Fewer widen a narrow panel in each tile, and copy nothing.
 
 
 def is_tiled(kernel: Kernel) -> bool:
@@ -51,12 +53,13 @@ class Tiling:
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         assert kernel.reduction is not None
-        self.shape, self.reduction = kernel.shape, kernel.reduction
+        self.shape, self.reduction, self.target = kernel.shape, kernel.reduction, target
         self.dtype = self.reduction.steps[-1].dtype
         self.column = column = len(kernel.shape) - 1
         self.scalars, self.panel = sorted(
             self.reduction.factors, key=lambda factor: factor.changes_along(column)
         )
+        self.widens_panel = self.panel.dtype != self.dtype and not self.reduction.is_quantized
         widest = target.vector_bytes // max(4, self.dtype.itemsize)
         self.width = min(widest, ir.lanes_for(kernel.shape[column]))
         self.row_axes = [axis for axis in range(column) if not self.panel.changes_along(axis)]
@@ -72,18 +75,26 @@ class Tiling:
         self.tiles = math.prod(self._tile_counts)
         self.strip = tile.vectors * self.width
         self.strips = math.ceil(kernel.shape[column] / self.strip)
-        self.packs_panel = self.panel.view.strides[column] != 1 or (
-            self._is_sparse_panel() and self.tiles * tile.rows >= _ROWS_TO_PACK
-        )
+        self.packs_panel = self._gains_by_packing()
         #: Whether a short last vector starts early, over columns that another has. Only AVX-512 has
         #: registers for masks: elsewhere one costs the tile a register, and its load is slower.
         self.overlaps = target.vector_bytes < 64 and kernel.shape[column] > self.width
         self.packs_scalars = (
-            self.scalars.view.strides[self.row_axis] == 1
+            not self.reduction.is_quantized
+            and self.scalars.view.strides[self.row_axis] == 1
             and self._is_crowded(self.scalars)
             and kernel.shape[column] >= _COLUMNS_TO_PACK
         )
         self._plan_workspace()
+
+    def _gains_by_packing(self) -> bool:
+        rows = self.tiles * self.tile.rows
+        if self.reduction.is_quantized:
+            return False
+        if self.widens_panel:
+            return rows >= _ROWS_TO_WIDEN_ONCE
+        is_strided = self.panel.view.strides[self.column] != 1
+        return is_strided or (self._is_sparse_panel() and rows >= _ROWS_TO_PACK)
 
     def _plan_workspace(self) -> None:
         size, terms = self.dtype.itemsize, longest_block(self.reduction)
@@ -100,7 +111,8 @@ class Tiling:
             self.stack, self.band = _even_parts(self.tiles, kept), 1
         sums = self.stack * self.band if self.reduction.block else 1
         self.panel_offset = _in_lines(sums * tile_bytes)
-        self.scalars_offset = self.panel_offset + _in_lines(terms * self.strip * size)
+        panel_bytes = self.packs_panel * terms * self.strip * size
+        self.scalars_offset = self.panel_offset + _in_lines(panel_bytes)
         used = self.scalars_offset + self.packs_scalars * self.stack * self.scalars_bytes
         assert used <= WORKSPACE_BYTES
 
@@ -116,9 +128,8 @@ class Tiling:
 
     def _packed(self, axis: int, pitch: int) -> Factor:
         terms = [stride * pitch for stride in dense(None, self.reduction.shape).strides]
-        return Factor(
-            View(None, 0, (*[int(a == axis) for a in range(len(self.shape))], *terms)), None
-        )
+        strides = (*[int(a == axis) for a in range(len(self.shape))], *terms)
+        return Factor(View(None, 0, strides), None, self.dtype)
 
     def _step_bytes(self, factor: Factor) -> int:
         """The distance between neighbouring terms. Gathered rows count as a row apart."""
@@ -126,7 +137,7 @@ class Tiling:
             return 0
         first, last = factor.view.reach(self.shape + self.reduction.shape)
         step = last - first + 1 if factor.jumps_along(-1) else abs(factor.view.strides[-1])
-        return step * self.dtype.itemsize
+        return step * factor.dtype.itemsize
 
     def is_far(self, factor: Factor) -> bool:
         """Whether neighbouring terms lie too far apart for the hardware to prefetch."""
@@ -162,13 +173,16 @@ class Tiling:
             total = whole * cycles(tile.rows, tile.vectors) + cycles(short, tile.vectors)
             return total / extent * (1.02 if short else 1)  # A short tile is more code to compile.
 
+        # Without an instruction for bytes, each vector of the panel is held in two forms.
+        is_long_hand = self.reduction.is_quantized and not sums_bytes(self.target)
+        held, spare = (2, 4) if is_long_hand else (1, 1)
         axes: list[int | None] = [*reversed(self.row_axes)] or [None]
         candidates = [
             Tile(axis, rows, count)
             for axis in axes
             for rows in range(1, 2 if axis is None else min(shape[axis], 12) + 1)
             for count in range(1, min(columns, 8) + 1)
-            if (rows + 1) * count + 1 <= registers - (registers > 16) * 2
+            if (rows + held) * count + spare <= registers - (registers > 16) * 2
         ]
         return min(candidates, key=cost)
 

@@ -109,10 +109,11 @@ class Pointer:
             self.function.module.declare("void", name, [value.type, "ptr", mask.type])
             self.function.effect(f"call void @{name}({value}, ptr align 1 {self.ref}, {mask})")
 
-    def prefetch(self, *, to_write: bool = False) -> None:
-        """Start bringing this cache line in. Any address will do: a prefetch never faults."""
+    def prefetch(self, *, to_write: bool = False, level: int = 1) -> None:
+        """Start bringing this line into the cache of `level`. A prefetch never faults."""
         self.function.module.declare("void", "llvm.prefetch.p0", ["ptr", "i32", "i32", "i32"])
-        self.function.effect(f"call void @llvm.prefetch.p0({self}, i32 {to_write:d}, i32 3, i32 1)")
+        options = f"i32 {to_write:d}, i32 {4 - level}, i32 1"
+        self.function.effect(f"call void @llvm.prefetch.p0({self}, {options})")
 
     def load_pointer(self, index: int) -> Pointer:
         """Entry `index` of the table of pointers at this address."""

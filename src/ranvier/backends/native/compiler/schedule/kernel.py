@@ -17,7 +17,7 @@ from ranvier.backends.native.compiler.schedule.views import (
     collapse,
     dense,
 )
-from ranvier.core.dtypes import NAMES
+from ranvier.core.dtypes import NAMES, DType
 from ranvier.core.spec import Shape
 
 # The partial sums of a reduction along the last axis. It is part of the result's definition,
@@ -32,6 +32,8 @@ class Factor(NamedTuple):
 
     view: View
     offsets: View | None
+    # What its elements are stored as, which may be narrower than what they are multiplied in.
+    dtype: DType
 
     def changes_along(self, axis: int) -> bool:
         """Whether a step along `axis` leads to another element."""
@@ -46,7 +48,8 @@ class Reduction(NamedTuple):
     """The last of `steps`, combined by `op` over `shape` in row-major order.
 
     The views of `steps` have the kernel's axes and then these. An `op` of "dot" adds a product of
-    two loads with one rounding.
+    two loads, which may be widened first, with one rounding. If its last step is "int8_dot", the
+    two are words of bytes, and further operands scale their sums: see `emit/quantized_tile`.
     """
 
     op: str
@@ -57,15 +60,27 @@ class Reduction(NamedTuple):
     # For "dot", an axis and a size: the sum restarts every `size` steps along that axis, and the
     # blocks' sums are added in order.
     block: tuple[int, int] | None = None
+    # For "dot": whether its second factor is in panels, which lie in the order that they are read.
+    streams: bool = False
 
     @property
     def factors(self) -> list[Factor]:
         """The two sides of a dot."""
-        factors = []
-        for load in (self.steps[place] for place in self.steps[-1].operands):
-            view, *offsets = views_of([load, *[self.steps[place] for place in load.operands]])
-            factors.append(Factor(view, offsets[0] if offsets else None))
-        return factors
+        return [self._factor(self.steps[place]) for place in self.steps[-1].operands[:2]]
+
+    @property
+    def scaling(self) -> list[Factor]:
+        """The other operands of a quantized dot."""
+        return [self._factor(self.steps[place]) for place in self.steps[-1].operands[2:]]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.steps[-1].op == "int8_dot"
+
+    def _factor(self, step: Step) -> Factor:
+        load = self.steps[step.operands[0]] if step.op == "convert" else step
+        view, *offsets = views_of([load, *[self.steps[place] for place in load.operands]])
+        return Factor(view, offsets[0] if offsets else None, load.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -148,12 +163,16 @@ class Kernel:
             math.prod(shape) * sum(s.op not in moves and s.dtype.kind == "f" for s in steps)
             for steps, shape in self._parts()
         ]
-        return sum(counts) + (self.size * math.prod(self.reduction.shape) if self.reduction else 0)
+        terms = self.size * math.prod(self.reduction.shape) if self.reduction else 0
+        if self.reduction and self.reduction.is_quantized:
+            return counts[-1] + 8 * terms  # A term is four products and their sums.
+        return sum(counts) + terms
 
     @property
     def bytes(self) -> int:
         """The distinct bytes that it reads, and those that it writes."""
-        offsets = dict(self.reduction.factors if self.reduction and self.is_dot else [])
+        factors = self.reduction.factors if self.reduction and self.is_dot else []
+        offsets = {factor.view: factor.offsets for factor in factors}
         total = 0
         for step, _, view, shape in self.accesses():
             if not step.is_indirect:
@@ -213,7 +232,8 @@ class Kernel:
         if reduction := self.reduction:
             before = reduction.steps[:-1] if self.is_dot else reduction.steps
             words += _words(before)
-            words.append(f"{'' if self.is_dot else 'reduce_'}{reduction.op}{list(reduction.shape)}")
+            kind = "int8_" if reduction.is_quantized else "" if self.is_dot else "reduce_"
+            words.append(f"{kind}{reduction.op}{list(reduction.shape)}")
         words += _words(self.steps)
         dtype = NAMES[self.stores[0].dtype]
         return f"{dtype}{list(self.shape)} {' '.join(words) or 'copy'}"

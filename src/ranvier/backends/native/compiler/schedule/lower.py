@@ -9,7 +9,13 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from ranvier.backends.native.abi import host_key
-from ranvier.backends.native.compiler.schedule import lower_indexed, lower_layout, lower_sums, order
+from ranvier.backends.native.compiler.schedule import (
+    lower_indexed,
+    lower_layout,
+    lower_quantized,
+    lower_sums,
+    order,
+)
 from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of, view_of
 from ranvier.backends.native.compiler.schedule.formula import (
     Formula,
@@ -38,7 +44,7 @@ from ranvier.core.spec import Spec
 # Pairs of an input's number and that of the output which replaces it in the same memory.
 Overwrites: TypeAlias = tuple[tuple[int, int], ...]
 
-_RULES = {**lower_indexed.RULES, **lower_layout.RULES, **lower_sums.RULES}
+_RULES = {**lower_indexed.RULES, **lower_layout.RULES, **lower_quantized.RULES, **lower_sums.RULES}
 _VIEWS = ("reshape", "permute", "windows")
 
 # Each operation copies its operands' steps, so a limit keeps lowering linear in the graph.

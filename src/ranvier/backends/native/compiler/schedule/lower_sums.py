@@ -242,7 +242,11 @@ def _panel_dot(builder: BlockBuilder, out: Spec, a: Formula, panels: Formula) ->
     shape = (out.shape[0], count, width, depth)
     a = builder.in_memory(a).reindex(shape, along(0, None, None, 1))
     panels = builder.in_memory(panels).reindex(shape, along(None, 0, 2, 1))
-    _contract(builder, a, panels, builder.reshaped(result, shape[:-1]))
+    if panels.dtype != a.dtype:
+        panels = apply("convert", a.dtype, panels)
+    steps, block = apply("mul", a.dtype, a, panels).steps, _dot_block((depth,))
+    reduction = Reduction("dot", (depth,), steps, block=block, streams=True)
+    builder.store_total(reduction, builder.reshaped(result, shape[:-1]))
     return result
 
 

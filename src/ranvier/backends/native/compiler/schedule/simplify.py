@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ranvier.backends.native.compiler.schedule import attention, convolution, sorting
+from ranvier.backends.native.panels import panel_dot
+from ranvier.backends.native.quantized import in_integers
 from ranvier.core import dtypes, passes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.graph import Equation, Graph, Var
@@ -21,6 +23,7 @@ _MOVES = frozenset(
 _COMBINES = frozenset(
     {"reduce", "cumulative", "overlap_add", "argsort", "top_k"}
     | {"dot", "conv", "conv_image_grad", "conv_kernel_grad", "panel_dot", "panel_conv"}
+    | {"quantized_product", "panel_quantized"}
 )
 _WITH_KERNELS = _MOVES | _COMBINES
 
@@ -94,6 +97,8 @@ def _rewrite_one(equation: Equation, operands: list[Tensor]) -> list[Tensor]:
         return primitive.bind(operands, {**params, **nested})
     if primitive.name in _MOVES or runs_on_host(equation):
         return primitive.bind(operands, params)
+    if primitive is panel_dot:  # Its kernel widens the panels.
+        return primitive.bind(operands, params)
     wide = [p.cast(x, dtypes.float32) if dtypes.is_half(x.dtype) else x for x in operands]
     return [p.cast(_apply(primitive, wide, params), equation.outputs[0].spec.dtype)]
 
@@ -102,4 +107,8 @@ def _apply(primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str
     return _REWRITES.get(primitive, primitive)(*operands, **params)
 
 
-_REWRITES: dict[Primitive, Callable[..., Tensor]] = {**sorting.REWRITES, **convolution.REWRITES}
+_REWRITES: dict[Primitive, Callable[..., Tensor]] = {
+    **sorting.REWRITES,
+    **convolution.REWRITES,
+    p.quantized_product: in_integers,
+}
