@@ -12,22 +12,31 @@ from ranvier.core import compilation
 from ranvier.core.cache import BoundedCache
 from ranvier.train.step import traced
 from tests.backends.native.random_graphs import SHAPES, other_cpu, shaped_like
-from tests.digests import DIGESTS, digest
+from tests.digests import DIGESTS, INFERENCE_DIGESTS, digest
 
 
 @pytest.mark.parametrize(
     ("cpu", "threads"), [("", 1), ("", 2), ("", 3), (other_cpu(), 1), (other_cpu(), 3)]
 )
 def test_every_job_trains_to_its_recorded_bits(cpu, threads):
+    check(DIGESTS, cpu, threads)
+
+
+@pytest.mark.parametrize(("cpu", "threads"), [("", 3), (other_cpu(), 1)])
+def test_embeddings_and_generated_tokens_have_their_recorded_bits(cpu, threads):
+    check(INFERENCE_DIGESTS, cpu, threads)
+
+
+def check(digests, cpu, threads):
     settings = {"RANVIER_CPU": cpu, "RANVIER_THREADS": str(threads), "PYTHONHASHSEED": str(threads)}
     result = subprocess.run(
-        [sys.executable, "-m", "tests.digests"],
+        [sys.executable, "-m", "tests.digests", *digests],
         cwd=Path(__file__).parent.parent,
         env=os.environ | settings,
         capture_output=True,
         text=True,
     )
-    expected = [f"{name} {recorded} as recorded" for name, recorded in DIGESTS.items()]
+    expected = [f"{name} {recorded} as recorded" for name, recorded in digests.items()]
     assert result.stdout.splitlines() == expected, result.stderr
 
 

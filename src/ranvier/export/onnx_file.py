@@ -5,10 +5,11 @@ from typing import Any
 
 from ranvier import storage
 from ranvier.core import lazy
-from ranvier.core.errors import DTypeError, MissingExtraError
+from ranvier.core.errors import DTypeError, MissingExtraError, UnsupportedError
 from ranvier.export.inference import Inference
 from ranvier.nn import Model, Weights
 from ranvier.nn.graph.feeding import by_name
+from ranvier.nn.weights import abridge, quantized_paths
 from ranvier.storage.errors import StrPath
 
 
@@ -47,6 +48,11 @@ def to_onnx(
     if not (isinstance(model, Model) and isinstance(weights, Weights)):
         given = ", ".join(type(value).__name__ for value in (path, model, weights))
         raise DTypeError(f"to_onnx takes (path, model, weights, example), not ({given}, ...).")
+    if quantized := quantized_paths(weights):
+        raise UnsupportedError(
+            f"ONNX has no form for the products of quantized weights: {abridge(quantized)}. Export "
+            "the weights from before nn.quantize, and quantize the file with the runtime's tools."
+        )
     inputs = by_name(model.plan, example, weights.names)
     inference = Inference(model, weights, inputs, batched, sequences)
     storage.write_atomically(path, assemble(inference).SerializeToString())

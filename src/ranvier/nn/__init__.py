@@ -22,6 +22,7 @@ from ranvier.nn.model import Model as Model
 from ranvier.nn.model import outputs as outputs
 from ranvier.nn.porting.pytorch import from_pytorch as from_pytorch
 from ranvier.nn.porting.pytorch import rename_paths as rename_paths
+from ranvier.nn.quantization import quantize as quantize
 from ranvier.nn.saving import load as load
 from ranvier.nn.saving import save as save
 from ranvier.nn.scope import Scope as Scope

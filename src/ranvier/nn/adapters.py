@@ -8,6 +8,7 @@ from ranvier.core.arguments import finite, whole_number
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.core.tensor import Tensor
+from ranvier.nn.functional.quantized import Quantized
 from ranvier.nn.graph.execution import Need
 from ranvier.nn.graph.initialization import initial_weights
 from ranvier.nn.graph.plan import Plan, ancestors
@@ -15,7 +16,16 @@ from ranvier.nn.layers.linear import Dense, adapter_tensors
 from ranvier.nn.model import Model, from_plan
 from ranvier.nn.nodes import Adapter
 from ranvier.nn.scope import wide
-from ranvier.nn.weights import Faults, Weights, abridge, by_path, matching, nest
+from ranvier.nn.weights import (
+    SCALE,
+    Faults,
+    Weights,
+    abridge,
+    by_path,
+    is_quantized,
+    matching,
+    nest,
+)
 
 
 def lora(
@@ -68,8 +78,9 @@ def lora(
 def merge_lora(model: Model, weights: Weights) -> tuple[Model, Weights]:
     """The model without its adapters, and weights with their products added to the kernels.
 
-    The outputs are the same but for rounding, at the cost of the model before `lora`. Nothing is
-    frozen. A merged kernel has the weights' `dtype`, even if it was stored in a narrower one.
+    The outputs are the same but for rounding, at the cost of the model before `lora`. A merged
+    kernel has the weights' `dtype`, even if it was quantized or stored in a narrower one. Nothing
+    is frozen but the kernels that are still quantized.
 
     >>> model = nn.Input("x") >> nn.MultiHeadAttention(2)
     >>> tuned, weights = nn.lora(model, model.init(np.zeros((1, 5, 8))))
@@ -94,8 +105,12 @@ def merge_lora(model: Model, weights: Weights) -> tuple[Model, Weights]:
     merge = transforms.jit(lambda *tensors: _merged(weights.dtype, *tensors))
     for path, _, scale in adapters:
         down, up = params.pop(f"{path}/lora_a"), params.pop(f"{path}/lora_b")
-        params[f"{path}/kernel"] = merge(params[f"{path}/kernel"], down, up, scale)
-    merged = dataclasses.replace(weights, params=nest(params), frozen=())
+        kernel = params[name := f"{path}/kernel"]
+        if is_quantized(params, name):
+            kernel = Quantized(kernel, params.pop(name + SCALE), wide(weights.dtype)).restored()
+        params[name] = merge(kernel, down, up, scale)
+    fixed = [path + end for path in params if is_quantized(params, path) for end in ("", SCALE)]
+    merged = dataclasses.replace(weights, params=nest(params), frozen=tuple(sorted(fixed)))
     return _with_adapters(model, ()), merged
 
 

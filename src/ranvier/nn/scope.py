@@ -18,6 +18,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn import activations, checks, initializers
 from ranvier.nn.functional.attention import attention
 from ranvier.nn.functional.masks import with_rank
+from ranvier.nn.functional.quantized import Quantized
 from ranvier.nn.history import Update, scan_steps, steps_kept
 from ranvier.nn.nodes import Adapter
 
@@ -55,8 +56,21 @@ class Scope:
         self.history = run.history
 
     def param(self, name: str, shape: Sequence[int], init: Initializer) -> Tensor:
-        """The trained tensor `name`, which starts as `init(key, shape, dtype)`."""
+        """The trained tensor `name`, which starts as `init(key, shape, dtype)`.
+
+        One that `nn.quantize` stored as int8 comes in floating point all the same.
+        """
+        value = self.stored(name, shape, init)
+        return value.restored() if isinstance(value, Quantized) else value
+
+    def stored(self, name: str, shape: Sequence[int], init: Initializer) -> Tensor | Quantized:
+        """`param`, but still as int8 if it is quantized.
+
+        :meta private:
+        """
         value: Tensor = cast_floats(self._weight("params", name, shape, init), self.dtype)
+        if (scale := self._run.scale_of(self._path_of(name))) is not None:
+            return Quantized(value, scale, self.dtype)
         return transforms.stop_gradient(value) if self.is_frozen(name) else value
 
     def buffer(self, name: str, shape: Sequence[int], init: Initializer) -> Tensor:

@@ -17,6 +17,9 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, printable
 from ranvier.core.tensor import Tensor
 from ranvier.nn.names import NO_NAMES, Names
 
+#: What the name of a quantized parameter's scale has at its end.
+SCALE = "_scale"
+
 _MOST_LISTED = 12
 
 
@@ -103,11 +106,16 @@ class Weights:
                 continue
             if not isinstance(given, Mapping):
                 raise DTypeError(f"merge takes a dict for {group}, not a {type(given).__name__}.")
-            current = by_path(getattr(self, group))
-            for path, value in by_path(given).items():
+            current, values = by_path(getattr(self, group)), by_path(given)
+            for path, value in values.items():
                 if path not in current:
                     faults.extra[f"{group}/{path}"] = np.shape(value)
                     continue
+                if is_quantized(current, path) != is_quantized(values, path):
+                    raise DTypeError(
+                        f"Only one side of this merge has {printable(path)} quantized, as int8 "
+                        "with its scale. Merge floating weights, and then call nn.quantize."
+                    )
                 value = _like(current[path], value, path)
                 if value.shape == current[path].shape:
                     current[path] = value
@@ -143,8 +151,13 @@ class Weights:
 
     def unfreeze(self, *patterns: str) -> Weights:
         """These weights with the matching paths trained again; patterns are as for `freeze`."""
-        frozen = set(self.frozen) - self._matching(patterns)
-        return dataclasses.replace(self, frozen=tuple(sorted(frozen)))
+        chosen = self._matching(patterns)
+        if fixed := [path for path in quantized_paths(self) if chosen & {path, path + SCALE}]:
+            raise ArgumentError(
+                f"Quantized weights cannot be trained: {abridge(fixed)}. Leave their layers out "
+                "with nn.quantize(..., keep=), or give them adapters with nn.lora."
+            )
+        return dataclasses.replace(self, frozen=tuple(sorted(set(self.frozen) - chosen)))
 
     def to_tree(self) -> dict[str, Any]:
         """These weights as plain dicts, lists and strings.
@@ -253,6 +266,22 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
             raise ArgumentError(f"In {path!r}, one name stands for both a tensor and a layer.")
         level[last] = value
     return nested
+
+
+def is_quantized(flat: Mapping[str, Any], path: str) -> bool:
+    """Whether the tensor at `path` is int8 with a scale, as `nn.quantize` leaves a kernel."""
+    return path + SCALE in flat and getattr(flat.get(path), "dtype", None) == dtypes.int8
+
+
+def quantized_paths(weights: Weights) -> list[str]:
+    """The paths of the parameters that are quantized."""
+    params = by_path(weights.params)
+    return [path for path in params if is_quantized(params, path)]
+
+
+def scale_shape(shape: tuple[int, ...], found: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape for the scale of a tensor of `shape` that is nearest to the one `found`."""
+    return tuple(1 if found[axis : axis + 1] == (1,) else size for axis, size in enumerate(shape))
 
 
 def float_dtype(dtype: object) -> DType:

@@ -41,14 +41,21 @@ def conv(
             f"groups={groups}. The input is (batch, *size, in) and the kernel is "
             "(*window, in / groups, out), where groups also divides out."
         )
-    strides, dilation = per_axis("strides", strides, rank), per_axis("dilation", dilation, rank)
     spread = per_axis("input dilation", input_dilation, rank)
     if max(spread) > 1:
         x = p.pad(x, widths=tuple((0, 0, gap - 1) for gap in (1, *spread, 1)), value=0)
-    size, window = x.shape[1:-1], kernel.shape[:-2]
+    return p.conv(x, kernel, geometry=geometry_of(x, kernel, strides, padding, dilation, groups))
+
+
+def geometry_of(
+    x: Tensor, kernel: Tensor, strides: Sizes, padding: Padding, dilation: Sizes, groups: int
+) -> p.Geometry:
+    """How `kernel` slides over `x` with these options of `conv`."""
+    rank, size, window = _spatial_rank(x, kernel), x.shape[1:-1], kernel.shape[:-2]
+    strides, dilation = per_axis("strides", strides, rank), per_axis("dilation", dilation, rank)
     widths = window_padding(padding, size, reach_of(window, dilation), strides)
     require_fit(size, reach_of(window, dilation), widths)
-    return p.conv(x, kernel, geometry=p.Geometry(size, window, strides, widths, dilation, groups))
+    return p.Geometry(size, window, strides, widths, dilation, groups)
 
 
 def conv_transpose(

@@ -1,4 +1,7 @@
-"""Between a checkpoint's tensors and a model's weights, both ways, by one table of names."""
+"""Between a checkpoint's tensors and a model's weights, both ways, by one table of names.
+
+A quantized checkpoint is for Ranvier alone, and holds each tensor as it is, under its own path.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,16 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn.graph.execution import Need, survey
 from ranvier.nn.graph.initialization import initial_weights
 from ranvier.nn.graph.traces import specs_of
-from ranvier.nn.weights import Faults, Weights, by_path, nest
+from ranvier.nn.weights import (
+    SCALE,
+    Faults,
+    Weights,
+    by_path,
+    is_quantized,
+    nest,
+    quantized_paths,
+    scale_shape,
+)
 from ranvier.pretrained.network import Network, Stored
 from ranvier.storage.arrays import Array, host_tensor
 from ranvier.storage.errors import quoted
@@ -23,6 +35,9 @@ _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "varia
 # Checkpoints that came from TensorFlow name a norm's tensors so.
 _OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
+#: The `quantization_config` of such a checkpoint. With no `quant_method`, transformers refuses it.
+QUANTIZED = {"ranvier": "int8"}
+
 
 def read_weights(
     network: Network, tensors: dict[str, Tensor], origin: str, *, new_head: bool
@@ -30,9 +45,13 @@ def read_weights(
     """The model's weights, and the spare tensors. It empties `tensors`, to free each in turn."""
     plan = network.model.plan
     needs = survey(plan, specs_of(plan, network.example), dtypes.float32, debug=False).needs
-    _rename(network, tensors, new_head)
-    _drop_copies(network, tensors, origin)
-    homes = {path: _home(network, path) for group in needs.values() for path in group}
+    quantized = [path for path in needs["params"] if is_quantized(tensors, path)]
+    if quantized:
+        homes = _own_homes(needs, tensors, new_head)
+    else:
+        _rename(network, tensors, new_head)
+        _drop_copies(network, tensors, origin)
+        homes = {path: _home(network, path) for group in needs.values() for path in group}
     fresh = {
         path
         for path, home in homes.items()
@@ -56,15 +75,32 @@ def read_weights(
         stored = tensors[home.name] if uses[home.name] else tensors.pop(home.name)
         values[path] = _ours(stored, home)
     params, buffers = (nest({p: values[p] for p in needs[kind]}) for kind in ("params", "buffers"))
-    return Weights(params, buffers), spare
+    fixed = [path + end for path in quantized if path not in fresh for end in ("", SCALE)]
+    return Weights(params, buffers, tuple(sorted(fixed))), spare
+
+
+def _own_homes(
+    needs: dict[str, dict[str, Need]], tensors: dict[str, Tensor], new_head: bool
+) -> dict[str, Stored]:
+    """The homes in a quantized checkpoint. Its scales join `needs`, and a replaced head goes."""
+    for name in [name for name in tensors if new_head and _under(name, ["head"])]:
+        del tensors[name]
+    for path, (shape, init) in list(needs["params"].items()):
+        if is_quantized(tensors, path):
+            fitting = scale_shape(shape, tensors[path + SCALE].shape)
+            needs["params"][path + SCALE] = Need(fitting, init)
+    return {path: Stored(path) for group in needs.values() for path in group}
 
 
 def stored_arrays(
     network: Network, weights: Weights, spare: Mapping[str, Tensor]
 ) -> dict[str, Array]:
     """The checkpoint that `read_weights` would make these of. Its arrays may be strided views."""
+    values = by_path(weights.params) | by_path(weights.buffers)
+    if quantized_paths(weights):
+        return {name: np.asarray(value) for name, value in {**spare, **values}.items()}
     pieces = collections.defaultdict(list)
-    for path, value in (by_path(weights.params) | by_path(weights.buffers)).items():
+    for path, value in values.items():
         home = _home(network, path)
         pieces[home.name].append((home, np.asarray(value)))
     arrays = {name: np.asarray(value) for name, value in spare.items()}
@@ -133,7 +169,7 @@ def _check(
             faults.missing[name] = shape
         elif tensors[name].shape != shape:
             faults.misshapen[name] = (tensors[name].shape, shape, "")
-        elif not dtypes.is_floating(tensors[name].dtype):
+        elif not (dtypes.is_floating(tensors[name].dtype) or name + SCALE in homes):
             raise DTypeError(
                 f"The tensor {printable(name)} of {quoted(origin)} is {tensors[name].dtype}. Use a "
                 "copy of the model in float32, float16 or bfloat16."

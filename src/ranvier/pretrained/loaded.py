@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranvier.core.errors import DTypeError
-from ranvier.nn import Decoder, Model, Weights
+from ranvier.nn import Decoder, Model, Weights, quantize
 from ranvier.pretrained import classifying, embedding, imaging, saving
 from ranvier.pretrained.generation.batch import write
 from ranvier.pretrained.generation.prompts import Prompt, as_prompts, completions
@@ -136,6 +136,10 @@ class Pretrained:
         started = completions(self._source, prompts, max_tokens, sampling, stop)
         return (piece for _, piece in write(self.decoder, started) if piece)
 
+    def quantize(self, dtype: str = "int8", *, keep: str | Sequence[str] = ()) -> Pretrained:
+        """This with its kernels in int8, but for the layers in `keep`. See `nn.quantize`."""
+        return Pretrained(*quantize(self.model, self.weights, dtype, keep=keep), self._source)
+
     def replace(self, *, model: Model | None = None, weights: Weights | None = None) -> Pretrained:
         """This with another model or other weights, such as those of a run of fine-tuning."""
         model = self.model if model is None else model
@@ -152,7 +156,7 @@ class Pretrained:
         """Write a folder that `pretrained.load` and transformers read, and make it if need be.
 
         It has the weights as they are, with any adapters merged in, and the repository's tokenizer
-        and other descriptions. Each file is written atomically.
+        and other descriptions. Each file is written atomically. Only Ranvier reads a quantized one.
         """
         saving.save(folder, self._source, self.model, self.weights)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from ranvier.core.errors import ArgumentError
 from ranvier.pretrained.architectures import BY_MODEL_TYPE
-from ranvier.pretrained.checkpoint import read_weights
+from ranvier.pretrained.checkpoint import QUANTIZED, read_weights
 from ranvier.pretrained.configuration import Config
 from ranvier.pretrained.loaded import Pretrained
 from ranvier.pretrained.network import Architecture, Task, labels_of
@@ -33,7 +33,9 @@ def load(
     config = files.config("config.json")
     architecture = config.choice("model_type", None, BY_MODEL_TYPE)
     # These change any architecture: by the repository's own code, other weights or other options.
-    config.require(auto_map={}, quantization_config={}, pruned_heads={}, add_cross_attention=False)
+    config.require(auto_map={}, pruned_heads={}, add_cross_attention=False)
+    if config.get("quantization_config") != QUANTIZED:
+        config.require(quantization_config={})
     config.require(transformers_weights=WEIGHTS, configuration_files=[], per_layer_config={})
     config.require(attention_chunk_size=None, is_encoder_decoder=False)
     config.require(is_causal="generate" in architecture.classes.values())

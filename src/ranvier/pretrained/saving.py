@@ -11,7 +11,8 @@ import numpy as np
 
 from ranvier import nn
 from ranvier.core.errors import ArgumentError
-from ranvier.pretrained.checkpoint import stored_arrays
+from ranvier.nn.weights import quantized_paths
+from ranvier.pretrained.checkpoint import QUANTIZED, stored_arrays
 from ranvier.pretrained.repository import DESCRIPTIONS, WEIGHTS
 from ranvier.pretrained.source import Source
 from ranvier.storage import write_atomically
@@ -34,7 +35,9 @@ def save(folder: StrPath, source: Source, model: nn.Model, weights: nn.Weights) 
     # transformers casts every tensor to the dtype that the configuration names.
     kinds = {array.dtype.name for array in arrays.values() if array.dtype.kind not in "biu"}
     config = source.config.changed(
-        dtype=kinds.pop() if len(kinds) == 1 else "float32", torch_dtype=None
+        dtype=kinds.pop() if len(kinds) == 1 else "float32",
+        torch_dtype=None,
+        quantization_config=QUANTIZED if quantized_paths(weights) else None,
     )
     contents = {name: x for name, x in source.files.contents.items() if name != "config.json"}
     # Last, so that a new folder is no model until it is whole.

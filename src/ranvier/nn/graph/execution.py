@@ -11,7 +11,7 @@ import numpy as np
 
 from ranvier import ops, transforms
 from ranvier.core import tree
-from ranvier.core.dtypes import DType, is_half
+from ranvier.core.dtypes import DType, float32, is_half
 from ranvier.core.errors import ArgumentError, DTypeError, Error, ShapeError
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.ragged import is_padded
@@ -28,7 +28,7 @@ from ranvier.nn.history import History
 from ranvier.nn.layer import Composite, Layer, not_a_layer
 from ranvier.nn.nodes import Node
 from ranvier.nn.scope import Logits, Scope, cast_floats
-from ranvier.nn.weights import Faults, Weights, by_path, nest
+from ranvier.nn.weights import SCALE, Faults, Weights, by_path, is_quantized, nest, scale_shape
 from ranvier.ops.random.keys import KEY
 
 _GROUPS = ("params", "buffers")
@@ -211,6 +211,18 @@ class ForwardPass:
             value = to_full_precision(value)
         self.tensors[group][path] = value
         return value
+
+    def scale_of(self, path: str) -> Tensor | None:
+        """The scale of a parameter that has been asked for, if that is quantized."""
+        params = self.tensors["params"]
+        if not is_quantized(params, path):
+            return None
+        shape, init = self.asked["params"][path]
+        fitting = scale_shape(shape, np.shape(params[path + SCALE]))
+        scale: Tensor = transforms.stop_gradient(
+            self.weight("params", path + SCALE, fitting, init, ())
+        )
+        return ops.astype(scale, float32)
 
     def start_masks(self) -> Masks:
         """`masks`, made if this is the first."""

@@ -7,8 +7,10 @@ from typing import Any
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
+from ranvier.nn.functional.linear import add_bias
 from ranvier.nn.functional.masked_windows import align, enlarged
 from ranvier.nn.functional.masks import position_mask
+from ranvier.nn.functional.quantized import Quantized
 from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, spatial_rank
 from ranvier.nn.history import causal_padding
 from ranvier.nn.layers.linear import Affine
@@ -64,12 +66,11 @@ class _Grouped(_Sliding):
         if self.filters % self.groups:
             raise ArgumentError(f"{self.filters} filters make no {self.groups} equal groups.")
 
-    def _weights(self, scope: Scope, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _kernel_shape(self, x: Tensor) -> tuple[int, ...]:
         window = _window(self.kernel_size, x)
         if x.shape[-1] % self.groups:
             raise ShapeError(f"{x.shape[-1]} input channels make no {self.groups} equal groups.")
-        kernel = self._kernel(scope, *window, x.shape[-1] // self.groups, self.filters)
-        return kernel, self._bias(scope, self.filters)
+        return (*window, x.shape[-1] // self.groups, self.filters)
 
 
 class Conv(_Grouped):
@@ -87,7 +88,8 @@ class Conv(_Grouped):
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
         def convolve(x: Tensor, **sliding: Any) -> Tensor:
-            return functional.conv(x, *self._weights(scope, x), groups=self.groups, **sliding)
+            kernel = scope.stored("kernel", self._kernel_shape(x), self.kernel_initializer)
+            return _conv(x, kernel, self._bias(scope, self.filters), groups=self.groups, **sliding)
 
         return self._slide(scope, x, self.kernel_size, convolve)
 
@@ -113,7 +115,8 @@ class ConvTranspose(_Grouped):
         kept, x = position_mask(scope.mask_of(x), x), scope.floating(x)
         y = functional.conv_transpose(
             x,
-            *self._weights(scope, x),
+            self._kernel(scope, *self._kernel_shape(x)),
+            self._bias(scope, self.filters),
             strides=self.strides,
             padding=self.padding,
             output_padding=self.output_padding,
@@ -169,10 +172,16 @@ class SeparableConv(_Sliding):
             depthwise = self._kernel(scope, *shape, name="depthwise_kernel")
             spread = functional.depthwise_conv(x, depthwise, **sliding)
             shape = (*[1] * len(window), spread.shape[-1], self.filters)
-            pointwise = self._kernel(scope, *shape, name="pointwise_kernel")
-            return functional.conv(spread, pointwise, self._bias(scope, self.filters))
+            pointwise = scope.stored("pointwise_kernel", shape, self.kernel_initializer)
+            return _conv(spread, pointwise, self._bias(scope, self.filters))
 
         return self._slide(scope, x, self.kernel_size, convolve)
+
+
+def _conv(x: Tensor, kernel: Tensor | Quantized, bias: Tensor | None, **options: Any) -> Tensor:
+    if isinstance(kernel, Quantized):
+        return add_bias(kernel.conv(x, **options), bias)
+    return functional.conv(x, kernel, bias, **options)
 
 
 def _window(kernel_size: Sizes, x: Tensor) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional, initializers
 from ranvier.nn.functional.masks import each_provided, step_mask, with_rank
+from ranvier.nn.functional.quantized import Quantized
 from ranvier.nn.functional.shapes import require_axes
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Initializer, Scope, one_tensor
@@ -40,8 +41,11 @@ class Embedding(Layer):
         checks.initializer(self, "kernel_initializer")
 
     def apply(self, scope: Scope, ids: Tensor) -> Tensor:
-        kernel = scope.param("kernel", (self.count, self.width), self.kernel_initializer)
-        return functional.embedding(one_tensor(ids), kernel)
+        table, ids = self._table(scope), one_tensor(ids)
+        return table.rows(ids) if isinstance(table, Quantized) else functional.embedding(ids, table)
+
+    def _table(self, scope: Scope) -> Tensor | Quantized:
+        return scope.stored("kernel", (self.count, self.width), self.kernel_initializer)
 
 
 class TiedEmbedding(Embedding):
@@ -65,8 +69,8 @@ class TiedEmbedding(Embedding):
                 f"Expected integer ids, or vectors of width {self.width} to score, but got "
                 f"{x.dtype} of shape {x.shape}. If these are ids, convert them with astype(int)."
             )
-        kernel = scope.param("kernel", (self.count, self.width), self.kernel_initializer)
-        return functional.dense(x, kernel.T)
+        table = self._table(scope)
+        return table.scores(x) if isinstance(table, Quantized) else functional.dense(x, table.T)
 
 
 class PositionEmbedding(Layer):

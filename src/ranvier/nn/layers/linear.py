@@ -5,6 +5,8 @@ from dataclasses import KW_ONLY
 
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional, initializers
+from ranvier.nn.functional.linear import add_bias
+from ranvier.nn.functional.quantized import Quantized
 from ranvier.nn.functional.shapes import channels
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Activation, Initializer, Scope
@@ -51,8 +53,9 @@ class Dense(Affine):
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
         x = scope.floating(x)
-        kernel = self._kernel(scope, channels(x), self.units)
-        y = functional.dense(x, kernel, self._bias(scope, self.units))
+        kernel = scope.stored("kernel", (channels(x), self.units), self.kernel_initializer)
+        y = kernel.dense(x) if isinstance(kernel, Quantized) else functional.dense(x, kernel)
+        y = add_bias(y, self._bias(scope, self.units))
         if (adapter := scope.adapter) is not None:
             tensors = adapter_tensors(channels(x), self.units, adapter.rank)
             down, up = (scope.param(*each) for each in tensors)

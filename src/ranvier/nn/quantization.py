@@ -1,0 +1,109 @@
+"""Storing a model's kernels as int8."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from ranvier import ops
+from ranvier.core import dtypes
+from ranvier.core.errors import ArgumentError, DTypeError, printable, unknown_name
+from ranvier.core.primitives.quantized import LEAST_PEAK, LEVELS
+from ranvier.core.tensor import Tensor
+from ranvier.nn.graph.plan import ancestors
+from ranvier.nn.layer import Layer
+from ranvier.nn.layers import Conv, ConvTranspose, Dense, DepthwiseConv, Embedding, SeparableConv
+from ranvier.nn.model import Model
+from ranvier.nn.weights import SCALE, Weights, abridge, by_path, matching, nest
+
+_KERNELS = ("kernel", "depthwise_kernel", "pointwise_kernel")
+_PRODUCTS = (Dense, Conv, ConvTranspose, SeparableConv)
+
+
+def quantize(
+    model: Model, weights: Weights, dtype: str = "int8", *, keep: str | Sequence[str] = ()
+) -> tuple[Model, Weights]:
+    """The model, and weights with its dense, attention, embedding and convolution kernels in int8.
+
+    Each `kernel` keeps its shape, and gains a float32 `kernel_scale` with a number for each output
+    channel, or for each row of a table. Both are frozen. Products then round their inputs to int8
+    too, with a scale for every 64 channels of each row, so they need no calibration and an example
+    does not depend on its batch. `keep` has patterns, as for `Weights.freeze`, of layers to leave
+    in floating point.
+
+    >>> model = nn.Input("x") >> nn.Dense(32, "relu") >> nn.Dense(2, name="head")
+    >>> model, weights = nn.quantize(model, model.init(np.zeros((1, 8))), "int8", keep="head")
+    >>> {name: (str(x.dtype), x.shape) for name, x in sorted(weights.params["dense_0"].items())}
+    {'bias': ('float32', (32,)), 'kernel': ('int8', (8, 32)), 'kernel_scale': ('float32', (1, 32))}
+    """
+    if not isinstance(model, Model) or not isinstance(weights, Weights):
+        raise DTypeError(
+            f"nn.quantize takes (model, weights), but got a {type(model).__name__} and a "
+            f"{type(weights).__name__}."
+        )
+    _check_dtype(dtype)
+    params, layers = by_path(weights.params), model.layers
+    kernels = {path: axes for path in params if (axes := _shared_axes(path, params, layers))}
+    if not kernels:
+        raise ArgumentError(
+            "There is nothing to quantize: these weights have no kernel of a dense, attention, "
+            "embedding or convolution layer of this model."
+        )
+    kept, frozen = _kept(list(kernels), keep), set(weights.frozen)
+    for path, axes in kernels.items():
+        if path not in kept and dtypes.is_floating(params[path].dtype):
+            params[path], params[path + SCALE] = _rounded(path, params[path], axes)
+            frozen |= {path, path + SCALE}
+    return model, dataclasses.replace(weights, params=nest(params), frozen=tuple(sorted(frozen)))
+
+
+def _check_dtype(dtype: object) -> None:
+    if isinstance(dtype, str) and dtype != "int8":
+        raise unknown_name("quantization", dtype, ["int8"])
+    if not isinstance(dtype, str | np.dtype | type) or dtype not in ("int8", dtypes.int8, np.int8):
+        raise ArgumentError(f'Weights can be quantized to "int8", but not to {dtype!r}.')
+
+
+def _shared_axes(path: str, params: dict[str, Tensor], layers: dict[str, Layer]) -> tuple[int, ...]:
+    """The axes of a kernel along which one scale serves, or none if it is not to be quantized.
+
+    A layer that another applies, such as a projection of attention, is known by its weights.
+    """
+    owner, _, name = path.rpartition("/")
+    layer, rank = layers.get(owner), np.ndim(params[path])
+    if name not in _KERNELS or rank < 2 or f"{owner}/recurrent_kernel" in params:
+        return ()
+    if isinstance(layer, Embedding):
+        return (1,)
+    is_inner = layer is None and not layers.keys().isdisjoint(ancestors(owner))
+    if isinstance(layer, DepthwiseConv) or (layer is not None and name == "depthwise_kernel"):
+        return tuple(range(rank - 2))
+    return tuple(range(rank - 1)) if is_inner or isinstance(layer, _PRODUCTS) else ()
+
+
+def _kept(paths: list[str], keep: str | Sequence[str]) -> set[str]:
+    patterns = [keep] if isinstance(keep, str) else keep
+    if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
+        raise DTypeError(f"keep is a pattern or a list of them, as strings, not {keep!r}.")
+    for pattern in patterns:
+        if not matching(paths, pattern):
+            raise ArgumentError(
+                f"{pattern!r} matches no kernel that would be quantized. Choose keep= among "
+                f"{abridge(paths)}."
+            )
+    return {path for pattern in patterns for path in matching(paths, pattern)}
+
+
+def _rounded(path: str, kernel: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The values and the scale. NumPy rounds each of these steps alike on every CPU."""
+    with np.errstate(all="ignore"):
+        wide = np.asarray(kernel).astype(np.float32)
+        peaks = np.abs(wide).max(axes, keepdims=True, initial=LEAST_PEAK)
+        if not np.isfinite(peaks).all():
+            raise ArgumentError(
+                f"{printable(path)} holds NaN or a number beyond float32, which int8 cannot stand "
+                "for. Use weights from before that came about."
+            )
+        scale = peaks / np.float32(LEVELS)
+        values = np.rint(np.divide(wide, scale, out=wide), out=wide).astype(np.int8, order="C")
+    return ops.asarray(values), ops.asarray(scale)
