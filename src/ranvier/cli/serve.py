@@ -39,9 +39,7 @@ def serve(
     application.api_key(is_needed=is_public)
     with web.bound(host, port) as socket:
         _say(f"Loading and compiling {printable(model)}")
-        made = application.app(
-            model, name=name, context=context, shapes=shapes, public=is_public
-        )
+        made = application.app(model, name=name, context=context, shapes=shapes, public=is_public)
         server = web.server(made)
         with web.draining(server):
             web.listen(socket)

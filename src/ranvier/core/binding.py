@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ranvier.core import compilation, devices, hoisting, passes
+from ranvier.core import compilation, devices, hoisting
 from ranvier.core.backend import Bound, BoundFirst
 from ranvier.core.graph import Graph, Var
 from ranvier.core.ownership import WhileAlive, twin
@@ -35,6 +35,9 @@ class Compiled(BoundFirst):
         self._executable = compilation.executable_for(each, device)
         self.returns_views = self._executable.returns_views
         places = {var: place for place, var in enumerate(constants)}
+        self._makers = {
+            var: n for n, each in enumerate(self._once.equations) for var in each.outputs
+        }
         # For each constant of the executable: which of ours it is, or else how it is made.
         self._needs = [
             places[var] if var in places else self._recipe(var, places)
@@ -107,7 +110,13 @@ class Compiled(BoundFirst):
 
     def _making(self, values: list[Var]) -> Graph:
         """The graph that makes `values` from the constants that they depend on."""
-        equations = passes.needed_equations(self._once.equations, values)
+        # A walk of all the equations for each weight would cost the square of a model's depth.
+        needed, pending = set[int](), list(values)
+        while pending:
+            if (maker := self._makers.get(pending.pop())) is not None and maker not in needed:
+                needed.add(maker)
+                pending += self._once.equations[maker].inputs
+        equations = [self._once.equations[maker] for maker in sorted(needed)]
         made = {var for equation in equations for var in equation.outputs}
         used = [var for equation in equations for var in equation.inputs if var not in made]
         return Graph(dict.fromkeys(used), equations, values)

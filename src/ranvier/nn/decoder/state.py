@@ -105,8 +105,8 @@ def checked_state(state: object) -> DecoderState:
 
 def following(state: DecoderState, memory: Memory) -> DecoderState:
     """The state after `state`, which is used up even if its memory had to be copied."""
-    for x in tree.leaves(state._held):
-        ownership.give_up(x)
+    ownership.give_up(state._held.positions)
+    state._held = Memory(state._held.positions, {}, {})
     return DecoderState(memory, state._context, state._kind)
 
 

@@ -21,7 +21,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn.decoder.state import DecoderState, Kind, checked_state, following, with_capacity
 from ranvier.nn.graph import causality, execution
 from ranvier.nn.graph.decoding import compile_decoding
-from ranvier.nn.graph.feeding import by_name
+from ranvier.nn.graph.feeding import by_name, encoders_of
 from ranvier.nn.graph.pieces import prefill_pieces
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.structure import InputLayer
@@ -64,7 +64,11 @@ class Decoder:
             if name not in self._plan.inputs:
                 raise unknown_name("input", name, self._plan.inputs)
         self._capacity = whole_number("capacity", capacity, least=1)
-        self._begin, self._advance, self._absorb = compile_decoding(self._plan, weights.dtype)
+        self._tensors, self._begin, self._advance, self._absorb = compile_decoding(
+            self._plan, weights
+        )
+        is_bare = len(self._plan.inputs) == 1 and not encoders_of(self._plan)
+        self._sole = next(iter(self._plan.inputs)) if is_bare else None
         self._kinds: dict[Hashable, Kind] = {}
         self._identity = os.urandom(16)
 
@@ -112,6 +116,8 @@ class Decoder:
         if state is not None:
             if checked_state(state)._kind.decoder != self._identity:
                 raise ArgumentError("This state is from another Decoder. Start with prefill(x).")
+            if self._sole and type(x) is np.ndarray and x.dtype.kind == "i":
+                return {self._sole: x}  # Ids, for which a walk of a long plan would slow each step.
             names = list(state._kind.shapes)
             x = x if isinstance(x, Mapping) or len(names) > 1 else {names[0]: x}
             if isinstance(x, Mapping):
@@ -159,9 +165,8 @@ class Decoder:
                     "length, pad them, and give the model a mask."
                 )
         context = {name: ops.asarray(value) for name, value in whole.items()}
-        weights = self._weights
         kind = self._kind_of(context, {name: ops.asarray(x) for name, x in first.items()})
-        memory, known = self._begin(weights.params, weights.buffers, context, first)
+        memory, known = self._begin(self._tensors, context, first)
         return DecoderState(memory, known, kind)
 
     def _kind_of(self, context: Mapping[str, Tensor], first: Mapping[str, Tensor]) -> Kind:
@@ -198,10 +203,8 @@ class Decoder:
     def _run(
         self, memory: Memory, state: DecoderState, steps: _Arrays, counts: Any, gives_output: bool
     ) -> tuple[Memory, Any]:
-        weights, run = self._weights, self._advance if gives_output else self._absorb
-        result: tuple[Memory, Any] = run(
-            weights.params, weights.buffers, memory, state._context, steps, counts
-        )
+        run = self._advance if gives_output else self._absorb
+        result: tuple[Memory, Any] = run(self._tensors, memory, state._context, steps, counts)
         return result
 
     def _one_step(self, memory: Memory, state: DecoderState, steps: _Arrays) -> tuple[Memory, Any]:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ranvier import ops
 from ranvier.core import dtypes, tree
-from ranvier.core.dtypes import DType
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn.graph.execution import ForwardPass
@@ -59,8 +58,10 @@ class DecodingPass(ForwardPass):
 
 
 class Decoding(NamedTuple):
-    """The compiled functions of a decoder. Each takes the parameters and the buffers first."""
+    """The compiled functions of a decoder. Each takes `tensors` first."""
 
+    #: The weights in one tuple, which a call matches several times sooner than their tree.
+    tensors: tuple[Tensor, ...]
     #: From the context's inputs and one step of the others: the first memory, and the `Context`.
     begin: Jitted
     #: From `(memory, context, steps, counts)`: the next memory, and the output.
@@ -69,19 +70,22 @@ class Decoding(NamedTuple):
     absorb: Jitted
 
 
-def compile_decoding(plan: Plan, dtype: DType) -> Decoding:
-    """The functions for weights of `dtype`."""
+def compile_decoding(plan: Plan, weights: Weights) -> Decoding:
+    """The functions for these weights."""
+    dtype, (leaves, structure) = weights.dtype, tree.flatten((weights.params, weights.buffers))
 
-    def begin(params: Any, buffers: Any, whole: Any, steps: Any) -> tuple[Memory, Context]:
+    def weights_of(tensors: Sequence[Tensor]) -> Weights:
+        params, buffers = structure.unflatten(tensors)
+        return Weights(params, buffers, (), dtype)
+
+    def begin(tensors: Any, whole: Any, steps: Any) -> tuple[Memory, Context]:
         starts = ops.zeros(_leading(steps)[:1], dtype=dtypes.int64)
         history, unseen = History(starts[:, None]), plan._replace(hooks=())
-        weights = Weights(params, buffers, (), dtype)
-        DecodingPass(unseen, weights, steps, history).whole(unseen, whole | steps)
+        DecodingPass(unseen, weights_of(tensors), steps, history).whole(unseen, whole | steps)
         return Memory(starts, history.carried, history.cached), Context(whole, history.constants)
 
     def advance(
-        params: Any,
-        buffers: Any,
+        tensors: Any,
         memory: Memory,
         context: Context,
         steps: dict[str, Tensor],
@@ -90,19 +94,20 @@ def compile_decoding(plan: Plan, dtype: DType) -> Decoding:
         length = _leading(steps)[1]
         positions = memory.positions[:, None] + ops.arange(length, dtype=dtypes.int64)
         history = History(positions, counts, memory, context.constants)
-        run = DecodingPass(plan, Weights(params, buffers, (), dtype), steps, history)
+        run = DecodingPass(plan, weights_of(tensors), steps, history)
         output = run.whole(plan, context.inputs | steps)[-1]
         ends = memory.positions + (length if counts is None else counts)
         after = Memory(ends, history.carried, history.cached)
         return after, cast_floats(output, dtype)
 
-    def absorb(params: Any, buffers: Any, memory: Memory, *given: Any) -> tuple[Memory, None]:
-        return advance(params, buffers, memory, *given)[0], None
+    def absorb(tensors: Any, memory: Memory, *given: Any) -> tuple[Memory, None]:
+        return advance(tensors, memory, *given)[0], None
 
     return Decoding(
-        Jitted(begin, constants=2),
-        Jitted(advance, donate="memory", constants=2),
-        Jitted(absorb, donate="memory", constants=2),
+        tuple(leaves),
+        Jitted(begin, constants=1),
+        Jitted(advance, donate="memory", constants=1),
+        Jitted(absorb, donate="memory", constants=1),
     )
 
 
