@@ -3,6 +3,9 @@
 Panels lie in the order in which they are read. A lone tile fetches what it is about to read. Where
 several tiles pass over a block in turn, each fetches its share of the next block, so that memory is
 as busy during the last pass as during the first.
+
+A core gets more from memory when it reads several pages at once, because the hardware runs ahead
+in each. So a product with few passes, which memory bounds, takes turns at the pages that follow.
 """
 
 import math
@@ -12,9 +15,15 @@ from ranvier.backends.native.compiler import ir
 from ranvier.backends.native.compiler.emit.blocks import TermBlock, longest_block
 from ranvier.backends.native.compiler.emit.steps import KernelFunction
 from ranvier.backends.native.compiler.emit.tiling import LINE_BYTES, Tiling
-from ranvier.backends.native.compiler.ir import Index, Pointer
+from ranvier.backends.native.compiler.ir import Function, Index, Pointer, Value
+from ranvier.core.dtypes import int64, uint64
 
-_LEAD_BYTES = 4096  # More than memory delivers to one core in the time that a fetch takes.
+_PAGE_BYTES = 4096
+_PAGES = 8
+# A page is fetched in `_PAGES` parts, one during each of as many pages before it. The further page
+# of two neighbours is a part behind, so this is the distance from one turn to the next.
+_TURN_BYTES = _PAGE_BYTES - _PAGE_BYTES // _PAGES
+_FEW_PASSES = 6
 
 
 class Stream(NamedTuple):
@@ -22,28 +31,61 @@ class Stream(NamedTuple):
 
     start: Pointer
     step: int
+    #: The cache to fetch into.
+    level: int
+    #: The end of the kernel's panels, if the stream takes turns at pages.
+    last: Pointer | None
+
+    @property
+    def pointers(self) -> list[Pointer]:
+        """What to pass to a function that has this stream `as_parameters`."""
+        return [self.start] if self.last is None else [self.start, self.last]
+
+    def as_parameters(self, function: Function) -> "Stream":
+        """The same stream, as the next parameters of `function`."""
+        start, *last = [function.pointer_parameter() for _ in self.pointers]
+        return self._replace(start=start, last=last[0] if last else None)
 
     def fetch(self, place: Index) -> None:
         """Ask for the bytes of term `place` in the block."""
-        for offset in range(0, self.step, LINE_BYTES):
-            self.start.at(place * self.step).at(offset).prefetch(level=2)
+        term = self.start.at(place * self.step)
+        if self.last is None:
+            for offset in range(0, self.step, LINE_BYTES):
+                term.at(offset).prefetch(level=self.level)
+            return
+        # Neighbouring lines take neighbouring turns, so one sum finds several.
+        size = max(LINE_BYTES, math.gcd(self.step, _PAGES * LINE_BYTES))
+        for offset in range(0, self.step, size):
+            wanted = _in_turn(term.at(offset).address & -size)
+            nearest = self.last.at(ir.minimum(wanted - self.last.address, 0))
+            for line in range(size // LINE_BYTES):
+                nearest.at(line * _TURN_BYTES).prefetch(level=self.level)
+
+
+def _in_turn(address: Value) -> Value:
+    """What to fetch while the line at `address` is read. Each later line gets one such turn."""
+    line = ir.cast(address, uint64) % _PAGE_BYTES // LINE_BYTES
+    within = (line % _PAGES + 1) * _TURN_BYTES + line // _PAGES * LINE_BYTES
+    return (address & -_PAGE_BYTES) + _PAGE_BYTES + ir.cast(within, int64)
 
 
 def stream(
     code: KernelFunction, plan: Tiling, index: list[Index], block: TermBlock, turn: Index
 ) -> Stream | None:
     """The stream of pass number `turn` over a block of the panel that the result `index` has."""
-    if not plan.reduction.streams or not plan.reduction.shape:
+    if not plan.reduction.streams:
         return None
     function, panel, size = code.function, plan.panel, plan.panel.dtype.itemsize
     term_bytes, passes = panel.view.strides[-1] * size, plan.strips * plan.stack
     here = code.elements(panel, [*index[:-1], 0, *block.start]).at()
+    # What lies beyond this kernel's panels may be another thread's to read.
+    last = code.elements(panel, [n - 1 for n in plan.shape + plan.reduction.shape]).at()
     if passes == 1:
-        return Stream(here.at(_LEAD_BYTES), term_bytes)
+        return Stream(here, term_bytes, 1, last)
     step, terms = math.ceil(term_bytes / passes), function.index(1)
     for extent in block.extents:
         terms = terms * extent
     lead = terms * (turn * step) + longest_block(plan.reduction) * term_bytes
-    # What lies beyond this kernel's panels may be another thread's to read.
-    last = code.elements(panel, [n - 1 for n in plan.shape + plan.reduction.shape]).at()
-    return Stream(here.at(ir.select(here.at(lead).address < last.address, lead, 0)), step)
+    if passes <= _FEW_PASSES:
+        return Stream(here.at(lead), step, 2, last)
+    return Stream(here.at(ir.select(here.at(lead).address < last.address, lead, 0)), step, 2, None)

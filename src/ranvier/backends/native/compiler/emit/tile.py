@@ -34,8 +34,8 @@ def multiply(
     operands = [each.as_parameters(function) for each in operands]
     sums = function.pointer_parameter(unaliased=True)
     if stream is not None:
-        arguments.append(stream.start)
-        stream = stream._replace(start=function.pointer_parameter())
+        arguments += stream.pointers
+        stream = stream.as_parameters(function)
 
     def passed(value: Index) -> Index:
         if isinstance(value, int):

@@ -29,7 +29,7 @@ _CROWDED_BYTES = 2048  # Terms a multiple of this apart all fall into one or two
 _CROWDED_BLOCK_BYTES = 128 << 10  # Closer terms share more sets, but a long block still fills them.
 _ROWS_TO_PACK = 48
 _COLUMNS_TO_PACK = 64
-_ROWS_TO_WIDEN_ONCE = 19  # Fewer widen a narrow panel in each tile, and copy nothing.
+_ROWS_TO_WIDEN_ONCE = 25  # Fewer widen a narrow panel in each tile, and copy nothing.
 
 
 def is_tiled(kernel: Kernel) -> bool:
