@@ -14,7 +14,7 @@ from ranvier.train.options import Options
 from ranvier.train.record import StateRecord
 from ranvier.train.run.guard import Guard
 from ranvier.train.run.listeners import Listeners
-from ranvier.train.run.spill import spilled
+from ranvier.train.run.spill import is_large, spilled
 from ranvier.train.step.stepper import Stepper
 
 
@@ -39,7 +39,7 @@ class Pacer:
         self._listeners = listeners
         # A monitor is read after the call, and then needs the state from before it.
         self._may_spend = stepper.placement.reuses_memory and not guard.monitors
-        self._may_spill = self._may_spend and stepper.placement.on_host
+        self._may_spill = self._may_spend and stepper.placement.on_host and is_large(state.leaves)
         # Whether nothing else has been shown the tensors of the state's carry.
         self._is_unseen = False
 

@@ -10,6 +10,7 @@ import tempfile
 import numpy as np
 
 from ranvier.core import ownership
+from ranvier.core.backend import Tensors
 from ranvier.core.contents import host_values, placement_of
 from ranvier.core.tensor import Tensor
 from ranvier.train.carry import SplitCarry
@@ -18,6 +19,11 @@ from ranvier.train.record import StateRecord
 # A smaller state stays in memory, and its run never touches the disk.
 _LEAST_BYTES = 64 << 20
 _ALIGNMENT = 64
+
+
+def is_large(leaves: Tensors) -> bool:
+    """Whether these are worth moving to the disk."""
+    return sum(leaf.spec.nbytes for leaf in leaves) >= _LEAST_BYTES
 
 
 def spilled(state: StateRecord) -> tuple[StateRecord, StateRecord] | None:
@@ -29,7 +35,7 @@ def spilled(state: StateRecord) -> tuple[StateRecord, StateRecord] | None:
     if type(carry) is not SplitCarry:
         return None
     moved = list(carry.moved)
-    if sum(tensor.spec.nbytes for tensor in moved) < _LEAST_BYTES:
+    if not is_large(moved):  # Most of it is frozen.
         return None
     try:
         stored = _on_disk(moved)
