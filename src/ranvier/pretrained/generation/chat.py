@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,10 @@ def render(files: Files, messages: Sequence[Any]) -> str:
     variables: dict[str, Any] = {**_special_tokens(files), "messages": plain}
     variables |= {"tools": None, "documents": None, "add_generation_prompt": True}
     longest = _MOST_GROWTH * (len(template) + len(json.dumps(variables)))
-    answer = _ask(json.dumps([template, variables, _MOST_SECONDS, longest]).encode())
+    request = json.dumps([template, variables, _MOST_SECONDS, longest]).encode()
+    started, answer = time.monotonic(), _ask(request)
+    if answer is None and time.monotonic() - started < _MOST_SECONDS:
+        answer = "failed", f"the process that renders it, of {quoted(sys.executable)}, stopped"
     outcome, text = answer or ("failed", f"it did not end within {_MOST_SECONDS:g} seconds")
     if outcome == "refused":
         raise ArgumentError(f"The chat template refuses these messages: {printable(text)}")
