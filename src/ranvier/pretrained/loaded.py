@@ -23,7 +23,7 @@ from ranvier.pretrained.tokenizing import Text, as_texts
 from ranvier.storage.errors import quoted
 
 # Enough for `predict` to find texts of like lengths, and few enough for a bar to move.
-_TEXTS_AT_ONCE = 256
+_TEXTS_AT_ONCE = 512
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -6,8 +6,11 @@ import pytest
 import ranvier as rv
 from ranvier import nn
 from ranvier.core.cache import BoundedCache
+from ranvier.core.ragged import round_length
 from ranvier.nn.graph import seating, traces
+from ranvier.nn.graph.pieces import groups_by_length
 from ranvier.nn.graph.shared_rows import SharedRows
+from ranvier.serving.models.sequences import lengths_to_warm
 from tests.nn.layers.harness import assert_close, random_weights
 
 RANDOM = np.random.default_rng(0)
@@ -93,3 +96,17 @@ def test_seatings_are_full_and_cross_no_block(longest):
             assert ends[-1] <= each.steps and np.array_equal(
                 ends[:-1] // 128, (ends[1:] - 1) // 128
             )
+
+
+@pytest.mark.parametrize("longest", [5, 16, 17, 100, 200, 256, 700])
+def test_a_server_warms_every_shape_of_call(longest):
+    def shapes(lengths):
+        found = list(seating.seatings(lengths := np.array(lengths)))
+        rest = np.delete(lengths, [i for each in found for row in each.rows for i in row])
+        apart = {(len(g), round_length(int(rest[g[0]]))) for g in groups_by_length(rest, 1, 999)}
+        return apart | {each.steps for each in found}
+
+    warmed, random = set().union(*map(shapes, lengths_to_warm(longest))), np.random.default_rng(2)
+    for _ in range(60):
+        least, most = np.sort(random.integers(1, longest + 1, 2))
+        assert shapes(random.integers(least, most + 1, random.integers(1, 80))) <= warmed

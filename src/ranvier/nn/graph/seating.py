@@ -26,17 +26,12 @@ class Seating(NamedTuple):
     rows: list[list[int]]
 
 
-def row_lengths(longest: int) -> list[int]:
-    """The lengths of row that may suit sequences up to the `longest`, with the cheapest first."""
-    return [n for n in (_BLOCK // 2, _BLOCK) if longest <= n] or [round_length(longest)]
-
-
 def seatings(lengths: Indices) -> Iterator[Seating]:
     """Calls that are nearly full, from the longest sequences down. Other examples are left out."""
     waiting = sorted(zip(lengths.tolist(), range(len(lengths)), strict=True))
     while waiting:
-        for steps in row_lengths(waiting[-1][0]):
-            rows = [_row(waiting, steps) for _ in range(max(STEPS_IN_A_CALL // steps, 1))]
+        for steps in _row_lengths(waiting[-1][0]):
+            rows = [_row(waiting, steps) for _ in range(_rows_of(steps))]
             seated = [each for row in rows for each in row]
             is_full = sum(length for length, _ in seated) >= _LEAST_FILLED * len(rows) * steps
             if is_full and all(rows):
@@ -48,6 +43,33 @@ def seatings(lengths: Indices) -> Iterator[Seating]:
             waiting.pop()
 
 
+def lengths_for_each_call(longest: int) -> Iterator[list[int]]:
+    """Lists of lengths that between them make every shape of call that any up to `longest` do."""
+    yield [min(longest, _BLOCK // 2 // SEATS)] * MOST_SEATED
+    if longest > (least := _BLOCK // SEATS):  # These fill a long row well, and a short one badly.
+        yield [least + 1] * (SEATS - 1) * _rows_of(_BLOCK)
+    steps = _BLOCK
+    while steps < longest:
+        row = [min(steps := round_length(steps + 1), longest)]
+        while room := _room(sum(row), steps):
+            row.append(room)
+        yield row * _rows_of(steps)
+
+
+def _row_lengths(longest: int) -> list[int]:
+    """The lengths of row that may suit sequences up to the `longest`, with the cheapest first."""
+    return [n for n in (_BLOCK // 2, _BLOCK) if longest <= n] or [round_length(longest)]
+
+
+def _rows_of(steps: int) -> int:
+    return max(STEPS_IN_A_CALL // steps, 1)
+
+
+def _room(used: int, steps: int) -> int:
+    """The longest sequence that may follow others in a row."""
+    return min(steps - used, _BLOCK - used % _BLOCK)
+
+
 def _row(waiting: list[tuple[int, int]], steps: int) -> list[tuple[int, int]]:
     """Take from the sorted lengths and examples the longest that fits, again and again."""
     row: list[tuple[int, int]] = []
@@ -55,5 +77,5 @@ def _row(waiting: list[tuple[int, int]], steps: int) -> list[tuple[int, int]]:
     while len(row) < SEATS and (place := bisect.bisect(waiting, (room, np.inf))):
         row.append(waiting.pop(place - 1))
         used += row[-1][0]
-        room = min(steps - used, _BLOCK - used % _BLOCK)
+        room = _room(used, steps)
     return row

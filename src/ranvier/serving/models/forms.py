@@ -22,7 +22,7 @@ from ranvier.core.spec import Spec
 from ranvier.nn import Model, Weights
 from ranvier.nn.graph.independence import Independence
 from ranvier.serving import limits
-from ranvier.serving.models.sequences import shapes_to_warm
+from ranvier.serving.models.sequences import lengths_to_warm
 from ranvier.transforms import staging
 
 Specs: TypeAlias = Mapping[str, Spec]
@@ -88,7 +88,7 @@ class Forms:
             if found := self.find(specs):
                 return found
             form = self._with_steps(specs) or self._without_steps(specs)
-            shapes = len([*shapes_to_warm(self._longest)]) if form.ragged else len(form.rows) or 1
+            shapes = len([*lengths_to_warm(self._longest)]) if form.ragged else len(form.rows) or 1
             if self._known and shapes > self._shapes_left:
                 raise ShapeError(
                     f"This server has reached its limit of {limits.SHAPES} compiled shapes, and "

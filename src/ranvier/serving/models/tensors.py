@@ -16,7 +16,7 @@ from ranvier.serving import limits
 from ranvier.serving.models.forms import TRIAL_STEPS, Form, Forms
 from ranvier.serving.models.intake import Intake, unpadded
 from ranvier.serving.models.naming import Naming
-from ranvier.serving.models.sequences import as_ragged, shapes_to_warm
+from ranvier.serving.models.sequences import as_ragged, lengths_to_warm
 from ranvier.serving.models.served import (
     TEXT,
     Arrays,
@@ -108,10 +108,13 @@ class Tensors(Served):
             form = self._forms.admit(_specs(zeros(1, TRIAL_STEPS)))
         except Error:
             return False
-        calls = [(rows, TRIAL_STEPS) for rows in form.rows or [1]]
-        for sizes in shapes_to_warm(self._longest) if form.ragged else calls:
+        calls = [[TRIAL_STEPS] * rows for rows in form.rows or [1]]
+        for lengths in lengths_to_warm(self._longest) if form.ragged else calls:
+            x: dict[str, Any] = zeros(len(lengths), max(lengths))
+            for name in form.ragged:
+                x[name] = [row[:length] for row, length in zip(x[name], lengths, strict=True)]
             with contextlib.suppress(Error):  # Zeros may be no valid input, or a table may end.
-                sample = self._naming.finished(self._predict(form, zeros(*sizes)))
+                sample = self._naming.finished(self._predict(form, x))
                 self.outputs = self.outputs or self._naming.ports(form, sample)
         return True
 

@@ -12,7 +12,7 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.pretrained import Pretrained
 from ranvier.pretrained.tokenizing import Text
 from ranvier.serving.models.heads import Head
-from ranvier.serving.models.sequences import as_ragged, shapes_to_warm
+from ranvier.serving.models.sequences import as_ragged, lengths_to_warm
 from ranvier.serving.models.served import (
     TEXT,
     Arrays,
@@ -44,8 +44,8 @@ class Texts(Served):
         # Pairs have shapes of their own, and only a classifier is usually given them.
         has_pairs = self.head.labels and "segments" in loaded.model.plan.inputs
         for names in [["ids"], ["ids", "segments"]][: 2 if has_pairs else 1]:
-            for shape in shapes_to_warm(self._longest):
-                ids = list(np.zeros(shape, np.int64))
+            for lengths in lengths_to_warm(self._longest):
+                ids = [np.zeros(length, np.int64) for length in lengths]
                 self.width: int = self._run(None, dict.fromkeys(names, ids))["rows"].shape[1]
         self.inputs, self.outputs = {"text": Port(TEXT, (-1,))}, self.head.ports(self.width)
 
