@@ -45,12 +45,12 @@ def main(
         table-size, many-lengths, fine-tune, fine-tune-lora, decoding, resnet, resnet-18,
         mobilenet, gpt, gpt-bfloat16, big-mlp, big-mlp-bfloat16, tabular, bigru, minilm, corpus,
         corpus-int8, corpus-singly, smollm-bfloat16, smollm-int8, smollm-prompt, smollm-quality,
-        distilgpt2 and many-cores. The default is all.
+        distilgpt2, digits, wine, breast-cancer, diabetes and many-cores. The default is all.
     sizes
         Any of standard, awkward and large, separated by commas. The default is all.
     contenders
-        Libraries (ranvier, jax, torch, keras, numpy, onnxruntime, llama.cpp, limit) or single
-        contenders (jax-scan), separated by commas. The default is all. On the CPU, ranvier-xla
+        Libraries (ranvier, jax, torch, keras, numpy, onnxruntime, llama.cpp, sklearn, limit) or
+        single ones (jax-scan), separated by commas. The default is all. On the CPU, ranvier-xla
         trains the standard small-mlp alone unless it is named. The limit is a step's products at
         this CPU's peak rate.
     device

@@ -65,6 +65,10 @@ def _other_tasks() -> Iterator[Task]:
         for contender in ("ranvier-native", "torch-eager"):
             arguments = {"contender": contender, "lora": lora}
             yield Task(name, "standard", contender, "finetuning:measure", arguments)
+    for name in ("digits", "wine", "breast-cancer", "diabetes"):
+        for contender in ("ranvier-native", "sklearn"):
+            arguments = {"contender": contender, "table": name.replace("-", "_")}
+            yield Task(name, "standard", contender, "tables:measure", arguments)
     for name in ("rerun", "scaling", "dead-relu"):
         yield Task(name, "standard", "ranvier-native", f"steadiness:{name.replace('-', '_')}")
     for name in ("cache-slot", "old-rows", "table-size"):

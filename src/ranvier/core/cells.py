@@ -133,6 +133,8 @@ def _is_column(value: object) -> bool:
 
 
 def _column(part: Any, where: str) -> Cells:
+    if isinstance(part, Cells):
+        return part
     if intake.is_frame(part) and intake.columns_of(part) is None:
         return intake.cells_of(part)[0]
     if isinstance(part, list | tuple | range) or hasattr(part, "mask"):

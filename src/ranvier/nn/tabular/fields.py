@@ -56,10 +56,8 @@ class Layout(NamedTuple):
     rows: int
 
 
-def fields_of(
-    table: Any, where: str, kinds: Mapping[str, str] | None, counts: Floats | None = None
-) -> list[Field]:
-    """A field for each column of `table`, whose rows count `counts` times in means if given."""
+def fields_of(table: Any, where: str, kinds: Mapping[str, str] | None) -> list[Field]:
+    """A field for each column of `table`, of the kind that it seems unless `kinds` has one."""
     columns = read_table(table, where)
     if not columns or not len(next(iter(columns.values())).values):
         raise ArgumentError(f"There are no {'rows' if columns else 'columns'} in {where}.")
@@ -74,9 +72,7 @@ def fields_of(
     fields = []
     for name, cells in columns.items():
         column = Column(cells, f"the column {name!r} of {where}")
-        fields.append(
-            _learnt(Field(name, chosen.get(name) or kind_of(column, name)), column, counts)
-        )
+        fields.append(_learnt(Field(name, chosen.get(name) or kind_of(column, name)), column))
     return fields
 
 
@@ -117,23 +113,22 @@ class Encoder:
         return np.column_stack(parts).astype(np.float64, copy=False)
 
 
-def moments_of(values: Floats, counts: Floats | None) -> tuple[float, float]:
+def moments_of(values: Floats) -> tuple[float, float]:
     """The mean and deviation of finite `values`. One that is only rounding noise is 0."""
     # In units of a power of two no square overflows, and from the first value a constant is exact.
     exponent = math.frexp(np.abs(values).max())[1]
     small = np.ldexp(values, -exponent)
-    shares = 1 / len(values) if counts is None else counts / _total(counts)
-    mean = small[0] + _total((small - small[0]) * shares)
-    deviation = math.sqrt(_total((small - mean) * (small - mean) * shares))
+    mean = small[0] + _mean(small - small[0])
+    deviation = math.sqrt(_mean((small - mean) * (small - mean)))
     is_noise = deviation <= 2.0**-50 * abs(mean)
     return math.ldexp(mean, exponent), 0.0 if is_noise else math.ldexp(deviation, exponent)
 
 
-def _total(values: Floats) -> float:
-    return float(np.cumsum(values)[-1])  # Unlike `sum`, it has one order by definition.
+def _mean(values: Floats) -> float:
+    return float(values.cumsum()[-1]) / len(values)  # Unlike `sum`, it has one order by definition.
 
 
-def _learnt(field: Field, column: Column, counts: Floats | None) -> Field:
+def _learnt(field: Field, column: Column) -> Field:
     if field.kind == "empty":
         return field
     if field.kind in ("category", "text"):
@@ -143,7 +138,7 @@ def _learnt(field: Field, column: Column, counts: Floats | None) -> Field:
     if not present.any():
         return field
     has_gaps, values = not present.all(), values[present]
-    mean, deviation = moments_of(values, None if counts is None else counts[present])
+    mean, deviation = moments_of(values)
     periods = [
         period
         for period in (_PERIODS if field.kind == "date" else ())

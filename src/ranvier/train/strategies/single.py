@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ranvier import data
 from ranvier.core.tensor import Tensor
+from ranvier.data.draws import Draws
 from ranvier.train.feeds.arrays import ArrayFeed
 from ranvier.train.feeds.base import Feed, Source
 from ranvier.train.feeds.iterables import IterableFeed
+from ranvier.train.feeds.windows import WindowFeed
 from ranvier.train.interrupts import Interrupts
 from ranvier.train.placement import Placement
 
@@ -21,6 +23,8 @@ class Strategy:
 
     def feed(self, source: Source) -> Feed:
         """The fastest feed that `source` allows."""
+        if isinstance(source, Draws):
+            return WindowFeed(source)
         if isinstance(source, data.Batches) and (whole := source.tensors()) is not None:
             return ArrayFeed(source, whole)
         return IterableFeed(source)

@@ -1,0 +1,105 @@
+"""The estimator of quantities."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import RegressorMixin
+from sklearn.utils import check_array
+
+from ranvier import nn, ops
+from ranvier.core.tensor import Tensor
+from ranvier.estimators.base import Estimator
+from ranvier.estimators.inputs import as_our_errors
+from ranvier.estimators.network import HEAD
+from ranvier.nn.tabular.fields import moments_of
+
+
+def root_mean_squared_error(y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> Tensor:
+    """Beside the root, a penalty on the weights fades as the noise in the targets does."""
+    squared = nn.losses.mean_squared_error(y_true, y_pred, sample_weight=sample_weight)
+    return ops.sqrt(squared + 1e-6)  # At 0 the root has no slope.
+
+
+class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
+    """A network that predicts one quantity or several, from an array or a raw frame.
+
+    It is `nn.Features`, a body, and a linear layer, trained with Adam on the root mean squared
+    error of the scaled targets. The body is `depth` layers of `width`, or the block of layers
+    `model`. After `fit`, `model_` and `weights_` are an ordinary model and its weights.
+
+    >>> from ranvier.estimators import Regressor
+    >>> x = np.linspace(0, 1, 200)[:, None]
+    >>> Regressor().fit(x, 500 * x[:, 0]).score(x, 500 * x[:, 0]) > 0.99
+    True
+    """
+
+    _PRIOR = 0.9
+
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        width: int = 256,
+        depth: int = 1,
+        dropout: float = 0.0,
+        epochs: int = 100,
+        batch_size: int = 64,
+        learning_rate: float = 0.01,
+        weight_decay: float | str = "auto",
+        early_stopping: bool | str = "auto",
+        validation_fraction: float = 0.1,
+        patience: int = 10,
+        kinds: dict[str, str] | None = None,
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.model = model
+        self.width = width
+        self.depth = depth
+        self.dropout = dropout
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.early_stopping = early_stopping
+        self.validation_fraction = validation_fraction
+        self.patience = patience
+        self.kinds = kinds
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train afresh on the rows of `X` and their targets `y`: `(rows,)` or `(rows, outputs)`."""
+        columns, weights = self._read(X, y, sample_weight)
+        with as_our_errors():
+            given = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
+        self._is_flat, targets = given.ndim == 1, given.reshape(len(given), -1)
+        present = self._present(targets, weights)
+        self._mean, self._deviation = np.transpose([*map(moments_of, targets[present].T)])
+        scaled = np.zeros(targets.shape, np.float32)
+        scaled[present] = (targets[present] - self._mean) / np.where(
+            self._deviation, self._deviation, 1
+        )
+        head = nn.Dense(targets.shape[1], name=HEAD, kernel_initializer="zeros")
+        trained = self._fit(columns, scaled, weights, head, root_mean_squared_error)
+        kernel, bias = (np.asarray(trained.params[HEAD][name]) for name in ("kernel", "bias"))
+        unscaled = {"kernel": kernel * self._deviation, "bias": self._unscaled(bias)}
+        with np.errstate(over="ignore"):
+            narrowed = {name: value.astype(np.float32) for name, value in unscaled.items()}
+        self.weights_ = trained.merge(params={HEAD: narrowed})
+        return self
+
+    def predict(self, X: Any) -> NDArray[np.float64]:
+        """The targets of each row, with as many axes as `y` had."""
+        targets = self._unscaled(self._outputs(X))
+        return targets[:, 0] if self._is_flat else targets
+
+    def _unscaled(self, outputs: NDArray[Any]) -> NDArray[np.float64]:
+        targets: NDArray[np.float64] = outputs * self._deviation + self._mean
+        return targets
