@@ -38,26 +38,6 @@ __array_api_version__ = "2024.12"
 
 core.tensor.behind.namespace = sys.modules[__name__]
 
-# What the array API standard calls the functions that NumPy's users reach for most.
-_NUMPY_NAMES = {
-    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
-    **{name: f"linalg.{name}" for name in ("cross", "diagonal", "outer", "trace")},
-    "array": "asarray",
-    "concatenate": "concat",
-    "cumprod": "cumulative_prod",
-    "cumsum": "cumulative_sum",
-    "dot": "matmul",
-    "power": "pow",
-    "swapaxes": "moveaxis or rv.permute_dims",
-    "transpose": "permute_dims",
-    "unique": "unique_values",
-}
-
-
-def _advice(name: str) -> str:
-    return f". Use rv.{_NUMPY_NAMES[name]} in its place." if name in _NUMPY_NAMES else ""
-
-
 exports.publish(
     globals(),
     modules=[
@@ -76,5 +56,4 @@ exports.publish(
         *(ops.sets.UniqueAll, ops.sets.UniqueCounts, ops.sets.UniqueInverse),
         transforms.compiled.Jitted,
     ],
-    advice=_advice,
 )

@@ -20,6 +20,14 @@ class DTypeError(Error, TypeError):
     """A value has a dtype or a Python type that the operation cannot take."""
 
 
+class KeywordError(ArgumentError, TypeError):
+    """A call has an option that goes by another name here."""
+
+
+class MissingAttributeError(Error, AttributeError):
+    """A module or an object has no such name."""
+
+
 class OutOfRangeError(Error, IndexError):
     """An index, label or axis lies outside its range."""
 

@@ -7,10 +7,10 @@ checkers know it. Then it calls `publish`.
 import contextlib
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ranvier.core import lazy, moved_names
+from ranvier.core import habits, lazy, moved_names
 
 # The module that defines each class and function whose `__module__` is a public one.
 _DEFINED_IN: dict[object, str] = {}
@@ -27,14 +27,12 @@ def publish(
     *,
     modules: Iterable[str] = (),
     pickled: Iterable[Any] = (),
-    advice: Callable[[str], str] = lambda name: "",
 ) -> None:
     """Make the module with this `namespace` public, and the `__module__` of all that it exports.
 
     `modules` are its public submodules. One that is not imported yet waits for its first use.
     `pickled` are the private functions and classes, with their subclasses, that pickles of public
     objects name. They can be found here too, but are left out of `__all__`.
-    `advice` gives words to add to the error for an unknown name.
     """
     module, modules = namespace["__name__"], tuple(modules)
     collect(namespace, modules)
@@ -49,7 +47,7 @@ def publish(
     def missing(name: str) -> types.ModuleType:
         if name in modules:
             return lazy.load(f"{module}.{name}")
-        raise AttributeError(f"module {module!r} has no attribute {name!r}{advice(name)}")
+        raise habits.missing(module, name, namespace["__all__"])
 
     def names() -> list[str]:
         return [*namespace["__all__"], *[name for name in namespace if name.startswith("__")]]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ranvier.core import dtypes
+from ranvier.core import dtypes, habits
 from ranvier.core.dtypes import DType, DTypeLike
 from ranvier.core.errors import DLPackError, DTypeError, ShapeError, unknown_name
 from ranvier.core.spec import Shape, Spec
@@ -64,12 +64,17 @@ def _reduction(name: str) -> Callable[..., Tensor]:
         # Only NumPy passes `out`: `np.sum(t)` calls `t.sum`, and should give NumPy's result.
         if "out" in options:
             return getattr(np.asarray(self), name)(axis=axis, **options)
-        return getattr(behind.namespace, name)(self, axis=axis, **options)
+        try:
+            return getattr(behind.namespace, name)(self, axis=axis, **options)
+        except TypeError:
+            habits.check_keywords(getattr(behind.namespace, name), options)
+            raise
 
     method.__name__, method.__doc__ = name, f"Short for `rv.{name}(self, axis=axis, ...)`."
     return method
 
 
+@habits.with_attribute_advice
 class Tensor:
     """An immutable n-dimensional array. Make one with `rv.asarray`."""
 

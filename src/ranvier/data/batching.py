@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ranvier import ops
-from ranvier.core import tree
+from ranvier.core import habits, tree
 from ranvier.core.arguments import require_function, whole_number
 from ranvier.core.errors import ArgumentError, DTypeError, OutOfRangeError
 from ranvier.core.ragged import Indices
@@ -203,6 +203,7 @@ class Batches:
         return batch
 
 
+@habits.with_keyword_advice
 def batches(
     source: Any, size: int, shuffle: bool = False, seed: int = 0, drop_last: bool = False
 ) -> Batches:

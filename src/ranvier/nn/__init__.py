@@ -4,7 +4,7 @@ from ranvier.core import exports
 from ranvier.nn import activations as activations
 from ranvier.nn import functional as functional
 from ranvier.nn import initializers as initializers
-from ranvier.nn import layers, model, names, nodes
+from ranvier.nn import model, names, nodes
 from ranvier.nn import losses as losses
 from ranvier.nn import metrics as metrics
 from ranvier.nn.adapters import lora as lora
@@ -28,21 +28,6 @@ from ranvier.nn.saving import save as save
 from ranvier.nn.scope import Scope as Scope
 from ranvier.nn.weights import Weights as Weights
 
-
-def _advice(name: str) -> str:
-    """What a user of Keras or PyTorch is looking for, where Python would suggest another layer."""
-    plain = name.replace("Pooling", "Pool").replace("Average", "Avg")
-    for rank in ("1D", "2D", "3D", "1d", "2d", "3d"):
-        plain = plain.replace(rank, "")
-    plain = {"Linear": "Dense", "Sequential": "Block"}.get(plain, plain)
-    plain = plain.replace("Normalization", "Norm")
-    if plain in exports.contents(layers) or plain == "Block":
-        return f". Use nn.{plain} in its place."
-    if name.lower() in activations.BY_NAME:
-        return f". Use nn.Activation({name.lower()!r}) in its place."
-    return ""
-
-
 exports.publish(
     globals(),
     modules=["activations", "functional", "initializers", "losses", "metrics"],
@@ -55,7 +40,6 @@ exports.publish(
         plan.Plan,
         plan.PlanStep,
     ],
-    advice=_advice,
 )
 
 # Not public, but the pickles of weights name it.

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
+from ranvier.core import habits
 from ranvier.core.errors import ArgumentError, DTypeError, UnsupportedError, unknown_name
 from ranvier.core.frozen import Frozen, declare, has_own_init
 from ranvier.nn.nodes import Node, Source
@@ -44,6 +45,7 @@ class _LayerType(type):
 
 
 def _check_options(cls: type, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    habits.check_keywords(cls, options)
     signature = inspect.signature(cls)
     try:
         signature.bind(*args, **options)

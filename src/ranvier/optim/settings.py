@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, Self, TypeAlias, TypeVar
 import numpy as np
 
 from ranvier import ops
-from ranvier.core import dtypes, tree
+from ranvier.core import dtypes, habits, tree
 from ranvier.core.arguments import finite
 from ranvier.core.call_text import call_text, not_at_defaults
 from ranvier.core.errors import ArgumentError
@@ -91,6 +91,7 @@ class Settings(Frozen):
 def factory(function: Callable[_P, _S]) -> Callable[_P, _S]:
     """Mark a public maker of transforms or schedules. What it gives is described as that call."""
 
+    @habits.with_keyword_advice
     @functools.wraps(function)
     def make(*args: _P.args, **kwargs: _P.kwargs) -> _S:
         made = copy.copy(function(*args, **kwargs))  # It may be one of the arguments.

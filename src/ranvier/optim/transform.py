@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from ranvier import ops
-from ranvier.core import dtypes, tree
+from ranvier.core import dtypes, habits, tree
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.structure import Path, path_text
 from ranvier.core.tensor import Tensor
@@ -49,6 +49,7 @@ class Context(NamedTuple):
         return self.params
 
 
+@habits.with_attribute_advice
 class Transform(Settings, ABC):
     """A rule that turns gradients into updates. Every optimizer is one.
 

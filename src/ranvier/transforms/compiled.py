@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ranvier.core import compilation, devices, dtypes, tracing, tree
+from ranvier.core import compilation, devices, dtypes, habits, tracing, tree
 from ranvier.core.cache import BoundedCache
 from ranvier.core.conversion import host_array, scalar_type
 from ranvier.core.errors import ArgumentError, DTypeError
@@ -199,6 +199,7 @@ class Jitted:
         return self._device
 
 
+@habits.with_keyword_advice
 def jit(
     fn: Function, static: Choice = (), backend: str | None = None, donate: Choice = ()
 ) -> Jitted:

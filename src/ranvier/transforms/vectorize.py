@@ -4,7 +4,7 @@ import functools
 import operator
 from typing import Any
 
-from ranvier.core import intake, tree
+from ranvier.core import habits, intake, tree
 from ranvier.core import primitives as p
 from ranvier.core.columns import TableType
 from ranvier.core.conversion import to_tensor
@@ -17,6 +17,7 @@ from ranvier.transforms import batching, flat, staging
 from ranvier.transforms.staging import Function, leaf_name
 
 
+@habits.with_keyword_advice
 def vmap(
     fn: Function, in_axes: Tree = 0, out_axes: Tree = 0, *, axis_size: int | None = None
 ) -> Function:
