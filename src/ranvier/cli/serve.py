@@ -1,7 +1,6 @@
 """The `serve` command."""
 
 import sys
-from typing import Literal
 
 from ranvier.core import lazy
 from ranvier.core.errors import ArgumentError, printable

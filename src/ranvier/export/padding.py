@@ -65,7 +65,7 @@ def _compare(model: Model, weights: Weights, *inputs: Mapping[str, Any]) -> None
         results = [_results(model, weights, each) for each in inputs]
     except MODEL_FAILURES:
         return  # The model has no result for this data, which is only a stand-in.
-    narrowest = weights.dtype if model.plan.compute_dtype is None else model.plan.compute_dtype
+    narrowest = weights.dtype if model.plan.half_dtype is None else model.plan.half_dtype
     tolerance = 5e-2 if dtypes.is_half(narrowest) else 1e-3
     agree = [_agree(a, b, tolerance) for a, b in zip(*results, strict=True)]
     if not agree[-1]:

@@ -22,8 +22,8 @@ from ranvier.nn.weights import (
     Weights,
     abridge,
     by_path,
+    chosen_layers,
     is_quantized,
-    matching,
     nest,
 )
 
@@ -55,7 +55,7 @@ def lora(
     if not scale > 0:
         raise ArgumentError(f"alpha must be positive, or the adapters learn nothing, not {alpha}.")
     shapes = _dense_shapes(model, weights)
-    chosen = _chosen(list(shapes), layers)
+    chosen = chosen_layers(list(shapes), layers, "dense layer")
     if again := [each.path for each in model.plan.adapters if each.path in chosen]:
         raise ArgumentError(
             f"These layers have adapters already: {abridge(again)}. Choose others, or fold those "
@@ -143,23 +143,6 @@ def _dense_shapes(model: Model, weights: Weights) -> dict[str, tuple[int, int]]:
         if is_inner or isinstance(outer.get(path), Dense):
             shapes[path] = kernel.shape
     return shapes
-
-
-def _chosen(paths: list[str], layers: str | Sequence[str]) -> list[str]:
-    patterns = [layers] if isinstance(layers, str) else layers
-    if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
-        raise DTypeError(f"layers is a pattern or a list of them, as strings, not {layers!r}.")
-    if not patterns:
-        raise ArgumentError("layers is empty. Give a pattern, such as '*' for every dense layer.")
-    chosen: set[str] = set()
-    for pattern in patterns:
-        if not (found := matching(paths, pattern)):
-            raise ArgumentError(
-                f"{pattern!r} matches no dense layer. Choose layers= among those that the model "
-                f"has weights for: {abridge(paths)}."
-            )
-        chosen.update(found)
-    return sorted(chosen)
 
 
 def _check_types(name: str, model: object, weights: object) -> None:

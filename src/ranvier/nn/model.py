@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ranvier.core import dtypes
+from ranvier.core import dtypes, habits
 from ranvier.core.dtypes import DType, DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.core.profile import Profile
@@ -21,10 +21,12 @@ from ranvier.nn.graph.plan import Plan, cut, make_graph, make_plan
 from ranvier.nn.graph.structure import ConstantLayer, InputLayer, Pack, Select
 from ranvier.nn.graph.traces import Traces, specs_of, traces_for
 from ranvier.nn.layer import Layer, not_a_layer, not_a_model
+from ranvier.nn.losses import auxiliary
 from ranvier.nn.nodes import Hook, Node, Source
-from ranvier.nn.weights import Weights, float_dtype
+from ranvier.nn.weights import Weights, chosen_layers, float_dtype
 
 
+@habits.with_attribute_advice
 class Model(Source):
     """An immutable graph of layers, which holds no weights. Start one with `nn.Input`.
 
@@ -105,12 +107,13 @@ class Model(Source):
         return self._traces.predictor.profile(weights, x)
 
     def build(
-        self, mode: str = "inference", debug: bool = False
+        self, mode: str = "inference", debug: bool = False, *, auxiliary_loss: bool = False
     ) -> tuple[Callable[..., Weights], Callable[..., Any]]:
         """The pure functions `(init, apply)`, to use under `rv.jit`, `rv.grad` and `rv.vmap`.
 
         `apply(weights, x)` gives the output. With `mode="train"`, `apply(weights, x, key)` gives
         `(output, new_weights)`. With `debug=True`, an error gives the line that made the layer.
+        With `auxiliary_loss`, the sum of what layers gave to `scope.add_loss` comes after those.
 
         >>> init, apply = (nn.Input("x") >> nn.Dropout(0.5)).build("train")
         >>> x = rv.ones((1, 4))
@@ -119,11 +122,16 @@ class Model(Source):
         plan = self.plan
 
         def infer(weights: Weights, x: Any) -> Any:
-            return execution.forward(plan, weights, x, debug=debug).output
+            result = execution.forward(plan, weights, x, debug=debug)
+            return (result.output, added(result)) if auxiliary_loss else result.output
 
-        def train(weights: Weights, x: Any, key: Tensor | None = None) -> tuple[Any, Weights]:
+        def train(weights: Weights, x: Any, key: Tensor | None = None) -> tuple[Any, ...]:
             result = execution.forward(plan, weights, x, execution.check_key(key), debug=debug)
-            return result.output, result.weights
+            pair = result.output, result.weights
+            return (*pair, added(result)) if auxiliary_loss else pair
+
+        def added(result: execution.ForwardResult) -> Tensor:
+            return auxiliary.total(result.losses, result.weights.dtype)
 
         if mode not in ("inference", "train"):
             raise unknown_name("mode", mode, ("inference", "train"))
@@ -185,20 +193,30 @@ class Model(Source):
         added = (*self.plan.hooks, Hook(self._layer(name), on, function))
         return from_plan(self.plan._replace(hooks=added))
 
-    def mixed_precision(self, dtype: DTypeLike | None) -> Model:
+    def mixed_precision(
+        self, dtype: DTypeLike | None, layers: str | Sequence[str] | None = None
+    ) -> Model:
         """This model computing in bfloat16 or float16; None undoes it.
 
         Weights, norms, softmax and outputs keep the weights' dtype. With float16, a trainer scales
-        the loss dynamically.
+        the loss dynamically. `layers` are names or patterns, as for `Weights.freeze`, of the layers
+        or blocks to change. The others then stay as they are.
+
+        >>> model = nn.Input("x") >> nn.Dense(8) >> nn.Dense(2, name="head")
+        >>> model = model.mixed_precision("bfloat16").mixed_precision(None, layers="head")
         """
         resolved = None if dtype is None else dtypes.as_dtype(dtype)
         if resolved is not None and not dtypes.is_half(resolved):
             raise ArgumentError(f"Mixed precision computes in bfloat16 or float16, not {resolved}.")
-        return from_plan(self.plan._replace(compute_dtype=resolved))
+        if layers is None:
+            return from_plan(self.plan._replace(compute_dtype=resolved, precisions=()))
+        chosen = chosen_layers(list(self.layers), layers, "layer")
+        precisions = dict(self.plan.precisions) | dict.fromkeys(chosen, resolved)
+        return from_plan(self.plan._replace(precisions=tuple(precisions.items())))
 
     @property
     def compute_dtype(self) -> DType | None:
-        """The dtype that `mixed_precision` set, or None."""
+        """The dtype that `mixed_precision` set for the whole model, or None."""
         return self.plan.compute_dtype
 
     @property
@@ -288,7 +306,8 @@ class Model(Source):
 
     @functools.cached_property
     def _description(self) -> Description:
-        return describe((self.plan.steps, self.plan.compute_dtype, *self.plan.adapters))
+        plan = self.plan
+        return describe((plan.steps, plan.compute_dtype, *plan.adapters, *plan.precisions))
 
     @functools.cached_property
     def _traces(self) -> Traces:

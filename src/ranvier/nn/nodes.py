@@ -75,6 +75,7 @@ class Notes(NamedTuple):
     hooks: tuple[Hook, ...]
     #: Under the paths that `paths` has.
     adapters: tuple[Adapter, ...]
+    precisions: tuple[tuple[str, DType | None], ...]
 
 
 def in_order(root: Node) -> Iterator[Node]:

@@ -59,6 +59,7 @@ def save(path: str | os.PathLike[str], model: Model, weights: Weights) -> None:
         "spare": sorted(plan.spare),
         "compute_dtype": None if plan.compute_dtype is None else plan.compute_dtype.name,
         "adapters": [list(adapter) for adapter in plan.adapters],
+        "precisions": {path: None if t is None else t.name for path, t in plan.precisions},
     }
     storage.write(path, "model", {"graph": graph, **weights.to_tree()})
 
@@ -92,7 +93,14 @@ def load(
             for name, rank, scale in graph.get("adapters", ())
         )
         model = from_plan(Plan(tuple(steps), frozenset(graph["spare"]), adapters=adapters))
-        return model.mixed_precision(graph["compute_dtype"]), Weights.from_tree(contents)
+        model, precisions = (
+            model.mixed_precision(graph["compute_dtype"]),
+            graph.get("precisions", {}),
+        )
+        for dtype in dict.fromkeys(precisions.values()):
+            names = [name for name, own in precisions.items() if own == dtype]
+            model = model.mixed_precision(dtype, names)
+        return model, Weights.from_tree(contents)
 
 
 @functools.cache

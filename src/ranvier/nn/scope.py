@@ -15,6 +15,7 @@ from ranvier.core import dtypes, tree
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from ranvier.core.tensor import Tensor
+from ranvier.core.tracing import Tracer
 from ranvier.nn import activations, checks, initializers
 from ranvier.nn.functional.attention import attention
 from ranvier.nn.functional.masks import with_rank
@@ -37,6 +38,13 @@ class Logits(NamedTuple):
     values: Tensor
 
 
+class AddedLoss(NamedTuple):
+    """What a layer gave to `add_loss`, and the mask over its leading axes, if any."""
+
+    values: Tensor
+    mask: Tensor | None = None
+
+
 class Scope:
     """The first argument of `Layer.apply`. Names are local to the layer.
 
@@ -52,8 +60,11 @@ class Scope:
         self.training = run.key is not None
         #: Whether the layer has called `mask_of` or `masked`, and so answers for masks itself.
         self.knows_masks = False
+        self._has_counted = False
         #: In a decoder, what is known of the steps before this layer's inputs.
         self.history = run.history
+        #: All that the layers of this pass have given to `add_loss`.
+        self.losses = run.losses
 
     def param(self, name: str, shape: Sequence[int], init: Initializer) -> Tensor:
         """The trained tensor `name`, which starts as `init(key, shape, dtype)`.
@@ -93,6 +104,37 @@ class Scope:
         if self.training and not self.is_frozen(name):
             new = ops.astype(transforms.stop_gradient(value), current.dtype)
             self._run.tensors["buffers"][path] = new
+
+    def add_loss(self, values: Any) -> None:
+        """Add to the loss that a trainer lowers and an evaluator reports.
+
+        A scalar, such as a penalty on weights, is added as it is. Values of shape `(batch, ...)`
+        add their mean, which leaves out masked positions and follows the sample weights.
+
+        >>> class Sparse(nn.Layer):
+        ...     def apply(self, scope, x):
+        ...         scope.add_loss(0.5 * abs(x))
+        ...         return x
+        >>> init, apply = (nn.Input("x") >> Sparse()).build(auxiliary_loss=True)
+        >>> x = rv.asarray([[1.0, -3.0]])
+        >>> apply(init(x), x)[1].item()
+        1.0
+        """
+        values = to_floating(ops.asarray(values), wide(self._run.dtype))
+        inputs = [x for x in tree.leaves(self._inputs) if isinstance(x, Tensor)]
+        if values.ndim and inputs and all(x.shape[:1] != values.shape[:1] for x in inputs):
+            raise ShapeError(
+                f"add_loss takes a scalar, or values for each example, not shape {values.shape}. "
+                "Sum a penalty on weights first."
+            )
+        is_blind = self._run.present is not None and not self._has_counted
+        if is_blind and not values.ndim and _depends_on(values, inputs):
+            raise ShapeError(
+                "This loss is one number for the whole batch, so sample weights cannot apply to "
+                "it. Give add_loss values for each example, of shape (batch, ...), or take a "
+                "statistic of the batch over the rows that scope.counted(x) keeps."
+            )
+        self.losses.append(AddedLoss(values))
 
     def is_frozen(self, name: str) -> bool:
         """Whether the parameter or buffer `name` is frozen."""
@@ -156,7 +198,7 @@ class Scope:
 
     def counted(self, x: Tensor) -> Tensor | None:
         """The mask for statistics of the batch `x`: `mask_of(x)`, less the rows of weight 0."""
-        mask, present = self.mask_of(x), self._run.present
+        mask, present, self._has_counted = self.mask_of(x), self._run.present, True
         if present is None or x.shape[:1] != present.shape:
             return mask
         return present if mask is None else mask & with_rank(present, mask.ndim)
@@ -231,6 +273,16 @@ class Scope:
             raise ShapeError(f"The shape of {name!r} must be a tuple of sizes, but is {shape!r}.")
         path, plain = self._path_of(name), tuple(map(int, sizes))
         return self._run.weight(group, path, plain, initializers.get(init), self._inputs)
+
+
+def _depends_on(result: Tensor, inputs: Sequence[Tensor]) -> bool:
+    if not isinstance(result, Tracer):
+        return False
+    reached = set(map(result.trace.var_of, inputs))
+    for equation in result.trace.equations:
+        if not reached.isdisjoint(equation.inputs):
+            reached.update(equation.outputs)
+    return result.variable in reached
 
 
 def _leading(x: Tensor) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -310,6 +310,24 @@ def matching(paths: list[str], pattern: str) -> list[str]:
 def _match(paths: list[str], pattern: str) -> list[str]:
     literal = [path for path in paths if f"{path}/".startswith(f"{pattern}/")]
     return literal or [path for path in paths if fnmatch.fnmatchcase(f"{path}/", f"{pattern}/*")]
+
+
+def chosen_layers(paths: list[str], layers: str | Sequence[str], kind: str) -> list[str]:
+    """Those of `paths`, which are of one `kind` of layer, that the patterns `layers` choose."""
+    patterns = [layers] if isinstance(layers, str) else layers
+    if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
+        raise DTypeError(f"layers is a pattern or a list of them, as strings, not {layers!r}.")
+    if not patterns:
+        raise ArgumentError(f"layers is empty. Give a pattern, such as '*' for every {kind}.")
+    chosen: set[str] = set()
+    for pattern in patterns:
+        if not (found := matching(paths, pattern)):
+            raise ArgumentError(
+                f"{pattern!r} matches no {kind}. Choose layers= among those that the model "
+                f"has: {abridge(paths)}."
+            )
+        chosen.update(found)
+    return sorted(chosen)
 
 
 def abridge(names: Iterable[str]) -> str:

@@ -45,9 +45,8 @@ class Heatmap:
     def __init__(self, values: NDArray[Any], title: str) -> None:
         self._values = np.atleast_2d(values)
         finite = values[np.isfinite(values)]
-        self._low, self._high = (
-            (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
-        )
+        self._low = float(finite.min()) if finite.size else 0.0
+        self._high = float(finite.max()) if finite.size else 0.0
         self._title = title + (f" from {self._low:.4g} to {self._high:.4g}" if finite.size else "")
         if values.size and (count := math.prod(values.shape[:-2])) > _MOST_MAPS:
             self._title += f", the first {_MOST_MAPS} of {count} maps"

@@ -75,9 +75,8 @@ def average(
         x = to_inexact(x)
         result = mean(x, axis, keepdims=keepdims)
         return (result, p.filled(_count(x, axis), result.spec)) if returned else result
-    x, weights = to_tensor(x), to_tensor(weights)
     dtype = promote(x, weights, inexact=True)[0].dtype
-    x, weights = (p.cast(each, dtypes.promote(dtype, dtypes.float32)) for each in (x, weights))
+    x, weights = (to_tensor(each, dtypes.promote(dtype, dtypes.float32)) for each in (x, weights))
     axes = as_axes(axis, x.ndim)
     if weights.shape != x.shape:
         if weights.shape != tuple(x.shape[a] for a in axes):

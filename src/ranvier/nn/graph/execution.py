@@ -17,7 +17,7 @@ from ranvier.core.promotion import to_full_precision
 from ranvier.core.ragged import is_padded
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.core.tracing import named_scope
+from ranvier.core.tracing import Tracer, named_scope
 from ranvier.nn.graph import narrowing
 from ranvier.nn.graph.feeding import bind_inputs
 from ranvier.nn.graph.hooks import watch
@@ -27,7 +27,7 @@ from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.history import History
 from ranvier.nn.layer import Composite, Layer, not_a_layer
 from ranvier.nn.nodes import Node
-from ranvier.nn.scope import Logits, Scope, cast_floats
+from ranvier.nn.scope import AddedLoss, Logits, Scope, cast_floats
 from ranvier.nn.weights import SCALE, Faults, Weights, by_path, is_quantized, nest, scale_shape
 from ranvier.ops.random.keys import KEY
 
@@ -43,6 +43,7 @@ class ForwardResult(NamedTuple):
     logits: Any
     #: The weights, with the buffers that training updated.
     weights: Weights
+    losses: tuple[AddedLoss, ...] = ()
 
 
 class Need(NamedTuple):
@@ -84,7 +85,8 @@ def forward(
         _check_fit(run, plan, inputs)
     if key is not None:
         weights = dataclasses.replace(weights, buffers=nest(run.tensors["buffers"]))
-    return ForwardResult(run.outputs(output), tree.map(run.logits_of, output), weights)
+    logits = tree.map(run.logits_of, output)
+    return ForwardResult(run.outputs(output), logits, weights, tuple(run.losses))
 
 
 def survey(plan: Plan, inputs: Mapping[str, Any], dtype: DType, debug: bool) -> Survey:
@@ -113,7 +115,7 @@ class ForwardPass:
         self.key = key
         self.debug = debug
         self.dtype = weights.dtype
-        self.compute_dtype = weights.dtype if plan.compute_dtype is None else plan.compute_dtype
+        self._precisions = dict(plan.precisions)
         self.frozen = frozenset(weights.frozen)
         self.adapters = {adapter.path: adapter for adapter in plan.adapters}
         self.tensors = {group: by_path(getattr(weights, group)) for group in _GROUPS}
@@ -122,6 +124,7 @@ class ForwardPass:
         self.draws: collections.Counter[str] = collections.Counter()
         self.skipped: set[str] = set()
         self.finished = False
+        self.losses: list[AddedLoss] = []
         #: Whether each row of the batch has any sample weight. None if all have.
         self.present: Tensor | None = None
         #: None until there is a mask.
@@ -133,7 +136,8 @@ class ForwardPass:
     def whole(self, plan: Plan, inputs: Mapping[str, Any]) -> list[Any]:
         """The result of every step of a model, whose floating inputs are cast to the weights'."""
         given = [x.values if is_padded(x) else x for x in inputs.values()]
-        with narrowing.watching(given, self.compute_dtype):
+        half = self._plan.half_dtype
+        with narrowing.watching(given, self.dtype if half is None else half):
             cast = cast_floats(dict(inputs), self.dtype)
             padded = {
                 name: self.start_masks().opened(x) for name, x in cast.items() if is_padded(x)
@@ -209,7 +213,9 @@ class ForwardPass:
             value = ops.zeros(shape, dtype=self.dtype)
         if group == "buffers" and is_half(value.dtype):
             value = to_full_precision(value)
-        self.tensors[group][path] = value
+        # A parameter's stand-in may belong to the trace of a loop's body, and must not outlive it.
+        if group == "buffers" or not isinstance(value, Tracer):
+            self.tensors[group][path] = value
         return value
 
     def scale_of(self, path: str) -> Tensor | None:
@@ -250,7 +256,7 @@ class ForwardPass:
         if not layer.takes_absent and any(value is None for value in inputs):
             self.skipped.add(path)
             return None
-        dtype = self.dtype if layer.full_precision else self.compute_dtype
+        dtype = self.dtype if layer.full_precision else self._compute_dtype(path)
         scope = Scope(self, path, dtype, inputs)
         try:
             with named_scope(path):
@@ -269,6 +275,14 @@ class ForwardPass:
         except Exception as error:
             _locate(error, path, layer, (inputs, keywords), self.debug)
             raise
+
+    def _compute_dtype(self, path: str) -> DType:
+        """A layer that another applies has that one's."""
+        own = (
+            self._precisions[each] for each in (path, *ancestors(path)) if each in self._precisions
+        )
+        dtype = next(own, self._plan.compute_dtype)
+        return self.dtype if dtype is None else dtype
 
     def _follow(
         self, logits: Logits, layer: Layer, scope: Scope, x: Tensor, cast: Tensor, output: Any

@@ -24,7 +24,7 @@ from ranvier.nn.graph.description import describe, is_built_in
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.structure import InputLayer, Pack, Select
 from ranvier.nn.layer import Layer
-from ranvier.nn.scope import Scope
+from ranvier.nn.scope import AddedLoss, Scope
 
 
 class _Mark(NamedTuple):
@@ -210,11 +210,15 @@ class Masks:
         return _Mark(both(mark.mask, mask), mark.origins | {name}, mark.spent - {name})
 
     def _unless_asked(self, call: Any, scope: Scope, leaves: Sequence[Any]) -> Graph | None:
-        """The graph of a layer, or None if it asks its scope about masks."""
+        """The graph of a layer's outputs and then its losses, or None if it asks about masks."""
         stand_in = self._rehearsal(scope, scope.training)
         specs = [x.spec for x in leaves]
+
+        def results(*xs: Tensor) -> list[Tensor]:
+            return _tensors(call(stand_in, xs)) + [added.values for added in stand_in.losses]
+
         try:
-            graph, _ = tracing.trace(lambda *xs: _tensors(call(stand_in, xs)), specs)
+            graph, _ = tracing.trace(results, specs)
         except Exception:
             if not stand_in.knows_masks:  # Or it may be for want of the mask, which it will get.
                 raise
@@ -240,7 +244,11 @@ class Masks:
             clean.append(x if mark.mask is None else cleared(x, mark.mask))
             if mark.mask is not None:
                 self._marks[id(clean[-1])] = clean[-1], mark
+        earlier = len(scope.losses)
         output, mask = call(scope, clean), marks[0].mask
+        for index, (values, own) in enumerate(scope.losses[earlier:], earlier):
+            if own is None and mask is not None and values.shape[: mask.ndim] == mask.shape:
+                scope.losses[index] = AddedLoss(values, mask)
         for y in _tensors(output):
             is_new = id(y) not in self._marks and not any(y is x for x in leaves)
             if mask is not None and is_new and y.shape[: mask.ndim] == mask.shape:
@@ -264,7 +272,12 @@ class Masks:
         # A decoder has no gradient for a NaN to reach, and no other step to stand in for one.
         takes_zeros = is_ours or scope.history is not None
         clean, routes = positionwise.prepared(graph, leaves, masks, takes_zeros)
+        earlier = len(scope.losses)
         output = call(scope, clean)
+        for place, index in enumerate(range(earlier, len(scope.losses)), len(_tensors(output))):
+            values, own = scope.losses[index]
+            values, mask = positionwise.masked(values, place, routes, join)
+            scope.losses[index] = AddedLoss(values, both(own, mask))
         if output is clean[0] and self.of(leaves[0]) is masks[0]:
             return leaves[0]  # As dropout gives in inference. Logits are known by the tensor.
         places = itertools.count()

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ranvier.core.dtypes import DType
+from ranvier.core.dtypes import DType, float16
 from ranvier.core.errors import ArgumentError
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.layer import Composite, Layer, not_a_layer, options_of, snake_case
@@ -30,6 +30,18 @@ class Plan(NamedTuple):
     compute_dtype: DType | None = None
     hooks: tuple[Hook, ...] = ()
     adapters: tuple[Adapter, ...] = ()
+    #: By path, the layers that do not compute in `compute_dtype`. None is the weights' dtype.
+    precisions: tuple[tuple[str, DType | None], ...] = ()
+
+    @property
+    def half_dtype(self) -> DType | None:
+        """A half type in which mixed precision has some layer compute: float16 if any does."""
+        used = [
+            each
+            for each in (self.compute_dtype, *dict(self.precisions).values())
+            if each is not None
+        ]
+        return float16 if float16 in used else next(iter(used), None)
 
     @property
     def inputs(self) -> dict[str, InputLayer]:
@@ -67,7 +79,9 @@ def make_plan(root: Node) -> tuple[Plan, list[Node]]:
     hooks = {(id(h.layer), h.on, id(h.function)): h for note in notes for h in note.hooks}
     kept = tuple(hook for hook in hooks.values() if id(hook.layer) in paths)
     adapters = tuple(sorted({each for note in notes for each in _moved_adapters(note, paths)}))
-    return Plan(steps, spare, policies[-1] if policies else None, kept, adapters), nodes
+    precisions = {path: dtype for note in notes for path, dtype in _moved_precisions(note, paths)}
+    policy = policies[-1] if policies else None
+    return Plan(steps, spare, policy, kept, adapters, tuple(sorted(precisions.items()))), nodes
 
 
 def make_graph(plan: Plan, change: Callable[[str, Layer], Layer] = lambda _, layer: layer) -> Node:
@@ -87,7 +101,9 @@ def make_graph(plan: Plan, change: Callable[[str, Layer], Layer] = lambda _, lay
         sources = tuple(nodes[index] for index in inputs)
         nodes.append(layers[path]._attach(sources, {k: nodes[i] for k, i in keywords}, ()))
     hooks = tuple(hook._replace(layer=heirs[id(hook.layer)]) for hook in plan.hooks)
-    notes = Notes(tuple(paths), plan.spare, plan.compute_dtype, hooks, plan.adapters)
+    notes = Notes(
+        tuple(paths), plan.spare, plan.compute_dtype, hooks, plan.adapters, plan.precisions
+    )
     return nodes[-1].noted(notes)
 
 
@@ -96,7 +112,9 @@ def cut(plan: Plan, end: Node) -> Node:
     kept = {id(node.layer) for node in in_order(end)}
     paths = tuple((step.layer, step.path) for step in plan.steps if id(step.layer) in kept)
     spare = plan.spare.union(step.path for step in plan.steps if id(step.layer) not in kept)
-    return end.noted(Notes(paths, spare, plan.compute_dtype, plan.hooks, plan.adapters))
+    return end.noted(
+        Notes(paths, spare, plan.compute_dtype, plan.hooks, plan.adapters, plan.precisions)
+    )
 
 
 def _moved_adapters(note: Notes, paths: dict[int, str]) -> Iterable[Adapter]:
@@ -106,6 +124,14 @@ def _moved_adapters(note: Notes, paths: dict[int, str]) -> Iterable[Adapter]:
         for old in (adapter.path, *ancestors(adapter.path)):
             if old in moves:
                 yield adapter._replace(path=moves[old] + adapter.path.removeprefix(old))
+
+
+def _moved_precisions(note: Notes, paths: dict[int, str]) -> Iterable[tuple[str, DType | None]]:
+    """As `_moved_adapters`, for the dtypes of single layers."""
+    chosen = dict(note.precisions)
+    for layer, old in note.paths:
+        if old in chosen and id(layer) in paths:
+            yield paths[id(layer)], chosen[old]
 
 
 def _repeats_input(node: Node, inputs: dict[str | None, Node]) -> bool:

@@ -33,7 +33,7 @@ class Gates(Affine):
         checks.activation(self, "activation", "recurrent_activation")
         checks.initializer(self, "recurrent_initializer")
 
-    def _activations(self) -> dict[str, Callable[[Tensor], Tensor]]:
+    def _activations(self) -> dict[str, Any]:
         names = "activation", "recurrent_activation"
         return {name: activations.get(getattr(self, name)) for name in names}
 

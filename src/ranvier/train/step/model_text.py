@@ -41,6 +41,8 @@ def outline(model: Model) -> dict[str, str]:
     texts = {repr(path): " of ".join(parts) for path, parts in layers.items()}
     for path, rank, scale in model.plan.adapters:
         texts[f"the adapter of {path!r}"] = f"rank {rank}, alpha {scale * rank}"
+    for path, own in model.plan.precisions:
+        texts[f"the precision of {path!r}"] = "full" if own is None else own.name
     dtype = model.plan.compute_dtype
     return texts if dtype is None else texts | {"mixed_precision": dtype.name}
 

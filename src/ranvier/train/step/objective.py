@@ -21,11 +21,15 @@ from ranvier.core.tree import Tree
 from ranvier.nn import Model, Weights, activations, losses
 from ranvier.nn.graph.execution import ForwardResult, forward
 from ranvier.nn.graph.structure import Pack
+from ranvier.nn.losses import auxiliary
 from ranvier.nn.sample_weights import rows_present, usable_features
 from ranvier.nn.scope import Logits
 from ranvier.nn.sequences import plain, with_values
 from ranvier.train.step.tally import LogProbabilities, Means
 from ranvier.train.step.task import figure_name
+
+#: The figure of the losses that layers add.
+AUXILIARY = "auxiliary_loss"
 
 _DROPOUTS = (nn.Dropout, nn.SpatialDropout, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
@@ -41,7 +45,8 @@ class Term(NamedTuple):
 class Score(NamedTuple):
     """How a model did on a batch."""
 
-    #: The value of each term, and how much it counts against that of other batches.
+    #: The value of each term, and how much it counts against that of other batches. What layers
+    #: added is in the first.
     terms: Means
     figures: dict[str, Means]
     #: The outputs, as metrics are to get them.
@@ -186,7 +191,25 @@ def score(
         values.append(value if factor == 1 else value * factor)
         weights.append(weight)
     means = Means(tuple(values), tuple(weights))
-    return Score(means, {"loss": means, **by_output} if terms else {}, measured)
+    figures = {"loss": means, **by_output} if terms else {}
+    if terms and result.losses:
+        if AUXILIARY in figures:
+            raise ArgumentError(f"Two figures are called {AUXILIARY!r}. Rename that output.")
+        added = figures[AUXILIARY] = _added(terms, result, sample_weight, means)
+        figures["loss"] = Means(means.values + added.values, means.weights + added.weights)
+        means = means._replace(values=(values[0] + total(added.values), *values[1:]))
+    return Score(means, figures, measured)
+
+
+def _added(
+    terms: tuple[Term, ...], result: ForwardResult, sample_weight: Tree, own: Means
+) -> Means:
+    """The losses that layers added. A scalar counts among batches as the outputs' `own` do."""
+    is_by_output = isinstance(sample_weight, dict)
+    weightings = [sample_weight.get(t.output) for t in terms] if is_by_output else [sample_weight]
+    pairs = [auxiliary.mean_and_weight(each, weightings) for each in result.losses]
+    weights = (total(own.weights) if weight is None else weight for _, weight in pairs)
+    return Means(tuple(value for value, _ in pairs), tuple(weights))
 
 
 def _through_head(loss: Any, y_pred: Any, logits: Logits) -> tuple[Any, Any]:

@@ -25,6 +25,7 @@ from ranvier.train.errors import NonFiniteError
 from ranvier.train.step import loss_scaling, remainders
 from ranvier.train.step.model_text import as_text, outline
 from ranvier.train.step.objective import (
+    AUXILIARY,
     Score,
     check_heads,
     check_sample_weights,
@@ -127,7 +128,7 @@ class Evaluation(Task):
 
     def modes(self) -> dict[str, str | None]:
         names = [figure_name("loss", term.output) for term in self._terms]
-        return dict.fromkeys(["loss", *names] if names else [], "min")
+        return dict.fromkeys(["loss", *names, AUXILIARY] if names else [], "min")
 
     def _score(self, x: Tree, result: ForwardResult, y: Tree, sample_weight: Tree) -> Score:
         """`score`, which blames an input of one axis if the outputs have lost the examples."""
@@ -180,7 +181,7 @@ class Training(Evaluation):
         weights = structure.unflatten(leaves)
         require_all_stepped(self._optimizer, weights.trainable)
         if isinstance(self._optimizer, Lbfgs) and (
-            dtypes.is_half(weights.dtype) or self._model.compute_dtype is not None
+            dtypes.is_half(weights.dtype) or self._model.plan.half_dtype is not None
         ):
             raise ArgumentError(
                 "lbfgs compares nearby losses, which half precision rounds together. Use float32 "
@@ -190,7 +191,7 @@ class Training(Evaluation):
         carry = {"weights": weights, "optimizer": optimizer}
         if dtypes.is_half(weights.dtype):
             carry["remainders"] = remainders.initial(weights.trainable)
-        if dtypes.float16 in (self._model.compute_dtype, weights.dtype):
+        if dtypes.float16 in (self._model.plan.half_dtype, weights.dtype):
             carry["loss_scale"] = loss_scaling.initial()
         return carry
 

@@ -1,0 +1,60 @@
+"""The losses that layers add, as means that leave out what masks and sample weights do."""
+
+import functools
+import operator
+from typing import Any
+
+from ranvier import ops
+from ranvier.core import dtypes
+from ranvier.core.ragged import is_padded
+from ranvier.core.tensor import Tensor
+from ranvier.nn.losses.reduction import reduce_examples
+from ranvier.nn.sample_weights import examples_shape, spread_weights
+from ranvier.nn.scope import AddedLoss
+from ranvier.nn.sequences import plain
+from ranvier.nn.targets import ratio
+
+
+def mean_and_weight(added: AddedLoss, sample_weights: list[Any]) -> tuple[Tensor, Tensor | None]:
+    """A loss's value, and the float64 weight by which it counts among batches; None for a scalar.
+
+    `sample_weights` has those of each of the model's outputs, or None, and their mean counts.
+    """
+    values, mask = added
+    if not values.ndim:
+        return values, None
+    weights = None if mask is None else spread_weights(mask, values.shape, dtypes.float64)
+    if any(each is not None for each in sample_weights):
+        spread = [_spread(each, added) for each in sample_weights]
+        mean = functools.reduce(operator.add, spread) / len(spread)
+        weights = mean if weights is None else mean * weights
+    return reduce_examples(values, "mean", weights), reduce_examples(values, "weight", weights)
+
+
+def _spread(sample_weight: Any, added: AddedLoss) -> Tensor:
+    """A weight for each value. Weights of other steps than the values' count by their mean."""
+    shape = added.values.shape
+    if sample_weight is None:
+        return spread_weights(None, shape, dtypes.float64)
+    weights = ops.asarray(plain(sample_weight), dtype=dtypes.float64)
+    steps = examples_shape(weights)
+    fits = steps == shape[: len(steps)]
+    if fits and not is_padded(sample_weight):
+        return spread_weights(weights, shape, dtypes.float64)
+    kept = sample_weight.mask if is_padded(sample_weight) else None
+    axes = tuple(range(1, weights.ndim))
+    counts = ops.sum(spread_weights(kept, weights.shape, dtypes.float64), axes)
+    by_example = spread_weights(ratio(ops.sum(weights, axes), counts), shape, dtypes.float64)
+    if not fits or kept is None or added.mask is None or added.mask.shape != kept.shape:
+        return by_example
+    # Sequences of other lengths may have been padded to the same size.
+    is_same = ops.all(kept == added.mask)
+    return ops.where(is_same, spread_weights(weights, shape, dtypes.float64), by_example)
+
+
+def total(losses: tuple[AddedLoss, ...], dtype: dtypes.DType) -> Tensor:
+    """The sum of the means, with no sample weights."""
+    means = [mean_and_weight(added, [])[0] for added in losses]
+    return functools.reduce(
+        operator.add, means, ops.zeros((), dtypes.promote(dtype, dtypes.float32))
+    )

@@ -1,0 +1,125 @@
+"""Losses that layers add, against the same sums worked out in NumPy."""
+
+import numpy as np
+import pytest
+
+import ranvier as rv
+from ranvier import data, nn, optim, train
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(5, 4, 2)).astype(np.float32), np.zeros((5, 1), np.float32)
+LENGTHS = [4, 1, 2, 3, 2]
+MASK = np.arange(4) < np.array(LENGTHS)[:, None]
+RAGGED = [row[:length] for row, length in zip(X, LENGTHS, strict=True)]
+BY_ROW, BY_STEP = np.float32([1, 0, 2, 0.5, 3]), RNG.uniform(size=(5, 4)).astype(np.float32)
+
+
+class Adding(nn.Layer):
+    loss: object = rv.square
+
+    def apply(self, scope, x):
+        scope.add_loss(self.loss(x * scope.param("gain", (), "ones")))
+        return x
+
+
+class Holding(nn.Layer):
+    def apply(self, scope, x):
+        return scope.apply("inner", Adding(lambda x: (x * x).mean(-1)), x)
+
+
+class Aware(nn.Layer):
+    def apply(self, scope, x):
+        scope.mask_of(x)
+        scope.add_loss(x * x)
+        return x
+
+
+def pooled(layer):
+    return nn.Input("x") >> layer >> nn.GlobalAvgPool() >> nn.Dense(1)
+
+
+def measured(model, *source):
+    with rv.use_backend("numpy"):
+        weights = model.init(source[0])
+        loop = train.evaluator(model, "mean_squared_error")
+        return loop.run(data.batches(source, 3), weights, progress=False).metrics
+
+
+def mean_square(weights):
+    return np.average((X**2).mean(-1), weights=np.broadcast_to(weights, (5, 4)))
+
+
+@pytest.mark.parametrize("layer", [Adding(), Holding(), Aware()], ids=repr)
+def test_padding_and_weights_count_over_uneven_batches(layer):
+    figures = measured(pooled(layer), RAGGED, Y, BY_ROW)
+    assert figures["auxiliary_loss"] == pytest.approx(mean_square(MASK * BY_ROW[:, None]))
+    plain = measured(pooled(nn.Activation("linear")), RAGGED, Y, BY_ROW)
+    assert figures["loss"] == pytest.approx(plain["loss"] + figures["auxiliary_loss"])
+
+
+def test_a_given_mask_hides_even_nan():
+    model = nn.Block([Adding(), nn.GlobalAvgPool(), nn.Dense(1)])(nn.Input("x"), mask=nn.Input("m"))
+    figures = measured(model, {"x": np.where(MASK[..., None], X, np.nan), "m": MASK}, Y)
+    assert figures["auxiliary_loss"] == pytest.approx(mean_square(MASK))
+
+
+def test_weights_by_step_and_by_output():
+    steps = nn.Input("x") >> Adding()
+    assert measured(steps, X, X, BY_STEP)["auxiliary_loss"] == pytest.approx(mean_square(BY_STEP))
+    ragged = [row[:length] for row, length in zip(BY_STEP, LENGTHS, strict=True)]
+    found = measured(steps, RAGGED, RAGGED, ragged)["auxiliary_loss"]
+    assert found == pytest.approx(mean_square(BY_STEP * MASK))
+    rows = nn.Input("x") >> Adding(lambda x: (x * x).mean((1, 2)))
+    found = measured(rows, X, X, BY_STEP)["auxiliary_loss"]
+    assert found == pytest.approx(mean_square(BY_STEP.mean(1, keepdims=True)))
+    both = nn.outputs({"a": steps, "b": steps})
+    found = measured(both, X, {"a": X, "b": X}, {"a": BY_ROW})["auxiliary_loss"]
+    assert found == pytest.approx(mean_square(BY_ROW[:, None] + 1))
+
+
+def test_a_trainer_steps_down_their_gradient(backend):
+    x = np.where(BY_ROW[:, None, None] > 0, X, np.nan)
+    loop = train.trainer(pooled(Adding(name="a")), "mean_squared_error", optim.sgd(0.1))
+    state = loop.run([(x, Y, BY_ROW)], progress=False)
+    wanted = 1 - 0.1 * 2 * mean_square(BY_ROW[:, None])
+    assert state.weights.params["a"]["gain"].item() == pytest.approx(wanted)
+
+
+class Penalised(nn.Layer):
+    def apply(self, scope, x):
+        gain = scope.param("gain", (2,), "ones")
+        scope.add_loss(gain.sum())
+        return x * gain
+
+
+def test_a_penalty_on_weights_is_added_whole():
+    model = pooled(Penalised() >> Penalised())
+    assert measured(model, RAGGED, Y, BY_ROW)["auxiliary_loss"] == 4
+    init, apply = model.build("train", auxiliary_loss=True)
+    assert apply(init(X), X, rv.random.key(0))[2].item() == 4
+
+
+class Counting(nn.Layer):
+    def apply(self, scope, x):
+        kept = scope.counted(x)
+        scope.add_loss(rv.max(x if kept is None else rv.where(kept[..., None], x, -rv.inf)))
+        return x
+
+
+def test_a_statistic_of_the_batch_is_the_layers_to_get_right():
+    found = measured(pooled(Counting()), RAGGED[:3], Y[:3], BY_ROW[:3])["auxiliary_loss"]
+    assert found == pytest.approx(max(RAGGED[0].max(), RAGGED[2].max()))
+
+
+@pytest.mark.parametrize(
+    ("loss", "source", "message"),
+    [
+        (rv.mean, (X, Y, BY_ROW), "values for each example"),
+        (rv.mean, (RAGGED, Y), "mixes masked positions"),
+        (lambda x: x.sum(1), (RAGGED, Y), "mixes masked positions"),
+        (lambda x: x[0], (X, Y), "not shape"),
+    ],
+)
+def test_a_loss_that_cannot_honour_them_is_refused(loss, source, message):
+    with pytest.raises(rv.Error, match=message):
+        measured(pooled(Adding(loss)), *source)
