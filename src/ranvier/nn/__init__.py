@@ -4,9 +4,9 @@ from ranvier.core import exports
 from ranvier.nn import activations as activations
 from ranvier.nn import functional as functional
 from ranvier.nn import initializers as initializers
-from ranvier.nn import model, names, nodes
 from ranvier.nn import losses as losses
 from ranvier.nn import metrics as metrics
+from ranvier.nn import model, names, nodes
 from ranvier.nn.adapters import lora as lora
 from ranvier.nn.adapters import merge_lora as merge_lora
 from ranvier.nn.decoder import Decoder as Decoder
