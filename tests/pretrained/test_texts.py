@@ -85,8 +85,8 @@ def test_a_long_text_is_refused_unless_it_may_be_cut(tmp_path):
     bert(tmp_path, "BertForSequenceClassification")
     ours, fits = pretrained.load(tmp_path), "a " * 18
     for method in (ours.tokenize, ours.classify):
-        with pytest.raises(rv.ShapeError, match=r"Text 256 has 21 tokens.* 20\..*truncate=True"):
-            method(["a"] * 256 + [fits + "b"])
+        with pytest.raises(rv.ShapeError, match=r"Text 512 has 21 tokens.* 20\..*truncate=True"):
+            method(["a"] * 512 + [fits + "b"])
         with pytest.raises(rv.ShapeError, match="Text 0 has 22 tokens"):
             method([(fits, "b")])
         assert method([fits + "b"], truncate=True) == method([fits])
