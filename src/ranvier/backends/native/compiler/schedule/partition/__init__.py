@@ -8,7 +8,7 @@ leave, each for a `grid` of its own. A chunk holds whole results, so no sum chan
 from __future__ import annotations
 
 import collections
-import itertools
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
@@ -153,20 +153,31 @@ def _with_best_axis_first(kernel: Kernel, setting: Setting) -> Kernel:
     return kernel.reindex(tuple(kernel.shape[axis] for axis in order), along(*order))
 
 
+class _Deferred:
+    """Kernels that have been put off, and what they touch."""
+
+    def __init__(self) -> None:
+        self.kernels: list[Kernel] = []
+        self._reads: set[Buffer] = set()
+        self._writes: set[Buffer] = set()
+
+    def add(self, kernel: Kernel) -> None:
+        self.kernels.append(kernel)
+        self._reads |= kernel.reads
+        self._writes |= kernel.writes
+
+    def must_precede(self, kernel: Kernel) -> bool:
+        touches_result = not self._writes.isdisjoint(kernel.reads | kernel.writes)
+        return touches_result or not self._reads.isdisjoint(kernel.writes)
+
+
 class _Group:
-    """A run, and small kernels that have been moved out of its way."""
+    """A run, and small kernels that have been moved before and after it."""
 
     def __init__(self, setting: Setting) -> None:
         self.setting, self.run = setting, Run(setting)
-        # Small kernels that run before and after these, and what the later ones touch.
         self.before: list[Kernel] = []
-        self.after: list[Kernel] = []
-        self.read_after: set[Buffer] = set()
-        self.written_after: set[Buffer] = set()
-
-    def _must_wait(self, kernel: Kernel) -> bool:
-        touches_result = not self.written_after.isdisjoint(kernel.reads | kernel.writes)
-        return touches_result or not self.read_after.isdisjoint(kernel.writes)
+        self.after = _Deferred()
 
     def set_aside(self, kernel: Kernel) -> bool:
         """Move a small kernel, such as the loss's mean, out of the way so that the run goes on."""
@@ -174,17 +185,15 @@ class _Group:
             return False
         run = self.run
         is_free = run.written.isdisjoint(kernel.reads) and kernel.writes.isdisjoint(run.spans)
-        if is_free and not self._must_wait(kernel):
+        if is_free and not self.after.must_precede(kernel):
             self.before.append(kernel)
         else:
-            self.after.append(kernel)
-            self.read_after |= kernel.reads
-            self.written_after |= kernel.writes
+            self.after.add(kernel)
         return True
 
     def admit(self, kernel: Kernel) -> bool:
         """Add `kernel` to the run, if it can join."""
-        return not self._must_wait(kernel) and self.run.admit(kernel)
+        return not self.after.must_precede(kernel) and self.run.admit(kernel)
 
     def finish(self, repeats: int = 1) -> Block:
         """The instructions for it all. With `repeats`, the run is a whole loop of that length."""
@@ -195,7 +204,7 @@ class _Group:
             middle = run.build(run.chunk_size())
         else:
             middle = _plan_run(run, repeats).build()
-        return [*self.before, *middle, *self.after]
+        return [*self.before, *middle, *self.after.kernels]
 
 
 def _is_worthwhile(cycles: float, first: float, threads: int) -> bool:
@@ -224,25 +233,47 @@ def _plan_run(run: Run, repeats: int = 1) -> Plan:
 
 
 def _plan_apart(run: Run, size: int) -> list[Plan]:
-    """The plan in which kernels leave if chunks of `size` cost them more than a region, if any."""
-    setting = run.setting
+    """Plans in which some kernels leave the run, each for a grid of its own.
+
+    In one they are those that chunks of `size` cost more than a region would. In the other they are
+    those whose short first axes keep the chunks few.
+    """
+    setting, threads = run.setting, run.threads
+    grid = functools.cache(lambda kernel: plan_grid(kernel, threads, setting.cached))
     if len(run.kernels) == 1:
-        return [plan_grid(run.kernels[0], run.threads, setting.cached)]
-    hand_over, grids = cost.hand_over(run.threads, run.threads), {}
-    for kernel, share in zip(run.kernels, run.shares(size), strict=True):
-        if share > 2 * hand_over + kernel.cycles / run.threads:
-            grid = plan_grid(kernel, run.threads, setting.cached)
-            if grid.cycles + hand_over < share:
-                grids[kernel] = grid
-    if not grids:
-        return []
-    plans: list[Plan] = []
-    for leaves, kernels in itertools.groupby(run.kernels, grids.__contains__):
-        if leaves:
-            plans += [grids[kernel] for kernel in kernels]
-        else:
-            plans += map(_plan_run, _runs(kernels, setting))
-    return [Plan.in_turn(plans)]
+        return [grid(run.kernels[0])]
+    hand_over = cost.hand_over(threads, threads)
+    losing = {
+        kernel
+        for kernel, share in zip(run.kernels, run.shares(size), strict=True)
+        if share > 2 * hand_over + kernel.cycles / threads
+        and share > hand_over + grid(kernel).cycles
+    }
+    short = {kernel for kernel in run.kernels if kernel.shape[0] < threads}
+    plans = []
+    for leaving in [losing] if short in (losing, set(run.kernels)) else [losing, short]:
+        parts: list[Plan] = []
+        for staying, left in _without(run.kernels, leaving) if leaving else ():
+            parts += [*map(_plan_run, _runs(staying, setting)), *map(grid, left)]
+        plans += [Plan.in_turn(parts)] if parts else []
+    return plans
+
+
+def _without(
+    kernels: list[Kernel], leaving: set[Kernel]
+) -> Iterator[tuple[list[Kernel], list[Kernel]]]:
+    """Stretches of the kernels that stay, each with those that leave and can wait for its end."""
+    staying: list[Kernel] = []
+    left = _Deferred()
+    for kernel in kernels:
+        if kernel in leaving:
+            left.add(kernel)
+            continue
+        if left.must_precede(kernel):
+            yield staying, left.kernels
+            staying, left = [], _Deferred()
+        staying.append(kernel)
+    yield staying, left.kernels
 
 
 def _runs(kernels: Iterable[Kernel], setting: Setting) -> Iterator[Run]:
@@ -253,4 +284,5 @@ def _runs(kernels: Iterable[Kernel], setting: Setting) -> Iterator[Run]:
             yield run
             run = Run(setting)
             run.admit(kernel)
-    yield run
+    if run.kernels:
+        yield run
