@@ -30,6 +30,7 @@ from ranvier.backends.native.compiler.schedule.program import (
     Instruction,
     Loop,
     Region,
+    can_fail,
     walk,
 )
 from ranvier.backends.native.compiler.schedule.views import Buffer
@@ -59,7 +60,7 @@ class Machine:
         self.threads, self.slowness = threads, slowness
 
     def cycles(self, block: Block, cached: frozenset[Buffer] = frozenset()) -> float:
-        """The time of `block`. Of a branch it takes the quicker side, as a passed check does."""
+        """The time of `block`. A branch takes its slower side, but checks pass."""
         kernels = [each for each in walk(block) if isinstance(each, Kernel | Region)]
         touched = {buffer for each in kernels for buffer in each.reads | each.writes}
         cached |= {buffer for buffer in touched if buffer.is_private}
@@ -80,7 +81,8 @@ class Machine:
                     return self._region(region, cached, length)
                 return length * self.cycles(instruction.body, cached)
             case Branch():
-                return self.cycles(min(instruction.blocks, key=len), cached)
+                passing = [b for b in instruction.blocks if not any(map(can_fail, b))]
+                return max(self.cycles(block, cached) for block in passing)
             case Fence():
                 return 0
         raise ValueError(f"The model has no cost for {instruction}.")
@@ -130,7 +132,6 @@ def step_of(graph: Graph, threads: int) -> Block:
 
 def graph_of(job: str) -> Graph:
     """The graph that `native` would compile for a training job, or for one token of SmolLM2."""
-    rv.set_backend("native")
     if job == "decode":
         model, ids = llama(49152, 576, 1536, 30, 9, 3), np.zeros((1, 1), int)
         return _first_with_products(lambda: rv.nn.Decoder(model, model.init(ids)).prefill(ids))
@@ -151,7 +152,7 @@ def _first_with_products(run: Callable[[], object]) -> Graph:
             raise _Found(graph)
         return compile_graph(backend, graph, device)
 
-    with mock.patch.object(NativeBackend, "compile", intercept):
+    with rv.use_backend("native"), mock.patch.object(NativeBackend, "compile", intercept):
         try:
             run()
         except _Found as found:

@@ -33,7 +33,6 @@ from ranvier.backends.native.compiler.schedule.program import (
 from ranvier.backends.native.compiler.schedule.views import Buffer, Row, along
 
 _CYCLES_PER_MOVED_BYTE = 2
-_FEW_ROWS = 8
 _STREAMED_BYTES_PER_CYCLE = 2
 
 # The model is rough, so a plan of its own must take less than this share of the first one's time.
@@ -99,9 +98,9 @@ def _weigher(block: Block) -> Callable[[Kernel], int]:
 
 
 def _thin_weights(kernel: Kernel) -> list[Buffer]:
-    """A product's panel, if it serves so few rows that memory sets the pace."""
-    panel, rows = cost.panel_of(kernel), math.prod(kernel.shape[a] for a in cost.row_axes(kernel))
-    return [panel.view.buffer.storage] if panel and panel.view.buffer and rows <= _FEW_ROWS else []
+    """The panel of a product that has few rows."""
+    panel = cost.panel_of(kernel) if cost.has_few_rows(kernel) else None
+    return [panel.view.buffer.storage] if panel and panel.view.buffer else []
 
 
 def _stays_on_one_core(loop: Loop) -> bool:

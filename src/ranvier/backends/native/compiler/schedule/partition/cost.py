@@ -23,6 +23,7 @@ CORE_BYTES = 1 << 20  # About the size of a core's own cache.
 _BYTES_PER_CYCLE = 8
 _LINE_BYTES = 64  # Each stretch of memory wastes about this much at its ends.
 _CALL_CYCLES = 30
+_FEW_ROWS = 8
 _NEAR_STRIDE = 4  # Lanes further apart are moved one at a time, at a cycle each.
 
 # Cycles to pack one element of a factor whose terms lie far apart, and of a transposed panel. To
@@ -51,6 +52,11 @@ def row_axes(kernel: Kernel) -> list[int]:
     """The axes of a product along which its panel stays the same."""
     panel = panel_of(kernel)
     return [a for a in range(len(kernel.shape)) if panel and not panel.changes_along(a)]
+
+
+def has_few_rows(kernel: Kernel) -> bool:
+    """Whether a product's panel serves so few rows that memory sets the pace."""
+    return math.prod(kernel.shape[axis] for axis in row_axes(kernel)) <= _FEW_ROWS
 
 
 def kept_by_every_core(loop: Loop) -> set[Buffer]:
@@ -164,10 +170,11 @@ def _moved_singly(kernel: Kernel) -> int:
 
 def _packings(kernel: Kernel) -> tuple[_Packing, ...]:
     panel, last = panel_of(kernel), len(kernel.shape) - 1
-    if not (panel and kernel.reduction and kernel.reduction.shape):
+    reduction = kernel.reduction
+    if not (panel and reduction and reduction.shape) or reduction.streams or reduction.is_quantized:
         return ()
     found = []
-    for factor in kernel.reduction.factors:
+    for factor in reduction.factors:
         strides = factor.view.strides
         axes = tuple(axis for axis in range(len(strides)) if factor.changes_along(axis))
         if factor == panel and strides[last] != 1:

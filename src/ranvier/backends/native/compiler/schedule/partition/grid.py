@@ -68,7 +68,9 @@ def chunk_of(kernel: Kernel, steps: Sequence[tuple[int, int]], shape: Shape) -> 
 def _search(kernel: Kernel, threads: int, cached: Collection[Buffer]) -> tuple[Plan, bool]:
     """The best grid, and whether its chunks spend much of their time on packing."""
     costs, shape = Cost.of(kernel, cached), kernel.shape
-    grains = [size if axis in kernel.ordered else 1 for axis, size in enumerate(shape)]
+    # To cut a few rows would only make more cores read each weight.
+    whole = [*kernel.ordered, *(cost.row_axes(kernel) if cost.has_few_rows(kernel) else ())]
+    grains = [size if axis in whole else 1 for axis, size in enumerate(shape)]
     if grains[-1:] == [1] and not (kernel.reduction and kernel.reduction.in_lanes):
         grains[-1] = VECTOR
     cycles, chunk = _best_chunk(costs, shape, tuple(grains), threads)
@@ -104,7 +106,7 @@ def _grid_axes(costs: Cost, shape: Shape, chunk: Shape, threads: int) -> tuple[l
     """
     each = _count(shape, chunk) / threads if costs.bytes(chunk) <= cost.CORE_BYTES else 1
     saved = {
-        axis: costs.saved(chunk, axis, min(each, size / part))
+        axis: costs.saved(chunk, axis, each / math.ceil(each * part / size))
         for axis, (size, part) in enumerate(zip(shape, chunk, strict=True))
         if part < size
     }
@@ -159,11 +161,10 @@ def _with_shared_panel(kernel: Kernel) -> list[Kernel]:
     kernel = kernel.reindex((*outer, columns // width, width), axes)
     panel, reduction = cost.panel_of(kernel), kernel.reduction
     assert panel is not None and reduction is not None
-    source, sizes = panel.view, kernel.shape + reduction.shape
+    source, dtype, sizes = panel.view, panel.dtype, kernel.shape + reduction.shape
     order = [axis for axis, stride in enumerate(source.strides) if stride and axis != last + 1]
     order.append(last + 1)
     shape = tuple(sizes[axis] for axis in order)
-    dtype = next(step.dtype for step in reduction.steps if step.view == source)
     if (size := math.prod(shape) * dtype.itemsize) > _MOST_PACKED_BYTES:
         return []
     target = dense(Buffer(size), shape)
