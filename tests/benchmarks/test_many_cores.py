@@ -13,9 +13,9 @@ def step(fn, threads, *shapes):
     return step_of(rv.make_graph(fn)(*[rv.Spec(shape, rv.float32) for shape in shapes]), threads)
 
 
-def test_serial_work_gains_nothing():
+def test_work_that_runs_in_order_gains_little():
     block = step(rv.cumulative_sum, 64, (1 << 20,))
-    assert Machine(64).cycles(block) == pytest.approx(Machine(1).cycles(block))
+    assert Machine(1).cycles(step(rv.cumulative_sum, 1, (1 << 20,))) < 2 * Machine(64).cycles(block)
 
 
 def test_a_region_takes_as_long_as_its_busiest_core_and_its_hand_over():

@@ -7,11 +7,13 @@ pays for its busiest thread and for the hand-over. Cores do not compete for memo
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ranvier.backends.native import abi
+from ranvier.backends.native.compiler.schedule.formula import Steps
 from ranvier.backends.native.compiler.schedule.kernel import Factor, Kernel
 from ranvier.backends.native.compiler.schedule.program import Loop
 from ranvier.backends.native.compiler.schedule.views import Buffer, View
@@ -24,11 +26,12 @@ _BYTES_PER_CYCLE = 8
 _LINE_BYTES = 64  # Each stretch of memory wastes about this much at its ends.
 _CALL_CYCLES = 30
 _FEW_ROWS = 8
+_MOST_MARGIN = 2
 _NEAR_STRIDE = 4  # Lanes further apart are moved one at a time, at a cycle each.
 
-# Cycles to pack one element of a factor whose terms lie far apart, and of a transposed panel. To
+# Cycles to pack a vector of a factor whose terms lie far apart, and of a transposed panel. To
 # read the first where it lies is no quicker. A panel is packed again for each stack of rows.
-_COPY_CYCLES, _TRANSPOSE_CYCLES = 2 / VECTOR, 5 / VECTOR
+_COPY_CYCLES, _TRANSPOSE_CYCLES = 2, 5
 _FAR_ELEMENTS, _STACK_ROWS = 256, 512
 
 # Of a region: the fixed part, for each thread that adds to one count, for each that reads the
@@ -37,7 +40,7 @@ _REGION_CYCLES, _COUNT_CYCLES, _READ_CYCLES, CLAIM_CYCLES = 900, 150, 20, 60
 
 # The part of a chunk by which the slowest core is expected to be late: with any number of threads,
 # and for each of them.
-_LATENESS, _LATENESS_PER_THREAD = 1 / 16, 1 / 320
+_LATENESS, _LATENESS_PER_THREAD = 1 / 32, 1 / 280
 
 
 def panel_of(kernel: Kernel) -> Factor | None:
@@ -66,30 +69,30 @@ def kept_by_every_core(loop: Loop) -> set[Buffer]:
 
 
 class _Fetch(NamedTuple):
-    """The memory under one view. Its axes are a stride and a number, the shortest stride first."""
+    """The memory under one view. Shifted copies of the view add a margin to its axes."""
 
     item_size: int
-    axes: tuple[tuple[int, int], ...]
+    axes: tuple[tuple[int, int, int], ...]  # A stride, an axis and a margin, the shortest first.
     gathered: tuple[int, ...]  # The axes along which it jumps to places unknown.
 
     def changes_along(self, axis: int) -> bool:
-        return axis in self.gathered or any(each == axis for _, each in self.axes)
+        return axis in self.gathered or any(each == axis for _, each, _ in self.axes)
 
     def bytes(self, shape: Shape) -> float:
         stretch = reach = stretches = 1
-        for stride, axis in self.axes:
-            reach += stride * (shape[axis] - 1)
+        for stride, axis, margin in self.axes:
+            reach += stride * (shape[axis] + margin - 1)
             if stride <= stretch and stretches == 1:
                 stretch = reach
             else:
-                stretches *= shape[axis]
+                stretches *= shape[axis] + margin
         size = stretches * (stretch * self.item_size + _LINE_BYTES)
         jumps = math.prod([shape[axis] for axis in self.gathered])
         return jumps * min(size, reach * self.item_size + _LINE_BYTES)
 
 
 class _Packing(NamedTuple):
-    """A factor that a product copies before it reads it."""
+    """A factor that a product copies, or computes, before it multiplies."""
 
     axes: tuple[int, ...]
     cycles: float
@@ -100,7 +103,8 @@ class Cost(NamedTuple):
 
     terms: Shape
     per_result: float  # Apart from the products of tiles.
-    rows: tuple[int, ...] | None  # The axes of its rows, if it runs in tiles.
+    products: int  # Those of its tiles, for each result and term.
+    rows: tuple[int, ...]  # The axes of its rows.
     packings: tuple[_Packing, ...]
     fetches: tuple[_Fetch, ...]
 
@@ -108,21 +112,21 @@ class Cost(NamedTuple):
     def of(cls, kernel: Kernel, cached: Collection[Buffer]) -> Cost:
         """The cost of `kernel` on a core whose cache holds `cached`."""
         terms, panel = kernel.reduction.shape if kernel.reduction else (), panel_of(kernel)
-        products = math.prod(terms) / VECTOR if panel else 0
-        per_result = kernel.cycles / max(1, kernel.size) - products + _moved_singly(kernel)
-        rows = tuple(row_axes(kernel)) if panel else None
-        return cls(terms, max(0, per_result), rows, _packings(kernel), _fetches(kernel, cached))
+        products = len(_results(kernel.reduction.steps)) if panel and kernel.reduction else 0
+        in_tiles = products * math.prod(terms) / VECTOR
+        per_result = max(0, kernel.cycles / max(1, kernel.size) - in_tiles + _moved_singly(kernel))
+        rows, fetches = tuple(row_axes(kernel)), _fetches(kernel, cached)
+        return cls(terms, per_result, products, rows, _packings(kernel), fetches)
 
     def least(self, shape: Shape) -> float:
         """The cycles of the arithmetic alone, which no way of cutting it lessens."""
-        products = 0 if self.rows is None else math.prod(self.terms) / VECTOR
-        return math.prod(shape) * (self.per_result + products)
+        return math.prod(shape) * (self.per_result + self.products * math.prod(self.terms) / VECTOR)
 
     def cycles(self, shape: Shape) -> float:
         """The cycles of one chunk."""
         fetching = self.bytes(shape) / _BYTES_PER_CYCLE
         total = _CALL_CYCLES + math.prod(shape) * self.per_result + fetching
-        return total if self.rows is None else total + self._tiles(shape) + self.packing(shape)
+        return total + self._tiles(shape) + self.packing(shape) if self.products else total
 
     def bytes(self, shape: Shape) -> float:
         """What one chunk fetches."""
@@ -138,7 +142,7 @@ class Cost(NamedTuple):
 
     def packing(self, shape: Shape) -> float:
         """The cycles that one chunk spends on packing factors."""
-        rows, whole = math.prod([shape[axis] for axis in self.rows or ()]), shape + self.terms
+        rows, whole = math.prod([shape[axis] for axis in self.rows]), shape + self.terms
         return sum(
             math.prod([whole[axis] for axis in each.axes])
             * each.cycles
@@ -150,9 +154,9 @@ class Cost(NamedTuple):
         """A tile takes as long for any number of sums up to eight, and some more for its loads."""
         vectors = math.ceil(shape[-1] / VECTOR)
         wide = min(vectors, 4)
-        tall = min(max([shape[axis] for axis in self.rows or ()], default=1), 12, 24 // wide)
+        tall = min(max([shape[axis] for axis in self.rows], default=1), 12, 24 // wide)
         per_sum = (max(tall * wide, 8) + 0.2 * tall + 0.5 * wide + 1) / (tall * wide)
-        return math.prod(shape[:-1] + self.terms) * vectors * per_sum
+        return math.prod(shape[:-1] + self.terms) * vectors * self.products * per_sum
 
 
 def _moved_singly(kernel: Kernel) -> int:
@@ -168,38 +172,59 @@ def _moved_singly(kernel: Kernel) -> int:
     )
 
 
+def _results(steps: Steps) -> set[int]:
+    """The steps that no other uses."""
+    return set(range(len(steps))).difference(*[step.operands for step in steps])
+
+
 def _packings(kernel: Kernel) -> tuple[_Packing, ...]:
-    panel, last = panel_of(kernel), len(kernel.shape) - 1
-    reduction = kernel.reduction
-    if not (panel and reduction and reduction.shape) or reduction.streams or reduction.is_quantized:
+    panel, reduction, last = panel_of(kernel), kernel.reduction, len(kernel.shape) - 1
+    if not (panel and reduction and reduction.shape):
         return ()
-    found = []
-    for factor in reduction.factors:
-        strides = factor.view.strides
-        axes = tuple(axis for axis in range(len(strides)) if factor.changes_along(axis))
-        if factor == panel and strides[last] != 1:
-            found.append(_Packing(axes, _TRANSPOSE_CYCLES))
-        elif abs(strides[-1]) >= _FAR_ELEMENTS:
-            found.append(_Packing(axes, _COPY_CYCLES))
-    return tuple(found)
+    found: collections.Counter[frozenset[int]] = collections.Counter()
+    varies: list[frozenset[int]] = []  # The axes along which each step changes.
+    results = _results(reduction.steps)
+    for place, step in enumerate(reduction.steps):
+        own = frozenset(a for a, s in enumerate(step.view.strides if step.view else ()) if s)
+        varies.append(own.union(*[varies[operand] for operand in step.operands]))
+        if step.view is None:
+            found[varies[-1]] += 0 if place in results else step.cost
+        elif step.view == panel.view and step.view.strides[last] != 1:
+            found[varies[-1]] += _TRANSPOSE_CYCLES
+        elif abs(step.view.strides[-1]) >= _FAR_ELEMENTS:
+            found[varies[-1]] += _COPY_CYCLES
+    return tuple(_Packing(tuple(sorted(axes)), n / VECTOR) for axes, n in found.items() if n)
 
 
 def _fetches(kernel: Kernel, cached: Collection[Buffer]) -> tuple[_Fetch, ...]:
     factors = kernel.reduction.factors if kernel.reduction and kernel.is_dot else []
     offsets = {factor.view: factor.offsets for factor in factors}
-    fetches: dict[tuple[Buffer, View], _Fetch] = {}
-    for step, buffer, view, _ in kernel.accesses():
-        if buffer not in cached:
-            axes = sorted((abs(stride), a) for a, stride in enumerate(view.strides) if stride)
-            rows = offsets.get(view)
-            gathered = [
-                axis
-                for axis, stride in enumerate(view.strides)
-                if step.is_indirect and not stride and (rows is None or rows.strides[axis])
-            ]
-            fetch = _Fetch(step.dtype.itemsize, tuple(axes), tuple(gathered))
-            fetches[buffer, view._replace(buffer=None)] = fetch
+    starts: dict[tuple[Buffer, tuple[int, ...]], int] = {}
+    fetches: dict[tuple[Buffer, tuple[int, ...], int], _Fetch] = {}
+    accesses = [access for access in kernel.accesses() if access[1] not in cached]
+    for step, buffer, view, _ in sorted(accesses, key=lambda access: access[2].offset):
+        shift = view.offset - starts.setdefault((buffer, view.strides), view.offset)
+        axes, rest = _shifted_axes(view, shift)
+        if earlier := fetches.get(key := (buffer, view.strides, rest)):
+            axes = list(map(max, axes, earlier.axes))
+        rows = offsets.get(view)
+        gathered = [
+            axis
+            for axis, stride in enumerate(view.strides)
+            if step.is_indirect and not stride and (rows is None or rows.strides[axis])
+        ]
+        fetches[key] = _Fetch(step.dtype.itemsize, tuple(axes), tuple(gathered))
     return tuple(fetches.values())
+
+
+def _shifted_axes(view: View, shift: int) -> tuple[list[tuple[int, int, int]], int]:
+    """The axes of a `_Fetch`, with `shift` as a few steps along each, and what is left of it."""
+    axes = []
+    for stride, axis in sorted([(abs(s), a) for a, s in enumerate(view.strides) if s])[::-1]:
+        margin = shift // stride if shift // stride <= _MOST_MARGIN else 0
+        axes.append((stride, axis, margin))
+        shift -= margin * stride
+    return axes[::-1], shift
 
 
 def stage_costs(stages: Sequence[Kernel], cached: Collection[Buffer]) -> list[Cost]:

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from ranvier.backends.native.compiler.schedule.formula import Step
+from ranvier.backends.native.compiler.schedule.formula import Step, views_of
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.partition import cost
 from ranvier.backends.native.compiler.schedule.partition.cost import VECTOR, Cost
@@ -153,8 +153,10 @@ def _region(kernel: Kernel, chunk: Shape, axes: list[int]) -> Region:
 
 def _with_shared_panel(kernel: Kernel) -> list[Kernel]:
     """A kernel that packs a product's panel, and the product, which then has none to pack."""
-    panel, (*outer, columns) = cost.panel_of(kernel), kernel.shape
-    if panel is None or panel.offsets or (columns > _PANEL_COLUMNS and columns % _PANEL_COLUMNS):
+    *outer, columns = kernel.shape
+    views = list(views_of(kernel.reduction.steps)) if kernel.reduction else []
+    is_plain = len(views) == 2 and kernel.reduction and not kernel.reduction.streams
+    if not is_plain or (columns > _PANEL_COLUMNS and columns % _PANEL_COLUMNS):
         return []
     width, last = min(columns, _PANEL_COLUMNS), len(outer)
     axes = [*along(*range(last)), (last, width), (last, 1)]
