@@ -15,15 +15,23 @@ from ranvier.backends.native.compiler import ir
 from ranvier.backends.native.compiler.emit.blocks import TermBlock, longest_block
 from ranvier.backends.native.compiler.emit.steps import KernelFunction
 from ranvier.backends.native.compiler.emit.tiling import LINE_BYTES, Tiling
-from ranvier.backends.native.compiler.ir import Function, Index, Pointer, Value
-from ranvier.core.dtypes import int64, uint64
+from ranvier.backends.native.compiler.ir import Function, Index, Pointer
+from ranvier.core.dtypes import int64
 
 _PAGE_BYTES = 4096
 _PAGES = 8
 # A page is fetched in `_PAGES` parts, one during each of as many pages before it. The further page
 # of two neighbours is a part behind, so this is the distance from one turn to the next.
 _TURN_BYTES = _PAGE_BYTES - _PAGE_BYTES // _PAGES
+# For each line of a page, how far ahead to fetch. Each later line gets one such turn.
+_TURNS = [
+    _PAGE_BYTES + (line % _PAGES + 1) * _TURN_BYTES + (line // _PAGES - line) * LINE_BYTES
+    for line in range(_PAGE_BYTES // LINE_BYTES)
+]
+_LINE_BITS = LINE_BYTES.bit_length() - 1
+# With more passes, or fewer bytes for each term of one, arithmetic is what bounds a product.
 _FEW_PASSES = 6
+_LEAST_STEP = 32
 
 
 class Stream(NamedTuple):
@@ -53,20 +61,15 @@ class Stream(NamedTuple):
             for offset in range(0, self.step, LINE_BYTES):
                 term.at(offset).prefetch(level=self.level)
             return
-        # Neighbouring lines take neighbouring turns, so one sum finds several.
+        # Neighbouring lines take neighbouring turns, so one look at the table finds several.
         size = max(LINE_BYTES, math.gcd(self.step, _PAGES * LINE_BYTES))
         for offset in range(0, self.step, size):
-            wanted = _in_turn(term.at(offset).address & -size)
-            nearest = self.last.at(ir.minimum(wanted - self.last.address, 0))
+            address = term.at(offset).address
+            within = address & (_PAGE_BYTES - size)
+            ahead = ir.lookup(_TURNS, int64, within >> _LINE_BITS)
+            nearest = Pointer.to(ir.minimum((address & -size) + ahead, self.last.address))
             for line in range(size // LINE_BYTES):
                 nearest.at(line * _TURN_BYTES).prefetch(level=self.level)
-
-
-def _in_turn(address: Value) -> Value:
-    """What to fetch while the line at `address` is read. Each later line gets one such turn."""
-    line = ir.cast(address, uint64) % _PAGE_BYTES // LINE_BYTES
-    within = (line % _PAGES + 1) * _TURN_BYTES + line // _PAGES * LINE_BYTES
-    return (address & -_PAGE_BYTES) + _PAGE_BYTES + ir.cast(within, int64)
 
 
 def stream(
@@ -86,6 +89,6 @@ def stream(
     for extent in block.extents:
         terms = terms * extent
     lead = terms * (turn * step) + longest_block(plan.reduction) * term_bytes
-    if passes <= _FEW_PASSES:
+    if passes <= _FEW_PASSES and step >= _LEAST_STEP:
         return Stream(here.at(lead), step, 2, last)
     return Stream(here.at(ir.select(here.at(lead).address < last.address, lead, 0)), step, 2, None)

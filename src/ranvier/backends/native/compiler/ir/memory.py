@@ -42,6 +42,11 @@ class Pointer:
     def __str__(self) -> str:
         return f"ptr {self.ref}"
 
+    @classmethod
+    def to(cls, address: Value) -> Pointer:
+        """The pointer whose `address` this is."""
+        return cls(address.function, address.function.pure(f"inttoptr {address} to ptr"))
+
     @property
     def address(self) -> Value:
         """The address as an int64."""
