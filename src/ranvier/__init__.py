@@ -27,6 +27,7 @@ from ranvier.transforms import *
 if typing.TYPE_CHECKING:  # These are imported on first use.
     from ranvier import bench as bench
     from ranvier import data as data
+    from ranvier import estimators as estimators
     from ranvier import export as export
     from ranvier import nn as nn
     from ranvier import optim as optim
@@ -42,7 +43,7 @@ exports.publish(
     globals(),
     modules=[
         *("debug", "fft", "linalg", "random", "tree"),
-        *("bench", "data", "export", "nn", "optim", "pretrained", "train"),
+        *("bench", "data", "estimators", "export", "nn", "optim", "pretrained", "train"),
     ],
     pickled=[
         Error,

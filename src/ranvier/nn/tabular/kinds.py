@@ -28,7 +28,8 @@ _DAYS = (
 )
 
 # With this share of its distinct values looking like numbers or dates, a column is meant as such.
-_MOST = 0.9
+# Whole numbers need more, since categories such as 1, 2 and "3+" are common.
+_MOST, _MOST_IF_WHOLE = 0.6, 0.9
 
 
 class _Spelling(NamedTuple):
@@ -78,7 +79,8 @@ def kind_of(column: Column, name: str) -> str:
         if not unread:
             return kind
         unlike = sum(not looks.fullmatch(str(present[place])[:80]) for place in unread)
-        if unlike <= (1 - _MOST) * len(present):
+        is_whole = kind == "number" and not any("." in str(x) for x in present.values())
+        if len(present) - unlike >= (_MOST_IF_WHOLE if is_whole else _MOST) * len(present):
             column.refuse(unread[0], f"{advice}, or else pass kinds={{{name!r}: 'category'}}")
     length = sum(len(_SPACED.findall(str(value))) for value in present.values()) / len(present)
     seldom_repeats = len(present) > max(len(values) / 4, 20)
