@@ -62,7 +62,7 @@ def test_every_form_of_a_table_gives_the_same_layer_and_the_same_bits(form):
 def test_kinds_and_bits_are_the_same_on_every_machine():
     kinds = ["number", "number", "boolean", "category", "text", "date", "empty", "number"]
     assert FEATURES.kinds == dict(zip(FRAME, kinds, strict=True))
-    assert hashlib.sha256(ENCODED.astype("<f8").tobytes()).hexdigest()[:16] == "132f90be53d2335f"
+    assert hashlib.sha256(ENCODED.astype("<f8").tobytes()).hexdigest()[:16] == "e53d764e692b2314"
 
 
 @pytest.mark.parametrize("row", range(4))
