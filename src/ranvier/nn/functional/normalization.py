@@ -1,11 +1,15 @@
 """Normalization. Statistics of half types are taken in float32."""
 
-from ranvier import ops
+import math
+
+from ranvier import ops, transforms
 from ranvier.core.errors import ShapeError
 from ranvier.core.promotion import to_full_precision, to_inexact
 from ranvier.core.tensor import Tensor
 from ranvier.nn.functional.masks import step_mask
 from ranvier.nn.functional.shapes import channels
+
+_MANY_PLACES = 16
 
 
 def batch_statistics(x: Tensor, *, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -13,8 +17,14 @@ def batch_statistics(x: Tensor, *, mask: Tensor | None = None) -> tuple[Tensor, 
     axes = tuple(range(x.ndim - 1))
     kept = None if mask is None else step_mask(mask, x, x.ndim - 1)
     wide = _kept(to_full_precision(x), kept)
-    mean = _mean(wide, axes, kept, keepdims=False)
-    return mean, _mean(ops.square(wide - mean), axes, kept, keepdims=False)
+    if kept is not None or not x.size or math.prod(x.shape[1:-1]) < _MANY_PLACES:
+        mean, variance = _moments(wide, axes, kept)
+    else:
+        # An example stays in cache for both of its sums, where the batch would be read twice.
+        means, variances = _moments(wide, axes[1:])
+        mean, between = _moments(means, (0,))
+        variance = _mean(variances, (0,), None) + between
+    return ops.reshape(mean, x.shape[-1:]), ops.reshape(variance, x.shape[-1:])
 
 
 def batch_norm(
@@ -70,6 +80,17 @@ def group_norm(
 def rms_norm(x: Tensor, scale: Tensor | None = None, *, epsilon: float = 1e-5) -> Tensor:
     """`x` divided by the root of its mean square along the last axis, and scaled."""
     return _affine(x, _unit_power(to_full_precision(x), (-1,), epsilon), scale, None)
+
+
+def _moments(x: Tensor, axes: tuple[int, ...], kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The mean and the variance.
+
+    The formula holds about any fixed centre, and so do its derivatives. They then need no sum of
+    the centred values, which is zero but would cost a pass over `x`.
+    """
+    mean = _mean(x, axes, kept)
+    centre = transforms.stop_gradient(mean)
+    return mean, _mean(ops.square(x - centre), axes, kept) - ops.square(mean - centre)
 
 
 def _standardize(

@@ -35,6 +35,7 @@ from ranvier.backends.native.compiler.schedule.program import (
     Program,
 )
 from ranvier.backends.native.compiler.schedule.recompute import PRODUCTS, with_less_kept
+from ranvier.backends.native.compiler.schedule.remake import with_remade_images
 from ranvier.backends.native.compiler.schedule.simplify import runs_on_host
 from ranvier.backends.native.compiler.schedule.views import Buffer, Row, View, dense
 from ranvier.core import dtypes, passes
@@ -107,6 +108,7 @@ class _Lowering:
     def __init__(self, builder: BlockBuilder, graph: Graph, fused: bool) -> None:
         self.builder = builder
         self.fused = fused
+        graph = with_remade_images(graph) if fused else graph
         uses = _count_uses(graph)
         self.graph = with_less_kept(graph, uses) if fused else graph
         self.uses = uses if self.graph is graph else _count_uses(self.graph)

@@ -1,6 +1,6 @@
 """Lowering the primitives that move elements. Most only change a view, and cost nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of
 from ranvier.backends.native.compiler.schedule.formula import Formula, apply, constant, index_along
@@ -10,6 +10,9 @@ from ranvier.core import dtypes
 from ranvier.core.dtypes import Scalar
 from ranvier.core.primitives.layout import Axes, offsets
 from ranvier.core.spec import Shape, Spec
+
+# From this many elements on, writing a padded tensor once is worth more kernels.
+_FRAMED_SIZE = 1 << 12
 
 
 def _full(_: BlockBuilder, out: Spec, *, value: Scalar, spec: Spec) -> Formula:
@@ -46,11 +49,27 @@ def _pad(
     builder: BlockBuilder, out: Spec, x: Formula, *, widths: tuple[Axes, ...], value: Scalar
 ) -> Formula:
     result = builder.result(out)
-    if out.size > x.size:
+    is_framed = x.size >= _FRAMED_SIZE and not any(gap for _, _, gap in widths)
+    if out.size > x.size and not is_framed:
         builder.store(constant(value, out), result)
     steps = [(axis, gap + 1) for axis, (_, _, gap) in enumerate(widths)]
     builder.store(x, result.reindex(x.shape, steps, [low for low, _, _ in widths]))
+    # Coming second, the borders join the run of kernels that makes and reads the inside.
+    for border in _borders(result, widths) if is_framed else ():
+        builder.store(constant(value, border.spec), border)
     return result
+
+
+def _borders(padded: Formula, widths: tuple[Axes, ...]) -> Iterator[Formula]:
+    """The padding, in pieces that do not overlap. Two sides of one width make one piece."""
+    for axis, (low, high, _) in enumerate(widths):
+        size, axes = padded.shape[axis], along(*range(len(widths)))
+        if low == high > 0:
+            shape = (*padded.shape[:axis], 2, low, *padded.shape[axis + 1 :])
+            yield padded.reindex(shape, [*axes[:axis], (axis, size - high), *axes[axis:]])
+        else:
+            yield from (padded.narrow(axis, 0, low), padded.narrow(axis, size - high, high))
+        padded = padded.narrow(axis, low, size - low - high)
 
 
 def _concatenate(builder: BlockBuilder, out: Spec, *parts: Formula, axis: int) -> Formula:
