@@ -18,7 +18,7 @@ from ranvier import nn
 DIGESTS = {
     "small-mlp": "abd7a4eea80fb99c1e64eb02",
     "wide-mlp": "4396fd90085554c0569004e7",
-    "cnn": "6bbfde1321c62ba0b945b0d2",
+    "cnn": "bc0402aa70fcc54d88bf6dbd",
     "lstm": "70652d708097f06e4101a4c9",
     "encoder": "f1fc6ae97e5634eeeda7c2f7",
 }

@@ -1,6 +1,7 @@
 """Random graphs of every primitive, and the checks made on them.
 
-`python -m tests.backends.native.random_graphs 0 20000` checks that many seeds.
+`python -m tests.backends.native.random_graphs 0 20000` checks that many seeds, and with
+`4 12000 40` only those that end in convolutional layers.
 
 Each graph is checked in two ways. Compiled whole, it must give the same bits as when compiled one
 primitive at a time for another CPU and thread count, even if its outputs overwrite its inputs. And
@@ -21,8 +22,9 @@ import numpy as np
 
 import ranvier as rv
 from ranvier.backends.native.compiler import compile_graph
-from ranvier.backends.native.compiler.schedule import recompute
+from ranvier.backends.native.compiler.schedule import lower_layout, recompute, remake
 from ranvier.backends.native.compiler.schedule.partition import cost, grid, partition, rows
+from ranvier.backends.native.compiler.schedule.regroup import regroup
 from ranvier.backends.native.compiler.schedule.simplify import has_kernel
 from ranvier.backends.native.panels import with_packing
 from ranvier.backends.native.runtime.executable import NativeExecutable
@@ -35,6 +37,7 @@ from ranvier.core.graph import Graph, Roles
 from ranvier.core.primitive import PRIMITIVES
 from ranvier.core.primitives.elementwise import Elementwise
 from ranvier.core.primitives.sliding import window_counts
+from tests.backends.native import random_convolutions
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 13, 15, 16, 17, 31, 32, 33, 64, 67, 131]
 LONG = [257, 331, 700, 1300, 2053, 4100]
@@ -426,7 +429,8 @@ def random_graph(seed):
             *generator.pool[-2:],
             generator.do_elementwise(ELEMENTWISE[seed % len(ELEMENTWISE)]),
         ]
-        return kept + [x for x in generator.pool if generator.random.random() < 0.2]
+        kept += [x for x in generator.pool if generator.random.random() < 0.2]
+        return kept + (random_convolutions.layers(generator) if seed % 40 == 4 else [])
 
     return tracing.trace(build, [])
 
@@ -512,7 +516,7 @@ def assert_matches_numpy(equation, operands, results):
         scale = np.abs(expected)
         if is_sum:  # The error of a sum goes with the sizes of its terms.
             sizes = [x if x.dtype == np.int64 else np.abs(x.astype(wide)) for x in operands]
-            (scale,) = NumpyBackend().run(primitive, sizes, params, "")
+            scale = random_convolutions.error_scale(equation, sizes)
         close = (
             np.abs(actual - expected)
             <= (32 if is_sum else 8) * info.eps * scale + 4 * info.smallest_normal
@@ -535,7 +539,13 @@ def check(seed):
     cutting = eagerly_cut() if seed % 3 == 0 else contextlib.nullcontext()
     # And for most, whatever can be computed again is.
     thrifty = {"_LARGE_BYTES": 1 << seed % 7, "_LEAST_SAVING": 1} if seed % 7 else {}
-    with cutting, mock.patch.dict(vars(recompute), thrifty):
+    with (
+        cutting,
+        mock.patch.dict(vars(recompute), thrifty),
+        mock.patch.object(remake, "_LARGE", 1 << seed % 7 * 3),
+        mock.patch.object(lower_layout, "_FRAMED_SIZE", 1 << seed % 11),
+        mock.patch.dict(regroup.__globals__, _SMALL_CYCLES=1 << seed % 13),
+    ):
         graph, overwrites = with_state(graph, variables, seed) if seed % 4 < 2 else (graph, ())
         target = shaped_like(SHAPES[seed % 5 % 3], THREADS[seed // 3 % len(THREADS)])
         fused = run_in_place(graph, arguments, target, overwrites)

@@ -11,7 +11,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ranvier.backends.native.image_gradient import image_gradient
+from ranvier.backends.native import winograd
+from ranvier.backends.native.convolution import convolve, image_gradient
 from ranvier.backends.native.quantized import in_integers
 from ranvier.backends.native.target import Target
 from ranvier.core import dtypes, tracing
@@ -46,8 +47,13 @@ panel_dot, panel_conv = _PanelProduct(p.dot), _PanelProduct(p.conv)
 def with_packing(equation: Equation, is_constant: Sequence[bool], target: Target) -> Graph | None:
     """`equation` as a product with panels, if it is one with a constant weight that gains by it."""
     primitive, inputs, outputs, params, _ = equation
-    if primitive is p.conv_image_grad:
-        return _spelt_out(equation) if is_constant[1] else None
+    if primitive in (p.conv, p.conv_image_grad):
+        kernel = inputs[1].spec
+        wide = Spec(kernel.shape, dtypes.float32) if dtypes.is_half(kernel.dtype) else kernel
+        is_tiled = winograd.applies(params["geometry"], wide)
+        if is_tiled or primitive is p.conv_image_grad:
+            is_worthwhile = is_tiled or kernel.nbytes >= _LEAST_BYTES
+            return _spelt_out(equation, wide) if is_constant[1] and is_worthwhile else None
     if primitive is p.quantized_product:
         exact = functools.partial(in_integers, **params, target=target)
         specs = [var.spec for var in inputs]
@@ -75,18 +81,17 @@ def with_packing(equation: Equation, is_constant: Sequence[bool], target: Target
     return tracing.trace(packed_product, [var.spec for var in inputs]).graph
 
 
-def _spelt_out(equation: Equation) -> Graph | None:
-    """An image's gradient as the compiler would write it, so that its kernel is flipped once."""
-    output, kernel = [var.spec for var in equation.inputs]
-    if not dtypes.is_floating(kernel.dtype) or kernel.nbytes < _LEAST_BYTES:
+def _spelt_out(equation: Equation, wide: Spec) -> Graph | None:
+    """A convolution as the compiler would write it, to flip or transform its kernel only once."""
+    if not dtypes.is_floating(wide.dtype):
         return None
-    dtype = dtypes.float32 if dtypes.is_half(kernel.dtype) else kernel.dtype
+    rewrite = convolve if equation.primitive is p.conv else image_gradient
 
-    def gradient(output: Tensor, kernel: Tensor) -> list[Tensor]:
-        wide = image_gradient(p.cast(output, dtype), p.cast(kernel, dtype), **equation.params)
-        return [p.cast(wide, output.dtype)]
+    def spelt_out(x: Tensor, kernel: Tensor) -> list[Tensor]:
+        result = rewrite(p.cast(x, wide.dtype), p.cast(kernel, wide.dtype), **equation.params)
+        return [p.cast(result, x.dtype)]
 
-    return tracing.trace(gradient, [output, kernel]).graph
+    return tracing.trace(spelt_out, [var.spec for var in equation.inputs]).graph
 
 
 def _packed(weight: Tensor, width: int) -> Tensor:

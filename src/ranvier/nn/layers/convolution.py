@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, field
+from functools import partial
 from typing import Any
 
+from ranvier import ops
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
@@ -45,7 +47,11 @@ class _Sliding(Affine):
         history = scope.history if kept is None or x.ndim == 3 else None
         if history and (rest := causal_padding(padding, x, reach, strides)):
             joined = history.with_earlier(scope.path, x, reach[0] - 1)
-            y = convolve(joined, strides=strides, padding=rest, dilation=self.dilation)
+            slide = partial(convolve, strides=strides, padding=rest, dilation=self.dilation)
+            if _window(size, x) == (3, 3):
+                y = _in_step(slide, joined, history.positions[:, :1], reach[0] - 1)
+            else:
+                y = slide(joined)
             y = history.vouched(scope.path, y, x)
         else:
             if kept is not None:
@@ -182,6 +188,16 @@ def _conv(x: Tensor, kernel: Tensor | Quantized, bias: Tensor | None, **options:
     if isinstance(kernel, Quantized):
         return add_bias(kernel.conv(x, **options), bias)
     return functional.conv(x, kernel, bias, **options)
+
+
+def _in_step(slide: Callable[[Tensor], Tensor], x: Tensor, first: Tensor, period: int) -> Tensor:
+    """`slide(x)`, with each row at its place in a `period`, given the position of its `first` step.
+
+    A backend may compute neighbouring outputs together, and round each by its place in that tile.
+    """
+    rows, late, length = ops.arange(x.shape[0])[:, None], first % period, x.shape[1]
+    y = slide(x[rows, ops.clip(ops.arange(length + period - 1) - late, 0, length - 1)])
+    return y[rows, late + ops.arange(y.shape[1] - (period - 1))]
 
 
 def _window(kernel_size: Sizes, x: Tensor) -> tuple[int, ...]:

@@ -10,6 +10,8 @@ from typing import assert_never
 from ranvier.backends.native import abi
 from ranvier.backends.native.compiler.emit import outside, polling, processor
 from ranvier.backends.native.compiler.emit.blocks import unravel
+from ranvier.backends.native.compiler.emit.depthwise import emit_depthwise, is_depthwise
+from ranvier.backends.native.compiler.emit.dots import Dots
 from ranvier.backends.native.compiler.emit.loops import emit_loops
 from ranvier.backends.native.compiler.emit.matmul import Product
 from ranvier.backends.native.compiler.emit.polling import Poll, cycles_of, is_long
@@ -114,8 +116,12 @@ class ProgramCode:
         if key not in self._kernels:
             kernel = kernel.arranged()
             code = KernelFunction(Function(self.module), kernel, self.look_function(kernel))
-            if is_tiled(kernel):
+            if kernel.reduction and kernel.reduction.dots > 1:
+                Dots(code, kernel, self.target).emit()
+            elif is_tiled(kernel):
                 Product(code, kernel, self.target).emit()
+            elif is_depthwise(kernel):
+                emit_depthwise(code, kernel, self.target)
             else:
                 emit_loops(code, kernel, self.target)
             self._kernels[key] = self.module.define(code.function, "kernel")

@@ -60,6 +60,11 @@ def grid_rank(kernel: Kernel) -> int:
     return max(len(view.drift) for view in kernel.views())
 
 
+def pieces(function: Function, total: int, size: int) -> Iterator[tuple[Index, int]]:
+    """The start and the length of pieces of `total`: a loop over whole ones, and then the rest."""
+    return ((start, lanes.count) for start, lanes in vectors(function, 0, total, size))
+
+
 class KernelFunction:
     """The function of one kernel: `(*buffers in order of first use, workspace, *chunk)`.
 
@@ -92,14 +97,14 @@ class KernelFunction:
         return Elements(factor, self.address(factor.view, factor.dtype, index), offsets)
 
     def run(
-        self, steps: Steps, index: Sequence[Index], lanes: Lanes, total: Value | None = None
+        self, steps: Steps, index: Sequence[Index], lanes: Lanes, *totals: Value | None
     ) -> list[Value]:
         """The value of each step at `index`. Stores come last, as they may overwrite a load."""
         values: list[Value] = []
         for step in steps:
             operands = [values[place] for place in step.operands]
             if step.op == "total" or step.op == "store":
-                values.append(operands[0] if operands else total)  # type: ignore[arg-type]
+                values.append(operands[0] if operands else totals[step.bits])  # type: ignore[arg-type]
             elif step.view is not None:
                 values.append(self._read(step, step.view, index, lanes, operands))
             elif step.op == "constant":

@@ -8,7 +8,8 @@ The stages run in this order, and each leaves a program that prints:
    lower their peak of memory.
 3. `fuse` merges kernels that walk the same elements.
 4. `inplace` updates state and the values that loops carry where they lie.
-5. `partition` cuts runs of kernels into chunks, for the caches and the threads.
+5. `regroup` lengthens the runs of kernels around convolutions, and `partition` cuts runs into
+   chunks, for the caches and the threads.
 6. `arena` gives each temporary buffer its place.
 
 Only `simplify` and `lower` decide the order of any arithmetic, and they never see the target. With
@@ -24,6 +25,7 @@ from ranvier.backends.native.compiler.schedule.inplace import copy_carries, upda
 from ranvier.backends.native.compiler.schedule.lower import Overwrites, lower
 from ranvier.backends.native.compiler.schedule.partition import partition
 from ranvier.backends.native.compiler.schedule.program import Program
+from ranvier.backends.native.compiler.schedule.regroup import regroup
 from ranvier.backends.native.compiler.schedule.simplify import simplify
 from ranvier.backends.native.compiler.schedule.verify import verify
 from ranvier.core.graph import Graph
@@ -58,6 +60,7 @@ def _stages(program: Program, threads: int, fused: bool) -> Iterator[str]:
     copy_carries(program)
     yield "inplace"
     if fused:
+        regroup(program)
         partition(program, threads)
         yield "partition"
     plan_arena(program, threads)

@@ -22,7 +22,7 @@ class Step(NamedTuple):
     - "index", the number that `view` selects;
     - "load" from `view`, moved by the operand's number of elements if there is one;
     - "store" of the first operand to `view`, moved likewise by the second;
-    - "total", the result of the kernel's reduction.
+    - "total", the result of the kernel's reduction, or of several the one numbered `bits`.
     """
 
     op: str
@@ -77,6 +77,19 @@ class StepList:
     def finish(self) -> Steps:
         """The steps in order."""
         return tuple(self._places)
+
+
+def needed_steps(steps: Steps, wanted: Iterable[int]) -> tuple[Steps, dict[int, int]]:
+    """The steps at the `wanted` places and those that they use, and the new place of each."""
+    live = set(wanted)
+    for place in reversed(range(len(steps))):
+        if place in live:
+            live.update(steps[place].operands)
+    places = {old: new for new, old in enumerate(sorted(live))}
+    kept = [steps[old] for old in places]
+    return tuple(
+        [s._replace(operands=tuple(map(places.__getitem__, s.operands))) for s in kept]
+    ), places
 
 
 def views_of(steps: Iterable[Step]) -> Iterator[View]:

@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Collection
 
-from ranvier.backends.native.compiler.schedule.formula import Step, StepList, views_of
+from ranvier.backends.native.compiler.schedule.formula import StepList, needed_steps, views_of
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.program import (
     Block,
@@ -215,7 +215,9 @@ def _passes_state(kernel: Kernel) -> bool:
 
 
 def _is_regular(kernel: Kernel) -> bool:
-    """Whether each index writes a place of its own, known in advance."""
+    """Whether each index writes a place of its own, known in advance, and just once."""
+    if kernel.reduction and kernel.reduction.dots > 1:
+        return False
     return not kernel.ordered and not any(store.is_indirect for store in kernel.stores)
 
 
@@ -273,15 +275,6 @@ def _without_dead_steps(kernel: Kernel, needed: set[Buffer]) -> Kernel | None:
         return type(buffer) is not Buffer or buffer.slot is not None or buffer in needed
 
     live = {i for i, step in enumerate(kernel.steps) if step.op == "store" and is_wanted(step.view)}
-    for place in reversed(range(len(kernel.steps))):
-        if place in live:
-            live.update(kernel.steps[place].operands)
-    places = {old: new for new, old in enumerate(sorted(live))}
-    steps: list[Step] = [
-        kernel.steps[old]._replace(
-            operands=tuple(map(places.__getitem__, kernel.steps[old].operands))
-        )
-        for old in places
-    ]
+    steps, _ = needed_steps(kernel.steps, live)
     reduction = kernel.reduction if any(step.op == "total" for step in steps) else None
-    return dataclasses.replace(kernel, steps=tuple(steps), reduction=reduction) if steps else None
+    return dataclasses.replace(kernel, steps=steps, reduction=reduction) if steps else None

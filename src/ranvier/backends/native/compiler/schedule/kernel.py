@@ -62,10 +62,14 @@ class Reduction(NamedTuple):
     block: tuple[int, int] | None = None
     # For "dot": whether its second factor is in panels, which lie in the order that they are read.
     streams: bool = False
+    # For "dot": how many of the last steps are products, each with a total of its own. The factors
+    # of several are formulas, and their blocks are `chain` terms in row-major order.
+    dots: int = 1
+    chain: int = 0
 
     @property
     def factors(self) -> list[Factor]:
-        """The two sides of a dot."""
+        """The two sides of a dot. One load stands for a side that is a formula."""
         return [self._factor(self.steps[place]) for place in self.steps[-1].operands[:2]]
 
     @property
@@ -77,8 +81,9 @@ class Reduction(NamedTuple):
     def is_quantized(self) -> bool:
         return self.steps[-1].op == "int8_dot"
 
-    def _factor(self, step: Step) -> Factor:
-        load = self.steps[step.operands[0]] if step.op == "convert" else step
+    def _factor(self, load: Step) -> Factor:
+        while load.op != "load":
+            load = self.steps[load.operands[0]]
         view, *offsets = views_of([load, *[self.steps[place] for place in load.operands]])
         return Factor(view, offsets[0] if offsets else None, load.dtype)
 
@@ -151,7 +156,8 @@ class Kernel:
         """A rough cost on one core, to decide what is worth sharing between threads."""
         work = self.size * sum(step.cost for step in self.steps)
         if self.reduction is not None:
-            cost = 1 if self.is_dot else 1 + sum(step.cost for step in self.reduction.steps)
+            steps = self.reduction.steps
+            cost = self.reduction.dots if self.is_dot else 1 + sum(step.cost for step in steps)
             work += self.size * math.prod(self.reduction.shape) * cost
         return work // _ELEMENTS_PER_CYCLE
 
@@ -166,6 +172,8 @@ class Kernel:
         terms = self.size * math.prod(self.reduction.shape) if self.reduction else 0
         if self.reduction and self.reduction.is_quantized:
             return counts[-1] + 8 * terms  # A term is four products and their sums.
+        if self.reduction and self.reduction.dots > 1:
+            return counts[-1] + 2 * self.reduction.dots * terms
         return sum(counts) + terms
 
     @property
@@ -229,6 +237,10 @@ class Kernel:
 
     def __str__(self) -> str:
         words = []
+        if self.reduction and self.reduction.dots > 1:
+            return (
+                f"float32{list(self.shape)} {self.reduction.dots} x dot{list(self.reduction.shape)}"
+            )
         if reduction := self.reduction:
             before = reduction.steps[:-1] if self.is_dot else reduction.steps
             words += _words(before)

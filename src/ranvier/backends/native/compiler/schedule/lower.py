@@ -14,6 +14,7 @@ from ranvier.backends.native.compiler.schedule import (
     lower_layout,
     lower_quantized,
     lower_sums,
+    lower_winograd,
     order,
 )
 from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of, view_of
@@ -45,7 +46,13 @@ from ranvier.core.spec import Spec
 # Pairs of an input's number and that of the output which replaces it in the same memory.
 Overwrites: TypeAlias = tuple[tuple[int, int], ...]
 
-_RULES = {**lower_indexed.RULES, **lower_layout.RULES, **lower_quantized.RULES, **lower_sums.RULES}
+_RULES = {
+    **lower_indexed.RULES,
+    **lower_layout.RULES,
+    **lower_quantized.RULES,
+    **lower_sums.RULES,
+    **lower_winograd.RULES,
+}
 _VIEWS = ("reshape", "permute", "windows")
 
 # Each operation copies its operands' steps, so a limit keeps lowering linear in the graph.

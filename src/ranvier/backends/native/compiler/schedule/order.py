@@ -14,7 +14,7 @@ from ranvier.backends.native.compiler.schedule.simplify import runs_on_host
 from ranvier.core.graph import Equation, Graph, Var, has_effects, nested_graphs
 
 _VIEWS = ("reshape", "permute", "slice", "split", "broadcast", "windows")
-_PRODUCTS = ("dot", "conv", "panel_dot", "panel_conv", "panel_quantized")
+_PRODUCTS = ("dot", "conv", "panel_dot", "panel_conv", "winograd_conv", "panel_quantized")
 
 
 class _Update(NamedTuple):

@@ -13,7 +13,10 @@ from ranvier.core import passes
 from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.primitives import control
 
-PRODUCTS = ("dot", "conv", "conv_kernel_grad", "panel_dot", "panel_conv", "panel_quantized")
+PRODUCTS = frozenset(
+    {"dot", "conv", "conv_kernel_grad", "panel_dot", "panel_conv", "panel_quantized"}
+    | {"winograd_conv", "winograd_kernel_grad"}
+)
 _VIEWS = frozenset({"reshape", "permute", "broadcast", "full"})
 _CHEAP = frozenset({"add", "sub", "mul", "neg", "max", "select", "convert", "lt", "le", "and"})
 # A lone reader computes these too where it stands, so it is their operands that are kept.

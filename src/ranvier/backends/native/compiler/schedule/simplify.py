@@ -24,6 +24,7 @@ _COMBINES = frozenset(
     {"reduce", "cumulative", "overlap_add", "argsort", "top_k"}
     | {"dot", "conv", "conv_image_grad", "conv_kernel_grad", "panel_dot", "panel_conv"}
     | {"quantized_product", "panel_quantized"}
+    | {"winograd_kernel", "winograd_conv", "winograd_kernel_grad"}
 )
 _WITH_KERNELS = _MOVES | _COMBINES
 

@@ -1,7 +1,8 @@
-"""A convolution's gradient for its image, written with other primitives."""
+"""How a convolution and its gradient for the image are computed, in primitives with kernels."""
 
 import math
 
+from ranvier.backends.native import winograd
 from ranvier.core import primitives as p
 from ranvier.core.tensor import Tensor
 
@@ -14,6 +15,22 @@ _MOST_NARROW_OVERLAP = 32
 _MANY_SHARES = 1024
 
 
+def convolve(image: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> Tensor:
+    """`p.conv` by tiles, or else with its padding written out."""
+    if image.shape[0] and all(geometry.positions) and winograd.applies(geometry, kernel.spec):
+        return winograd.conv(image, kernel, geometry)
+    image, geometry = padded(image, geometry)
+    return p.conv(image, kernel, geometry=geometry)
+
+
+def padded(image: Tensor, geometry: p.Geometry) -> tuple[Tensor, p.Geometry]:
+    """The image with its padding, and a geometry with none."""
+    if geometry.padded != geometry.size:
+        widths = ((0, 0, 0), *[(low, high, 0) for low, high in geometry.padding], (0, 0, 0))
+        image = p.pad(image, widths=widths, value=0)
+    return image, geometry._replace(size=geometry.padded, padding=((0, 0),) * len(geometry.size))
+
+
 def image_gradient(output: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> Tensor:
     """The cheaper of two ways. They round differently, so the image's size has no say in it."""
     taps, stride = math.prod(geometry.window), math.prod(geometry.strides)
@@ -22,7 +39,8 @@ def image_gradient(output: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> T
     keeps_size = all(sum(padding) >= (window - 1) * gap for window, gap, padding in axes)
     multiplies_few_zeros = stride == 1 and keeps_size and channels >= _WIDE_CHANNELS
     most_overlap = _MOST_OVERLAP if taps * channels > _MANY_SHARES else _MOST_NARROW_OVERLAP
-    if output.size and (multiplies_few_zeros or taps > most_overlap * stride):
+    is_tiled = winograd.applies(geometry, kernel.spec)
+    if output.size and (is_tiled or multiplies_few_zeros or taps > most_overlap * stride):
         return _convolve_backward(output, kernel, geometry)
     return _share_out(output, kernel, geometry)
 
@@ -38,18 +56,19 @@ def _convolve_backward(output: Tensor, kernel: Tensor, geometry: p.Geometry) -> 
         widths.append((reach - low, geometry.size[axis] + low - covered, stride - 1))
     # A negative width means padding that no pixel of the image reaches, which is cut off.
     outward = [(max(low, 0), max(high, 0), gap) for low, high, gap in widths]
-    spaced = p.pad(output, widths=((0, 0, 0), *outward, (0, 0, 0)), value=0)
-    for axis, (low, high, _) in enumerate(widths, 1):
-        start = max(-low, 0)
-        spaced = p.slice_axis(spaced, axis, start, spaced.shape[axis] - start + min(high, 0))
+    spaced, padding = output, tuple((low, high) for low, high, _ in outward)
+    if widths != [(*pair, 0) for pair in padding]:
+        spaced = p.pad(output, widths=((0, 0, 0), *outward, (0, 0, 0)), value=0)
+        padding = ((0, 0),) * rank
+        for axis, (low, high, _) in enumerate(widths, 1):
+            start = max(-low, 0)
+            spaced = p.slice_axis(spaced, axis, start, spaced.shape[axis] - start + min(high, 0))
     inputs, outputs = kernel.shape[-2], kernel.shape[-1] // groups
     grouped = p.reshape_to(p.flip(kernel, range(rank)), (*geometry.window, inputs, groups, outputs))
     swapped = p.permute_to(grouped, (*range(rank), rank + 2, rank + 1, rank))
     flipped = p.reshape_to(swapped, (*geometry.window, outputs, groups * inputs))
-    plain = geometry._replace(
-        size=spaced.shape[1:-1], strides=(1,) * rank, padding=((0, 0),) * rank
-    )
-    return p.conv(spaced, flipped, geometry=plain)
+    plain = geometry._replace(size=spaced.shape[1:-1], strides=(1,) * rank, padding=padding)
+    return convolve(spaced, flipped, geometry=plain)
 
 
 def _share_out(output: Tensor, kernel: Tensor, geometry: p.Geometry) -> Tensor:
@@ -70,12 +89,12 @@ def _share_out(output: Tensor, kernel: Tensor, geometry: p.Geometry) -> Tensor:
         shares = p.permute_to(p.reshape_to(product, (groups, rows, taps, inputs)), (2, 1, 0, 3))
     # Groups keep an axis of their own until the end, so that `shares` is never copied.
     window, channels = (1, *geometry.window, 1, 1), (groups, inputs)
-    padded = p.overlap_add(
+    image = p.overlap_add(
         p.reshape_to(shares, window + output.shape[:-1] + channels),
         shape=(batch, *geometry.padded, *channels),
         strides=(1, *geometry.strides, 1, 1),
         dilation=(1, *geometry.dilation, 1, 1),
     )
     for axis, (size, (low, _)) in enumerate(zip(geometry.size, geometry.padding, strict=True), 1):
-        padded = p.slice_axis(padded, axis, low, size)
-    return p.reshape_to(padded, (batch, *geometry.size, groups * inputs))
+        image = p.slice_axis(image, axis, low, size)
+    return p.reshape_to(image, (batch, *geometry.size, groups * inputs))

@@ -1,0 +1,67 @@
+"""Random layers of a convolutional network and their gradients, as a part of a random graph.
+
+Their shapes reach Winograd's tiles, the depthwise kernels, and the images that readers remake.
+"""
+
+import numpy as np
+
+import ranvier as rv
+from ranvier.backends.native import winograd
+from ranvier.backends.numpy import NumpyBackend
+from ranvier.core import dtypes
+from ranvier.core import primitives as p
+from ranvier.core.spec import Spec
+
+
+def layers(generator):
+    """A few results of a convolution of an image that may be normalised first."""
+    choice, like = generator.random.choice, generator.like
+    dtype = choice([dtypes.float32] * 6 + [dtypes.bfloat16, dtypes.float64])
+    size = choice([1, 2, 3, 8, 13, 32]), choice([1, 4, 7, 16, 34])
+    padding = tuple((choice([0, 1, 1, 2]), choice([0, 1, 1])) for _ in size)
+    if choice([True, True, False]):
+        inputs, outputs = (choice([16, 16, 17, 32, 48, 70, 96, 130]) for _ in "io")
+        window, stride, groups = 3, choice([1] * 7 + [2]), choice([1, 1, 1, 2])
+    else:
+        inputs = outputs = 1
+        window, stride, groups = choice([2, 3, 3, 5, 9]), choice([1, 2]), choice([3, 16, 41, 520])
+    dilation = tuple(choice([1, 1, 1, 2, 3]) for _ in size)
+    geometry = p.Geometry(size, (window,) * 2, (stride,) * 2, padding, dilation, groups)
+    most = max(1, 300_000 // (size[0] * size[1] * groups * max(inputs, outputs)))
+    image = like((min(most, choice([1, 2, 3, 8, 12])), *size, groups * inputs), dtype)
+    kernel, kept = like((window, window, inputs, groups * outputs), dtype), []
+    if choice([True, False]):
+        image = image - p.reduce(image, op="add", axes=(0, 1, 2)) * 2.0**-8
+        image = rv.where(image <= 0, 0, image * like(image.shape[-1:], dtype))
+        kept += [image] * choice([0, 0, 1])
+    output = p.conv(image, kernel, geometry=geometry)
+    cotangent = choice([output, like(output.shape, dtype)])
+    image_gradient = p.conv_image_grad(cotangent, kernel, geometry=geometry)
+    return [
+        *kept,
+        output + like(output.shape, dtype),
+        p.conv_kernel_grad(image, cotangent, geometry=geometry) + kernel,
+        rv.where(image <= 0, 0, image_gradient),
+    ]
+
+
+def error_scale(equation, sizes):
+    """What the error of a sum goes with, given the magnitudes of its operands.
+
+    That is the sum of those. But in a convolution by tiles, each pixel of a window meets each tap.
+    """
+
+    def run(*operands):
+        return NumpyBackend().run(equation.primitive, operands, equation.params, "")[0]
+
+    def every_tap(taps):
+        return np.broadcast_to(taps.sum((0, 1)), taps.shape)
+
+    if "geometry" not in equation.params:
+        return run(*sizes)
+    is_kernel = equation.primitive is p.conv_kernel_grad
+    kernel = (equation.outputs[0] if is_kernel else equation.inputs[1]).spec
+    dtype = dtypes.float32 if dtypes.is_half(kernel.dtype) else kernel.dtype
+    if not winograd.applies(equation.params["geometry"], Spec(kernel.shape, dtype)):
+        return run(*sizes)
+    return every_tap(run(*sizes)) if is_kernel else run(sizes[0], every_tap(sizes[1]))
