@@ -145,6 +145,7 @@ def _texts(count: int) -> list[str]:
 @contextlib.contextmanager
 def _server() -> Iterator[tuple[subprocess.Popen[str], int]]:
     command = [sys.executable, "-m", "ranvier", "serve", _MODEL, "--port", "0"]
+    command += ["--context", "64"]  # No text is longer, so this only shortens the start.
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""

@@ -32,6 +32,7 @@ if typing.TYPE_CHECKING:  # These are imported on first use.
     from ranvier import nn as nn
     from ranvier import optim as optim
     from ranvier import pretrained as pretrained
+    from ranvier import serving as serving
     from ranvier import train as train
 
 __version__ = "0.1.0"
@@ -43,7 +44,7 @@ exports.publish(
     globals(),
     modules=[
         *("debug", "fft", "linalg", "random", "tree"),
-        *("bench", "data", "estimators", "export", "nn", "optim", "pretrained", "train"),
+        *("bench", "data", "estimators", "export", "nn", "optim", "pretrained", "serving", "train"),
     ],
     pickled=[
         Error,

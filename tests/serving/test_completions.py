@@ -51,7 +51,8 @@ def gate(monkeypatch):
     gate, step = threading.Semaphore(0), batch.Batch.step
 
     def gated(self):
-        assert gate.acquire(timeout=60)
+        # Reading a prompt ends in a step of its own.
+        assert not self._members[0].tokens or gate.acquire(timeout=60)
         return step(self)
 
     monkeypatch.setattr(batch.Batch, "step", gated)

@@ -136,6 +136,13 @@ def test_a_classifier_of_texts_and_pairs(folder):
             assert client.ask("/v1/embeddings", {"model": "m", "input": "a"}).status == 400
 
 
+def test_quantizing(encoder):
+    with rv.use_backend("numpy"), running(encoder, quantize="int8", context=16) as client:
+        answer = client.infer({"text": ["a b"]})["embedding"]
+        np.testing.assert_allclose(answer, encoder.quantize("int8").embed(["a b"]), atol=1e-6)
+        assert not np.allclose(answer, encoder.embed(["a b"]), atol=1e-5)
+
+
 def test_images_come_as_contents_and_never_as_names(tmp_path, monkeypatch):
     sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 8}
     saved(tmp_path, "ViTForImageClassification", **sizes, intermediate_size=4, patch_size=4)

@@ -161,6 +161,14 @@ def test_shapes_that_the_model_does_not_tell(interpreted, monkeypatch):
         assert "at most 3 values" in client.send({"x": images}).error
 
 
+def test_quantizing(interpreted):
+    model, weights = nn.quantize(DENSE, WEIGHTS, "int8")
+    with running((DENSE, WEIGHTS), quantize="int8") as client:
+        answer = client.infer({"x": X[:4]})["output"]
+    np.testing.assert_array_equal(answer, model.predict(weights, X[:4]))
+    assert not np.array_equal(answer, DENSE.predict(WEIGHTS, X[:4]))
+
+
 def test_an_onnx_file_with_several_inputs_and_outputs(interpreted, tmp_path):
     both = nn.Concatenate()(nn.Input("x"), nn.Input("id") >> nn.Embedding(5, 2))
     model = nn.outputs({"a": both >> nn.Dense(1), "b": both})

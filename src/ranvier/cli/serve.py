@@ -12,6 +12,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     name: str | None = None,
+    quantize: Literal["int8"] | None = None,
     context: int | None = None,
     shape: tuple[str, ...] = (),
 ) -> None:
@@ -27,6 +28,8 @@ def serve(
         The port to listen on. With 0, a free one is chosen.
     name
         What requests call the model. By default, its name on the Hub or that of its file.
+    quantize
+        Quantize the weights first.
     context
         The most tokens in a prompt with its answer, or the most steps in a sequence.
     shape
@@ -38,7 +41,9 @@ def serve(
     application.api_key(is_needed=is_public)
     with web.bound(host, port) as socket:
         _say(f"Loading and compiling {printable(model)}")
-        made = application.app(model, name=name, context=context, shapes=shapes, public=is_public)
+        made = application.app(
+            model, name=name, quantize=quantize, context=context, shapes=shapes, public=is_public
+        )
         server = web.server(made)
         with web.draining(server):
             web.listen(socket)

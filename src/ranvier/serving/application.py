@@ -20,6 +20,7 @@ def app(
     model: StrPath | Loaded,
     *,
     name: str | None = None,
+    quantize: str | None = None,
     context: int | None = None,
     shapes: Shapes | None = None,
     public: bool = False,
@@ -27,8 +28,8 @@ def app(
     """The ASGI application of `ranvier serve` (extra `serve`), with its shapes already compiled.
 
     `model` is a name on the Hub, a folder, a file of `nn.save`, an ONNX file, a `Pretrained`, or
-    `(model, weights)`. Requests call it `name`. `context` is the most tokens or steps in a
-    sequence. `shapes` declares those of inputs by name, as `nn.Input` does.
+    `(model, weights)`. Requests call it `name`, and `quantize` may be "int8". `context` is the
+    most tokens or steps in a sequence. `shapes` declares those of inputs as `nn.Input` does.
 
     If `RANVIER_API_KEY` is set, requests must bear it, and otherwise only loopback is answered.
     There, foreign `Host` and `Origin` headers are refused unless it is `public`, which needs a key.
@@ -40,7 +41,7 @@ def app(
     key = api_key(public)
     offer = lazy.load("ranvier.serving.models.opening").offer
     made: Callable[..., Awaitable[None]] = routes.application(
-        offer(model, name, context, shapes), key, public
+        offer(model, name, quantize, context, shapes), key, public
     )
     return made
 

@@ -87,16 +87,19 @@ class Serving(Worker[_Request]):
 
     def _work(self) -> None:
         with self._changed:
-            if self._waiting:
-                self._changed.wait_for(
-                    lambda: len(self._waiting) >= self._batch_size or self._is_closed,
-                    next(iter(self._waiting)).arrival + self._timeout - time.monotonic(),
-                )
-            taken = self._take(self._batch_size)
+            taken = self._take(self._gather() if self._waiting else 0)
         batch = [each for each in taken if each.future.set_running_or_notify_cancel()]
         self._count("cancelled", len(taken) - len(batch))
         if batch:
             self._answer(batch)
+
+    def _gather(self) -> int:
+        """Wait for company, and tell how many of the first requests make the batch."""
+        self._changed.wait_for(
+            lambda: len(self._waiting) >= self._batch_size or self._is_closed,
+            next(iter(self._waiting)).arrival + self._timeout - time.monotonic(),
+        )
+        return self._batch_size
 
     def _answer(self, batch: list[_Request]) -> None:
         self._count("batches")

@@ -10,14 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranvier.nn import Decoder, DecoderState
+from ranvier.nn.graph.pieces import PREFILL_STEPS
 from ranvier.pretrained.generation.batch import Batch, Completion
 from ranvier.serving import limits
 from ranvier.serving.worker import Worker
 
 # Running texts pause while prompts are read, so a step follows once this many tokens have been.
 _READ_BETWEEN_STEPS = 256
-# A decoder reads a prompt in pieces, whose lengths are the powers of two from 16 up to this.
-_LONGEST_PIECE = 256
 
 
 @dataclasses.dataclass(eq=False)
@@ -65,8 +64,8 @@ class Writer(Worker[Generation]):
         first = read(1)
         start, roomy = None, first
         while True:
-            for bits in range(4, _LONGEST_PIECE.bit_length()):
-                read(1 << bits, start)
+            for length in PREFILL_STEPS:
+                read(length, start)
             for bits in range(limits.WRITING.bit_length()):
                 self._decoder.step(np.zeros(1 << bits, np.int64), roomy.take([0] * (1 << bits)))
             if not 0 < roomy.capacity < context - 1:

@@ -17,7 +17,6 @@ from ranvier.serving.models.heads import Head
 from ranvier.serving.models.served import (
     TEXT,
     Arrays,
-    Piece,
     Port,
     Served,
     in_calls,
@@ -26,6 +25,7 @@ from ranvier.serving.models.served import (
     require_names,
     require_values,
 )
+from ranvier.serving.models.turns import Piece
 
 _ROWS = (1, 4, 16)
 # Decoded images are large, so each request has few of them waiting.

@@ -30,6 +30,7 @@ class Offer(NamedTuple):
 def offer(
     model: StrPath | Loaded,
     name: str | None,
+    quantize: str | None,
     context: int | None,
     shapes: Shapes | None,
 ) -> Offer:
@@ -40,11 +41,14 @@ def offer(
     loaded = _loaded(model) if isinstance(model, str | os.PathLike) else model
     match loaded:
         case (nn.Model() as graph, nn.Weights() as weights):
+            if quantize is not None:
+                graph, weights = nn.quantize(graph, weights, quantize)
             served: Served | Language = Tensors(graph, weights, context, shapes or {})
             origin = os.fspath(model) if isinstance(model, str | os.PathLike) else "model"
         case pretrained.Pretrained():
             if shapes:
                 raise ArgumentError("A pretrained model knows its shapes. Leave them out.")
+            loaded = loaded if quantize is None else loaded.quantize(quantize)
             served, origin = _served(loaded, context), loaded.source.files.origin
         case _:
             raise DTypeError(

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from ranvier.core.columns import listed
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.serving import limits
-from ranvier.serving.batching import Serving
 from ranvier.serving.errors import BusyError
+from ranvier.serving.models.turns import Piece, Turns
 
 #: By name. Strings are in arrays of objects.
 Arrays: TypeAlias = dict[str, NDArray[Any]]
@@ -32,18 +32,6 @@ class Port(NamedTuple):
     shape: tuple[int, ...] | None
 
 
-class Piece(NamedTuple):
-    """Some rows of one request. Pieces of one `kind` are joined for one call."""
-
-    kind: Hashable
-    #: For each input, an array or a list with an entry for each row.
-    rows: Mapping[str, Any]
-
-    @property
-    def size(self) -> int:
-        return len(next(iter(self.rows.values())))
-
-
 class Served(abc.ABC):
     """A model that answers rows. It has compiled its shapes by the time it is made."""
 
@@ -51,8 +39,7 @@ class Served(abc.ABC):
     outputs: dict[str, Port]
 
     def __init__(self) -> None:
-        # Requests gather while the last batch runs, so a lone one need not wait for company.
-        self.worker = Serving(self._run_pieces, batch_timeout=0, max_queue=2 * limits.REQUESTS)
+        self.worker = Turns(self._run_pieces)
         self._accepted = 0
 
     @abc.abstractmethod

@@ -20,7 +20,6 @@ from ranvier.serving.models.sequences import as_ragged, lengths_to_warm
 from ranvier.serving.models.served import (
     TEXT,
     Arrays,
-    Piece,
     Port,
     Served,
     in_calls,
@@ -29,6 +28,7 @@ from ranvier.serving.models.served import (
     require_values,
 )
 from ranvier.serving.models.signature import Shapes, Signature
+from ranvier.serving.models.turns import Piece
 
 _SEQUENCES_IN_A_PIECE = 32
 # Fewer numbers than this are read sooner than a thread could be woken.
@@ -73,7 +73,7 @@ class Tensors(Served):
                 raise ShapeError(f"A sequence has at most {self._longest} steps, not {steps}.")
             require_values(form.values(rows, steps))
             if not form.is_shared:
-                whole = await self._answer(Piece(_Alone(form, arrays), {"whole": [None]}), 1)
+                whole = await self._answer(Piece(_Alone(form, arrays), {"whole": np.empty(1)}), 1)
                 return self._naming.finished(whole["whole"][0])
             require_items(rows)
             own = {name: unpadded(name, arrays[name], lengths.get(name)) for name in form.ragged}

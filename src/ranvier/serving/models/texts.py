@@ -16,7 +16,6 @@ from ranvier.serving.models.sequences import as_ragged, lengths_to_warm
 from ranvier.serving.models.served import (
     TEXT,
     Arrays,
-    Piece,
     Port,
     Served,
     prepared,
@@ -25,6 +24,7 @@ from ranvier.serving.models.served import (
     require_names,
     require_values,
 )
+from ranvier.serving.models.turns import Piece
 
 _PIECE = 32
 # Fewer characters than this are tokenized sooner than a thread could be woken.
