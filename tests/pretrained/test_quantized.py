@@ -8,7 +8,6 @@ import transformers
 
 import ranvier as rv
 from ranvier import pretrained
-from ranvier.nn.weights import by_path
 from tests.pretrained import tiny
 
 IDS = np.array([[2, 7, 9, 4]])
@@ -26,12 +25,13 @@ def test_a_folder_holds_the_very_weights_even_if_a_fused_one_is_quantized_in_par
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "narrow")
 
 
-def test_a_quantized_folder_takes_a_new_head_that_trains(tmp_path):
-    tiny.saved(tmp_path, "BertForSequenceClassification", **tiny.BERT)
+@pytest.mark.parametrize("name", ["BertModel", "BertForMaskedLM", "BertForSequenceClassification"])
+def test_a_quantized_folder_takes_the_new_head_that_a_floating_one_does(name, tmp_path):
+    tiny.saved(tmp_path, name, **tiny.BERT)
+    wide = pretrained.load(tmp_path, labels=["a", "b", "c"])
     pretrained.load(tmp_path).quantize("int8").save(tmp_path)
-    headed = pretrained.load(tmp_path, labels=["a", "b", "c"])
-    assert headed.model.predict(headed.weights, IDS).shape == (1, 3)
-    assert headed.weights.params["words"]["kernel"].dtype == rv.int8
-    assert any(
-        p.startswith("head/") and p.endswith("kernel") for p in by_path(headed.weights.trainable)
-    )
+    narrow = pretrained.load(tmp_path, labels=["a", "b", "c"])
+    found, expected = (each.model.predict(each.weights, IDS) for each in (narrow, wide))
+    np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())
+    assert narrow.weights.params["words"]["kernel"].dtype == rv.int8
+    assert not any(path.startswith("head/") for path in narrow.weights.frozen)

@@ -47,7 +47,7 @@ def read_weights(
     needs = survey(plan, specs_of(plan, network.example), dtypes.float32, debug=False).needs
     quantized = [path for path in needs["params"] if is_quantized(tensors, path)]
     if quantized:
-        homes = _own_homes(needs, tensors, new_head)
+        homes = _own_homes(network, needs, tensors, new_head)
     else:
         _rename(network, tensors, new_head)
         _drop_copies(network, tensors, origin)
@@ -80,16 +80,20 @@ def read_weights(
 
 
 def _own_homes(
-    needs: dict[str, dict[str, Need]], tensors: dict[str, Tensor], new_head: bool
+    network: Network, needs: dict[str, dict[str, Need]], tensors: dict[str, Tensor], new_head: bool
 ) -> dict[str, Stored]:
     """The homes in a quantized checkpoint. Its scales join `needs`, and a replaced head goes."""
-    for name in [name for name in tensors if new_head and _under(name, ["head"])]:
-        del tensors[name]
+    for name in list(tensors) if new_head else ():
+        is_wanted = any(name.removesuffix(SCALE) in group for group in needs.values())
+        if _under(name, ["head"]) or not (is_wanted or name.startswith(network.prefix)):
+            del tensors[name]
     for path, (shape, init) in list(needs["params"].items()):
         if is_quantized(tensors, path):
             fitting = scale_shape(shape, tensors[path + SCALE].shape)
             needs["params"][path + SCALE] = Need(fitting, init)
-    return {path: Stored(path) for group in needs.values() for path in group}
+    # A new head may use a tensor that was spare, and so has kept its first name.
+    paths = [path for group in needs.values() for path in group]
+    return {path: Stored(path) if path in tensors else _home(network, path) for path in paths}
 
 
 def stored_arrays(
