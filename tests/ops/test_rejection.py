@@ -49,6 +49,10 @@ def test_a_gamma_sample_moves_with_its_quantile(backend):
         return x, pull(rv.ones_like(x))[0]
 
     x, slopes = map(np.asarray, draw(a))
+    with rv.use_backend("numpy"):
+        np.testing.assert_allclose(
+            x, rv.random.gamma(KEY.to_device("numpy"), a, dtype=float), 1e-11
+        )
     level, step = special.gammainc(a, x), 1e-6 * a
     moved = special.gammaincinv(a + step, level) - special.gammaincinv(a - step, level)
     np.testing.assert_allclose(slopes, moved / (2 * step), 1e-6)
@@ -68,15 +72,15 @@ def draws(key):
     )
 
 
-def test_the_bits_are_recorded_and_hold_compiled_or_batched(backend):
-    with rv.use_backend("numpy"):
-        plain = [np.asarray(x) for x in draws(KEY)]
-    assert (
-        hashlib.sha256(b"".join(x.tobytes() for x in plain)).hexdigest()[:16] == "71c6ea37e9c70f41"
-    )
-    lanes = rv.jit(rv.vmap(draws))(rv.stack([rv.random.key(9), KEY]))
+def test_the_bits_are_recorded_and_hold_compiled_and_batched():
+    plain = [np.asarray(x) for x in draws(KEY)]
+    digest = hashlib.sha256(b"".join(x.tobytes() for x in plain)).hexdigest()
+    assert digest[:16] == "71c6ea37e9c70f41"
+    lanes = rv.jit(rv.vmap(draws), backend="native")(rv.stack([rv.random.key(9), KEY]))
     for ours, wanted in zip(lanes, plain, strict=True):
-        np.testing.assert_allclose(ours[1], wanted, 1e-11 if backend == "xla" else 0)
+        np.testing.assert_array_equal(ours[1], wanted)
+    counts = rv.jit(lambda key: rv.random.poisson(key, MEANS), backend="xla")(KEY)
+    np.testing.assert_array_equal(counts, plain[-1])
 
 
 def test_edges():

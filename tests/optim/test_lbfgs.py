@@ -40,27 +40,23 @@ def test_rosenbrock_takes_about_as_many_steps_as_scipy_does(backend):
     np.testing.assert_allclose(found.params, theirs.x, 1e-7)
 
 
-def path(library, m, fn, start, steps):
+def path(library, scan, fn, start, steps):
     """The loop of Optax's manual."""
     optimizer = library.lbfgs()
 
-    @m.jit
-    def step(x, state):
+    def step(carry, _):
+        x, state = carry
         value, grad = library.value_and_grad_from_state(fn)(x, state=state)
         updates, state = optimizer.update(grad, state, x, value=value, grad=grad, value_fn=fn)
-        return library.apply_updates(x, updates), state
+        return (library.apply_updates(x, updates), state), x
 
-    points, state = [start], optimizer.init(start)
-    for _ in range(steps):
-        point, state = step(points[-1], state)
-        points.append(point)
-    return np.array(points)
+    return np.asarray(scan(step, (start, optimizer.init(start)), None, steps)[1])
 
 
 def test_optaxs_loop_takes_optaxs_path_through_a_logistic_regression():
     start = np.zeros(5, np.float32)
-    ours = path(optim, rv, logistic(rv), start, 40)
-    theirs = path(optax, jax, logistic(jax.numpy), start, 40)
+    ours = path(optim, rv.scan, logistic(rv), start, 40)
+    theirs = path(optax, jax.lax.scan, logistic(jax.numpy), start, 40)
     np.testing.assert_allclose(ours[:6], theirs[:6], atol=1e-5)
     np.testing.assert_allclose([ours[-1], theirs[-1]], [FIT.x] * 2, atol=1e-3)
 

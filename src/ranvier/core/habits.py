@@ -183,7 +183,9 @@ def missing(owner: str, name: str, known: Container[str] = ()) -> MissingAttribu
     """The error for the attribute `name` of a module or class, which has those that are `known`."""
     ours = _spelling(owner, name)
     if ours is None and owner == "ranvier.nn":
-        plain = functools.reduce(lambda s, pair: re.sub(*pair, s), _LAYER_WORDS.items(), name)
+        plain = name
+        for theirs, word in _LAYER_WORDS.items():
+            plain = re.sub(theirs, word, plain)
         ours = f"nn.{plain}" if plain in known else None
     what = f"module {owner!r}" if owner.startswith("ranvier") else f"{owner!r} object"
     advice = f". Use {ours} in its place." if ours else ""

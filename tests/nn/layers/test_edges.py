@@ -80,8 +80,8 @@ def test_a_bad_option_fails_when_the_layer_is_made(make, message):
     ("make", "message"),
     [
         (lambda: nn.Dense(2, activaton="relu"), "Did you mean 'activation'"),
-        (lambda: nn.Conv(2, 3, stride=2), "Did you mean 'strides'"),
-        (lambda: nn.LayerNorm(eps=1e-6), "Did you mean 'epsilon'"),
+        (lambda: nn.Conv(2, 3, stride=2), "Use strides="),
+        (lambda: nn.LayerNorm(eps=1e-6), "Use epsilon="),
         (lambda: nn.GRU(2)(X, state=Y), "initial_state"),
     ],
 )
