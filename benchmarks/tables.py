@@ -42,6 +42,7 @@ def _ours(classifies: bool, seed: int, equal: bool):
 
 
 def _theirs(classifies: bool, seed: int, equal: bool):
-    options = {"max_iter": EPOCHS, "n_iter_no_change": EPOCHS} if equal else {}
-    mlp = (MLPClassifier if classifies else MLPRegressor)((WIDTH,), random_state=seed, **options)
+    options = {"hidden_layer_sizes": (WIDTH,), "max_iter": EPOCHS, "n_iter_no_change": EPOCHS}
+    kind = MLPClassifier if classifies else MLPRegressor
+    mlp = kind(random_state=seed, **(options if equal else {}))
     return make_pipeline(StandardScaler(), mlp)

@@ -32,6 +32,7 @@ TESTS = {
     "prometheus_client": ["serving"],
     "pydantic": ["serving"],
     "rich": ["train/test_reports.py"],
+    "scikit-learn": ["estimators"],
     "starlette": ["serving"],
     "tensorboardX": ["train/test_reports.py"],
     "uvicorn": ["serving"],

@@ -57,7 +57,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     ) -> tuple[dict[str, Cells], NDArray[np.float64]]:
         """The columns of `x` and the weights of its rows. What an earlier fit learnt is gone."""
         for name in ("weights_", "feature_names_in_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         if y is None:
             raise ArgumentError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."

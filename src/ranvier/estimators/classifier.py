@@ -87,7 +87,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         weights = weights_of(weights * self._class_weights(labels, codes, weights), len(codes))
         head = nn.Dense(len(self.classes_), "softmax", name=HEAD)
         trained = self._fit(columns, codes, weights, head, _LOSS)
-        names = trained.names.filled(classes={"": self.classes_})
+        names = trained.names.filled(classes={"": list(self.classes_)})
         self.weights_ = dataclasses.replace(trained, names=names)
         return self
 
@@ -100,7 +100,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     def predict(self, X: Any) -> NDArray[Any]:
         """The likeliest of `classes_` for each row."""
         likeliest = self._outputs(X).argmax(axis=1)
-        return self.classes_[likeliest]
+        return np.asarray(self.classes_[likeliest])
 
     def _class_weights(
         self, labels: NDArray[Any], codes: NDArray[Any], weights: NDArray[np.float64]

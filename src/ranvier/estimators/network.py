@@ -20,6 +20,7 @@ from ranvier.nn.weights import by_path, nest
 #: The names of the input, and of the first layer and the last.
 INPUT, FEATURES, HEAD = "x", "features", "head"
 
+_QUARTERS = np.array([[0], [16], [32], [48]], np.uint64)
 _LEAST_TABLE = 512
 _PREDICTED_ROWS = 128
 
@@ -48,7 +49,7 @@ class TunedDropout(nn.Layer):
         x = scope.floating(x)
         # With 32 bits for each element, the cipher would take half of a small model's step.
         words = ops.random.bits(scope.key(), (1, -(-x.size // 4)), dtypes.uint64)
-        chances = ops.astype(words >> np.uint64([[0], [16], [32], [48]]), dtypes.uint16)
+        chances = ops.astype(words >> _QUARTERS, dtypes.uint16)
         chances = ops.reshape(ops.reshape(chances, (-1,))[: x.size], x.shape)
         return ops.where(scope.floating(chances) < kept * 2**16, x * (1 / kept), 0)
 
