@@ -1,6 +1,7 @@
 """The `serve` command."""
 
 import sys
+from typing import Literal
 
 from ranvier.core import lazy
 from ranvier.core.errors import ArgumentError, printable
