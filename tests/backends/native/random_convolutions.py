@@ -21,7 +21,8 @@ def layers(generator):
     padding = tuple((choice([0, 1, 1, 2]), choice([0, 1, 1])) for _ in size)
     if choice([True, True, False]):
         inputs, outputs = (choice([16, 16, 17, 32, 48, 70, 96, 130]) for _ in "io")
-        window, stride, groups = 3, choice([1] * 7 + [2]), choice([1, 1, 1, 2])
+        window, stride = choice([(3, 1)] * 8 + [(3, 2), (5, 2), (7, 3)])
+        groups = choice([1, 1, 1, 2])
     else:
         inputs = outputs = 1
         window, stride, groups = choice([2, 3, 3, 5, 9]), choice([1, 2]), choice([3, 16, 41, 520])

@@ -1,10 +1,13 @@
 """How a convolution and its gradient for the image are computed, in primitives with kernels."""
 
 import math
+from typing import TypeVar
 
 from ranvier.backends.native import winograd
 from ranvier.core import primitives as p
 from ranvier.core.tensor import Tensor
+
+_T = TypeVar("_T")
 
 _WIDE_CHANNELS = 16
 
@@ -19,6 +22,10 @@ def convolve(image: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> Tensor:
     """`p.conv` by tiles, or else with its padding written out."""
     if image.shape[0] and all(geometry.positions) and winograd.applies(geometry, kernel.spec):
         return winograd.conv(image, kernel, geometry)
+    return _directly(image, kernel, geometry)
+
+
+def _directly(image: Tensor, kernel: Tensor, geometry: p.Geometry) -> Tensor:
     image, geometry = padded(image, geometry)
     return p.conv(image, kernel, geometry=geometry)
 
@@ -32,26 +39,58 @@ def padded(image: Tensor, geometry: p.Geometry) -> tuple[Tensor, p.Geometry]:
 
 
 def image_gradient(output: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> Tensor:
-    """The cheaper of two ways. They round differently, so the image's size has no say in it."""
+    """The cheapest of three ways. They round differently, so the image's size has no say in it."""
     taps, stride = math.prod(geometry.window), math.prod(geometry.strides)
     channels = kernel.shape[-2] * geometry.groups
     axes = zip(geometry.window, geometry.dilation, geometry.padding, strict=True)
     keeps_size = all(sum(padding) >= (window - 1) * gap for window, gap, padding in axes)
     multiplies_few_zeros = stride == 1 and keeps_size and channels >= _WIDE_CHANNELS
     most_overlap = _MOST_OVERLAP if taps * channels > _MANY_SHARES else _MOST_NARROW_OVERLAP
-    is_tiled = winograd.applies(geometry, kernel.spec)
-    if output.size and (is_tiled or multiplies_few_zeros or taps > most_overlap * stride):
-        return _convolve_backward(output, kernel, geometry)
+    if output.size and all(geometry.size) and winograd.applies(geometry, kernel.spec):
+        return winograd.conv(*_as_convolution(output, kernel, geometry))
+    if output.size and (multiplies_few_zeros or taps > most_overlap * stride):
+        return _in_phases(output, kernel, geometry)
     return _share_out(output, kernel, geometry)
 
 
-def _convolve_backward(output: Tensor, kernel: Tensor, geometry: p.Geometry) -> Tensor:
-    """The flipped kernel slid over the output, spaced out with zeros to the size of the image."""
+def _in_phases(output: Tensor, kernel: Tensor, geometry: p.Geometry) -> Tensor:
+    """A convolution for each pixel of a stride, with only the taps that reach it."""
+    axes = enumerate(zip(geometry.window, geometry.strides, geometry.dilation, strict=True))
+    axis = next((n for n, (window, stride, gap) in axes if gap == 1 < stride <= window), None)
+    if axis is None:
+        return _directly(*_as_convolution(output, kernel, geometry))
+
+    def along(values: tuple[_T, ...], value: _T) -> tuple[_T, ...]:
+        return (*values[:axis], value, *values[axis + 1 :])
+
+    stride, origin, phases = geometry.strides[axis], (0,) * kernel.ndim, []
+    count = math.ceil(geometry.padded[axis] / stride)
+    for first in range(stride):
+        taps = len(range(first, geometry.window[axis], stride))
+        start, step = along(origin, first), along((1,) * kernel.ndim, stride)
+        part = p.slice_(kernel, start=start, step=step, shape=along(kernel.shape, taps))
+        unstrided = geometry._replace(
+            size=along(geometry.size, count),
+            window=along(geometry.window, taps),
+            strides=along(geometry.strides, 1),
+            padding=along(geometry.padding, (0, 0)),
+        )
+        phase = _in_phases(output, part, unstrided)
+        before, after = phase.shape[: axis + 1], phase.shape[axis + 2 :]
+        phases.append(p.reshape_to(phase, (*before, count, 1, *after)))
+    image = p.reshape_to(p.concatenate(*phases, axis=axis + 2), (*before, count * stride, *after))
+    return p.slice_axis(image, axis + 1, geometry.padding[axis][0], geometry.size[axis])
+
+
+def _as_convolution(
+    output: Tensor, kernel: Tensor, geometry: p.Geometry
+) -> tuple[Tensor, Tensor, p.Geometry]:
+    """The output spaced out with zeros, the flipped kernel, and how they convolve to the image."""
     rank, groups = len(geometry.size), geometry.groups
     widths = []
     for axis, stride in enumerate(geometry.strides):
         reach = (geometry.window[axis] - 1) * geometry.dilation[axis]
-        covered = (geometry.positions[axis] - 1) * stride + 1
+        covered = (output.shape[axis + 1] - 1) * stride + 1
         low = geometry.padding[axis][0]
         widths.append((reach - low, geometry.size[axis] + low - covered, stride - 1))
     # A negative width means padding that no pixel of the image reaches, which is cut off.
@@ -68,7 +107,7 @@ def _convolve_backward(output: Tensor, kernel: Tensor, geometry: p.Geometry) -> 
     swapped = p.permute_to(grouped, (*range(rank), rank + 2, rank + 1, rank))
     flipped = p.reshape_to(swapped, (*geometry.window, outputs, groups * inputs))
     plain = geometry._replace(size=spaced.shape[1:-1], strides=(1,) * rank, padding=padding)
-    return convolve(spaced, flipped, geometry=plain)
+    return spaced, flipped, plain
 
 
 def _share_out(output: Tensor, kernel: Tensor, geometry: p.Geometry) -> Tensor:

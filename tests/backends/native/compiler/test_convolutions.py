@@ -47,6 +47,7 @@ CASES = {
     "panels, parts of an image": (1, geometry_of((64, 32)), 17, 96),
     "dilated groups": (2, geometry_of((9, 7), 3, (2, 1), 2), 16, 19),
     "one pixel": (1, geometry_of((1, 1)), 32, 16),
+    "phases of a stride": (2, geometry_of((9, 12), 2, window=5, stride=2), 48, 16),
     "depthwise": (3, geometry_of((13, 29), groups=35), 1, 1),
     "depthwise in bands": (2, geometry_of((7, 9), 2, groups=530, window=5, stride=2), 1, 1),
 }
