@@ -51,6 +51,11 @@ def test_simplify_rounds_half_types_after_every_primitive():
     assert names(simplify(graph)) == ["convert", "mul", "convert", "convert", "add", "convert"]
 
 
+def test_an_element_of_a_conversion_that_numpy_runs():
+    pick = rv.jit(lambda x, i: x.astype(rv.complex64)[i], backend="native")
+    assert pick(rv.arange(7.0), rv.asarray(3)).item() == 3
+
+
 def test_views_and_elementwise_chains_cost_no_kernel():
     program = schedule(graph_of(lambda x: rv.exp(x.T[::2] * 2).reshape((-1, 1, 5)), (5, 8)), 1)
     assert kernels(program.body) == ["float32[4, 5] mul exp"]

@@ -51,7 +51,9 @@ def simplify(graph: Graph) -> Graph:
 def _rewrite(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
     values = dict(zip(graph.inputs, inputs, strict=True))
     transposed = _wanted_transposed(graph)
-    converted = {e.outputs[0]: e.inputs[0] for e in graph.equations if e.primitive is p.convert}
+    # NumPy is asked for an equation by its types, so those that it runs must keep them.
+    compiled = (e for e in graph.equations if e.primitive is p.convert and not runs_on_host(e))
+    converted = {e.outputs[0]: e.inputs[0] for e in compiled}
     for equation in graph.equations:
         operands = [values[var] for var in equation.inputs]
         with tracing.replaying(equation):
