@@ -64,7 +64,7 @@ def eagerly_cut():
         mock.patch.dict(partition.__globals__, LEAST_CYCLES=8),
         mock.patch.multiple(rows, LEAST_CYCLES=8, _CACHED_BYTES=512, _DOT_ROWS=2),
         mock.patch.multiple(cost, hand_over=lambda *_: 0, CLAIM_CYCLES=0, _CALL_CYCLES=0),
-        mock.patch.multiple(cost, _TRANSPOSE_CYCLES=9, _COPY_CYCLES=9, _FAR_ELEMENTS=8),
+        mock.patch.multiple(cost, _TRANSPOSE_CYCLES=999, _COPY_CYCLES=999, _FAR_ELEMENTS=8),
         mock.patch.object(grid, "_best_chunk", grid._best_chunk.__wrapped__),
     ):
         yield

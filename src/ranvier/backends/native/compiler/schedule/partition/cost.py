@@ -38,9 +38,8 @@ _FAR_ELEMENTS, _STACK_ROWS = 256, 512
 # region's tickets, and for each chunk claimed.
 _REGION_CYCLES, _COUNT_CYCLES, _READ_CYCLES, CLAIM_CYCLES = 900, 150, 20, 60
 
-# The part of a chunk by which the slowest core is expected to be late: with any number of threads,
-# and for each of them.
-_LATENESS, _LATENESS_PER_THREAD = 1 / 32, 1 / 280
+# The part of a chunk by which the slowest core is expected to be late, for each thread and at most.
+_LATENESS, _MOST_LATENESS = 1 / 64, 1 / 4
 
 
 def panel_of(kernel: Kernel) -> Factor | None:
@@ -251,4 +250,4 @@ def rounds(chunks: float, threads: int) -> float:
         return chunks
     whole = math.floor(chunks)
     busiest = whole // threads + (1 if whole % threads else chunks - whole)
-    return busiest + _LATENESS + min(whole, threads) * _LATENESS_PER_THREAD
+    return busiest + min(min(whole, threads) * _LATENESS, _MOST_LATENESS)
