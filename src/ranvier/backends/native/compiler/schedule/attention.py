@@ -31,6 +31,7 @@ from ranvier.core.tensor import Tensor
 _BLOCK = 128
 # Up to this length, holding every score costs less time than loops and computing them again.
 _SHORT = 3 * _BLOCK
+_CACHED_BYTES = 1 << 20
 
 _NUMBER = Spec((), dtypes.int64)
 _QUERY_AXIS, _KEY_AXIS = -3, -2
@@ -51,11 +52,34 @@ def in_blocks(primitive: Attention, tensors: Sequence[Tensor], params: Mapping[s
         may_end_early = whole.last is not None and queries <= _BLOCK < keys  # As a cache does.
         for_gradients = primitive is not attention
         if max(queries, keys) <= _SHORT and not may_end_early:
-            return primitive.define(_AllScores(whole, None, rate, for_gradients))
+            if for_gradients or not _crowds_the_cache(whole):
+                return primitive.define(_AllScores(whole, None, rate, for_gradients))
+            batch = whole.queries.shape[:_QUERY_AXIS]
+            results = primitive.define(_AllScores(_head_by_head(whole), None, rate, False))
+            return [p.reshape_to(y, (*batch, *y.shape[1:])) for y in control.barrier.bind(results, {})]
         loops = _Loops(whole, rate, for_gradients)
         return loops.backward() if for_gradients else loops.forward()
 
     return tracing.trace(run, [x.spec for x in tensors]).graph
+
+
+def _crowds_the_cache(whole: Operands) -> bool:
+    """Whether one example's scores, which would be the least chunk, are too many for a core."""
+    examples, *others, _ = whole.queries.shape
+    size = math.prod(others) * whole.keys.shape[_KEY_AXIS] * whole.queries.dtype.itemsize
+    return examples > 1 and size >= _CACHED_BYTES and whole.bias is None
+
+
+def _head_by_head(whole: Operands) -> Operands:
+    """`whole` with one axis for the examples and their heads, along which chunks can be cut."""
+    batch = whole.queries.shape[:_QUERY_AXIS]
+
+    def merged(x: Tensor) -> Tensor:
+        own = x.shape[len(batch) :]
+        return p.reshape_to(p.broadcast_to(x, (*batch, *own)), (math.prod(batch), *own))
+
+    given = _among(whole, whole._fields)
+    return Operands(**dict(zip(given, control.barrier.bind([*map(merged, given.values())], {}), strict=True)))
 
 
 class _AllScores(Scores):
