@@ -35,6 +35,18 @@ class Memory(NamedTuple):
     #: Values of `(batch, heads, capacity, width)`, so that each head's steps lie together.
     cached: dict[str, Tree]
 
+    @property
+    def capacity(self) -> int:
+        """The steps that the cache has room for, or 0 if there is none."""
+        return next((keys.shape[2] for keys, *_ in self.cached.values()), 0)
+
+    def with_capacity(self, capacity: int) -> Memory:
+        """This, with room in its cache for `capacity` steps."""
+        if not (more := capacity - self.capacity):
+            return self
+        widths = (0, 0), (0, 0), (0, more), (0, 0)
+        return self._replace(cached=tree.map(lambda x: ops.pad(x, widths), self.cached))
+
 
 class History:
     """Serves one pass over `positions`, and gathers the memory after it.

@@ -40,7 +40,7 @@ class DecoderState:
     @property
     def capacity(self) -> int:
         """The steps that the cache of keys and values has room for, or 0 if there is none."""
-        return _capacity_of(self._memory)
+        return self._memory.capacity
 
     def take(self, rows: Sequence[int]) -> DecoderState:
         """A copy of these rows, in this order. A row may be taken twice."""
@@ -88,7 +88,7 @@ class DecoderState:
                         f"The model makes a value of shape {x.shape} of its context, which has "
                         f"no row for each of the {len(state)} examples to take or join."
                     )
-        parts = [(with_capacity(state._memory, capacity), state._context) for state in states]
+        parts = [(state._memory.with_capacity(capacity), state._context) for state in states]
         memory, context = tree.map(combine, *parts)
         return DecoderState(memory, context, self._kind)
 
@@ -108,15 +108,3 @@ def following(state: DecoderState, memory: Memory) -> DecoderState:
     ownership.give_up(state._held.positions)
     state._held = Memory(state._held.positions, {}, {})
     return DecoderState(memory, state._context, state._kind)
-
-
-def with_capacity(memory: Memory, capacity: int) -> Memory:
-    """`memory`, with room in its cache for `capacity` steps."""
-    if not (more := capacity - _capacity_of(memory)):
-        return memory
-    widths = (0, 0), (0, 0), (0, more), (0, 0)
-    return memory._replace(cached=tree.map(lambda x: ops.pad(x, widths), memory.cached))
-
-
-def _capacity_of(memory: Memory) -> int:
-    return next((keys.shape[2] for keys, *_ in memory.cached.values()), 0)

@@ -18,7 +18,7 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_n
 from ranvier.core.ragged import Indices, Padded, Ragged, require_steps
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.nn.decoder.state import DecoderState, Kind, checked_state, following, with_capacity
+from ranvier.nn.decoder.state import DecoderState, Kind, checked_state, following
 from ranvier.nn.graph import causality, execution
 from ranvier.nn.graph.decoding import compile_decoding
 from ranvier.nn.graph.feeding import by_name, encoders_of
@@ -64,9 +64,8 @@ class Decoder:
             if name not in self._plan.inputs:
                 raise unknown_name("input", name, self._plan.inputs)
         self._capacity = whole_number("capacity", capacity, least=1)
-        self._tensors, self._begin, self._advance, self._absorb = compile_decoding(
-            self._plan, weights
-        )
+        compiled = compile_decoding(self._plan, weights, self._capacity)
+        self._tensors, self._begin, self._advance, self._absorb = compiled
         is_bare = len(self._plan.inputs) == 1 and not encoders_of(self._plan)
         self._sole = next(iter(self._plan.inputs)) if is_bare else None
         self._kinds: dict[Hashable, Kind] = {}
@@ -198,7 +197,7 @@ class Decoder:
         capacity = state.capacity or self._capacity
         while capacity < steps:
             capacity *= 2
-        return with_capacity(state._memory, capacity)
+        return state._memory.with_capacity(capacity)
 
     def _run(
         self, memory: Memory, state: DecoderState, steps: _Arrays, counts: Any, gives_output: bool

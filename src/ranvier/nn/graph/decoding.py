@@ -70,8 +70,8 @@ class Decoding(NamedTuple):
     absorb: Jitted
 
 
-def compile_decoding(plan: Plan, weights: Weights) -> Decoding:
-    """The functions for these weights."""
+def compile_decoding(plan: Plan, weights: Weights, capacity: int) -> Decoding:
+    """The functions for these weights, and a cache that starts with room for `capacity` steps."""
     dtype, (leaves, structure) = weights.dtype, tree.flatten((weights.params, weights.buffers))
 
     def weights_of(tensors: Sequence[Tensor]) -> Weights:
@@ -82,7 +82,8 @@ def compile_decoding(plan: Plan, weights: Weights) -> Decoding:
         starts = ops.zeros(_leading(steps)[:1], dtype=dtypes.int64)
         history, unseen = History(starts[:, None]), plan._replace(hooks=())
         DecodingPass(unseen, weights_of(tensors), steps, history).whole(unseen, whole | steps)
-        return Memory(starts, history.carried, history.cached), Context(whole, history.constants)
+        memory = Memory(starts, history.carried, history.cached).with_capacity(capacity)
+        return memory, Context(whole, history.constants)
 
     def advance(
         tensors: Any,

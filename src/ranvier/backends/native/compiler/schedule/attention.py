@@ -41,24 +41,29 @@ _OF_KEYS, _OF_SCORES = ("keys", "values", "seen"), ("allowed", "bias")
 _Step: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
-def in_blocks(primitive: Attention, tensors: Sequence[Tensor], params: Mapping[str, Any]) -> Graph:
-    """A graph to stand in for the primitive's body."""
+def in_blocks(
+    primitive: Attention, tensors: Sequence[Tensor], params: Mapping[str, Any], for_gradients: bool
+) -> Graph:
+    """A graph to stand in for the primitive's body.
+
+    `for_gradients`, short attention makes its scores just as its gradient does, which shares them.
+    """
 
     def run(*inputs: Tensor) -> list[Tensor]:
         whole, rate = Operands.of(inputs, params), params["rate"]
         if not all(x.size for x in inputs):
             return tracing.evaluate(params["body"], inputs)
         queries, keys = whole.queries.shape[_QUERY_AXIS], whole.keys.shape[_KEY_AXIS]
-        may_end_early = whole.last is not None and queries <= _BLOCK < keys  # As a cache does.
-        for_gradients = primitive is not attention
-        if max(queries, keys) <= _SHORT and not may_end_early:
-            if for_gradients or not _crowds_the_cache(whole):
-                return primitive.define(_AllScores(whole, None, rate, for_gradients))
-            batch = whole.queries.shape[:_QUERY_AXIS]
-            results = primitive.define(_AllScores(_head_by_head(whole), None, rate, False))
-            return [p.reshape_to(y, (*batch, *y.shape[1:])) for y in control.barrier.bind(results, {})]
-        loops = _Loops(whole, rate, for_gradients)
-        return loops.backward() if for_gradients else loops.forward()
+        # Causal queries skip whole blocks: those after their own, such as a cache's unused ones.
+        skips = whole.last is not None and keys > _BLOCK and not (keys % _BLOCK or for_gradients)
+        if skips or max(queries, keys) > _SHORT:
+            loops = _Loops(whole, rate, primitive is not attention)
+            return loops.forward() if primitive is attention else loops.backward()
+        if for_gradients or not _crowds_the_cache(whole):
+            return primitive.define(_AllScores(whole, None, rate, for_gradients))
+        results = primitive.define(_AllScores(_head_by_head(whole), None, rate, for_gradients))
+        batch = whole.queries.shape[:_QUERY_AXIS]
+        return [p.reshape_to(y, (*batch, *y.shape[1:])) for y in control.barrier.bind(results, {})]
 
     return tracing.trace(run, [x.spec for x in tensors]).graph
 
@@ -78,8 +83,10 @@ def _head_by_head(whole: Operands) -> Operands:
         own = x.shape[len(batch) :]
         return p.reshape_to(p.broadcast_to(x, (*batch, *own)), (math.prod(batch), *own))
 
+    # Without a barrier on each side, the kernels around would impose their chunks of examples.
     given = _among(whole, whole._fields)
-    return Operands(**dict(zip(given, control.barrier.bind([*map(merged, given.values())], {}), strict=True)))
+    apart = control.barrier.bind([merged(x) for x in given.values()], {})
+    return Operands(**dict(zip(given, apart, strict=True)))
 
 
 class _AllScores(Scores):
