@@ -42,7 +42,10 @@ _Step: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
 def in_blocks(
-    primitive: Attention, tensors: Sequence[Tensor], params: Mapping[str, Any], for_gradients: bool
+    primitive: Attention,
+    tensors: Sequence[Tensor],
+    params: Mapping[str, Any],
+    for_gradients: bool = True,
 ) -> Graph:
     """A graph to stand in for the primitive's body.
 
@@ -55,8 +58,8 @@ def in_blocks(
             return tracing.evaluate(params["body"], inputs)
         queries, keys = whole.queries.shape[_QUERY_AXIS], whole.keys.shape[_KEY_AXIS]
         # Causal queries skip whole blocks: those after their own, such as a cache's unused ones.
-        skips = whole.last is not None and keys > _BLOCK and not (keys % _BLOCK or for_gradients)
-        if skips or max(queries, keys) > _SHORT:
+        skips = queries <= _BLOCK or not (keys % _BLOCK or for_gradients)
+        if (whole.last is not None and keys > _BLOCK and skips) or max(queries, keys) > _SHORT:
             loops = _Loops(whole, rate, primitive is not attention)
             return loops.forward() if primitive is attention else loops.backward()
         if for_gradients or not _crowds_the_cache(whole):
