@@ -58,6 +58,16 @@ def test_a_narrow_weight_gives_the_bits_of_its_float32_copy(dtype):
         np.testing.assert_array_equal(found, expected[:rows])
 
 
+@pytest.mark.parametrize("rows", [1, 8, 50])
+def test_fetching_ahead_changes_nothing_in_a_weight_too_large_for_the_cache(rows):
+    random = np.random.default_rng(3)
+    x = random.integers(-9, 10, (rows, 1100)).astype(np.float32)
+    x[:, ::64] = 127
+    kernel = random.integers(-128, 128, (1100, 1000), dtype=np.int8)
+    for fn in (quantized, lambda x, w: x @ w.astype(rv.float32)):
+        np.testing.assert_array_equal(packed(fn, make_target(None, 3), x, kernel), x @ kernel)
+
+
 def test_no_wide_copy_of_a_tied_table_is_kept():
     table = rv.ones((256, 64), dtype=rv.bfloat16)
 

@@ -31,7 +31,7 @@ class QuantizedTile:
         self.rows, self.columns = size
         self.places = [(r, c) for r in range(self.rows) for c in range(0, self.columns, plan.width)]
 
-    def emit(self, sums: Pointer, stream: Stream) -> None:
+    def emit(self, sums: Pointer, stream: Stream | None) -> None:
         plan, block, function = self.plan, self.block, self.function
         corner: list[Index] = [0] * len(plan.shape)
         targets = {(r, c): sums.at(r * plan.strip + c, float32) for r, c in self.places}
@@ -48,7 +48,7 @@ class QuantizedTile:
                 target.store(ir.fma(exact, scales[row].load(float32), so_far))
 
     def _run(
-        self, index: list[Index], number: Index, stream: Stream
+        self, index: list[Index], number: Index, stream: Stream | None
     ) -> dict[tuple[int, int], Variable]:
         """The integer sums of the run at `index`, which is run `number` of the block."""
         plan, function, length = self.plan, self.function, self.plan.reduction.shape[-1]
@@ -57,7 +57,8 @@ class QuantizedTile:
             starts = [x.load(int32) for x in self.starts[0].along(plan.row_axis, self.rows, index)]
         totals = {(r, c): Variable(starts[r].spread(plan.width)) for r, c in self.places}
         with function.loop(length, changing=list(totals.values())) as word:
-            stream.fetch(number * length + word)
+            if stream is not None:
+                stream.fetch(number * length + word)
             sources = self.scalars.along(plan.row_axis, self.rows, [*index, word])
             weights = {c: self._weights([*index, word], c) for r, c in self.places if not r}
             for (row, column), total in totals.items():

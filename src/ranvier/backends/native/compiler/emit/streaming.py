@@ -76,7 +76,7 @@ def stream(
     code: KernelFunction, plan: Tiling, index: list[Index], block: TermBlock, turn: Index
 ) -> Stream | None:
     """The stream of pass number `turn` over a block of the panel that the result `index` has."""
-    if not plan.reduction.streams:
+    if not plan.reduction.streams or plan.reduction.is_cached:
         return None
     function, panel, size = code.function, plan.panel, plan.panel.dtype.itemsize
     term_bytes, passes = panel.view.strides[-1] * size, plan.strips * plan.stack

@@ -46,7 +46,6 @@ def multiply(
     start: list[Index] = [0] * len(block.start)
     block = TermBlock(function, passed(block.number), start, [*map(passed, block.extents)])
     if plan.reduction.is_quantized:
-        assert stream is not None
         QuantizedTile(plan, block, operands, size).emit(sums, stream)
     else:
         (scalars, panel), rows_left = operands, passed(rows_left if plan.rows_jump else 0)

@@ -24,6 +24,8 @@ class BlockBuilder:
         # For a loop's body: the block around it, and the buffers that no round changes.
         self.outer = outer
         self.invariant = invariant or set()
+        # Whether the block reads so little that it finds all of it in a core's own cache.
+        self.is_cached = False
         # The layer of the equation being lowered, and where its results should end up.
         self.scope = ""
         self.destinations: list[Buffer | None] = []

@@ -62,6 +62,8 @@ class Reduction(NamedTuple):
     block: tuple[int, int] | None = None
     # For "dot": whether its second factor is in panels, which lie in the order that they are read.
     streams: bool = False
+    # Whether those panels stay in a core's cache between runs, so that fetching ahead only costs.
+    is_cached: bool = False
     # For "dot": how many of the last steps are products, each with a total of its own. The factors
     # of several are formulas, and their blocks are `chain` terms in row-major order.
     dots: int = 1

@@ -61,6 +61,8 @@ _LONGEST_FORMULA = 48
 # A dot with more columns reads its left factor so often that a compact copy pays.
 _NARROW_DOT = 256
 
+_CACHED_BYTES = 1 << 20
+
 
 def lower(graph: Graph, overwrites: Overwrites, *, fused: bool) -> Program:
     """The program for `graph`. Its buffers' slots are the inputs and then the outputs."""
@@ -114,6 +116,7 @@ class _Lowering:
 
     def __init__(self, builder: BlockBuilder, graph: Graph, fused: bool) -> None:
         self.builder = builder
+        self.builder.is_cached = sum(spec.nbytes for spec in graph.input_specs) <= _CACHED_BYTES
         self.fused = fused
         graph = with_remade_images(graph) if fused else graph
         uses = _count_uses(graph)

@@ -37,7 +37,9 @@ def _panel_quantized(
         *[builder.in_memory(each).reindex(shape, pixels + along(None)) for each in scaling],
     ]
     steps = apply("int8_dot", out.dtype, *operands).steps
-    reduction = Reduction("dot", tuple(terms), steps, block=_block(terms), streams=True)
+    reduction = Reduction(
+        "dot", tuple(terms), steps, block=_block(terms), streams=True, is_cached=builder.is_cached
+    )
     builder.store_total(reduction, builder.reshaped(result, kept))
     return result
 

@@ -245,7 +245,9 @@ def _panel_dot(builder: BlockBuilder, out: Spec, a: Formula, panels: Formula) ->
     if panels.dtype != a.dtype:
         panels = apply("convert", a.dtype, panels)
     steps, block = apply("mul", a.dtype, a, panels).steps, _dot_block((depth,))
-    reduction = Reduction("dot", (depth,), steps, block=block, streams=True)
+    reduction = Reduction(
+        "dot", (depth,), steps, block=block, streams=True, is_cached=builder.is_cached
+    )
     builder.store_total(reduction, builder.reshaped(result, shape[:-1]))
     return result
 
