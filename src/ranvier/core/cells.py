@@ -1,5 +1,6 @@
 """Raw tables and text labels: data that is not numbers yet, as a NumPy array a column."""
 
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from ranvier.core import intake
 from ranvier.core.columns import Cells, Columns, listed, positions, require_distinct
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.tensor import Tensor
+
+_FRACTION = re.compile(r"[-+]?\d[\d.,]*[.,]\d+")
 
 
 def read_table(table: Any, where: str, wanted: Columns | None = None) -> dict[str, Cells]:
@@ -74,9 +77,13 @@ class Labels(NamedTuple):
 
 
 def text_labels(targets: Any, where: str) -> Labels | None:
-    """The labels in `targets`, with their classes sorted, if it is one column of text."""
+    """The labels in `targets`, with their classes sorted, if it is one column of text.
+
+    Numbers with fractions that a reader left as text are no labels, unless they are categorical.
+    """
+    is_categorical = False
     if intake.is_frame(targets) and len(intake.columns_of(targets) or "-") == 1:
-        values = intake.cells_of(targets)[0].values
+        values, is_categorical, _ = intake.cells_of(targets)[0]
     elif type(targets) in (list, tuple) and targets and isinstance(targets[0], str):
         values = _objects(targets)
     elif isinstance(targets, np.ndarray) and targets.shape[1:] in ((), (1,)) and targets.ndim:
@@ -93,6 +100,10 @@ def text_labels(targets: Any, where: str) -> Labels | None:
                 f"The labels in {where} are text, but the one at position "
                 f"{np.argmax(codes == place)} is {what}. Give it a label or drop that row."
             )
+    fractions = sum(bool(_FRACTION.fullmatch(name)) for name in names)
+    wholes = sum(name.lstrip("-+").isdecimal() for name in names)
+    if fractions and fractions + wholes > len(names) / 2 and not is_categorical:
+        return None
     classes = tuple(sorted(set(names)))
     return Labels(classes, Labels(tuple(names), codes).numbered_by(classes, where))
 
