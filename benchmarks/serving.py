@@ -34,25 +34,29 @@ app = App(name="python -m benchmarks.serving", result_action="return_value")
 
 
 @app.command
-def throughput(clients: int = 32, texts: int = 512, each: int = 1, rounds: int = 3) -> int:
+def throughput(
+    clients: int = 32, texts: int = 1024, each: tuple[int, ...] = (1, 8), rounds: int = 3
+) -> int:
     """Compare clients that send `each` texts at a time with one `embed` call on all the texts."""
     encoder, sample = pretrained.load(_MODEL), _texts(texts)
-    expected, direct, served = encoder.embed(sample), [], []
-    parts = [sample[start : start + each] for start in range(0, texts, each)]
+    expected, direct, served = encoder.embed(sample), [], {size: [] for size in each}
     with _server() as (_, port):
         for _ in range(rounds):
             start = time.perf_counter()
             encoder.embed(sample)
             direct.append(time.perf_counter() - start)
-            seconds, bodies = asyncio.run(_closed_loop(port, parts, clients))
-            served.append(seconds)
-            if np.concatenate(list(map(_rows, bodies))).tobytes() != expected.tobytes():
-                raise AssertionError("An answer differs from the direct call's.")
-    ratio = min(direct) / min(served)
+            for size, times in served.items():
+                parts = [sample[start : start + size] for start in range(0, texts, size)]
+                seconds, bodies = asyncio.run(_closed_loop(port, parts, clients))
+                times.append(seconds)
+                if np.concatenate(list(map(_rows, bodies))).tobytes() != expected.tobytes():
+                    raise AssertionError("An answer differs from the direct call's.")
     print(f"One embed call: {texts / min(direct):.0f} texts a second")
-    print(f"{clients} clients, {each} to a request: {texts / min(served):.0f}, with equal bits")
-    print(f"Ratio: {ratio:.2f}, and {_REQUIRED} is required")
-    return int(ratio < _REQUIRED)
+    ratios = {size: min(direct) / min(times) for size, times in served.items()}
+    for size, ratio in ratios.items():
+        print(f"{clients} clients, {size} to a request: {ratio:.2f} of that, with equal bits")
+    print(f"Required: {_REQUIRED}")
+    return int(min(ratios.values()) < _REQUIRED)
 
 
 @app.command

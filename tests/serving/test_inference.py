@@ -161,6 +161,17 @@ def test_shapes_that_the_model_does_not_tell(interpreted, monkeypatch):
         assert "at most 3 values" in client.send({"x": images}).error
 
 
+def test_a_users_layer_may_raise_anything_at_a_wrong_shape(interpreted):
+    def first_step(x):
+        _, _, _ = x.shape
+        return x[:, 0]
+
+    model = nn.Input("x") >> nn.Lambda(first_step) >> nn.Dense(2)
+    with running((model, model.init(X[None])), context=16) as client:
+        assert client.infer({"x": X[None, :4]})["output"].shape == (1, 2)
+        assert client.send({"x": X[:4]}).status == 400
+
+
 def test_quantizing(interpreted):
     model, weights = nn.quantize(DENSE, WEIGHTS, "int8")
     with running((DENSE, WEIGHTS), quantize="int8") as client:

@@ -151,9 +151,15 @@ class Forms:
 
     def _tried(self, specs: Mapping[str, Any]) -> _Trial:
         leaves, structure = tree.flatten((dict(specs),))
-        graph, captured, returned = staging.stage(
-            lambda x: self._apply(self._weights, x), structure, leaves
-        )
+        try:
+            graph, captured, returned = staging.stage(
+                lambda x: self._apply(self._weights, x), structure, leaves
+            )
+        except Error:
+            raise
+        except Exception as error:  # A user's layer may raise anything at a shape that it lacks.
+            shapes = {name: x.shape for name, x in specs.items()}
+            raise ShapeError(f"The model cannot take the shapes {shapes}: {error}") from error
         reached = set(graph.inputs[len(captured) :])
         for equation in graph.equations:
             if not reached.isdisjoint(equation.inputs):

@@ -70,7 +70,10 @@ class Tensors(Served):
             rows = max((len(x) for x in arrays.values() if x.ndim), default=1)
             steps = max((arrays[name].shape[1] for name in form.ragged), default=0)
             if steps > self._longest:
-                raise ShapeError(f"A sequence has at most {self._longest} steps, not {steps}.")
+                raise ShapeError(
+                    f"A sequence has at most {self._longest} steps, not {steps}. The server's "
+                    "--context sets that."
+                )
             require_values(form.values(rows, steps))
             if not form.is_shared:
                 whole = await self._answer(Piece(_Alone(form, arrays), {"whole": np.empty(1)}), 1)

@@ -1,10 +1,9 @@
-"""When a server's next batch starts, and which pieces of requests are in it."""
+"""Which pieces of requests make a server's next batch."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
-import time
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,8 +15,6 @@ _MOST_PIECES = 64
 # Sequences with this many steps in all usually fill one call of shared rows, and leave none over.
 _FULL_CALL = STEPS_IN_A_CALL * 63 // 64
 _MOST_CALLS = 8
-# The wait for company is at most this share of the last batch's time, and this many seconds.
-_PATIENCE, _LONGEST_WAIT = 0.25, 0.02
 
 
 class Piece(NamedTuple):
@@ -38,33 +35,17 @@ class Piece(NamedTuple):
 
 
 class Turns(Serving):
-    """Waits briefly for the callers that it has just answered, since most come straight back.
+    """Runs whole calls of shared rows while it can, and leaves the rest to start the next batch.
 
-    So a lone caller never waits, and a crowd does not split into batches that are half empty.
+    It never waits for company. Requests are read while a batch runs, which a wait would stop.
     """
 
     def __init__(self, fn: Callable[[list[Piece]], list[Any]]) -> None:
         # A piece that was cancelled may linger for a moment after its request's place is free.
         super().__init__(fn, _MOST_PIECES, max_queue=2 * limits.REQUESTS)
-        self._expected, self._started, self._deadline = 0, 0.0, 0.0
-
-    def _work(self) -> None:
-        super()._work()
-        now = time.monotonic()
-        self._deadline = now + min(_PATIENCE * (now - self._started), _LONGEST_WAIT)
 
     def _gather(self) -> int:
-        self._changed.wait_for(self._is_full, self._deadline - time.monotonic())
-        self._expected, self._started = min(len(self._waiting), _MOST_PIECES), time.monotonic()
-        totals = self._totals()
-        if not totals or not (calls := min(totals[-1] // _FULL_CALL, _MOST_CALLS)):
-            return _MOST_PIECES
-        return max(bisect.bisect(totals, calls * _FULL_CALL), 1)
-
-    def _is_full(self) -> bool:
-        return len(self._waiting) >= self._expected or sum(self._totals()[-1:]) >= _FULL_CALL
-
-    def _totals(self) -> list[int]:
-        """The steps of the first pieces that wait, up to and with each."""
         first = itertools.islice(self._waiting, _MOST_PIECES)
-        return list(itertools.accumulate(each.example.steps for each in first))
+        totals = list(itertools.accumulate(each.example.steps for each in first))
+        calls = min(totals[-1] // _FULL_CALL, _MOST_CALLS)
+        return max(bisect.bisect(totals, calls * _FULL_CALL), 1) if calls else _MOST_PIECES
