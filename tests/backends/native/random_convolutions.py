@@ -32,7 +32,10 @@ def layers(generator):
     image = like((min(most, choice([1, 2, 3, 8, 12])), *size, groups * inputs), dtype)
     kernel, kept = like((window, window, inputs, groups * outputs), dtype), []
     if choice([True, False]):
-        image = image - p.reduce(image, op="add", axes=(0, 1, 2)) * 2.0**-8
+        total = image
+        for axis in (2, 1, 0):  # NumPy's sum of them all at once is too rough a reference.
+            total = p.reduce(total, op="add", axes=(axis,))
+        image = image - total * 2.0**-8
         image = rv.where(image <= 0, 0, image * like(image.shape[-1:], dtype))
         kept += [image] * choice([0, 0, 1])
     output = p.conv(image, kernel, geometry=geometry)

@@ -22,7 +22,7 @@ import numpy as np
 
 import ranvier as rv
 from ranvier.backends.native.compiler import compile_graph
-from ranvier.backends.native.compiler.schedule import lower_layout, recompute, remake
+from ranvier.backends.native.compiler.schedule import lower_layout, prefetch, recompute, remake
 from ranvier.backends.native.compiler.schedule.partition import cost, grid, partition, rows
 from ranvier.backends.native.compiler.schedule.regroup import regroup
 from ranvier.backends.native.compiler.schedule.simplify import has_kernel
@@ -544,6 +544,7 @@ def check(seed):
         mock.patch.dict(vars(recompute), thrifty),
         mock.patch.object(remake, "_LARGE", 1 << seed % 7 * 3),
         mock.patch.object(lower_layout, "_FRAMED_SIZE", 1 << seed % 11),
+        mock.patch.object(prefetch, "_LEAST_BYTES", 1 << seed % 13),
         mock.patch.dict(regroup.__globals__, _SMALL_CYCLES=1 << seed % 13),
     ):
         graph, overwrites = with_state(graph, variables, seed) if seed % 4 < 2 else (graph, ())

@@ -8,6 +8,8 @@ import torch
 
 import ranvier as rv
 from ranvier import nn
+from ranvier.backends.native.compiler.schedule import schedule
+from ranvier.backends.native.compiler.schedule.program import Region
 from ranvier.core import primitives as p
 from tests.backends.native.random_graphs import SHAPES, shaped_like
 from tests.backends.native.targets import TARGETS, compiled_for
@@ -133,6 +135,19 @@ def test_batch_norm_keeps_only_its_input_for_the_gradient():
     ).square().sum().backward()
     for found, expected in zip(gradient(*arguments), (scale.grad, kernel.grad), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4 * float(expected.abs().max()))
+
+
+def test_a_chunk_goes_through_both_gradients_and_fetches_for_the_next():
+    def loss(x, kernel):
+        y = rv.conv(x, kernel, padding=1)
+        return rv.sum(rv.square(F.batch_norm(y, *F.batch_statistics(y))) * x)
+
+    arguments = np.zeros((32, 32, 32, 16), np.float32), normal(3, 3, 16, 16)
+    program = schedule(rv.make_graph(rv.grad(loss, (0, 1)))(*arguments), 2)
+    regions = [each.stages for each in program.body if isinstance(each, Region)]
+    tiled = [[kernel for kernel in stages if "16 x dot" in str(kernel)] for stages in regions]
+    assert [len(kernels) for kernels in tiled if kernels] == [1, 2]
+    assert all(kernel.steps[-1].op == "prefetch" for kernels in tiled for kernel in kernels)
 
 
 def test_batch_statistics_have_the_second_derivatives_of_their_definition():

@@ -19,10 +19,12 @@ from collections.abc import Iterator, Sequence
 
 from ranvier.backends.native.compiler.emit.blocks import at_most, unravel
 from ranvier.backends.native.compiler.emit.dots_tiles import (
+    Ahead,
     Matrices,
     Size,
     even_parts,
     multiply,
+    tile_shape,
 )
 from ranvier.backends.native.compiler.emit.factors import stepped
 from ranvier.backends.native.compiler.emit.steps import (
@@ -36,7 +38,7 @@ from ranvier.backends.native.compiler.schedule.formula import needed_steps, view
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.views import along
 from ranvier.backends.native.target import Target
-from ranvier.core.dtypes import float32
+from ranvier.core.dtypes import float32, int64
 
 _LINE = 16  # In elements.
 _BAND = 64
@@ -44,6 +46,7 @@ _BAND = 64
 # where they are not.
 _SHORT_STACK, _TALL_STACK = 16, 60
 _SMALL_PANEL = 512
+_MOST_AHEAD_BYTES = 1024  # Of one tensor with one tile. The core would wait for more.
 
 
 class Dots:
@@ -68,6 +71,8 @@ class Dots:
         self.whole = Size(rows, kernel.shape[column], math.prod(reduction.shape))
         self._used = 0
         self._plan_workspace()
+        self.steps = tuple(step for step in kernel.steps if step.op != "prefetch")
+        self.ahead = self._plan_prefetches()
 
     def _plan_workspace(self) -> None:
         whole = self.whole
@@ -92,6 +97,24 @@ class Dots:
             self.scalars = Matrices(start, (dot, row, term))
         self.panels = self._matrices(0 if is_stored else terms, columns)
         assert self._used * float32.itemsize <= WORKSPACE_BYTES
+
+    def _plan_prefetches(self) -> Ahead:
+        """Spread the kernel's prefetches evenly over all its tiles."""
+        whole, piece, stretches = self.whole, self.piece, []
+        batches = self.kernel.size // (whole.rows * whole.columns)
+        cuts = [
+            *zip(whole, piece, strict=True),
+            *zip(piece, tile_shape(piece, self.target), strict=False),
+        ]
+        tiles = batches * self.reduction.dots * math.prod(math.ceil(a / b) for a, b in cuts)
+        for step in self.kernel.steps:
+            if step.op == "prefetch" and step.view:
+                size = sum(step.view.drift) * step.dtype.itemsize
+                start = self.code.address(step.view, step.dtype, []).at(size)
+                stretches.append((start, min(math.ceil(size / tiles), _MOST_AHEAD_BYTES)))
+        count = self.function.allocate(int64.itemsize)
+        count.store(self.function.index(0))
+        return Ahead(stretches, count)
 
     def _matrices(self, rows: int, columns: int) -> Matrices:
         start, pitch = self.code.workspace.at(self._used, float32), columns + -columns % _LINE
@@ -145,7 +168,7 @@ class Dots:
         first_term = term if self.whole.terms > self.piece.terms else None
         dots = self.reduction.dots
         matrices = [self.scalars, panels, self.sums]
-        multiply(self.function, self.target, matrices, dots, size, first_term)
+        multiply(self.function, self.target, matrices, dots, size, first_term, self.ahead)
         if self.code.poll:
             self.code.poll.count(dots * math.prod(size) // _LINE)
 
@@ -185,4 +208,4 @@ class Dots:
                 sums, dots = self.sums.beyond(0, down, across), range(self.reduction.dots)
                 totals = [sums.at(dot).load(float32, lanes.width) for dot in dots]
                 place = stepped(index, self.column, across)
-                self.code.run(self.kernel.steps, place, lanes, *totals)
+                self.code.run(self.steps, place, lanes, *totals)

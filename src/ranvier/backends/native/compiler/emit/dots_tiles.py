@@ -13,9 +13,10 @@ from ranvier.backends.native.compiler.emit.factors import moved
 from ranvier.backends.native.compiler.emit.steps import pieces
 from ranvier.backends.native.compiler.ir import Function, Index, Pointer, Value, Variable
 from ranvier.backends.native.target import Target
-from ranvier.core.dtypes import float32
+from ranvier.core.dtypes import float32, int64
 
 _MOST_ROWS = 16
+_LINE_BYTES = 64
 
 
 class Matrices(NamedTuple):
@@ -41,6 +42,29 @@ class Size(NamedTuple):
     terms: int
 
 
+class Ahead(NamedTuple):
+    """Memory to fetch between tiles, and the count of the tiles so far."""
+
+    stretches: list[tuple[Pointer, int]]  # A start, and the bytes to fetch with each tile.
+    count: Pointer
+
+    def fetch(self) -> None:
+        """Fetch one tile's share."""
+        count = self.count.load(int64)
+        for start, step in self.stretches:
+            for offset in range(0, step, _LINE_BYTES):
+                start.at(count * step).at(offset).prefetch(level=2)
+        self.count.store(count + 1)
+
+
+def tile_shape(size: Size, target: Target) -> tuple[int, int]:
+    """The rows and the columns of a whole tile."""
+    width, spare = target.vector_bytes // float32.itemsize, target.registers - 2
+    count = even_parts(math.ceil(size.columns / width), 4 if spare > 16 else 2)
+    rows = even_parts(size.rows, min(_MOST_ROWS, spare // count - 1), 2 if count == 1 else 1)
+    return rows, count * width
+
+
 def even_parts(total: int, most: int, unit: int = 1) -> int:
     """The size of the fewest even parts of `total` that have at most `most`, in whole `unit`s."""
     size = math.ceil(total / math.ceil(total / most))
@@ -54,6 +78,7 @@ def multiply(
     dots: int,
     size: Size,
     first_term: Index | None,
+    ahead: Ahead,
 ) -> None:
     """Add the products of scalars and panels to the sums, which are the three `matrices`.
 
@@ -64,18 +89,21 @@ def multiply(
         each._replace(start=function.pointer_parameter(read_only=place < 2, unaliased=True))
         for place, each in enumerate(matrices)
     )
+    arguments: list[Pointer | Index] = [each.start for each in matrices]
+    arguments += [*[start for start, _ in ahead.stretches], ahead.count]
+    stretches = [(function.pointer_parameter(), step) for _, step in ahead.stretches]
+    ahead = Ahead(stretches, function.pointer_parameter(unaliased=True))
     is_later = None if first_term is None else function.index_parameter() > 0
-    width, spare = target.vector_bytes // float32.itemsize, target.registers - 2
-    count = even_parts(math.ceil(size.columns / width), 4 if spare > 16 else 2)
-    height = even_parts(size.rows, min(_MOST_ROWS, spare // count - 1), 2 if count == 1 else 1)
+    width, (height, strip) = target.vector_bytes // float32.itemsize, tile_shape(size, target)
     with function.loop(dots) as dot:
-        for column, columns in pieces(function, size.columns, count * width):
+        for column, columns in pieces(function, size.columns, strip):
             for row, rows in pieces(function, size.rows, height):
+                ahead.fetch()
                 tile = _paired_tile if columns == width and rows % 2 == 0 else _tile
                 factors = scalars.beyond(dot, row), panels.beyond(dot, 0, column)
                 totals = tile(*factors, Size(rows, columns, size.terms), width)
                 _add_to(sums.beyond(dot, row, column), totals, is_later)
-    arguments = [each.start for each in matrices] + ([] if first_term is None else [first_term])
+    arguments += [] if first_term is None else [first_term]
     caller.call(function.module.define(function, "dots"), *arguments)
 
 

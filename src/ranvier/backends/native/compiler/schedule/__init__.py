@@ -9,7 +9,7 @@ The stages run in this order, and each leaves a program that prints:
 3. `fuse` merges kernels that walk the same elements.
 4. `inplace` updates state and the values that loops carry where they lie.
 5. `regroup` lengthens the runs of kernels around convolutions, and `partition` cuts runs into
-   chunks, for the caches and the threads.
+   chunks, for the caches and the threads. `prefetch` has one chunk fetch for the next.
 6. `arena` gives each temporary buffer its place.
 
 Only `simplify` and `lower` decide the order of any arithmetic, and they never see the target. With
@@ -24,6 +24,7 @@ from ranvier.backends.native.compiler.schedule.fuse import fuse
 from ranvier.backends.native.compiler.schedule.inplace import copy_carries, update_in_place
 from ranvier.backends.native.compiler.schedule.lower import Overwrites, lower
 from ranvier.backends.native.compiler.schedule.partition import partition
+from ranvier.backends.native.compiler.schedule.prefetch import add_prefetches
 from ranvier.backends.native.compiler.schedule.program import Program
 from ranvier.backends.native.compiler.schedule.regroup import regroup
 from ranvier.backends.native.compiler.schedule.simplify import simplify
@@ -62,6 +63,7 @@ def _stages(program: Program, threads: int, fused: bool) -> Iterator[str]:
     if fused:
         regroup(program)
         partition(program, threads)
+        add_prefetches(program)
         yield "partition"
     plan_arena(program, threads)
     yield "arena"

@@ -22,6 +22,7 @@ class Step(NamedTuple):
     - "index", the number that `view` selects;
     - "load" from `view`, moved by the operand's number of elements if there is one;
     - "store" of the first operand to `view`, moved likewise by the second;
+    - "prefetch" of all that lies between `view` in the next chunk and in the one after;
     - "total", the result of the kernel's reduction, or of several the one numbered `bits`.
     """
 
@@ -44,7 +45,16 @@ class Step(NamedTuple):
 
 Steps: TypeAlias = tuple[Step, ...]
 
-_COSTS = {"constant": 0, "total": 0, "bitcast": 0, "div": 6, "sqrt": 6, "max": 2, "threefry": 80}
+_COSTS = {
+    "constant": 0,
+    "total": 0,
+    "bitcast": 0,
+    "prefetch": 0,
+    "div": 6,
+    "sqrt": 6,
+    "max": 2,
+    "threefry": 80,
+}
 _CHEAP = frozenset(
     "index load store convert select neg abs floor round not add sub mul min and or xor "  # noqa: SIM905
     "shift_left shift_right eq lt le".split()

@@ -79,6 +79,8 @@ class _Access(NamedTuple):
 
 def _accesses(kernel: Kernel, chunks: Sequence[range] = ()) -> Iterator[_Access]:
     for step, _, view, shape in kernel.accesses():
+        if step.op == "prefetch":  # It never faults, and nothing sees what it finds.
+            continue
         assert view.buffer is not None
         (first, last), size = view.reach(shape), step.dtype.itemsize
         for drift, places in zip(view.drift, chunks, strict=False):
@@ -232,8 +234,8 @@ def _check_kernel(kernel: Kernel, grid: Sequence[int]) -> None:
         _require(
             _are_apart(sorted(a for a in axes if a.size > 1)), kernel, "writes an element twice"
         )
-        for _, other, read, _ in kernel.accesses():
-            if other is storage and read.buffer is not view.buffer:
+        for reader, other, read, _ in kernel.accesses():
+            if other is storage and read.buffer is not view.buffer and reader.op != "prefetch":
                 is_same = read._replace(buffer=None) == view._replace(buffer=None)
                 _require(is_same, kernel, "overwrites what it has still to read")
 
