@@ -25,6 +25,7 @@ from ranvier import pretrained
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _REQUIRED = 0.8
 _MOST_CONNECTIONS = 900
+_KEPT_SECONDS = 2
 _WORDS = (  # noqa: SIM905
     "the a of and to in river signal node fast slow brain nerve travels between gaps along fibre "
     "water city night market report price growth winter children music engine paper light"
@@ -87,7 +88,7 @@ class _OpenLoop:
     def __init__(self, port: int, texts: list[str], expected: np.ndarray) -> None:
         self._port, self._expected = port, expected
         self._requests = [_request([text]) for text in texts]
-        self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+        self._idle: list[tuple[float, asyncio.StreamReader, asyncio.StreamWriter]] = []
         self._pending: set[asyncio.Task[None]] = set()
         self.fates = collections.Counter[str]()
         self.memory: list[float] = []
@@ -125,11 +126,12 @@ class _OpenLoop:
             self.fates["refused" if status == 429 else f"status {status}"] += 1
 
     async def _send(self, request: bytes) -> tuple[int, bytes]:
-        while self._idle and self._idle[-1][0].at_eof():  # The server closes those long idle.
-            self._idle.pop()[1].close()
-        link = self._idle.pop() if self._idle else await _connect(self._port)
+        # As any client must, it gives up an idle connection well before the server would.
+        while self._idle and self._idle[0][0] < time.monotonic() - _KEPT_SECONDS:
+            self._idle.pop(0)[2].close()
+        link = self._idle.pop()[1:] if self._idle else await _connect(self._port)
         answer = await _exchange(*link, request)
-        self._idle.append(link)
+        self._idle.append((time.monotonic(), *link))
         return answer
 
     async def _read_metrics(self) -> None:

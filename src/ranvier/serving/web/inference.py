@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-import ranvier
+from ranvier.core import lazy
 from ranvier.core.columns import listed
 from ranvier.serving import limits
 from ranvier.serving.models.language import Language
@@ -71,7 +71,8 @@ class _Request(NamedTuple):
 
 
 async def server_metadata(site: Site, exchange: Exchange) -> None:
-    await exchange.json({"name": "ranvier", "version": ranvier.__version__, "extensions": []})
+    version = lazy.load("ranvier").__version__  # The top package is above this one.
+    await exchange.json({"name": "ranvier", "version": version, "extensions": []})
 
 
 async def health(site: Site, exchange: Exchange) -> None:
