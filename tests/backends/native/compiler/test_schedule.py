@@ -56,6 +56,13 @@ def test_an_element_of_a_conversion_that_numpy_runs():
     assert pick(rv.arange(7.0), rv.asarray(3)).item() == 3
 
 
+def test_a_check_stays_after_its_condition_when_its_index_is_also_a_result():
+    pick = rv.jit(lambda x, i: (x[i], i, i), backend="native")
+    assert [y.item() for y in pick(rv.arange(7) * 2, rv.asarray(3))] == [6, 3, 3]
+    with pytest.raises(IndexError):
+        pick(rv.arange(7), rv.asarray(7))
+
+
 def test_views_and_elementwise_chains_cost_no_kernel():
     program = schedule(graph_of(lambda x: rv.exp(x.T[::2] * 2).reshape((-1, 1, 5)), (5, 8)), 1)
     assert kernels(program.body) == ["float32[4, 5] mul exp"]

@@ -135,8 +135,10 @@ class _Order:
         if self._would_wait_with_much(first, second):
             return False
         can_rise = all(other.position <= earlier.position for other in node.before)
-        can_sink = all(other.position >= node.position for other in earlier.after)
-        can_sink = can_sink and not _holds_much(first)
+        # Of those at one position `node` runs last, so what waits for it must have a later one.
+        soonest = min((other.position for other in earlier.after - {node}), default=math.inf)
+        can_rise = can_rise and soonest > earlier.position
+        can_sink = soonest > node.position and not _holds_much(first)
         merged = _merge(first, second) if can_rise or can_sink else None
         if merged is None:
             return False
