@@ -119,7 +119,7 @@ def test_an_encoder_runs_once_and_its_result_travels_with_the_rows():
     weights = random_weights(model, whole | {"target": x})
     decoder = nn.Decoder(model, weights, context=["source", "mask"])
     _, state = decoder.prefill(whole | {"target": x[:, :3]})
-    arguments = decoder._tensors, state._memory, state._context
+    arguments = state._memory, state._context
     graph = rv.make_graph(lambda *a: decoder._advance(*a, {"target": x[:, 3:]}, None))
     assert sum(each.primitive.name == "scan" for each in graph(*arguments).walk()) == 1
     output, _ = decoder.step(x[::-1, 3], state.take([1, 0]))

@@ -65,7 +65,7 @@ class Decoder:
                 raise unknown_name("input", name, self._plan.inputs)
         self._capacity = whole_number("capacity", capacity, least=1)
         compiled = compile_decoding(self._plan, weights, self._capacity)
-        self._tensors, self._begin, self._advance, self._absorb = compiled
+        self._begin, self._advance, self._absorb = compiled
         is_bare = len(self._plan.inputs) == 1 and not encoders_of(self._plan)
         self._sole = next(iter(self._plan.inputs)) if is_bare else None
         self._kinds: dict[Hashable, Kind] = {}
@@ -165,7 +165,7 @@ class Decoder:
                 )
         context = {name: ops.asarray(value) for name, value in whole.items()}
         kind = self._kind_of(context, {name: ops.asarray(x) for name, x in first.items()})
-        memory, known = self._begin(self._tensors, context, first)
+        memory, known = self._begin(context, first)
         return DecoderState(memory, known, kind)
 
     def _kind_of(self, context: Mapping[str, Tensor], first: Mapping[str, Tensor]) -> Kind:
@@ -203,7 +203,7 @@ class Decoder:
         self, memory: Memory, state: DecoderState, steps: _Arrays, counts: Any, gives_output: bool
     ) -> tuple[Memory, Any]:
         run = self._advance if gives_output else self._absorb
-        result: tuple[Memory, Any] = run(self._tensors, memory, state._context, steps, counts)
+        result: tuple[Memory, Any] = run(memory, state._context, steps, counts)
         return result
 
     def _one_step(self, memory: Memory, state: DecoderState, steps: _Arrays) -> tuple[Memory, Any]:

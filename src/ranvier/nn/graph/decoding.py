@@ -58,10 +58,8 @@ class DecodingPass(ForwardPass):
 
 
 class Decoding(NamedTuple):
-    """The compiled functions of a decoder. Each takes `tensors` first."""
+    """The compiled functions of a decoder. They close over the weights, so no call walks those."""
 
-    #: The weights in one tuple, which a call matches several times sooner than their tree.
-    tensors: tuple[Tensor, ...]
     #: From the context's inputs and one step of the others: the first memory, and the `Context`.
     begin: Jitted
     #: From `(memory, context, steps, counts)`: the next memory, and the output.
@@ -72,21 +70,17 @@ class Decoding(NamedTuple):
 
 def compile_decoding(plan: Plan, weights: Weights, capacity: int) -> Decoding:
     """The functions for these weights, and a cache that starts with room for `capacity` steps."""
-    dtype, (leaves, structure) = weights.dtype, tree.flatten((weights.params, weights.buffers))
+    dtype = weights.dtype
+    weights = Weights(weights.params, weights.buffers, (), dtype)
 
-    def weights_of(tensors: Sequence[Tensor]) -> Weights:
-        params, buffers = structure.unflatten(tensors)
-        return Weights(params, buffers, (), dtype)
-
-    def begin(tensors: Any, whole: Any, steps: Any) -> tuple[Memory, Context]:
+    def begin(whole: Any, steps: Any) -> tuple[Memory, Context]:
         starts = ops.zeros(_leading(steps)[:1], dtype=dtypes.int64)
         history, unseen = History(starts[:, None]), plan._replace(hooks=())
-        DecodingPass(unseen, weights_of(tensors), steps, history).whole(unseen, whole | steps)
+        DecodingPass(unseen, weights, steps, history).whole(unseen, whole | steps)
         memory = Memory(starts, history.carried, history.cached).with_capacity(capacity)
         return memory, Context(whole, history.constants)
 
     def advance(
-        tensors: Any,
         memory: Memory,
         context: Context,
         steps: dict[str, Tensor],
@@ -95,20 +89,19 @@ def compile_decoding(plan: Plan, weights: Weights, capacity: int) -> Decoding:
         length = _leading(steps)[1]
         positions = memory.positions[:, None] + ops.arange(length, dtype=dtypes.int64)
         history = History(positions, counts, memory, context.constants)
-        run = DecodingPass(plan, weights_of(tensors), steps, history)
+        run = DecodingPass(plan, weights, steps, history)
         output = run.whole(plan, context.inputs | steps)[-1]
         ends = memory.positions + (length if counts is None else counts)
         after = Memory(ends, history.carried, history.cached)
         return after, cast_floats(output, dtype)
 
-    def absorb(tensors: Any, memory: Memory, *given: Any) -> tuple[Memory, None]:
-        return advance(tensors, memory, *given)[0], None
+    def absorb(memory: Memory, *given: Any) -> tuple[Memory, None]:
+        return advance(memory, *given)[0], None
 
     return Decoding(
-        tuple(leaves),
-        Jitted(begin, constants=1),
-        Jitted(advance, donate="memory", constants=1),
-        Jitted(absorb, donate="memory", constants=1),
+        Jitted(begin),
+        Jitted(advance, donate="memory"),
+        Jitted(absorb, donate="memory"),
     )
 
 

@@ -89,7 +89,7 @@ class Outputs:
         for place in arrangement.large:
             if place in reused:
                 self._large[place] = contents.buffer_of(reused[place])
-                self.addresses[place] = address_of(reused[place], [])
+                (self.addresses[place],) = contents.addresses([reused[place]], [], address_of)
             else:
                 spec = arrangement.specs[place]
                 block, padding, self.addresses[place] = allocate(spec.nbytes)
