@@ -121,6 +121,17 @@ def test_a_step_against_a_cache_has_the_bits_of_its_row():
             assert found.tobytes() == whole[:, place : place + 1].tobytes()
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_inference_has_the_bits_of_training_and_hides_what_is_masked(causal):
+    inputs, kept = operands(256, 256), np.arange(256) < np.array([[256], [100]])
+    for x in inputs[1:3]:
+        x[1, 100:] = np.nan
+    options = {"causal": causal, "mask": kept}
+    trained = rv.jit(functools.partial(with_gradients, **options), backend="native")(*inputs)[0]
+    found = rv.jit(functools.partial(attention, **options), backend="native")(*inputs[:3])
+    assert np.isfinite(found).all() and np.array_equal(found, trained)
+
+
 def plainly(q, k, v, bias=0.0, dropout_rate=0.0, key=None):
     k, v = (rv.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
     scores = rv.einsum("bqhw,bkhw->bhqk", q, k) / math.sqrt(WIDTH) + bias

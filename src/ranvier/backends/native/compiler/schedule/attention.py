@@ -45,7 +45,7 @@ def in_blocks(
     primitive: Attention,
     tensors: Sequence[Tensor],
     params: Mapping[str, Any],
-    for_gradients: bool = True,
+    for_gradients: bool,
 ) -> Graph:
     """A graph to stand in for the primitive's body.
 

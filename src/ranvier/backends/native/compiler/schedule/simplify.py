@@ -11,7 +11,7 @@ from ranvier.core import primitives as p
 from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.primitive import Primitive
 from ranvier.core.primitives import control
-from ranvier.core.primitives.attention import Attention
+from ranvier.core.primitives.attention import Attention, attention_grad
 from ranvier.core.primitives.elementwise import Elementwise
 from ranvier.core.tensor import Tensor
 
@@ -54,6 +54,7 @@ def _rewrite(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
     # NumPy is asked for an equation by its types, so those that it runs must keep them.
     compiled = (e for e in graph.equations if e.primitive is p.convert and not runs_on_host(e))
     converted = {e.outputs[0]: e.inputs[0] for e in compiled}
+    is_differentiated = any(e.primitive is attention_grad for e in graph.equations)
     for equation in graph.equations:
         operands = [values[var] for var in equation.inputs]
         with tracing.replaying(equation):
@@ -64,6 +65,11 @@ def _rewrite(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
             elif _gathers_few(equation) and equation.inputs[0] in converted:
                 rows = p.gather(values[converted[equation.inputs[0]]], *operands[1:])
                 results = [p.cast(rows, operands[0].dtype)]
+            elif isinstance(equation.primitive, Attention):
+                body = attention.in_blocks(
+                    equation.primitive, operands, equation.params, is_differentiated
+                )
+                results = _rewrite(body, operands)
             else:
                 results = _rewrite_one(equation, operands)
         values.update(zip(equation.outputs, results, strict=True))
@@ -89,8 +95,6 @@ def _wanted_transposed(graph: Graph) -> set[Var]:
 
 def _rewrite_one(equation: Equation, operands: list[Tensor]) -> list[Tensor]:
     primitive, params = equation.primitive, equation.params
-    if isinstance(primitive, Attention):
-        return _rewrite(attention.in_blocks(primitive, operands, params), operands)
     if isinstance(primitive, control.Call):
         return _rewrite(params["body"], operands)
     if primitive is p.stop_gradient:
