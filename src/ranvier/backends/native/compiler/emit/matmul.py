@@ -4,7 +4,7 @@ for each batch, each band of strips, each stack of tiles:
     for each block of terms:
         pack the stack's scalars, if they are transposed and crowd the cache
         for each strip:
-            pack the panel's block, if it is transposed, far-flung or narrow
+            pack the panel's block, if it is transposed or far-flung
             for each tile:
                 multiply and add in registers, then add to the tile's sums
                 after the last block, run the epilogue on those sums
@@ -116,12 +116,12 @@ class Product:
             sums = self.code.workspace.at(slot * (plan.tile.rows * plan.strip), plan.dtype)
             with block.when_last(), function.loop(height) as row:
                 self._prefetch_epilogue(stepped(corner, plan.row_axis, row), columns)
-            operands = self._operands(corner, place, block)
             turn = index[plan.column] // plan.strip * plan.stack + place
             ahead = stream(self.code, plan, index, block, turn)
             left = plan.shape[plan.row_axis] - corner[plan.row_axis]
-            for rows in self._heights(corner):
-                multiply(plan, block, operands, sums, (rows, columns), left, ahead)
+            for operands in self._operands(corner, place, block):
+                for rows in self._heights(corner):
+                    multiply(plan, block, operands, sums, (rows, columns), left, ahead)
             with block.when_last(), function.loop(height) as row:
                 row_sums = sums.at(row * plan.strip, plan.dtype)
                 self._epilogue(stepped(corner, plan.row_axis, row), columns, row_sums)
@@ -137,16 +137,26 @@ class Product:
                 for offset in range(0, columns * view.strides[-1] * dtype.itemsize, LINE_BYTES):
                     start.at(offset).prefetch(to_write=to_write)
 
-    def _operands(self, corner: list[Index], tile: Index, block: TermBlock) -> list[Elements]:
-        """The scalars, the panel and any scaling for a block of tile `tile` in its stack."""
+    def _operands(
+        self, corner: list[Index], tile: Index, block: TermBlock
+    ) -> Iterator[list[Elements]]:
+        """What `multiply` takes for tile `tile` of a stack, in a branch for each case."""
         plan, index = self.plan, corner + block.start
         factors = (plan.scalars, plan.panel, *plan.reduction.scaling)
         scalars, panel, *scaling = (self.code.elements(factor, index) for factor in factors)
         if plan.packs_scalars:
             scalars = Elements(plan.packed_scalars, self._packed_scalars(tile, 0))
+        if not (plan.packs_panel or plan.widens_once):
+            yield [scalars, panel, *scaling]
+            return
+        packed = Elements(plan.packed_panel, self.code.workspace.at(plan.panel_offset))
         if plan.packs_panel:
-            panel = Elements(plan.packed_panel, self.code.workspace.at(plan.panel_offset))
-        return [scalars, panel, *scaling]
+            yield [scalars, packed]
+            return
+        is_first = self.function.index(tile) == 0
+        for condition, panels in ((is_first, [panel, packed]), (~is_first, [packed])):
+            with self.function.when(condition):
+                yield [scalars, *panels]
 
     def _epilogue(self, index: list[Index], columns: int, sums: Pointer) -> None:
         steps, plan, width = self.kernel.steps, self.plan, self.plan.width

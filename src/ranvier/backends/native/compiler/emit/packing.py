@@ -35,8 +35,6 @@ def pack_panel(
 
 def _load_columns(code: KernelFunction, plan: Tiling, index: list[Index], count: int) -> Value:
     panel, dtype = code.elements(plan.panel, index), plan.dtype
-    if plan.widens_panel:
-        return panel.widened((), count, plan.width, plan.target)
     if not plan.panel.jumps_along(plan.column):
         return panel.at().load(dtype, count, plan.panel.view.strides[plan.column], plan.width)
     vector = code.function.constant(0, dtype).spread(plan.width)

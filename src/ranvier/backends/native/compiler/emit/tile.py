@@ -26,8 +26,9 @@ def multiply(
 ) -> None:
     """Add a block's products to the `size` sums of a tile, or start them if it is the first.
 
-    `operands` are the scalars, the panel and any scaling. They begin at the tile's corner and the
-    block's first term. The scalars have `rows_left` rows from there on.
+    `operands` are the scalars, the panel, and then a quantized product's scaling or else any place
+    for the widened panel. They begin at the tile's corner and the block's first term. The scalars
+    have `rows_left` rows from there on.
     """
     caller, function = block.function, Function(block.function.module)
     arguments: list[Pointer | Index] = [*[p for each in operands for p in each.pointers], sums]
@@ -48,8 +49,8 @@ def multiply(
     if plan.reduction.is_quantized:
         QuantizedTile(plan, block, operands, size).emit(sums, stream)
     else:
-        (scalars, panel), rows_left = operands, passed(rows_left if plan.rows_jump else 0)
-        _Tile(plan, block, scalars, *size).emit(panel, sums, rows_left, stream)
+        (scalars, *panels), rows_left = operands, passed(rows_left if plan.rows_jump else 0)
+        _Tile(plan, block, scalars, *size).emit(panels, sums, rows_left, stream)
     caller.call(function.module.define(function, "tile"), *arguments)
 
 
@@ -61,7 +62,9 @@ class _Tile:
         self.rows, self.columns = rows, columns
         self.axis = plan.row_axis
 
-    def emit(self, panel: Elements, sums: Pointer, rows_left: Index, stream: Stream | None) -> None:
+    def emit(
+        self, panels: list[Elements], sums: Pointer, rows_left: Index, stream: Stream | None
+    ) -> None:
         plan, block, dtype, width = self.plan, self.block, self.plan.dtype, self.plan.width
         corner: list[Index] = [0] * len(plan.shape)
         starts = range(0, self.columns, width)
@@ -76,7 +79,7 @@ class _Tile:
             if stream is not None:
                 stream.fetch(place)
             vectors = [
-                self._load(panel, stepped(corner, plan.column, first) + term, count)
+                self._load(panels, stepped(corner, plan.column, first) + term, count)
                 for first, count in spans.values()
             ]
             for row, source in enumerate(self.scalars.along(self.axis, self.rows, corner + term)):
@@ -92,11 +95,15 @@ class _Tile:
                 so_far = ir.select(block.number > 0, place_of_sum.load(dtype, width), 0)
             place_of_sum.store(so_far + total.value)
 
-    def _load(self, panel: Elements, index: list[Index], count: int) -> Value:
-        plan = self.plan
-        if panel.factor.dtype != plan.dtype:
-            return panel.widened(index, count, plan.width, plan.target)
-        return panel.at(index).load(plan.dtype, count, 1, plan.width)
+    def _load(self, panels: list[Elements], index: list[Index], count: int) -> Value:
+        """A vector of the first of `panels`. If that is narrow, any other gets the wide vector."""
+        plan, (panel, *copies) = self.plan, panels
+        if panel.factor.dtype == plan.dtype:
+            return panel.at(index).load(plan.dtype, count, 1, plan.width)
+        vector = panel.widened(index, count, plan.width, plan.target)
+        for copy in copies:
+            copy.at(index).store(vector)
+        return vector
 
     def _span(self, start: int) -> tuple[int, int]:
         """The first column to load for the vector at `start`, and how many."""

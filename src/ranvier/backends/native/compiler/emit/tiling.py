@@ -29,7 +29,7 @@ _CROWDED_BYTES = 2048  # Terms a multiple of this apart all fall into one or two
 _CROWDED_BLOCK_BYTES = 128 << 10  # Closer terms share more sets, but a long block still fills them.
 _ROWS_TO_PACK = 48
 _COLUMNS_TO_PACK = 64
-_ROWS_TO_WIDEN_ONCE = 25  # Fewer widen a narrow panel in each tile, and copy nothing.
+_TILES_TO_WIDEN_ONCE = 3
 
 
 def is_tiled(kernel: Kernel) -> bool:
@@ -59,7 +59,6 @@ class Tiling:
         self.scalars, self.panel = sorted(
             self.reduction.factors, key=lambda factor: factor.changes_along(column)
         )
-        self.widens_panel = self.panel.dtype != self.dtype and not self.reduction.is_quantized
         widest = target.vector_bytes // max(4, self.dtype.itemsize)
         self.width = min(widest, ir.lanes_for(kernel.shape[column]))
         self.row_axes = [axis for axis in range(column) if not self.panel.changes_along(axis)]
@@ -75,7 +74,18 @@ class Tiling:
         self.tiles = math.prod(self._tile_counts)
         self.strip = tile.vectors * self.width
         self.strips = math.ceil(kernel.shape[column] / self.strip)
-        self.packs_panel = self._gains_by_packing()
+        is_narrow = self.panel.dtype != self.dtype
+        self.packs_panel = not is_narrow and (
+            self.panel.view.strides[column] != 1
+            or (self._is_sparse_panel() and self.tiles * tile.rows >= _ROWS_TO_PACK)
+        )
+        #: Whether a stack's first tile keeps the vectors that it widens, for the others to read.
+        self.widens_once = (
+            is_narrow
+            and not self.reduction.is_quantized
+            and self.tiles >= _TILES_TO_WIDEN_ONCE
+            and kernel.shape[column] % self.width == 0
+        )
         #: Whether a short last vector starts early, over columns that another has. Only AVX-512 has
         #: registers for masks: elsewhere one costs the tile a register, and its load is slower.
         self.overlaps = target.vector_bytes < 64 and kernel.shape[column] > self.width
@@ -86,15 +96,6 @@ class Tiling:
             and kernel.shape[column] >= _COLUMNS_TO_PACK
         )
         self._plan_workspace()
-
-    def _gains_by_packing(self) -> bool:
-        rows = self.tiles * self.tile.rows
-        if self.reduction.is_quantized:
-            return False
-        if self.widens_panel:
-            return rows >= _ROWS_TO_WIDEN_ONCE
-        is_strided = self.panel.view.strides[self.column] != 1
-        return is_strided or (self._is_sparse_panel() and rows >= _ROWS_TO_PACK)
 
     def _plan_workspace(self) -> None:
         size, terms = self.dtype.itemsize, longest_block(self.reduction)
@@ -111,7 +112,7 @@ class Tiling:
             self.stack, self.band = _even_parts(self.tiles, kept), 1
         sums = self.stack * self.band if self.reduction.block else 1
         self.panel_offset = _in_lines(sums * tile_bytes)
-        panel_bytes = self.packs_panel * terms * self.strip * size
+        panel_bytes = (self.packs_panel or self.widens_once) * terms * self.strip * size
         self.scalars_offset = self.panel_offset + _in_lines(panel_bytes)
         used = self.scalars_offset + self.packs_scalars * self.stack * self.scalars_bytes
         assert used <= WORKSPACE_BYTES
