@@ -76,6 +76,12 @@ def test_steps_write_the_cache_in_place_and_compile_once():
         assert rv.compile_stats() == compiled
 
 
+def test_counted_positions_go_on_from_the_state():
+    model, ids = nn.Input("ids") >> nn.TokenPositions(1), np.array([[7, 1, 7, 9]])
+    decoder = nn.Decoder(model, model.init(ids))
+    assert decoder.step([9], decoder.prefill(ids[:, :3])[1])[0].tolist() == [4]
+
+
 def shared_twice():
     layer = nn.GRU(3, return_sequences=True)
     return X >> layer >> layer

@@ -238,5 +238,5 @@ def test_a_long_call_shows_progress_on_a_terminal_alone(encoder, monkeypatch, on
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr("sys.stderr", stream := Stream())
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
-    assert len(encoder.embed(["a"] * 300)) == 300
-    assert ("256/300" in stream.getvalue()) == bool(stream.getvalue()) == on_terminal
+    assert len(encoder.embed(["a"] * 600)) == 600
+    assert ("512/600" in stream.getvalue()) == bool(stream.getvalue()) == on_terminal

@@ -107,6 +107,12 @@ class History:
             path, lambda: initial, lambda state: scan_steps(update, state, xs, self.kept(mask))
         )
 
+    def count(self, path: str, flags: Tensor) -> Tensor:
+        """How many of a sequence's `flags` are true, up to and with each step."""
+        start = ops.zeros(flags.shape[:1], dtype=dtypes.int64)
+        counts: Tensor = self.scan(path, lambda n, flag: (n + flag,) * 2, start, flags, None)[1]
+        return counts
+
     def with_earlier(self, path: str, x: Tensor, count: int) -> Tensor:
         """`x` after the `count` steps that came before it, which are zeros at the start."""
 

@@ -69,6 +69,15 @@ def test_rows_are_shared_only_where_attention_alone_mixes_steps(layers, shares, 
     assert bool(calls) == shares
 
 
+def test_counted_positions_start_again_with_each_sequence(calls):
+    ids = nn.Input("ids")
+    places = ids >> nn.TokenPositions(7) >> nn.Embedding(160, 8)
+    model = nn.Add()(ids >> nn.Embedding(50, 8), places) >> nn.MultiHeadAttention(2)
+    weights = random_weights(model, TEXTS)
+    rv.tree.map(assert_close, model.predict(weights, TEXTS), apart(model, weights, TEXTS))
+    assert calls
+
+
 def test_a_bad_sequence_is_named_or_spoils_no_other():
     model = WORDS >> nn.MultiHeadAttention(2) >> nn.GlobalAvgPool()
     weights = random_weights(model, TEXTS)

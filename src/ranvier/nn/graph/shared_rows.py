@@ -120,6 +120,12 @@ class _Neighbours(History):
         super().__init__(positions)
         self._together = owners[:, :, None] == owners[:, None, :]
 
+    def count(self, path: str, flags: Tensor) -> Tensor:
+        steps = ops.arange(flags.shape[1])
+        is_earlier = self._together & (steps <= steps[:, None])
+        # A run of padding may be longer than any sequence, and its positions are all 0.
+        return ops.minimum(ops.sum(is_earlier & flags[:, None], axis=2), self.positions + 1)
+
     def attend(
         self,
         path: str,
@@ -151,6 +157,9 @@ class _Rehearsal(History):
             self.carry()
         self.read += [queries, keys, values]
         return ops.broadcast_to(queries[..., :1], (*queries.shape[:3], values.shape[3]))
+
+    def count(self, path: str, flags: Tensor) -> Tensor:
+        return ops.astype(flags, dtypes.int64)
 
     def carry(self, *_: Any, **__: Any) -> NoReturn:
         raise UnsupportedError("A state or a mask would pass from one sequence to the next.")

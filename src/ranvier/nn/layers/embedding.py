@@ -190,4 +190,8 @@ class TokenPositions(Layer):
         counted = ids != self.padding
         if (mask := scope.mask_of(ids)) is not None:
             counted = counted & with_rank(mask, 2)
-        return ops.where(counted, ops.cumulative_sum(counted, axis=1), 0) + self.padding
+        history = scope.history
+        counts = (
+            history.count(scope.path, counted) if history else ops.cumulative_sum(counted, axis=1)
+        )
+        return ops.where(counted, counts, 0) + self.padding
