@@ -1,5 +1,6 @@
 """Short runs of the five benchmark jobs, and the hash of the weights that each must end with.
-Likewise the embeddings and the generated tokens of two small seeded models, in each precision.
+Likewise the embeddings and the generated tokens of two small seeded models, in each precision,
+and the factors, solutions and gradients of some linear systems.
 
 `python -m tests.digests` checks them on this machine, with nothing but Ranvier installed. A digest
 may change only with a deliberate change to the arithmetic of a layer, loss, optimizer or primitive.
@@ -29,6 +30,10 @@ INFERENCE_DIGESTS = {
     "generate-bfloat16": "079a1ed1e9731c941b4c92a7",
     "generate-int8": "3cde9d61617d735afafb0123",
 }
+SYSTEM_DIGESTS = {
+    "systems-float32": "57b39d0637ac3c0d781f760e",
+    "systems-float64": "2a917be4ef97f61ff006559a",
+}
 _TEXTS = [[5, 90, 141, 7, 33, 2, 18, 64, 101], [77, 3, 12]]
 
 
@@ -36,7 +41,7 @@ def digest(name):
     """The hash of what the job or the model of this name gives."""
     with rv.use_backend("native"):
         task, _, precision = name.partition("-")
-        run = {"embed": _embedded, "generate": _generated}.get(task)
+        run = {"embed": _embedded, "generate": _generated, "systems": _solved}.get(task)
         values = run(precision) if run else _trained(name)
     return hashlib.sha256(b"".join(np.asarray(v).tobytes() for v in values)).hexdigest()[:24]
 
@@ -72,6 +77,19 @@ def _generated(precision):
     return values
 
 
+def _solved(precision):
+    """Two matrices of two slabs, of which the second ends in part of a square."""
+    la = rv.linalg
+
+    def results(a):
+        factor = la.cholesky(a @ a.mT + rv.eye(115))
+        x = la.solve_triangular(factor, la.solve(a, factor), lower=True)
+        return rv.sum(x) + rv.sum(la.slogdet(a).logabsdet), [x, la.det(a / 6), la.inv(a), la.lu(a)]
+
+    a = rv.random.normal(rv.random.key(3), (2, 115, 115), dtype=precision)
+    return rv.tree.leaves(rv.jit(rv.value_and_grad(results, has_aux=True))(a))
+
+
 def _trained(name):
     """The weights and the loss after two shuffled steps."""
     job = JOBS[name]
@@ -84,7 +102,7 @@ def _trained(name):
 
 
 if __name__ == "__main__":
-    wrong, recorded = 0, DIGESTS | INFERENCE_DIGESTS
+    wrong, recorded = 0, DIGESTS | INFERENCE_DIGESTS | SYSTEM_DIGESTS
     for name in sys.argv[1:] or recorded:
         found = digest(name)
         wrong += found != recorded[name]

@@ -12,7 +12,7 @@ from ranvier.core import compilation
 from ranvier.core.cache import BoundedCache
 from ranvier.train.step import traced
 from tests.backends.native.random_graphs import SHAPES, other_cpu, shaped_like
-from tests.digests import DIGESTS, INFERENCE_DIGESTS, digest
+from tests.digests import DIGESTS, INFERENCE_DIGESTS, SYSTEM_DIGESTS, digest
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,13 @@ def test_every_job_trains_to_its_recorded_bits(cpu, threads):
 @pytest.mark.parametrize(("cpu", "threads"), [("", 3), (other_cpu(), 1)])
 def test_embeddings_and_generated_tokens_have_their_recorded_bits(cpu, threads):
     check(INFERENCE_DIGESTS, cpu, threads)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("float32", SHAPES[2]), ("float64", SHAPES[0])])
+def test_linear_systems_have_their_recorded_bits(dtype, shape, monkeypatch):
+    monkeypatch.setattr(target, "current_target", lambda: shaped_like(shape, 3))
+    monkeypatch.setattr(compilation, "_executables", BoundedCache(8))
+    assert digest(f"systems-{dtype}") == SYSTEM_DIGESTS[f"systems-{dtype}"]
 
 
 def check(digests, cpu, threads):

@@ -8,7 +8,13 @@ import pytest
 import ranvier as rv
 from ranvier.backends.native.compiler.schedule import inplace, schedule
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
-from ranvier.backends.native.compiler.schedule.program import Loop, Region, walk
+from ranvier.backends.native.compiler.schedule.program import (
+    Factoring,
+    Loop,
+    Region,
+    Substitution,
+    walk,
+)
 from ranvier.backends.native.compiler.schedule.verify import UnsoundError, verify
 
 
@@ -34,6 +40,15 @@ def looped():
         return rv.scan(lambda h, x: (new := rv.tanh(h @ fixed + x) @ w, new), h, xs)
 
     return schedule(graph_of(fn, (8, 8), (8, 8), (5, 8, 8)), 1)
+
+
+def solved():
+    return schedule(graph_of(rv.linalg.solve, (20, 20), (20, 20)), 1)
+
+
+def solve_over_the_triangle(program):
+    work = first(Substitution, program)
+    work.inputs[0] = work.inputs[1]
 
 
 def first(kind, program):
@@ -96,6 +111,10 @@ def write_one_row_many_times(program):
         (layers, overlap, "another buffer has"),
         (looped, overlap_in_a_loop, "another buffer has"),
         (layers, lambda p: setattr(p, "scratch_offset", 128), "outside the arena"),
+        (solved, lambda p: setattr(first(Factoring, p), "batch", 2), "outside its buffer"),
+        (solved, lambda p: p.body.remove(first(Factoring, p)), "not been written"),
+        (solved, lambda p: first(Factoring, p).outputs.reverse(), "not work in place"),
+        (solved, solve_over_the_triangle, "still to read"),
     ],
 )
 def test_a_broken_schedule_is_caught(make, spoil, fault):

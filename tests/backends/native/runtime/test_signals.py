@@ -80,6 +80,16 @@ def test_ctrl_c_stops_a_sort_before_what_follows_it():
     assert "error" in [entry.name for entry in stopped.traceback]
 
 
+@pytest.mark.parametrize(("fn", "threads"), [(rv.linalg.det, 3), (rv.linalg.cholesky, 1)])
+def test_ctrl_c_stops_a_factorization_before_what_follows_it(fn, threads):
+    reached = []
+    call = compiled(lambda: rv.debug.callback(reached.append, rv.sum(fn(rv.eye(5000)))), threads)
+    with signalled(signal.default_int_handler), pytest.raises(KeyboardInterrupt) as stopped:
+        call()
+    assert not reached
+    assert "error" in [entry.name for entry in stopped.traceback]
+
+
 def test_what_a_handler_raises_is_not_lost_in_a_loop_of_host_calls():
     def handler(*_):
         raise SystemExit(3)

@@ -8,32 +8,28 @@ from collections.abc import Iterator, Sequence
 from typing import assert_never
 
 from ranvier.backends.native import abi
-from ranvier.backends.native.compiler.emit import outside, polling, processor
+from ranvier.backends.native.compiler.emit import elimination, outside, polling, processor
 from ranvier.backends.native.compiler.emit.blocks import unravel
-from ranvier.backends.native.compiler.emit.depthwise import emit_depthwise, is_depthwise
-from ranvier.backends.native.compiler.emit.dots import Dots
-from ranvier.backends.native.compiler.emit.loops import emit_loops
-from ranvier.backends.native.compiler.emit.matmul import Product
+from ranvier.backends.native.compiler.emit.kernels import Kernels
 from ranvier.backends.native.compiler.emit.polling import Poll, cycles_of, is_long
 from ranvier.backends.native.compiler.emit.sort import sort_function
-from ranvier.backends.native.compiler.emit.steps import WORKSPACE_BYTES, KernelFunction, grid_rank
-from ranvier.backends.native.compiler.emit.tiling import is_tiled
+from ranvier.backends.native.compiler.emit.steps import WORKSPACE_BYTES, grid_rank
 from ranvier.backends.native.compiler.ir import Function, Index, Module, Pointer, Variable
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.program import (
     Block,
     Branch,
+    Elimination,
     Fence,
     HostCall,
     Instruction,
     Loop,
-    Place,
     Program,
     Region,
     Routine,
     Sort,
 )
-from ranvier.backends.native.compiler.schedule.views import Buffer, Row, View
+from ranvier.backends.native.compiler.schedule.views import Buffer, Row
 from ranvier.backends.native.target import Target
 from ranvier.core.dtypes import bool_, int64
 
@@ -58,9 +54,7 @@ class ProgramCode:
         self.thread_size = program.scratch_size + extra
         self.arena_size = program.arena_size + target.threads * extra
         self.state = {carry.current for carry in program.state}
-        self._kernels: dict[object, str] = {}
-        # One buffer for each parameter and rough size, which is all that a kernel's code knows.
-        self._stand_in = functools.cache(lambda parameter, size: Buffer(size))
+        self.kernels = Kernels(self.module, target, self.look_function)
 
         body = _Caller(self)
         body.note_written(False)
@@ -92,41 +86,6 @@ class ProgramCode:
         outside.call_python(caller.function, caller.arena, host, words.address)
         return self.module.define(caller.function, "host")
 
-    def kernel_function(self, kernel: Kernel) -> tuple[str, list[Place]]:
-        """The function for `kernel`, and the places to call it with.
-
-        Kernels that differ only in where their data start share one function.
-        """
-        starts: dict[Buffer, tuple[Buffer, int]] = {}
-        places = []
-        for step, buffer, view, _ in kernel.accesses():
-            if buffer not in starts:
-                stand_in = self._stand_in(len(starts), 1 << buffer.size.bit_length() >> 1)
-                starts[buffer] = stand_in, view.offset
-                places.append(Place(buffer, view.offset * step.dtype.itemsize))
-
-        def relative(view: View) -> View:
-            if view.buffer is None:
-                return view
-            stand_in, start = starts[view.buffer.storage]
-            return view._replace(buffer=stand_in, offset=view.offset - start)
-
-        kernel = kernel.map_views(relative)
-        key = (kernel.shape, kernel.steps, kernel.reduction, kernel.ordered)
-        if key not in self._kernels:
-            kernel = kernel.arranged()
-            code = KernelFunction(Function(self.module), kernel, self.look_function(kernel))
-            if kernel.reduction and kernel.reduction.dots > 1:
-                Dots(code, kernel, self.target).emit()
-            elif is_tiled(kernel):
-                Product(code, kernel, self.target).emit()
-            elif is_depthwise(kernel):
-                emit_depthwise(code, kernel, self.target)
-            else:
-                emit_loops(code, kernel, self.target)
-            self._kernels[key] = self.module.define(code.function, "kernel")
-        return self._kernels[key], places
-
 
 class _Caller:
     """A function that only finds buffers and makes calls, and so is not worth optimising."""
@@ -142,6 +101,10 @@ class _Caller:
     @property
     def poll(self) -> Poll:
         return Poll(self.code.look, self.arena, self.scratch.at(self.code.program.scratch_size))
+
+    @property
+    def workspace(self) -> Pointer:
+        return self.scratch.at(self.code.thread_size - WORKSPACE_BYTES)
 
     def note_written(self, is_written: bool) -> None:
         self.arena.at(abi.WRITTEN, int64).store(self.function.index(int(is_written)))
@@ -196,6 +159,8 @@ class _Caller:
                 look = self.code.look_function(instruction)
                 sort = sort_function(self.code.module, instruction.rows, instruction.length, look)
                 self._call(sort, self._operands(instruction), instruction, instruction)
+            case Elimination():
+                self._elimination(instruction)
             case HostCall():
                 self._host_call(instruction)
             case Fence():
@@ -212,17 +177,16 @@ class _Caller:
         return 0
 
     def kernel(self, kernel: Kernel, chunk: list[Index], row: Kernel) -> None:
-        name, places = self.code.kernel_function(kernel)
+        name, places = self.code.kernels.function_for(kernel)
         pointers = [self.address(buffer).at(offset) for buffer, offset in places]
-        workspace = self.scratch.at(self.code.thread_size - WORKSPACE_BYTES)
-        self._call(name, [*pointers, workspace, *chunk[: grid_rank(kernel)]], kernel, row)
+        self._call(name, [*pointers, self.workspace, *chunk[: grid_rank(kernel)]], kernel, row)
 
     def _call(
         self,
         name: str,
         arguments: Sequence[Pointer | Index],
-        work: Kernel | Sort,
-        row: Kernel | Sort,
+        work: Kernel | Sort | Elimination,
+        row: Kernel | Routine,
     ) -> None:
         extra = [self.arena, self.poll.countdown] if is_long(work) else []
         with self._timing(work, row):
@@ -232,10 +196,26 @@ class _Caller:
 
     def _region(self, region: Region, loop: Loop | None = None) -> None:
         """Run a region once, or each of its chunks for all the rounds of `loop`."""
-        code, polls = self.code, is_long(loop or region)
-        name = code.module.define(_Caller(code).task(region, loop, polls), "task")
-        if code.target.threads == 1:
-            with self.function.loop(region.chunks) as number:
+        polls = is_long(loop or region)
+        self._share(_Caller(self.code).task(region, loop, polls), region.chunks, polls)
+
+    def _elimination(self, work: Elimination) -> None:
+        code, task, polls = self.code, _Caller(self.code), is_long(work)
+        name = elimination.chunk_function(code.kernels, work, code.look_function(work))
+        chunk, task.scratch = task.function.index_parameter(), task.function.pointer_parameter()
+        if polls:
+            task._return_if_stopped()
+        task._call(name, [*task._operands(work), task.workspace, chunk], work, work)
+        with self.function.loop(work.rounds) as count:
+            if work.rounds > 1:
+                self.address(work.outputs[-1]).store(self.function.index(count))
+            self._share(task.function, elimination.chunks_of(work), polls)
+
+    def _share(self, task: Function, chunks: int, polls: bool) -> None:
+        """Have the threads call `task(table, chunk, scratch)` for each chunk."""
+        code, name = self.code, self.code.module.define(task, "task")
+        if code.target.threads == 1 or chunks == 1:
+            with self.function.loop(chunks) as number:
                 self.function.call(name, self.table, number, self.scratch)
         else:
             code.is_parallel = True
@@ -248,7 +228,7 @@ class _Caller:
                 Pointer(self.function, name),
                 Pointer(self.function, code.module.define(wait.function, "wait")),
                 self.table,
-                region.chunks,
+                chunks,
                 self.scratch,
                 code.thread_size,
             )

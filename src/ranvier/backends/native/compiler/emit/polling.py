@@ -21,6 +21,7 @@ from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.program import (
     Block,
     Branch,
+    Elimination,
     Fence,
     HostCall,
     Instruction,
@@ -60,6 +61,8 @@ def cycles_of(work: Instruction | Block) -> int:
             return max(map(cycles_of, work.blocks))
         case Sort():
             return work.rows * work.length * work.length.bit_length() * SORT_CYCLES
+        case Elimination():
+            return work.cycles
         case HostCall() | Fence():  # Python handles signals as soon as it is called.
             return 0
         case _:

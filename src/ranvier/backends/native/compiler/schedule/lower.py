@@ -16,6 +16,7 @@ from ranvier.backends.native.compiler.schedule import (
     lower_sums,
     lower_winograd,
     order,
+    systems,
 )
 from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of, view_of
 from ranvier.backends.native.compiler.schedule.formula import (
@@ -51,6 +52,7 @@ _RULES = {
     **lower_layout.RULES,
     **lower_quantized.RULES,
     **lower_sums.RULES,
+    **systems.RULES,
     **lower_winograd.RULES,
 }
 _VIEWS = ("reshape", "permute", "windows")

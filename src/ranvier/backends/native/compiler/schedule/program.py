@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
+from ranvier.backends.native.compiler.schedule.slabs import SQUARE, Slabs
 from ranvier.backends.native.compiler.schedule.views import Buffer, Row
+from ranvier.core.dtypes import NAMES, DType
 from ranvier.core.spec import Shape, Spec
 
 Block: TypeAlias = "list[Instruction]"
@@ -56,6 +58,71 @@ class Sort(Routine):
 
     def __str__(self) -> str:
         return f"int64[{self.rows}, {self.length}] argsort"
+
+
+@dataclasses.dataclass(eq=False)
+class Elimination(Routine):
+    """Work on `batch` matrices in slabs, in place: its last input is also its first output."""
+
+    dtype: DType
+    batch: int
+    layout: Slabs
+
+    @property
+    def units(self) -> int:
+        """The slabs, which threads share."""
+        return self.batch * self.layout.number
+
+    @property
+    def rounds(self) -> int:
+        """How often each slab is visited. With several rounds, the last output counts them."""
+        return 1
+
+    @property
+    def cycles(self) -> int:
+        """A rough cost on one core, of the work in squares and that in products."""
+        rows, columns = self.layout
+        return self.batch * rows * (columns + SQUARE) * (4 + self._terms // 32)
+
+    @property
+    def _terms(self) -> int:
+        return self.layout.rows
+
+    def __str__(self) -> str:
+        return f"{NAMES[self.dtype]}{[self.batch, *self.layout]}"
+
+
+@dataclasses.dataclass(eq=False)
+class Factoring(Elimination):
+    """Cholesky or LU. The outputs are the factors and their diagonal, and at last the round.
+
+    Between those, LU has the first place of each row, and the row that each pivot came from.
+    """
+
+    is_cholesky: bool
+
+    @property
+    def rounds(self) -> int:
+        layout = self.layout
+        return math.ceil(layout.pivots / layout.width) + (layout.number > 1)
+
+    @property
+    def _terms(self) -> int:
+        return self.layout.pivots
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} {'cholesky' if self.is_cholesky else 'lu'}"
+
+
+@dataclasses.dataclass(eq=False)
+class Substitution(Elimination):
+    """Triangular systems. The inputs are the triangles, and right sides with this `layout`."""
+
+    lower: bool
+    unit_diagonal: bool
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} {'forward' if self.lower else 'back'} substitution"
 
 
 class Fence(Routine):
@@ -203,7 +270,7 @@ class Region:
         return f"in parallel, {' by '.join(map(str, self.grid))} chunks of"
 
 
-Instruction: TypeAlias = Kernel | HostCall | Sort | Fence | Loop | Branch | Region
+Instruction: TypeAlias = Kernel | HostCall | Sort | Elimination | Fence | Loop | Branch | Region
 
 
 @dataclasses.dataclass(eq=False)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ranvier.backends.native.compiler.schedule import attention, convolution, sorting
+from ranvier.backends.native.compiler.schedule import attention, convolution, sorting, systems
 from ranvier.backends.native.panels import panel_dot
 from ranvier.backends.native.quantized import in_integers
 from ranvier.core import dtypes, passes, tracing
@@ -26,7 +26,7 @@ _COMBINES = frozenset(
     | {"quantized_product", "panel_quantized"}
     | {"winograd_kernel", "winograd_conv", "winograd_kernel_grad"}
 )
-_WITH_KERNELS = _MOVES | _COMBINES
+_WITH_KERNELS = _MOVES | _COMBINES | {*systems.RULES, *[each.name for each in systems.REWRITES]}
 
 
 def has_kernel(primitive: Primitive) -> bool:
@@ -104,6 +104,8 @@ def _rewrite_one(equation: Equation, operands: list[Tensor]) -> list[Tensor]:
         return primitive.bind(operands, {**params, **nested})
     if primitive.name in _MOVES or runs_on_host(equation):
         return primitive.bind(operands, params)
+    if primitive in systems.REWRITES:
+        return systems.REWRITES[primitive](*operands, **params)
     if primitive is panel_dot:  # Its kernel widens the panels.
         return primitive.bind(operands, params)
     wide = [p.cast(x, dtypes.float32) if dtypes.is_half(x.dtype) else x for x in operands]

@@ -16,6 +16,7 @@ from ranvier.backends.native.compiler.schedule.program import (
     Block,
     Branch,
     Carry,
+    Elimination,
     Fence,
     Loop,
     Nest,
@@ -24,6 +25,7 @@ from ranvier.backends.native.compiler.schedule.program import (
     Routine,
     walk,
 )
+from ranvier.backends.native.compiler.schedule.slabs import Slabs
 from ranvier.backends.native.compiler.schedule.views import Buffer, Row
 
 
@@ -116,6 +118,8 @@ class _Memory:
                     buffer, offset = each.condition
                     self.read(_Access(buffer, offset, offset + 1), each)
                     self._branch(each)
+                case Elimination():
+                    self._elimination(each)
                 case Routine() if not isinstance(each, Fence):
                     for buffer, offset in each.inputs:
                         self.read(_Access(buffer, offset, offset + bool(buffer.size)), each)
@@ -179,6 +183,19 @@ class _Memory:
         for buffer in region.writes:
             if buffer.is_private:
                 del self._written[buffer]
+
+    def _elimination(self, work: Elimination) -> None:
+        *triangles, (matrices, start) = work.inputs
+        scale, rows = work.batch * work.dtype.itemsize, work.layout.rows
+        for buffer, offset in triangles:
+            self.read(_Access(buffer, offset, offset + scale * Slabs(rows, rows).size), work)
+            is_apart = buffer.storage is not matrices.storage
+            _require(is_apart, work, "overwrites what it has still to read")
+        self.read(_Access(matrices, start, start + scale * work.layout.size), work)
+        is_in_place = matrices.storage is work.outputs[0].storage and not start
+        _require(is_in_place, work, "does not work in place")
+        for buffer in work.outputs:
+            self._write(_Access.of_whole(buffer), work)
 
     def _loop(self, loop: Loop) -> None:
         carried = {carry.current for carry in loop.carries}
