@@ -46,15 +46,15 @@ class Ahead(NamedTuple):
     """Memory to fetch between tiles, and the count of the tiles so far."""
 
     stretches: list[tuple[Pointer, int]]  # A start, and the bytes to fetch with each tile.
-    count: Pointer
+    tiles: Pointer
 
     def fetch(self) -> None:
         """Fetch one tile's share."""
-        count = self.count.load(int64)
+        count = self.tiles.load(int64)
         for start, step in self.stretches:
             for offset in range(0, step, _LINE_BYTES):
                 start.at(count * step).at(offset).prefetch(level=2)
-        self.count.store(count + 1)
+        self.tiles.store(count + 1)
 
 
 def tile_shape(size: Size, target: Target) -> tuple[int, int]:
@@ -90,7 +90,7 @@ def multiply(
         for place, each in enumerate(matrices)
     )
     arguments: list[Pointer | Index] = [each.start for each in matrices]
-    arguments += [*[start for start, _ in ahead.stretches], ahead.count]
+    arguments += [*[start for start, _ in ahead.stretches], ahead.tiles]
     stretches = [(function.pointer_parameter(), step) for _, step in ahead.stretches]
     ahead = Ahead(stretches, function.pointer_parameter(unaliased=True))
     is_later = None if first_term is None else function.index_parameter() > 0
