@@ -14,7 +14,8 @@ from benchmarks.inference.materials import MINILM, corpus, prose, weight_bytes
 from benchmarks.worker import Figures, best_seconds, seconds
 
 SHAPES = ((1, 16), (8, 32), (32, 64))
-# The peer's time is that of its best number of texts in a batch.
+# The peer's time is that of its best form of the model, and its best number of texts in a batch.
+_PEER_FORMS = {"float32": ("fused", "float32"), "int8": ("int8",)}
 _PEER_BATCHES = (1, 8, 32)
 _CHECKED_TEXTS = 32
 
@@ -22,12 +23,15 @@ _CHECKED_TEXTS = 32
 def shapes(contender: str, budget: float) -> Figures:
     """The hidden states of batches of ids."""
     reference = partial(ort.hidden_states, ort.minilm("float32"))
-    run = reference if contender == "onnxruntime" else _hidden_states()
+    if contender == "onnxruntime":
+        ways = [partial(ort.hidden_states, ort.minilm(form)) for form in _PEER_FORMS["float32"]]
+    else:
+        ways = [_hidden_states()]
     figures = {}
     for rows, steps in SHAPES:
         ids = prose(MINILM, rows, steps)
-        np.testing.assert_allclose(run(ids), reference(ids), atol=1e-4)
-        figures[f"{rows}x{steps}_s"] = best_seconds(partial(run, ids), budget)
+        np.testing.assert_allclose(reference(ids), ways[0](ids), atol=1e-4)
+        figures[f"{rows}x{steps}_s"] = min(best_seconds(partial(way, ids), budget) for way in ways)
     return figures
 
 
@@ -35,8 +39,8 @@ def whole_corpus(contender: str, precision: str, budget: float) -> Figures:
     """From all the texts to their vectors, in one call."""
     texts, figures = corpus(), {}
     if contender == "onnxruntime":
-        session = ort.minilm(precision)
-        ways = [partial(ort.Embedder(session, size), texts) for size in _PEER_BATCHES]
+        sessions = map(ort.minilm, _PEER_FORMS[precision])
+        ways = [partial(ort.Embedder(each, n), texts) for each in sessions for n in _PEER_BATCHES]
         share = ort.minilm_file(precision).stat().st_size / ort.minilm_file().stat().st_size
     else:
         from ranvier import pretrained
@@ -58,7 +62,7 @@ def one_by_one(contender: str, budget: float) -> Figures:
     """One text a call. `first_run` starts from an empty cache, and `run` is the same again."""
     texts, vectors = corpus(), []
     if contender == "onnxruntime":
-        embed = ort.Embedder(ort.minilm("float32"), 1)
+        embed = ort.Embedder(ort.minilm("fused"), 1)
     else:
         from ranvier import compile_stats, pretrained
 

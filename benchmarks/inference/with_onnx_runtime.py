@@ -18,18 +18,26 @@ from benchmarks.inference.materials import (
 )
 
 
-def minilm_file(precision: str = "float32") -> Path:
-    """The published file, or what `quantize_dynamic` makes of it."""
+def minilm_file(form: str = "float32") -> Path:
+    """The published "float32" file, that with its attention "fused", or that in "int8"."""
     wide = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    if precision == "float32":
+
+    def fuse(path: Path) -> None:
+        optimizer = peer("onnxruntime.transformers.optimizer")
+        optimizer.optimize_model(str(wide), "bert", opt_level=0).save_model_to_file(str(path))
+
+    def quantize(path: Path) -> None:
+        # With one scale for each weight, the vectors' mean cosine would be 0.96.
+        peer("onnxruntime.quantization").quantize_dynamic(wide, path, per_channel=True)
+
+    if form == "float32":
         return wide
-    quantization = peer("onnxruntime.quantization")
-    return prepared("minilm-int8.onnx", lambda path: quantization.quantize_dynamic(wide, path))
+    return prepared(f"minilm-{form}.onnx", fuse if form == "fused" else quantize)
 
 
-def minilm(precision: str):
-    """A session of MiniLM in "float32" or "int8"."""
-    return _session(minilm_file(precision))
+def minilm(form: str):
+    """A session of `minilm_file`."""
+    return _session(minilm_file(form))
 
 
 def hidden_states(session, ids: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
