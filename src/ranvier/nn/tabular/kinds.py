@@ -10,10 +10,11 @@ from ranvier.nn.tabular.parsing import TRUTHS, Column, as_moment, as_number, is_
 
 KINDS = ("number", "boolean", "date", "category", "text", "empty")
 
+# Patterns are left for `re` to compile when they are used: these would add 2% to every start.
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
-_SPACED = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+_WORD = rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+"
+_SPACED = rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+"
 _CODE = re.compile(r"0\d+")
 
 _SIGNS = "[-+\u2212()%$\u20ac\xa3\xa5\u20b9'\\s]{0,4}"
@@ -36,7 +37,7 @@ class _Spelling(NamedTuple):
     kind: str
     read: Callable[[Any], object]
     #: Text that a person would take for this kind, in any country's habits.
-    looks: re.Pattern[str]
+    looks: str
     advice: str
 
 
@@ -44,13 +45,13 @@ _SPELLINGS = (
     _Spelling(
         "date",
         as_moment,
-        re.compile(rf"([a-z]{{3,9}},? )?({'|'.join(_DAYS)})(,?[T ]\d\d?:.{{2,30}})?", re.I),
+        rf"([a-z]{{3,9}},? )?({'|'.join(_DAYS)})(,?[T ]\d\d?:.{{2,30}})?",
         "not a date spelt as 2024-01-31. Parse the column, as with pd.to_datetime(..., format=...)",
     ),
     _Spelling(
         "number",
         as_number,
-        re.compile(_SIGNS + _DIGITS + _UNIT + _SIGNS, re.I),
+        _SIGNS + _DIGITS + _UNIT + _SIGNS,
         "not a number spelt as -1234.5. Convert the column, as with read_csv's decimal=, "
         "thousands= and na_values=",
     ),
@@ -78,15 +79,17 @@ def kind_of(column: Column, name: str) -> str:
         unread = [place for place, value in present.items() if read(value) is None]
         if not unread:
             return kind
-        unlike = sum(not looks.fullmatch(str(present[place])[:80]) for place in unread)
+        pattern = re.compile(looks, re.I)
+        unlike = sum(not pattern.fullmatch(str(present[place])[:80]) for place in unread)
         is_whole = kind == "number" and not any("." in str(x) for x in present.values())
         if len(present) - unlike >= (_MOST_IF_WHOLE if is_whole else _MOST) * len(present):
             column.refuse(unread[0], f"{advice}, or else pass kinds={{{name!r}: 'category'}}")
-    length = sum(len(_SPACED.findall(str(value))) for value in present.values()) / len(present)
+    spaced = re.compile(_SPACED)
+    length = sum(len(spaced.findall(str(value))) for value in present.values()) / len(present)
     seldom_repeats = len(present) > max(len(values) / 4, 20)
     return "text" if length >= (1.5 if seldom_repeats else 3) else "category"
 
 
 def words_of(text: str) -> set[str]:
     """The words in `text`, whatever their case and order."""
-    return set(_WORD.findall(text.casefold()))
+    return set(re.findall(_WORD, text.casefold()))
