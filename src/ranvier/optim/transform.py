@@ -71,8 +71,11 @@ class Transform(Settings, ABC):
 
     def init(self, params: Tree) -> State:
         """The state before the first update of `params`."""
-        bound = self._bound(self._numbers())
-        return self.retune({"memory": bound._init(wide(params)), "rate_factor": run_time(1.0)})
+        settings = self._numbers()
+        bound = self._bound(settings)
+        memory = bound._init(wide(params))
+        state = {"memory": memory, "rate_factor": run_time(1.0)}
+        return state | {"settings": settings, "scheduled_rate": bound._rate(memory)}
 
     def update(
         self, grads: Tree, state: State, params: Tree = None, *, weight: Number = 1.0
@@ -295,10 +298,11 @@ def new_count() -> Tensor:
 
 def wide(values: Tree) -> Tree:
     """The leaves as floating tensors of at least 32 bits."""
-    paths, leaves, structure = tree.flatten_with_paths(values)
+    leaves, structure = tree.flatten(values)
     tensors = [ops.asarray(leaf) for leaf in leaves]
-    for path, tensor in zip(paths, tensors, strict=True):
+    for place, tensor in enumerate(tensors):
         if not dtypes.is_floating(tensor.dtype):
+            path = structure.paths()[place]
             raise DTypeError(
                 f"Optimizers work on real floating tensors, but {path_text(path)} is "
                 f"{tensor.dtype}. Convert it, or leave it out."

@@ -50,12 +50,13 @@ class SplitCarry:
 
 def flatten(value: Tree, what: str) -> Flat:
     """The leaves of `value` as tensors, and its structure. Errors call it `what`."""
-    paths, leaves, structure = tree.flatten_with_paths(value)
-    tensors = []
-    for path, leaf in zip(paths, leaves, strict=True):
+    leaves, structure = tree.flatten(value)
+    tensors: list[Tensor] = []
+    for leaf in leaves:
         try:
             tensors.append(to_tensor(leaf))
         except DTypeError as error:
+            path = structure.paths()[len(tensors)]
             raise DTypeError(
                 f"{what} may hold only tensors and numbers, but at {path_text(path)} it has a "
                 f"{type(leaf).__name__}. {error}"

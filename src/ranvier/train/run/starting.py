@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ranvier.core import tree
+from ranvier.core.dtypes import is_half
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.data.matching import Matcher
@@ -37,7 +38,7 @@ def find_origin(recipe: Recipe, options: Options, folder: Folder | None) -> Orig
         folder.require_unused(recipe.origin)
     state = recipe.origin if saved is None else saved.state
     if state is not None:
-        state = state.with_carry(with_wide_buffers(state.carry))
+        state = _with_wide_buffers(state)
         saved = None if saved is None else saved._replace(state=state)
     weights = options.weights if state is None else state.weights
     matcher = column_names.matcher_for(
@@ -64,7 +65,7 @@ def find_start(
 
     if state is None:
         batch = next_batch(0, 0, 0)
-        state = StateRecord.first(with_wide_buffers(task.start(batch, options.weights)))
+        state = _with_wide_buffers(StateRecord.first(task.start(batch, options.weights)))
         state = column_names.named(state, task, batch, matcher, options.batches)
     elif saved is None:
         is_over = options.epochs is not None and state.epoch >= options.epochs
@@ -86,6 +87,11 @@ def find_start(
     )
     recipe.strategy.meet(lambda: _facts(recipe, options, placed))
     return placed, placement, recipe
+
+
+def _with_wide_buffers(state: StateRecord) -> StateRecord:
+    has_halves = any(is_half(leaf.dtype) for leaf in state.leaves)
+    return state.with_carry(with_wide_buffers(state.carry)) if has_halves else state
 
 
 def _facts(recipe: Recipe, options: Options, state: StateRecord) -> dict[str, object]:
