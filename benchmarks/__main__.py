@@ -42,10 +42,10 @@ def main(
     names
         Any of small-mlp, wide-mlp, cnn, lstm, encoder, long-attention, attention-by-length,
         recommender, stack, predict, matmul, top-k, rerun, scaling, dead-relu, cache-slot, old-rows,
-        table-size, many-lengths, fine-tune, fine-tune-lora, decoding, resnet, resnet-18,
-        mobilenet, gpt, gpt-bfloat16, big-mlp, big-mlp-bfloat16, tabular, bigru, minilm, corpus,
-        corpus-int8, corpus-singly, smollm-bfloat16, smollm-int8, smollm-prompt, smollm-quality,
-        distilgpt2, digits, wine, breast-cancer, diabetes and many-cores. The default is all.
+        table-size, many-lengths, fine-tune, fine-tune-lora, decoding, resnet, resnet-18, mobilenet,
+        gpt, gpt-bfloat16, big-mlp, big-mlp-bfloat16, tabular, bigru, minilm, corpus, corpus-int8,
+        corpus-singly, smollm-bfloat16, smollm-int8, smollm-prompt, smollm-quality, distilgpt2,
+        digits, wine, breast-cancer, diabetes, short-epochs and many-cores. The default is all.
     sizes
         Any of standard, awkward and large, separated by commas. The default is all.
     contenders

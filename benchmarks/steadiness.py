@@ -10,7 +10,7 @@ import numpy as np
 
 import ranvier as rv
 from benchmarks.jobs import JOBS
-from benchmarks.models import build_trainer
+from benchmarks.models import build_model, build_trainer
 from benchmarks.worker import Figures, best_seconds, peak_memory
 from ranvier import data
 
@@ -52,6 +52,29 @@ def scaling(budget: float) -> Figures:
         run = partial(loop.run, batches, epochs=epochs, progress=False)
         figures[f"{name}_epoch_s"] = best_seconds(run, budget) / epochs
         figures[f"{name}_peak_bytes"] = peak_memory()
+    return figures
+
+
+def short_epochs(budget: float) -> Figures:
+    """`small-mlp`'s 100 epochs of 40 steps against one epoch of 4,000, in order and shuffled."""
+    short = JOBS["small-mlp"]
+    long = replace(short, steps=short.epochs * short.steps, epochs=1)
+    loop = build_trainer(short)
+    weights = build_model(short).init(short.example_batch())
+
+    def run_of(job, shuffle):
+        batches = data.batches(job.data(), job.batch, shuffle=shuffle)
+        run = partial(loop.run, batches, weights, epochs=job.epochs, progress=False)
+        run()
+        return run
+
+    figures = {}
+    for name, shuffle in (("slowdown", False), ("shuffled_slowdown", True)):
+        runs = run_of(short, shuffle), run_of(long, shuffle)
+        # They take turns, so that a change in the machine's speed falls on both.
+        turns = [[best_seconds(run, budget / 20) for run in runs] for _ in range(10)]
+        many, one = map(min, zip(*turns, strict=True))
+        figures[name] = many / one
     return figures
 
 

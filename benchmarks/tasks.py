@@ -69,7 +69,7 @@ def _other_tasks() -> Iterator[Task]:
         for contender in ("ranvier-native", "sklearn"):
             arguments = {"contender": contender, "table": name.replace("-", "_")}
             yield Task(name, "standard", contender, "tables:measure", arguments)
-    for name in ("rerun", "scaling", "dead-relu"):
+    for name in ("rerun", "scaling", "short-epochs", "dead-relu"):
         yield Task(name, "standard", "ranvier-native", f"steadiness:{name.replace('-', '_')}")
     for name in ("cache-slot", "old-rows", "table-size"):
         yield Task(name, "standard", "ranvier-native", f"updates:{name.replace('-', '_')}")

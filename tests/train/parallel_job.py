@@ -9,6 +9,7 @@ import numpy as np
 
 import ranvier as rv
 from ranvier import data, nn, optim, train
+from ranvier.train.step import stepper
 
 ROWS, BATCH, EPOCHS = 37, 12, 3  # The last batch has one row, fewer than there are devices.
 
@@ -67,7 +68,6 @@ def main(port, process, folder, victim):
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
         initialization_timeout=120,
-        heartbeat_timeout_seconds=10,
     )
     loop = make_loop().data_parallel()
     report = {}
@@ -92,6 +92,25 @@ def main(port, process, folder, victim):
             except rv.Error as error:
                 report[name] = str(error)
 
+        def fail(state):
+            if process == 1:
+                raise OSError("unreadable")
+
+        failing = loop.on("iteration_completed", fail, once=2).checkpoint(f"{folder}/failed")
+        try:
+            failing.run(make_batches(Examples()), epochs=EPOCHS, progress=False)
+        except Exception as error:
+            report["failed"] = str(error)
+
+        # Each process has its own clock, and only the first has the log's handler.
+        stepper.SECONDS_PER_CALL = (0.02, 100)[process]
+        counting = train.Loop(lambda n, x, key: (n + rv.sum(x), {}), lambda x, key: 0)
+        counting, rows = counting.data_parallel(), data.batches(np.arange(40), 4, shuffle=True)
+        report["counted"] = [
+            each.run(rows, epochs=30, progress=False).carry.item()
+            for each in (counting, counting.log_csv(f"{folder}/counted.csv"))
+        ]
+
         def preempt(state):
             if process == 1:
                 signal.raise_signal(signal.SIGTERM)
@@ -100,7 +119,7 @@ def main(port, process, folder, victim):
             f"{folder}/preempted"
         )
         try:
-            preempted.run(make_batches(), epochs=None, progress=False)
+            preempted.run(make_batches(Examples()), epochs=None, progress=False)
         except SystemExit as stop:
             report["preempted"] = stop.code, stop.state.step
 
@@ -112,9 +131,14 @@ def main(port, process, folder, victim):
     loop = loop.on("iteration_started", die, once=7).on(
         "iteration_completed", lambda state: report.setdefault("steps", []).append(state.step)
     )
-    report["resumed"] = outcome(loop.run(make_batches(), epochs=EPOCHS, resume=True))
+    report["resumed"] = outcome(loop.run(make_batches(Examples()), epochs=EPOCHS, resume=True))
     with open(f"{folder}/report-{process}.json", "w") as file:
         json.dump(report, file)
+    if process == 0:  # The other's program ends here.
+        try:
+            loop.run(make_batches())
+        except rv.Error as error:
+            print(error)
 
 
 if __name__ == "__main__":

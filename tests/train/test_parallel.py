@@ -14,6 +14,9 @@ import pytest
 
 import ranvier as rv
 from ranvier import data, train
+from ranvier.core import compilation
+from ranvier.core.cache import BoundedCache
+from ranvier.train.step.stepper import Stepper
 from tests.train import parallel_job as job
 
 
@@ -33,7 +36,10 @@ def assert_close(got, expected):
     np.testing.assert_allclose(got, job.outcome(expected), rtol=1e-4, atol=1e-5)
 
 
-def test_devices_share_the_rows_and_agree_with_one(reference):
+@pytest.mark.parametrize("are_kept", [True, False], ids=["whole arrays", "a batch a call"])
+def test_devices_share_the_rows_and_agree_with_one(reference, monkeypatch, are_kept):
+    if not are_kept:
+        monkeypatch.setattr("ranvier.train.strategies.parallel._MOST_BYTES_KEPT", 0)
     loop = pickle.loads(pickle.dumps(job.make_loop().data_parallel()))
     state = loop.run(job.make_batches(), epochs=job.EPOCHS, progress=False)
     assert_close(job.outcome(state), reference)
@@ -71,6 +77,29 @@ def test_a_run_resumes_exactly_and_on_other_numbers_of_devices(reference, tmp_pa
     run(loop.data_parallel(3), "other", 2)
     with rv.use_backend("numpy"):
         assert_close(run(loop, "other", 3), reference)
+
+
+def test_a_call_takes_many_steps_in_place_and_its_code_is_kept_on_disk(monkeypatch):
+    def noting(self, state, *arguments):
+        taken = take(self, state, *arguments)
+        calls.append((taken.step - state.step, self.has_used_up(state)))
+        return taken
+
+    def run():
+        loop = train.Loop(lambda n, x, key: (n + rv.sum(x), {}), lambda x, key: 0).data_parallel()
+        return loop.run(data.batches(np.arange(40), 8), epochs=18, progress=False).carry.item()
+
+    calls, take = [], Stepper._take
+    monkeypatch.setattr("ranvier.train.step.stepper.SECONDS_PER_CALL", 1e6)
+    monkeypatch.setattr("ranvier.train.run.guard._SECONDS_BETWEEN_COPIES", 1e6)
+    monkeypatch.setattr(Stepper, "_take", noting)
+    assert run() == 18 * 780
+    assert calls == [(1, False), (4, True), (80, False), (5, True)]
+
+    monkeypatch.setattr(compilation, "_executables", BoundedCache(8))
+    before = rv.compile_stats()
+    assert run() == 18 * 780
+    assert rv.compile_stats().compiles == before.compiles
 
 
 def test_padding_never_counts_and_arrays_without_rows_stay_whole():
@@ -135,7 +164,7 @@ def run_two_processes(folder, victim):
 def test_two_processes_agree_with_one_and_resume_after_a_kill(reference, tmp_path):
     survivor, killed = run_two_processes(tmp_path, victim="1")
     assert killed[0] == -signal.SIGKILL
-    assert survivor[0] != 0
+    assert survivor[0] == 1  # JAX would abort it, but only once it had missed the heartbeats.
     assert "one of the others has stopped" in survivor[2]
     assert train.load_state(tmp_path / "checkpoints").step == 6
 
@@ -149,9 +178,15 @@ def test_two_processes_agree_with_one_and_resume_after_a_kill(reference, tmp_pat
         assert report["steps"] == list(range(7, 13))
         assert report["resumed"] == report["unbroken"] == reports[0]["unbroken"]
         assert_close(report["unbroken"], reference)
+        assert report["counted"] == [30 * 780] * 2
         assert_close(report["from a list"], one_epoch)
         for name in ("loop or data", "first batch", "metrics", "epochs or iterations"):
             assert f"differ in their {name}" in report[name]
+
+    assert reports[0]["failed"].startswith("Process 1 has stopped (OSError: unreadable).")
+    assert reports[1]["failed"] == "unreadable"
+    assert train.load_state(tmp_path / "failed").step == 2
+    assert "Process 1 has stopped (its program has ended)." in first[1]
 
     # Past the first batch, which both read whole to make the weights, each reads its own rows.
     second_batch = job.make_batches().order(0)[12:24].tolist()

@@ -57,7 +57,7 @@ class Interrupts:
                 restore()
         # A signal to the whole process group also kills a loader's workers, and the loader fails.
         if error is None or isinstance(error, Exception):
-            self.check()
+            self.check_last(has_failed=error is not None)
 
     def defer(self, interrupt: Interrupt) -> None:
         """Note `interrupt` for the next `check`. If one is waiting already, raise it now."""
@@ -69,6 +69,10 @@ class Interrupts:
         """Raise the interrupt that is waiting, if there is one."""
         if self.pending is not None:
             raise self.pending
+
+    def check_last(self, has_failed: bool) -> None:
+        """`check`, when no other will follow."""
+        self.check()
 
     def _receive(self, number: int, _frame: FrameType | None) -> None:
         if os.getpid() != self._process:

@@ -1,6 +1,7 @@
 """Where a run's tensors live. All that a compiled step reads is placed, and compiled, here."""
 
-from collections.abc import Hashable, Iterable
+import time
+from collections.abc import Callable, Hashable, Iterable
 
 from ranvier.core import devices
 from ranvier.core.backend import Executable
@@ -21,8 +22,8 @@ class Placement:
         self.on_host = self._backend.on_host
         #: Equal for placements that can share compiled calls.
         self.key: Hashable = self.device
-        #: Whether a call may take over the memory of a state that is no longer needed.
-        self.reuses_memory = True
+        #: The time in seconds, which every process of the run reads alike.
+        self.clock: Callable[[], float] = time.monotonic
         #: What results are labelled with. Host data that nobody placed stays unplaced.
         self.label = placed if self.on_host else self.device
 
@@ -41,6 +42,10 @@ class Placement:
         """Whether many calls of `step` should run inside one compiled loop."""
         return self._backend.groups_steps(step)
 
-    def compile(self, graph: Graph, data_inputs: int) -> Executable:
-        """A call for the device. The last few inputs of `graph` are data."""
+    def agreed(self, count: int) -> int:
+        """The least of the `count`s of the run's processes, which must all make the same calls."""
+        return count
+
+    def compile(self, graph: Graph, data_inputs: int, are_whole: bool) -> Executable:
+        """A call for the device. The last few inputs of `graph` are a batch, or whole arrays."""
         return Compiled(graph, self.device)

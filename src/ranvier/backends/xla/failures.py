@@ -8,6 +8,8 @@ from ranvier.core.errors import AllocationError, BackendError, Error
 
 _STARTED_IN = os.getpid()
 
+WAY_BACK = "Start all the processes again, with resume=True to go on from the last checkpoint."
+
 
 def refuse_after_fork() -> None:
     """Raise in a forked child, where work would wait for ever for threads that it lacks."""
@@ -27,7 +29,6 @@ def translated(error: Exception) -> Error:
     if jax.process_count() > 1:
         return BackendError(
             "A step that several processes share has failed, most likely because one of the others "
-            "has stopped or cannot be reached. Start them all again, with resume=True to go on "
-            f"from the last checkpoint. XLA reported: {error}"
+            f"has stopped or cannot be reached. {WAY_BACK} XLA reported: {error}"
         )
     return BackendError(f"XLA failed: {error}")

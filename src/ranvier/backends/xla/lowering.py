@@ -1,6 +1,6 @@
 """A graph as a JAX computation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import jax.numpy as jnp
@@ -26,13 +26,12 @@ RULES: dict[str, Rule] = {
 class Lowering:
     """Applies the rule for each primitive of a graph to JAX's tracers."""
 
-    def __init__(self) -> None:
-        self.faults = Faults()
+    def __init__(self, rules: Mapping[str, Rule], faults: Faults) -> None:
         self._rules: dict[str, Rule] = {
-            **RULES,
-            **ControlFlow(self, self.faults).rules,
-            "check_index": self.faults.check_index,
-            "callback": partial(callback, self.faults),
+            **rules,
+            **ControlFlow(self, faults).rules,
+            "check_index": faults.check_index,
+            "callback": partial(callback, faults),
         }
 
     def __call__(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:

@@ -4,27 +4,28 @@ The graph is the one that a single device would run on the whole batch. XLA divi
 adds the collectives, so every sum over the batch is global: gradients, metrics and batch norm.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax import lax
 from numpy.typing import NDArray
 
-from ranvier.backends.xla import disk_cache
-from ranvier.backends.xla.failures import translated
-from ranvier.backends.xla.program import XlaCode
+from ranvier.backends.xla import disk_cache, indexing
+from ranvier.backends.xla.group import assemble, group_on, shardings_over
+from ranvier.backends.xla.lowering import RULES
+from ranvier.backends.xla.program import Prepared, XlaCode, from_host, identity
 from ranvier.backends.xla.rule import Array
 from ranvier.core import devices
-from ranvier.core.backend import Executable
+from ranvier.core.backend import Bound, BoundFirst, Tensors
+from ranvier.core.contents import placement_of
 from ranvier.core.errors import ArgumentError
 from ranvier.core.graph import Graph
 from ranvier.core.ownership import WhileAlive
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-
-_AXIS = "rows"
 
 
 class Mesh:
@@ -35,8 +36,8 @@ class Mesh:
     """
 
     def __init__(self, platform: str, count: int | None) -> None:
-        self.process, self.processes = jax.process_index(platform), jax.process_count(platform)
-        owned = [jax.local_devices(process, platform) for process in range(self.processes)]
+        self.group = group_on(platform)
+        owned = [jax.local_devices(process, platform) for process in range(self.group.processes)]
         fewest = min(map(len, owned))
         if count is not None and count > fewest:
             raise ArgumentError(
@@ -44,12 +45,10 @@ class Mesh:
                 f"try it on the CPU, set JAX_NUM_CPU_DEVICES={count} before Python starts."
             )
         self.local_devices = count or fewest
-        self.size = self.local_devices * self.processes
+        self.size = self.local_devices * self.group.processes
         self.device = devices.resolve(f"xla:{platform}")
         chosen = [device for each in owned for device in each[: self.local_devices]]
-        mesh = jax.sharding.Mesh(chosen, (_AXIS,), axis_types=(jax.sharding.AxisType.Auto,))
-        self.everywhere = NamedSharding(mesh, PartitionSpec())  # type: ignore[no-untyped-call]
-        self.by_rows = NamedSharding(mesh, PartitionSpec(_AXIS))  # type: ignore[no-untyped-call]
+        self.everywhere, self.by_rows = shardings_over(chosen)
         self._replicas: WhileAlive[Array] = WhileAlive()
 
     def padded(self, spec: Spec) -> Spec:
@@ -58,15 +57,14 @@ class Mesh:
 
     def from_share(self, share: NDArray[Any]) -> Array:
         """The array whose rows are the equal shares of all the processes, in their order."""
-        shape = (len(share) * self.processes, *share.shape[1:])
-        return _assemble(self.by_rows, share, shape)
+        shape = (len(share) * self.group.processes, *share.shape[1:])
+        return assemble(self.by_rows, share, shape)
 
     def replicated(self, tensor: Tensor) -> Array:
         """`tensor`, which is equal in every process, on every device."""
         if (found := self._replicas.get(id(tensor))) is not None:
             return found
-        replicas = _assemble(self.everywhere, np.asarray(tensor), tensor.shape)
-        return self._replicas.put(id(tensor), [tensor], replicas)
+        return assemble(self.everywhere, np.asarray(tensor), tensor.shape)
 
     def local(self, spec: Spec, replicas: Array) -> Tensor:
         """This process's view of an array that is on every device. It copies nothing."""
@@ -74,67 +72,115 @@ class Mesh:
         self._replicas.put(id(tensor), [tensor], replicas)
         return tensor
 
-    def exchange(self, data: bytes) -> list[bytes]:
-        """What each process gives as `data`, which has the same length in all."""
-        share = np.tile(np.frombuffer(data, np.uint8), (self.local_devices, 1))
-        try:
-            rows = np.asarray(
-                jax.jit(_unchanged, out_shardings=self.everywhere)(self.from_share(share))
-            )
-        except jax.errors.JaxRuntimeError as error:
-            raise translated(error) from error
-        return [row.tobytes() for row in rows[:: self.local_devices]]
+    def compile(self, graph: Graph, *options: Any) -> tuple[XlaCode, bool]:
+        """`XlaCode` with its outputs on every device, and whether that was read from disk."""
+        build = functools.partial(XlaCode, graph, self.everywhere, *options)
+        if self.group.processes == 1:
+            return disk_cache.through(graph, build)
+        # With JAX 0.12, two processes deadlock in their collectives if one read this from disk.
+        with disk_cache.switched_off():
+            return build(), False
 
 
-class MeshExecutable(Executable):
-    """A graph whose inputs numbered `divided` are divided by rows among the devices of a mesh.
+class MeshExecutable(BoundFirst):
+    """A graph whose batch is divided by rows among the devices of a mesh. Its state is donated.
 
-    For those it takes this process's share of the `padded` rows, and drops the padding itself.
+    For the inputs numbered `divided` it takes this process's share of the `padded` rows, and drops
+    the padding itself. Every device has those numbered `whole`, and gathers its own rows of them.
     """
 
-    def __init__(self, graph: Graph, mesh: Mesh, divided: Sequence[int]) -> None:
-        self._mesh = mesh
-        self._divided = set(divided)
-        self._specs = graph.output_specs
-        self._running: Sequence[Tensor] = ()
+    def __init__(
+        self, graph: Graph, mesh: Mesh, divided: Sequence[int], whole: Sequence[int]
+    ) -> None:
+        self.mesh = mesh
+        self.roles = graph.roles
+        self.divided = set(divided)
+        self.output_specs = graph.output_specs
         specs = graph.input_specs
         inputs = [
             (mesh.padded(spec), mesh.by_rows) if place in divided else (spec, mesh.everywhere)
             for place, spec in enumerate(specs)
         ]
 
-        def without_padding(arguments: Sequence[Array]) -> list[Array]:
-            return [
+        def prepare(arguments: Sequence[Array]) -> Prepared:
+            def gather(x: Array, *indices: Array) -> Any:
+                rows = indexing.gather(x, *indices)
+                is_batch = any(x is arguments[place] for place in whole)
+                return lax.with_sharding_constraint(rows, mesh.by_rows) if is_batch else rows  # type: ignore[no-untyped-call]
+
+            unpadded = [
                 x[: specs[place].shape[0]] if place in divided else x
                 for place, x in enumerate(arguments)
             ]
+            return unpadded, {**RULES, "gather": gather}
 
-        # With JAX 0.12, two processes deadlock in their collectives if one read this from disk.
-        with disk_cache.switched_off():
-            self._program = XlaCode(graph, mesh.everywhere, inputs, without_padding)
+        self.program, self.from_disk = mesh.compile(graph, inputs, prepare)
 
-    def __call__(self, arguments: Sequence[Tensor], placement: str | None) -> list[Tensor]:
-        mesh = self._mesh
-        buffers = [
-            mesh.from_share(np.asarray(x)) if place in self._divided else mesh.replicated(x)
-            for place, x in enumerate(arguments)
-        ]
-        # The host stays one call ahead and no more, so that it soon learns of a lost process.
-        devices.wait(self._running)
-        results = list(map(mesh.local, self._specs, self._program(buffers)))
-        self._running = results[-1:]
-        return results
+    def bind(self, constants: Sequence[Tensor]) -> Bound:
+        return _MeshBound(self, constants)
 
     def explain(self) -> str:
-        text = self._program.compiled.as_text()
-        return f"Each of {self._mesh.size} devices runs this program on its rows:\n{text}"
+        text = self.program.compiled.as_text()
+        return f"Each of {self.mesh.size} devices runs this program on its rows:\n{text}"
 
 
-def _assemble(sharding: NamedSharding, local: NDArray[Any], shape: tuple[int, ...]) -> Array:
-    with jax.enable_x64(True):
-        # On the CPU, JAX takes over the memory of an aligned array instead of copying it.
-        return jax.make_array_from_process_local_data(sharding, local.copy(), shape)  # type: ignore[no-any-return, no-untyped-call]
+class _State:
+    """The state that a call leaves on every device. It becomes tensors only if it is looked at."""
+
+    def __init__(self, mesh: Mesh, specs: Sequence[Spec], arrays: list[Array]) -> None:
+        self._mesh = mesh
+        self._specs = specs
+        self.arrays = arrays
+        self.seen: list[Tensor] | None = None
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if self.seen is None:
+            self.seen = list(map(self._mesh.local, self._specs, self.arrays))
+        return iter(self.seen)
 
 
-def _unchanged(x: Array) -> Array:
-    return x
+class _MeshBound(Bound):
+    executable: MeshExecutable
+
+    def __init__(self, executable: MeshExecutable, constants: Sequence[Tensor]) -> None:
+        super().__init__(executable, constants)
+        self._constants = list(map(executable.mesh.replicated, constants))
+        self._running: Sequence[Tensor] = ()
+
+    def __call__(
+        self, state: Tensors, fresh: Sequence[Tensor], placement: str | None, spent: bool = False
+    ) -> tuple[Tensors, list[Tensor]]:
+        executable, count = self.executable, len(state)
+        mesh, specs = executable.mesh, executable.output_specs
+        buffers = [*self._constants, *self._writable(state, spent)]
+        for place, x in enumerate(fresh, len(buffers)):
+            if place in executable.divided:
+                buffers.append(mesh.from_share(np.asarray(x)))
+            else:
+                buffers.append(mesh.replicated(x) if placement_of(x) else from_host(x))
+        # The host stays one call ahead and no more, so that it soon learns of a lost process.
+        devices.wait(self._running)
+        with mesh.group.shared_call():
+            outputs = executable.program(buffers)
+        results = list(map(mesh.local, specs[count:], outputs[count:]))
+        self._running = results[:1]
+        return _State(mesh, specs[:count], outputs[:count]), results
+
+    def has_used_up(self, state: Tensors) -> bool:
+        return type(state) is _State and any(array.is_deleted() for array in state.arrays)
+
+    def _writable(self, state: Tensors, spent: bool) -> list[Array]:
+        """The arrays of `state` or a copy of them, which needs no other process."""
+        mesh = self.executable.mesh
+        arrays = state.arrays if type(state) is _State else list(map(mesh.replicated, state))
+        if not arrays or (spent and type(state) is _State and state.seen is None):
+            return arrays
+        return _copier(mesh, *self.executable.output_specs[: len(arrays)])(arrays)
+
+
+@functools.lru_cache(64)
+def _copier(mesh: Mesh, *specs: Spec) -> XlaCode:
+    return mesh.compile(identity(*specs))[0]

@@ -1,17 +1,18 @@
 """A graph compiled by XLA, and the `Executable` that calls it with tensors."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 from jax.sharding import Sharding
 
 from ranvier.backends.xla import disk_cache
 from ranvier.backends.xla.failures import refuse_after_fork, translated
-from ranvier.backends.xla.lowering import Lowering
+from ranvier.backends.xla.faults import Faults
+from ranvier.backends.xla.lowering import RULES, Lowering
 from ranvier.backends.xla.options import compiler_options
-from ranvier.backends.xla.rule import Array
+from ranvier.backends.xla.rule import Array, Rule
 from ranvier.core import compilation, ownership, tracing
 from ranvier.core.backend import Bound, BoundFirst, Tensors
 from ranvier.core.contents import buffer_of, host_values, placement_of
@@ -19,13 +20,15 @@ from ranvier.core.graph import Graph, Var
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
+Prepared: TypeAlias = tuple[Sequence[Array], Mapping[str, Rule]]
+
 
 class XlaCode:
     """Machine code for a graph. It takes buffers or NumPy arrays, and gives buffers.
 
     Outputs have `sharding`. So have the arguments, unless `inputs` gives other types and shardings
-    for them, from which `prepare` then makes the graph's own. A call deletes the arguments numbered
-    `donated`, and writes its outputs in their memory.
+    for them, from which `prepare` then makes the graph's own, and the rules to lower it by. A call
+    deletes the arguments that are the graph's state, and writes its outputs in their memory.
     """
 
     def __init__(
@@ -33,16 +36,15 @@ class XlaCode:
         graph: Graph,
         sharding: Sharding,
         inputs: Sequence[tuple[Spec, Sharding]] | None = None,
-        prepare: Callable[[Sequence[Array]], Sequence[Array]] = list,
-        donated: Sequence[int] = (),
+        prepare: Callable[[Sequence[Array]], Prepared] = lambda arguments: (arguments, RULES),
     ) -> None:
         refuse_after_fork()
-        lowering = Lowering()
-        self._faults = lowering.faults
+        self._faults = Faults()
         self._takes_64_bits = any(spec.dtype.itemsize >= 8 for spec in graph.input_specs)
 
         def compute(*arguments: Array) -> tuple[list[Array], Array | None]:
-            outputs = lowering(graph, prepare(arguments))
+            operands, rules = prepare(arguments)
+            outputs = Lowering(rules, self._faults)(graph, operands)
             record, self._faults.record = self._faults.record, None
             return outputs, record
 
@@ -58,7 +60,8 @@ class XlaCode:
                 jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=where)  # type: ignore[no-untyped-call]
                 for spec, where in inputs or [(spec, sharding) for spec in graph.input_specs]
             ]
-            jitted = jax.jit(compute, out_shardings=sharding, donate_argnums=tuple(donated))
+            donated = tuple(place for place, _ in graph.roles.overwrites)
+            jitted = jax.jit(compute, out_shardings=sharding, donate_argnums=donated)
             lowered = jitted.lower(*types)
             try:
                 self.compiled = lowered.compile(compiler_options(graph))
@@ -85,8 +88,7 @@ class XlaExecutable(BoundFirst):
     """A whole graph as one XLA program, kept in the disk cache. Its state is donated."""
 
     def __init__(self, graph: Graph, device: str, sharding: Sharding) -> None:
-        donated = [place for place, _ in graph.roles.overwrites]
-        build = functools.partial(XlaCode, graph, sharding, donated=donated)
+        build = functools.partial(XlaCode, graph, sharding)
         self.program, self.from_disk = disk_cache.through(graph, build)
         self.roles = graph.roles
         self.device = device
@@ -109,7 +111,7 @@ class _XlaBound(Bound):
         executable, device = self.executable, self.executable.device
         writable = self._writable(state, spent) if state else []
         arguments = [*self.constants, *writable, *fresh]
-        buffers = [buffer_of(x) if placement_of(x) == device else _from_host(x) for x in arguments]
+        buffers = [buffer_of(x) if placement_of(x) == device else from_host(x) for x in arguments]
         label = placement or device
         outputs = zip(executable.output_specs, executable.program(buffers), strict=True)
         results = [Tensor(spec, data, label) for spec, data in outputs]
@@ -128,19 +130,20 @@ class _XlaBound(Bound):
         ]
         if shared:
             originals = [tensors[place] for place in shared]
-            copy = compilation.executable_for(_identity(*[x.spec for x in originals]), device)
+            copy = compilation.executable_for(identity(*[x.spec for x in originals]), device)
             for place, copied in zip(shared, copy(originals, device), strict=True):
                 tensors[place] = copied
         return tensors
 
 
 @functools.lru_cache(64)
-def _identity(*specs: Spec) -> Graph:
+def identity(*specs: Spec) -> Graph:
+    """The graph that copies tensors of these types."""
     inputs = [Var(spec) for spec in specs]
     return Graph(inputs, [], inputs)
 
 
-def _from_host(tensor: Tensor) -> Any:
+def from_host(tensor: Tensor) -> Any:
     """An argument for the call itself to send, which is quicker than `device_put`."""
     if isinstance(tensor, tracing.Tracer):
         raise tracing.leaked(tensor)

@@ -12,8 +12,11 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.storage.arrays import host_tensor
-from ranvier.train.feeds.base import BatchTypes, Feed
+from ranvier.train.feeds.base import EPOCHS_A_CALL, BatchTypes, Feed
 from ranvier.train.placement import Placement
+
+# A call is passed the shuffles of as many epochs as have this many rows. Beside more, it is free.
+_ROWS_A_CALL = 1 << 15
 
 
 class ArrayFeed(Feed):
@@ -22,7 +25,10 @@ class ArrayFeed(Feed):
     def __init__(self, batches: data.Batches, whole: Tree) -> None:
         self._batches = batches
         self._arrays, structure = tree.flatten(whole)
-        self._order_spec = Spec((batches.examples,), dtypes.int64)
+        self._orders = 1
+        if batches.shuffle:
+            self._orders = min(max(_ROWS_A_CALL // max(batches.examples, 1), 1), EPOCHS_A_CALL)
+        self._order_spec = Spec((self._orders * batches.examples,), dtypes.int64)
         self._count = len(batches)
         last = batches.rows(self._count - 1)
         self._full = self._count if last == batches.size else self._count - 1
@@ -39,11 +45,22 @@ class ArrayFeed(Feed):
     def check_with(self, check: Callable[[Tree], None]) -> None:
         check(self._full_types.structure.unflatten(self._arrays))
 
+    def go_through(self, epoch: int, most: int, placement: Placement) -> int:
+        """Go to the start of `epoch`, with up to `most` epochs at hand. Gives their number."""
+        batches, self._epoch = self._batches, epoch
+        count = min(most, self._orders if batches.shuffle else EPOCHS_A_CALL)
+        if batches.shuffle or not self.arguments:
+            orders = batches.order(epoch)
+            if self._orders > 1:
+                rest = np.zeros((self._orders - count) * batches.examples, orders.dtype)
+                later = map(batches.order, range(epoch + 1, epoch + count))
+                orders = np.concatenate([orders, *later, rest])
+            arrays = self.arguments[:-1] or self._arrays
+            self.arguments = placement.resident([*arrays, Tensor(self._order_spec, orders)])
+        return count
+
     def _open(self, epoch: int, iteration: int, position: int, placement: Placement) -> None:
-        if self.arguments and not self._batches.shuffle:
-            return
-        order = Tensor(self._order_spec, self._batches.order(epoch))
-        self.arguments = placement.resident([*(self.arguments[:-1] or self._arrays), order])
+        self.go_through(epoch, 1, placement)
 
     def ready(self, iteration: int) -> int:
         self.first_row = iteration * self._batches.size

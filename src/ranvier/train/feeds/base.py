@@ -15,13 +15,16 @@ from ranvier.train.placement import Placement
 
 Source: TypeAlias = Any
 
+#: The most epochs that one compiled call takes.
+EPOCHS_A_CALL = 16
+
 
 class BatchTypes(NamedTuple):
     """The types of one batch, and of the data arguments from which a call makes its batches."""
 
     structure: Structure
     batch: tuple[Spec, ...]
-    #: The whole arrays and then the order of their rows, or None if the batch itself is passed.
+    #: The whole arrays and then the orders of their rows, or None if the batch itself is passed.
     whole: tuple[Spec, ...] | None = None
 
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ranvier.core import lazy
 from ranvier.core.errors import printable
-from ranvier.train.handlers.base import Handler, Listener, Rank, RunContext, at_epoch_end
 from ranvier.train.record import StateRecord
 
 if TYPE_CHECKING:
@@ -19,13 +18,11 @@ _SECONDS_BETWEEN_DRAWS = 0.1
 _SECONDS_BETWEEN_PLAIN_LINES = 30.0
 
 
-class Progress(Handler):
+class Progress:
     """The display of one run.
 
     Epochs may take microseconds, so output is flushed, and the bar drawn, ten times a second.
     """
-
-    rank = Rank.REPORT
 
     def __init__(self, epochs: int | None, steps_per_epoch: int | None) -> None:
         self._epochs = epochs
@@ -37,10 +34,10 @@ class Progress(Handler):
         self._drawn = self._written = time.perf_counter()
         self._longest_epoch = 0
 
-    def attach(self, run: RunContext) -> Iterable[Listener]:
-        self._epoch_step = run.state.step - run.state.iteration
-        run.resources.callback(self.hide)
-        return at_epoch_end(self._epoch_ended)
+    def add_epoch(self, epoch: int, steps: int, figures: Mapping[str, float]) -> None:
+        """Write the line of an epoch that has ended. It needs no state, so it holds up no call."""
+        self._longest_epoch = max(self._longest_epoch, steps)
+        self._write(f"epoch {epoch}{self._of_epochs}  {_figures(figures)}")
 
     def show(self, state: StateRecord) -> None:
         """Bring the display up to date with `state`, if that is due."""
@@ -60,12 +57,6 @@ class Progress(Handler):
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
-
-    def _epoch_ended(self, state: StateRecord) -> None:
-        self._longest_epoch = max(self._longest_epoch, state.step - self._epoch_step)
-        self._epoch_step = state.step
-        self._write(f"epoch {state.epoch}{self._of_epochs}  {_figures(state.metrics)}")
-        self.show(state)
 
     def _write(self, line: str) -> None:
         self._written = time.perf_counter()

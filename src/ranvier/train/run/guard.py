@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -60,6 +59,7 @@ class Guard:
         size = sum(leaf.spec.nbytes for leaf in start.leaves)
         self._keeps_for = max(_SECONDS_BETWEEN_COPIES, size / _COPIED_BYTES_A_SECOND)
         self._kept_until = math.inf
+        self._clock = stepper.placement.clock
         #: Once the guard has stopped the run, the last state that it found sound.
         self.sound: StateRecord | None = None
         # Such as a running minimum, or a buffer that is filled with NaN until it is written.
@@ -69,11 +69,11 @@ class Guard:
 
     def keep(self, shown: StateRecord) -> None:
         """Note a sound state to fall back on, which no call may write over."""
-        self.shown, self._kept_until = shown, time.monotonic() + self._keeps_for
+        self.shown, self._kept_until = shown, self._clock() + self._keeps_for
 
     def wants_a_state(self) -> bool:
         """Whether falling back would lose so much that it is time to be shown a newer state."""
-        return time.monotonic() > self._kept_until
+        return self._clock() > self._kept_until
 
     def after_call(self, before: StateRecord, after: StateRecord, is_shown: bool) -> None:
         """Raise if a step is known to have failed, or if `after` is to be shown and is unsound."""
@@ -127,6 +127,12 @@ class Guard:
                 f"to learn from. Look at the sample weights and class weights. {WAY_ON}"
             )
 
+    def passes(self, figures: dict[str, float]) -> bool:
+        """Whether an epoch that had no verdict and has these figures needs no closer look."""
+        if self.monitors and _in_figures(figures, self.monitors, ""):
+            return False
+        return not self._stepper.guarded or abs(figures.get("loss", 1)) > 0
+
     def is_sound(self, state: StateRecord) -> bool:
         """Whether a state that is being shown has finite weights, in a run with no guard too."""
         return self._stepper.guarded or all(
@@ -177,13 +183,13 @@ class Guard:
         return self._in_losses(state) or self._in_monitors(state) or self._in_carry(state)
 
     def _in_losses(self, state: StateRecord) -> _Trouble | None:
-        return _in_figures(state, self._stepper.losses, WAY_ON)
+        return _in_figures(state.metrics, self._stepper.losses, WAY_ON)
 
     def _in_monitors(self, state: StateRecord) -> _Trouble | None:
         for name in self.monitors:
             if name not in state.metrics and state.step > self.shown.step:
                 raise unknown_name("figure to guard", name, state.metrics)
-        return _in_figures(state, self.monitors, "")
+        return _in_figures(state.metrics, self.monitors, "")
 
     def _in_stall(self) -> _Trouble:
         stall = self._stepper.stall
@@ -203,9 +209,9 @@ class Guard:
         return None
 
 
-def _in_figures(state: StateRecord, names: Sequence[str], way_on: str) -> _Trouble | None:
+def _in_figures(figures: dict[str, float], names: Sequence[str], way_on: str) -> _Trouble | None:
     for name in names:
-        if not math.isfinite(value := state.metrics.get(name, 0.0)):
+        if not math.isfinite(value := figures.get(name, 0.0)):
             return _Trouble(NonFiniteError, f"The {name} became {value}", _advice(way_on))
     return None
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from ranvier.train import carry as carries
-from ranvier.train.events import EPOCH_ENDS, EVENTS, OPENED
+from ranvier.train.events import EPOCH_ENDS, EVENTS, NEVER, OPENED
 from ranvier.train.handlers.base import Handler, Listener, RunContext
 from ranvier.train.interrupts import Interrupts
 from ranvier.train.placement import Placement
@@ -57,6 +57,15 @@ class Listeners:
             if result is not None and result is not state:
                 state = self._accepted(result, state)
         return state
+
+    def epochs_unwatched(self, state: StateRecord, length: int) -> int:
+        """How many epochs of `length` steps can follow `state` with nothing due on the way."""
+        epochs = [NEVER]
+        for event in ("iteration_started", "iteration_completed"):
+            epochs += [(x.next_due(state.step) - state.step - 1) // length for x in self.of[event]]
+        epochs += [x.next_due(state.epoch) - state.epoch - 1 for x in self.of["epoch_started"]]
+        epochs += [x.next_due(state.epoch) - state.epoch for x in self.of["epoch_completed"]]
+        return min(epochs)
 
     def fire_pending(self, state: StateRecord) -> StateRecord:
         """The state after the listeners that had yet to see it when it was kept."""

@@ -38,8 +38,9 @@ class Pacer:
         self._guard = guard
         self._listeners = listeners
         # A monitor is read after the call, and then needs the state from before it.
-        self._may_spend = stepper.placement.reuses_memory and not guard.monitors
-        self._may_spill = self._may_spend and stepper.placement.on_host and is_large(state.leaves)
+        self._may_spend = not guard.monitors
+        #: Whether the state is too large to hold twice, so that its fallback goes to the disk.
+        self.may_spill = self._may_spend and stepper.placement.on_host and is_large(state.leaves)
         # Whether nothing else has been shown the tensors of the state's carry.
         self._is_unseen = False
 
@@ -64,7 +65,7 @@ class Pacer:
             if not self._is_unseen:
                 guard.keep(state)
                 stepper.inspect_at = state.step + 1 if shows_all else self._next_showing(state)
-                if self._may_spill and stepper.inspect_at > state.step + 1:
+                if self.may_spill and stepper.inspect_at > state.step + 1:
                     state = self._with_fallback_on_disk()
             elif self._may_spend and guard.wants_a_state():
                 stepper.inspect_at = state.step + 1

@@ -22,6 +22,7 @@ from ranvier.train.run.listeners import Listeners
 from ranvier.train.run.pacer import Pacer
 from ranvier.train.run.recipe import Recipe
 from ranvier.train.run.starting import find_origin, find_start
+from ranvier.train.run.stretches import Stretches
 from ranvier.train.state import State, view_of
 from ranvier.train.step.stepper import Stepper
 
@@ -32,6 +33,7 @@ class Run:
     """One run of a loop. Making it finds the state to start from and takes no step."""
 
     def __init__(self, recipe: Recipe, options: Options, resources: contextlib.ExitStack) -> None:
+        resources.enter_context(recipe.strategy.together())
         self.definition = recipe.definition
         self.resources = resources
         self.interrupts = recipe.strategy.interrupts()
@@ -70,7 +72,7 @@ class Run:
         if options.progress and writes:
             length = self._pacer.epoch_length
             self._progress = Progress(options.epochs, None if length == NEVER else length)
-            handlers.append(self._progress)
+            resources.callback(self._progress.hide)
         self._listeners.attach(handlers, self)
 
     @property
@@ -98,8 +100,12 @@ class Run:
         """Run all that is left."""
         with self._in_control():
             self._begin()
+            stretches = Stretches(self.stepper, self._pacer, self._guard, self._listeners)
             while not self.is_over():
-                self._run_epoch()
+                if passed := stretches.take(self._epochs):
+                    self._end_stretch(passed)
+                else:
+                    self._run_epoch()
             return self._finish()
 
     def by_epochs(self) -> Generator[StateRecord, None, None]:
@@ -175,6 +181,13 @@ class Run:
         if not self.state.halted:
             self._end_epoch(position)
 
+    def _end_stretch(self, passed: list[dict[str, float]]) -> None:
+        """Show the figures of a stretch's epochs but the last, which ends as any other does."""
+        if self._progress is not None:
+            for epoch, figures in enumerate(passed, self.state.epoch - len(passed) + 1):
+                self._progress.add_epoch(epoch, self._pacer.epoch_length, figures)
+        self._end_epoch(0)
+
     def _open_epoch(self) -> int:
         """Start an epoch or go back into one, and give the source's position."""
         self.interrupts.check()
@@ -209,6 +222,9 @@ class Run:
             source_start=state.source_start if self._feed.one_shot and is_cut_short else state.step,
         )
         self._fire(event, ended)
+        if self._progress is not None:
+            self._progress.add_epoch(ended.epoch, state.iteration, self.state.metrics)
+            self._progress.show(self.state)
 
     def _finish(self) -> StateRecord:
         self.interrupts.check()

@@ -1,7 +1,10 @@
 """Taking steps: the hot path between a run and the compiled code."""
 
+import functools
+import itertools
 import struct
 import time
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +22,7 @@ from ranvier.train.feeds.base import BatchTypes, Feed
 from ranvier.train.interrupts import Interrupts
 from ranvier.train.placement import Placement
 from ranvier.train.record import NOTHING_YET, StateRecord
-from ranvier.train.step.tally import CallSums
+from ranvier.train.step.tally import CallSums, Readout
 from ranvier.train.step.task import Stall
 from ranvier.train.step.traced import (
     CHECK_CARRY_TOO,
@@ -35,6 +38,31 @@ from ranvier.train.step.traced import (
 SECONDS_PER_CALL = 0.1
 
 _write_cursor = struct.Struct(f"{CURSOR.size}q").pack_into
+
+
+@functools.lru_cache(64)
+def _key_of(seed: int) -> Tensor:
+    with devices.use_backend("numpy"):  # On a device, each of its operations would be a call.
+        return ops.random.key(seed)
+
+
+def steps_in_time(steps: int, started: float) -> int:
+    """How many steps fit in a call's time, if `steps` have taken since `started`."""
+    return int(steps * SECONDS_PER_CALL / max(time.perf_counter() - started, 1e-7))
+
+
+class Log(NamedTuple):
+    """The log of a call, as `traced` describes it."""
+
+    readout: Readout
+    rows: Tensor
+    epochs: int
+
+    def figures(self) -> list[dict[str, float]]:
+        """Those of each epoch before the first with a verdict. This waits for the device."""
+        rows = host_values(self.rows)[: self.epochs].tolist()
+        sound = itertools.takewhile(lambda row: not row.pop(), rows)
+        return list(map(self.readout.figures_from, sound))
 
 
 class Stepper:
@@ -65,12 +93,14 @@ class Stepper:
         #: What a step can fail by, once one has been traced.
         self.losses: list[str] = []
         self.stall: Stall | None = None
+        #: Whether every call so far can loop, and can be made again with nobody the wiser.
+        self.can_speculate = True
         self._validating = validating
-        (self._key,) = placement.resident([ops.random.key(definition.task.seed)])
+        (self._key,) = placement.resident([_key_of(definition.task.seed)])
         self._cursor_bytes = bytearray(CURSOR.nbytes)
         self._cursor_values = np.frombuffer(self._cursor_bytes, CURSOR.dtype)
         self._cursor = Tensor(CURSOR, self._cursor_values)
-        self._report: Tensor | None = None
+        self._results: list[Tensor] = []
         self._known: BoundedCache[BatchTypes, tuple[TracedStep, CompiledStep]] = BoundedCache(64)
         self._types: BatchTypes | None = None
         self._steps_in_time = 1
@@ -87,30 +117,29 @@ class Stepper:
         self.interrupts.is_in_call = self.placement.on_host
         if self.feed.types is not self._types or self._step.reads.changed():
             self.select(state)
-        call, step = self._call, self._step
-        count, started = 1, None
-        if limit > 1 and call.groups:
-            count, started = min(limit, self._steps_in_time), time.perf_counter()
-        leaves = SplitCarry.of(state.leaves, step.moves)
-        if leaves.fixed is not self._fixed:
-            self._bound = call.executable.bind(call.constants + leaves.fixed)
-            self._fixed = leaves.fixed
-        moved, sums = self._bound(
-            leaves.moved,
-            self._after_carry(state, count),
-            self.placement.label,
-            spent and leaves is state.leaves,
-        )
-        self.interrupts.is_in_call = False
-        self._report = sums[0]
-        if step.calls_back:
-            step.reads.settle()
-        if started is not None:
-            devices.wait(sums[:1])
-            seconds = max(time.perf_counter() - started, 1e-7)
-            self._steps_in_time = max(int(count * SECONDS_PER_CALL / seconds), 1)
-        carry = SplitCarry(step.moves, leaves.fixed, moved)
-        return state.after_steps(count, carry, CallSums(call.readout, sums))
+        count = min(limit, self._steps_in_time) if self._call.groups else 1
+        # Timing a call means waiting for it, and one that is far too short tells nothing new.
+        if limit == 1 or not self._call.groups or 8 * count < self._steps_in_time:
+            return self._take(state, count, spent, 0)
+        started = time.perf_counter()
+        state = self._take(state, count, spent, 0)
+        devices.wait(self._results[:1])
+        self._steps_in_time = self.placement.agreed(max(steps_in_time(count, started), 1))
+        return state
+
+    def take_all(self, state: StateRecord, count: int, spent: bool, epochs: int = 0) -> StateRecord:
+        """The state after `count` of the batches that are ready. This waits for no device.
+
+        With `epochs`, those steps end an epoch, and are taken of each of that many.
+        """
+        self.interrupts.is_in_call = self.placement.on_host
+        if self.feed.types is not self._types:
+            self.select(state)
+        return self._take(state, count, spent, epochs)
+
+    def log(self, epochs: int) -> Log:
+        """What the last call noted of the `epochs` that it ended."""
+        return Log(self._call.readout, self._results[-1], epochs)
 
     def has_used_up(self, state: StateRecord) -> bool:
         """Whether a call has begun to write over the carry of `state`, which came from another."""
@@ -124,8 +153,9 @@ class Stepper:
 
     def verdict(self) -> int:
         """The verdict of the last call, as `traced` describes it. This waits for the device."""
-        if (report := self._report) is None:
+        if not self._results:
             return 0
+        report = self._results[0]
         return int((buffer_of(report) if self.placement.on_host else host_values(report)).item(-1))
 
     def explain(self, state: StateRecord) -> str:
@@ -153,9 +183,30 @@ class Stepper:
             found = self._known.put(types, (step, step.call(types.whole, self.placement)))
         self._step, self._call = found
         self.losses, self.stall = self._step.losses, self._step.stall
+        self.can_speculate &= self._call.groups and self._call.is_pure
         self._types, self._fixed = types, None
 
-    def _after_carry(self, state: StateRecord, count: int) -> list[Tensor]:
+    def _take(self, state: StateRecord, count: int, spent: bool, epochs: int) -> StateRecord:
+        call, step = self._call, self._step
+        leaves = SplitCarry.of(state.leaves, step.moves)
+        if leaves.fixed is not self._fixed:
+            self._bound = call.executable.bind(call.constants + leaves.fixed)
+            self._fixed = leaves.fixed
+        moved, results = self._bound(
+            leaves.moved,
+            self._after_carry(state, count, epochs),
+            self.placement.label,
+            spent and leaves is state.leaves,
+        )
+        self.interrupts.is_in_call = False
+        self._results = results
+        if step.calls_back:
+            step.reads.settle()
+        carry = SplitCarry(step.moves, leaves.fixed, moved)
+        sums = CallSums(call.readout, results[:-1] if call.groups else results)
+        return state.after_steps(count * (epochs or 1), carry, sums)
+
+    def _after_carry(self, state: StateRecord, count: int, epochs: int = 0) -> list[Tensor]:
         """The arguments of a call that follow the carry."""
         sums, step, call = state.sums, state.step, self._call
         if type(sums) is CallSums and sums.readout.types == call.readout.types:
@@ -166,8 +217,8 @@ class Stepper:
             tensors = self.placement.resident(self._step.tally.arguments(sums, self.verdict()))
         check = CHECK_NOTHING
         if self.guarded:
-            check = CHECK_CARRY_TOO if step + count == self.inspect_at else CHECK_STEPS
-        _write_cursor(self._cursor_bytes, 0, step, self.feed.first_row, count, check)
+            check = CHECK_CARRY_TOO if epochs or step + count == self.inspect_at else CHECK_STEPS
+        _write_cursor(self._cursor_bytes, 0, step, self.feed.first_row, count, check, epochs)
         # A call on the host is done with its cursor when it returns. One on a device may not be.
         on_host = self.placement.on_host
         cursor = self._cursor if on_host else Tensor(CURSOR, self._cursor_values.copy())

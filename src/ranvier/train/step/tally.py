@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ranvier import ops
+from ranvier import ops, transforms
 from ranvier.core import compilation, dtypes, tracing, tree
 from ranvier.core.contents import host_values
 from ranvier.core.conversion import to_tensor
@@ -46,6 +44,8 @@ class Readout:
         self._metrics = [name for name, _ in types[means:]]
         self._results = results
         self._placement = placement
+        #: How many numbers are behind the figures: totals and counts, then the metrics' results.
+        self.size = self._totals + len(self._metrics)
 
     def by_name(self, tensors: list[Tensor]) -> dict[str, list[Tensor]]:
         """The sums behind each figure."""
@@ -54,19 +54,39 @@ class Readout:
         return _by_name(self.types, [*totals, *states])
 
     def figures(self, tensors: list[Tensor]) -> dict[str, float]:
-        """The figures, by name. A float64 division has the same bits here as in compiled code."""
+        """The figures of a call's sums, by name."""
         report, *states = tensors
-        figures, totals = {}, iter(host_values(report).tolist())
-        for name, size in self._sizes:
-            terms = [next(totals) / (next(totals) or 1.0) for _ in range(size // 2)]
-            figures[name] = functools.reduce(operator.add, terms)
+        numbers = host_values(report).tolist()[: self._totals]
         if self._results is not None:
             graph, captured = self._results
             executable = compilation.executable_for(graph, self._placement.device)
             (values,) = executable(
                 [*self._placement.passing(captured), *states], self._placement.label
             )
-            figures.update(zip(self._metrics, values.tolist(), strict=True))
+            numbers += values.tolist()
+        return self.figures_from(numbers)
+
+    def numbers(self, sums: list[Tensor], are_wanted: Tensor, last: Tensor) -> Tensor:
+        """In a trace: the vector of the numbers behind the figures, with `last` after them."""
+        results: Iterable[Tensor] = ()
+        if self._results is not None:
+            graph, captured = self._results
+            results = transforms.cond(
+                are_wanted,
+                lambda: tracing.evaluate(graph, [*captured, *sums[self._totals :]])[0],
+                lambda: ops.zeros(len(self._metrics), dtypes.float64),
+            )
+        return ops.stack([*sums[: self._totals], *results, last])
+
+    def figures_from(self, numbers: list[float]) -> dict[str, float]:
+        """The figures, by name. A float64 division has the same bits here as in compiled code."""
+        figures, rest = {}, iter(numbers)
+        for name, size in self._sizes:
+            figures[name] = next(rest) / (next(rest) or 1.0)
+            for _ in range(2, size, 2):
+                figures[name] += next(rest) / (next(rest) or 1.0)
+        if self._metrics:
+            figures.update(zip(self._metrics, rest, strict=True))
         return figures
 
 
@@ -153,6 +173,11 @@ class Tally:
             flat += (known if fits else self._zeros)[name]
         report = np.array([*map(float, flat[: self.totals]), verdict], _TOTAL.dtype)
         return [Tensor(_TOTAL.with_shape(report.shape), report), *flat[self.totals :]]
+
+    def emptied_if(self, condition: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+        """The sums before any step if the scalar `condition` holds, and else `tensors`."""
+        zeros = [zero for own in self._zeros.values() for zero in own]
+        return [ops.where(condition, *pair) for pair in zip(zeros, tensors, strict=True)]
 
     def by_name(self, tensors: Sequence[Tensor]) -> dict[str, list[Tensor]]:
         """The sums behind each figure."""

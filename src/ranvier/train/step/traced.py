@@ -9,6 +9,9 @@ A call's *report* is one float64 vector, since each tensor in or out costs time.
 and counts of the means, and ends with the *verdict*. That is the number of the first step that
 failed, in this call or an earlier one; or else `SUSPECT`; or else 0. A call takes no step after
 one that fails.
+
+A call that loops may take the same steps of several epochs. Its last result is its *log*, with a
+row for each epoch that it has ended: the numbers behind the figures, and then the verdict.
 """
 
 from __future__ import annotations
@@ -31,7 +34,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn.graph.description import describe
 from ranvier.ops.random.keys import KEY
 from ranvier.train import carry as carries
-from ranvier.train.feeds.base import BatchTypes
+from ranvier.train.feeds.base import EPOCHS_A_CALL, BatchTypes
 from ranvier.train.placement import Placement
 from ranvier.train.record import NOTHING_YET
 from ranvier.train.step.rows import kept_if
@@ -39,9 +42,9 @@ from ranvier.train.step.tally import Readout, Tally, Watch
 from ranvier.train.step.task import Stall, Task, init_and_step_keys
 from ranvier.transforms.reads import watching
 
-#: The number of the first step, the place of its first row in the order, how many to take, and
-#: what to check.
-CURSOR = Spec((4,), dtypes.int64)
+#: The number of the first step, the place of its first row in the order, how many to take of each
+#: epoch, what to check, and how many epochs to end and log. With none, the steps are taken once.
+CURSOR = Spec((5,), dtypes.int64)
 CHECK_NOTHING, CHECK_STEPS, CHECK_CARRY_TOO = range(3)
 
 #: The verdict on good steps that left NaN or infinity in the carry, which may be by design.
@@ -60,9 +63,22 @@ class CompiledStep(NamedTuple):
     constants: list[Tensor]
     #: Whether the cursor may ask for more than one step.
     groups: bool
+    #: Whether running it runs no Python, so that nobody can tell if it is run again.
+    is_pure: bool
     readout: Readout
     #: The report and the metrics' states before an epoch's first step.
     zeros: list[Tensor]
+
+
+class _Place(NamedTuple):
+    """How far a call has come, while it is traced."""
+
+    step: Tensor
+    #: The place of the next batch's first row in the order.
+    row: Tensor
+    moving: list[Tensor]
+    sums: list[Tensor]
+    verdict: Tensor
 
 
 class StepDefinition:
@@ -157,67 +173,81 @@ class TracedStep:
         zeros = placement.resident(self.tally.arguments(NOTHING_YET, verdict=0))
         carry = [self._specs[i] for i in sorted(range(len(self.moves)), key=self.moves.__getitem__)]
         specs = [*carry, *(tensor.spec for tensor in zeros), KEY, CURSOR, *(whole or self._batch)]
-        body = functools.partial(self._take_steps, whole is not None, groups)
-        graph, constants = tracing.trace(body, specs)
         readout = self.tally.readout(placement)
+        body = functools.partial(self._take_steps, whole is not None, groups, readout)
+        graph, constants = tracing.trace(body, specs)
         self.reads.settle()  # That ran the metrics' code again.
         roles = Roles(len(constants) + self.moves.count(False), self.moves.count(True))
         # The verdict on a lone step comes before its updates, so that their kernels can apply it.
         *outputs, on_steps = graph.outputs
         graph = Graph(graph.inputs, passes.computing_first(graph, on_steps), outputs, roles=roles)
-        executable = placement.compile(graph, len(whole or self._batch))
-        call = CompiledStep(executable, placement.resident(constants), groups, readout, zeros)
+        executable = placement.compile(graph, len(whole or self._batch), whole is not None)
+        constants = placement.resident(constants)
+        call = CompiledStep(executable, constants, groups, not graph.has_effects, readout, zeros)
         return self._calls.put(key, call)
 
-    def _take_steps(self, gathers: bool, groups: bool, *arguments: Tensor) -> list[Tensor]:
+    def _take_steps(
+        self, gathers: bool, groups: bool, readout: Readout, *arguments: Tensor
+    ) -> list[Tensor]:
         """The results of a call, and then its verdict as it is before any look at the carry."""
         rest = iter(arguments)
         fixed, moving = (list(itertools.islice(rest, self.moves.count(m))) for m in (False, True))
         report, totals = next(rest), self.tally.totals
         states = itertools.islice(rest, sum(len(specs) for _, specs in self.tally.types) - totals)
         sums = [*(report[i] for i in range(totals)), *states]
-        verdict = ops.astype(report[totals], dtypes.int64)
+        verdict = ops.maximum(ops.astype(report[totals], dtypes.int64), 0)
         seed, cursor, *data = rest
-        first_step, first_row, count, check = (cursor[i] for i in range(CURSOR.size))
+        first_step, first_row, count, check, epochs = (cursor[i] for i in range(CURSOR.size))
         steps_key = init_and_step_keys(seed)[1]
 
-        def take_step(state: Any) -> Any:
-            done, moving, sums, verdict = state
-            taken = done + 1
-            carry = carries.SplitCarry(self.moves, fixed, moving)
-            batch = self._gather(data, first_row, done) if gathers else data
-            key = ops.random.fold_in(steps_key, first_step + done)
+        def take_step(at: _Place) -> _Place:
+            carry = carries.SplitCarry(self.moves, fixed, at.moving)
+            batch = self._gather(data, at.row) if gathers else data
+            key = ops.random.fold_in(steps_key, at.step)
             results = tracing.evaluate(self._graph, [*self._captured, key, *carry, *batch])
             stalled = [results.pop()] if self.stall else []
-            sums = self.tally.add(sums, self._outputs(results[len(moving) :]))
-            by_name = self.tally.by_name(sums)
+            sums = self.tally.add(at.sums, self._outputs(results[len(moving) :]))
+            by_name, step, verdict = self.tally.by_name(sums), at.step + 1, at.verdict
             faults = [~ops.isfinite(total) for name in self.losses for total in by_name[name][::2]]
             if faults or stalled:
                 fails = functools.reduce(operator.or_, faults + stalled) & (check != CHECK_NOTHING)
-                verdict = ops.where(fails & (verdict == 0), first_step + taken, verdict)
-            return taken, results[: len(moving)], sums, verdict
+                verdict = ops.where(fails & (verdict == 0), step, verdict)
+            row = at.row + self._batch[0].shape[0] if gathers else at.row
+            return _Place(step, row, results[: len(moving)], sums, verdict)
 
-        def goes_on(state: Any) -> Any:
-            return (state[0] < count) & (state[-1] == 0)
+        def take_epoch(state: tuple[Tensor, _Place, Tensor]) -> tuple[Tensor, _Place, Tensor]:
+            number, at, log = state
+            # Unless they are shuffled, all the epochs have one order.
+            row = first_row + number * data[0].shape[0] % data[-1].shape[0]
+            at = at._replace(row=row, sums=self.tally.emptied_if(first_row == 0, at.sums))
+            end = at.step + count
+            at = transforms.while_loop(
+                lambda at: (at.step < end) & (at.verdict == 0), take_step, at
+            )
+            at = _with_carry_checked(at, check)
+            numbers = readout.numbers(at.sums, epochs > 0, ops.astype(at.verdict, dtypes.float64))
+            return number + 1, at, primitives.scatter(log, numbers, number, op="set")
 
-        state = to_tensor(0), moving, sums, ops.maximum(verdict, 0)
-        state = transforms.while_loop(goes_on, take_step, state) if groups else take_step(state)
-        _, moved, sums, verdict = state
-        if not groups and (self.losses or self.stall):
-            # A batch that was passed in may not come again, so a step that fails writes nothing.
-            moved = kept_if(verdict == 0, moved, moving)
-        moving, on_steps = moved, verdict
-        if floats := [leaf for leaf in moving if dtypes.KINDS[leaf.dtype] in "fc"]:
-            is_due = (check == CHECK_CARRY_TOO) & (verdict == 0)
-            verdict = transforms.cond(is_due, lambda: _verdict_on(floats), lambda: verdict)
-        report = ops.stack([*sums[:totals], ops.astype(verdict, dtypes.float64)])
-        return [*moving, report, *sums[totals:], on_steps]
+        at, logs = _Place(first_step, first_row, moving, sums, verdict), []
+        if groups:
+            rounds = ops.maximum(epochs, 1)
+            start = to_tensor(0), at, ops.zeros((EPOCHS_A_CALL, readout.size + 1), dtypes.float64)
+            _, at, *logs = transforms.while_loop(lambda state: state[0] < rounds, take_epoch, start)
+            on_steps = at.verdict
+        else:
+            at = take_step(at)
+            on_steps = at.verdict
+            if self.losses or self.stall:
+                # A batch that was passed in may not come again: a step that fails writes nothing.
+                at = at._replace(moving=kept_if(on_steps == 0, at.moving, moving))
+            at = _with_carry_checked(at, check)
+        report = ops.stack([*at.sums[:totals], ops.astype(at.verdict, dtypes.float64)])
+        return [*at.moving, report, *at.sums[totals:], *logs, on_steps]
 
-    def _gather(self, data: list[Tensor], first_row: Tensor, done: Tensor) -> list[Tensor]:
+    def _gather(self, data: list[Tensor], first_row: Tensor) -> list[Tensor]:
         *arrays, order = data
-        size = self._batch[0].shape[0]
-        offsets = primitives.iota(spec=Spec((size,), dtypes.int64), axis=0)
-        rows = primitives.gather(order, first_row + done * size + offsets)
+        offsets = primitives.iota(spec=Spec(self._batch[0].shape[:1], dtypes.int64), axis=0)
+        rows = primitives.gather(order, first_row + offsets)
         return [primitives.gather(array, rows) for array in arrays]
 
     def _outputs(self, results: Sequence[Tensor]) -> dict[str, Any]:
@@ -226,6 +256,14 @@ class TracedStep:
 
 def _is_loss(name: str) -> bool:
     return name == "loss" or name.endswith("_loss")
+
+
+def _with_carry_checked(at: _Place, check: Tensor) -> _Place:
+    if not (floats := [leaf for leaf in at.moving if dtypes.KINDS[leaf.dtype] in "fc"]):
+        return at
+    is_due = (check == CHECK_CARRY_TOO) & (at.verdict == 0)
+    verdict = transforms.cond(is_due, lambda: _verdict_on(floats), lambda: at.verdict)
+    return at._replace(verdict=verdict)
 
 
 def _verdict_on(leaves: list[Tensor]) -> Tensor:

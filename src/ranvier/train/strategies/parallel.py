@@ -7,8 +7,6 @@ import dataclasses
 import functools
 import hashlib
 import signal
-import struct
-import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -24,6 +22,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.data.batching import share_positions
 from ranvier.nn.graph.description import describe
+from ranvier.train.feeds.arrays import ArrayFeed
 from ranvier.train.feeds.base import BatchTypes, Feed, Source
 from ranvier.train.feeds.iterables import IterableFeed
 from ranvier.train.interrupts import Interrupts, interrupt_for
@@ -31,11 +30,11 @@ from ranvier.train.placement import Placement
 from ranvier.train.strategies.single import Strategy
 
 if TYPE_CHECKING:
+    from ranvier.backends.xla.group import Group
     from ranvier.backends.xla.mesh import Mesh
 
-_SECONDS_BETWEEN_POLLS = 0.5
-#: What a process says in a poll: the signal that it has had or 0, and when it would poll next.
-_ANSWER = struct.Struct("<2q")
+# Arrays up to this size are kept whole on every device, so that one call can take many steps.
+_MOST_BYTES_KEPT = 256 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +45,12 @@ class DataParallel(Strategy):
 
     @property
     def is_writer(self) -> bool:
-        return _mesh(self.devices).process == 0
+        return _mesh(self.devices).group.process == 0
 
     def feed(self, source: Source) -> Feed:
+        feed = super().feed(source)
+        if isinstance(feed, ArrayFeed) and _bytes_of(feed.tensors()) <= _MOST_BYTES_KEPT:
+            return feed
         # A map sees whole batches, so that its randomness is the same on any number of processes.
         can_read_share = isinstance(source, data.Batches) and not source.is_mapped
         return (_ShareFeed if can_read_share else _CuttingFeed)(source, _mesh(self.devices))
@@ -57,12 +59,21 @@ class DataParallel(Strategy):
         return _MeshPlacement(_mesh(self.devices))
 
     def interrupts(self) -> Interrupts:
-        mesh = _mesh(self.devices)
-        return _SharedInterrupts(mesh) if mesh.processes > 1 else Interrupts()
+        group = _mesh(self.devices).group
+        return _SharedInterrupts(group) if group.processes > 1 else Interrupts()
+
+    @contextlib.contextmanager
+    def together(self) -> Generator[None, None, None]:
+        group = _mesh(self.devices).group
+        try:
+            yield
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            group.stop(f"{type(error).__name__}: {error}".removesuffix(": "))
+            raise
 
     def meet(self, facts: Callable[[], Mapping[str, object]] = dict) -> None:
         mesh = _mesh(self.devices)
-        if mesh.processes > 1:
+        if mesh.group.processes > 1:
             for name, fact in (facts() or {"place in the program": None}).items():
                 _require_same(mesh, name, fact)
 
@@ -70,38 +81,31 @@ class DataParallel(Strategy):
 class _SharedInterrupts(Interrupts):
     """A signal to any process stops all of them after the same step, so that it can be saved.
 
-    All reach the same checks in the same order. They agree on how many to let pass between polls.
+    It goes out with the group's next roll call, and all of them find it at the check after that.
     """
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, group: Group) -> None:
         super().__init__()
-        self._mesh = mesh
-        self._interval = self._left = 1
-        self._polled = time.perf_counter()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._left = 1 if error is None else 0  # After an error, the others may never answer.
-        super().__exit__(kind, error, traceback)
+        self._group = group
+        group.own_signal = group.signal = 0
 
     def check(self) -> None:
-        self._left -= 1
-        if self._left < 0:
-            super().check()
-        elif not self._left and (number := self._poll()):
-            raise self.pending or interrupt_for(number)
-
-    def _poll(self) -> int:
+        if self._group.signal:
+            raise self.pending or interrupt_for(self._group.signal)
         number = signal.SIGINT if isinstance(self.pending, KeyboardInterrupt) else signal.SIGTERM
-        pace = _SECONDS_BETWEEN_POLLS / max(time.perf_counter() - self._polled, 1e-6)
-        answer = _ANSWER.pack(number if self.pending else 0, int(self._interval * min(pace, 2)))
-        numbers, intervals = zip(*map(_ANSWER.unpack, self._mesh.exchange(answer)), strict=True)
-        self._interval = self._left = max(min(intervals), 1)
-        self._polled = time.perf_counter()
-        return int(max(numbers))
+        self._group.own_signal = number if self.pending else 0
+
+    def check_last(self, has_failed: bool) -> None:
+        if has_failed:
+            super().check()
+        else:
+            self.check()
+            self._group.exchange()
+            self.check()
 
 
 def _require_same(mesh: Mesh, name: str, fact: object) -> None:
-    digests = mesh.exchange(hashlib.sha256(describe((name, fact)).digest.encode()).digest())
+    digests = mesh.group.exchange(hashlib.sha256(describe((name, fact)).digest.encode()).digest())
     if len(set(digests)) > 1:
         other = next(number for number, each in enumerate(digests) if each != digests[0])
         raise ArgumentError(
@@ -126,22 +130,29 @@ def _mesh_on(platform: str, count: int | None) -> Mesh:
 
 
 class _MeshPlacement(Placement):
-    """Tensors live on this process's first device, and compiled steps spread them from there."""
+    """Tensors live on every device, and appear as the copy on this process's first."""
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__((), mesh.device)
         self._mesh = self.key = mesh
-        # Only the writer's handlers see some states, and all processes must make the same calls.
-        self.reuses_memory = False
+        if mesh.group.processes > 1:
+            self.clock = lambda: mesh.group.clock
 
-    def compile(self, graph: Graph, data_inputs: int) -> Executable:
+    def resident(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        return [self._mesh.local(x.spec, self._mesh.replicated(x)) for x in tensors]
+
+    def agreed(self, count: int) -> int:
+        return min(map(int, self._mesh.group.exchange(b"%d" % count)))
+
+    def compile(self, graph: Graph, data_inputs: int, are_whole: bool) -> Executable:
         with lazy.importing():
             from ranvier.backends.xla.mesh import MeshExecutable
 
-        first = len(graph.inputs) - data_inputs
-        divided = [first + place for place in _divided(graph.input_specs[first:])]
-        key = (graph.fingerprint, data_inputs, self._mesh)
-        return compilation.cached(key, lambda: MeshExecutable(graph, self._mesh, divided))
+        places = range(len(graph.inputs))[len(graph.inputs) - data_inputs :]
+        divided = [places[place] for place in _divided(graph.input_specs[places.start :])]
+        parts = ((), places) if are_whole else (divided, ())
+        key = (graph.fingerprint, data_inputs, are_whole, self._mesh)
+        return compilation.cached(key, lambda: MeshExecutable(graph, self._mesh, *parts))
 
 
 class _MeshFeed(IterableFeed):
@@ -152,7 +163,7 @@ class _MeshFeed(IterableFeed):
     def __init__(self, source: Source, mesh: Mesh) -> None:
         super().__init__(source)
         self._mesh = mesh
-        self._share = (mesh.process, mesh.processes, mesh.local_devices)
+        self._share = (mesh.group.process, mesh.group.processes, mesh.local_devices)
 
 
 class _CuttingFeed(_MeshFeed):
@@ -163,7 +174,7 @@ class _CuttingFeed(_MeshFeed):
     def ready(self, iteration: int) -> int:
         if not super().ready(iteration):
             return 0
-        if not self._whole and self._mesh.processes > 1:
+        if not self._whole and self._mesh.group.processes > 1:
             # Of a source that is already one process's share, most rows would go unused.
             _require_same(self._mesh, "first batch", self.arguments)
         self._whole = list(self.arguments)
@@ -182,7 +193,7 @@ class _ShareFeed(_MeshFeed):
 
     def __init__(self, source: data.Batches, mesh: Mesh) -> None:
         super().__init__(source, mesh)
-        self.share = (mesh.processes, mesh.local_devices)
+        self.share = (mesh.group.processes, mesh.local_devices)
 
     def _read(self, epoch: int, start: int) -> Generator[Tree, None, None]:
         self._epoch = epoch
@@ -202,6 +213,10 @@ class _ShareFeed(_MeshFeed):
         # The first carry may depend on the values, and must be the same in every process.
         with contextlib.closing(self.source.epoch(self._epoch, self._iteration)) as batches:
             return next(batches)
+
+
+def _bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.spec.nbytes for tensor in tensors)
 
 
 def _divided(batch: Sequence[Spec]) -> list[int]:

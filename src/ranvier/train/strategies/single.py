@@ -1,5 +1,6 @@
 """How a run uses the machine: by default one device, in a process that has the run to itself."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 
 from ranvier import data
@@ -36,6 +37,10 @@ class Strategy:
     def interrupts(self) -> Interrupts:
         """What holds back signals until the run can stop."""
         return Interrupts()
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """A block around a whole run. An error that leaves it stops the other processes too."""
+        return contextlib.nullcontext()
 
     def meet(self, facts: Callable[[], Mapping[str, object]] = dict) -> None:
         """Wait for the run's other processes, and raise unless they all have the same `facts`."""

@@ -1,0 +1,154 @@
+"""Epochs that no handler watches go several to a call, and nobody can tell."""
+
+import signal
+
+import numpy as np
+import pytest
+
+import ranvier as rv
+from ranvier import data, train
+from ranvier.train.step.stepper import Stepper
+from tests.train.loops import COUNTER, digest, examples, quietly, small_trainer
+
+ROWS = np.arange(12)
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    """How many epochs each call of a stretch ended. The clock cuts no stretch short."""
+    found, take_all = [], Stepper.take_all
+
+    def noting(self, state, count, spent, epochs=0):
+        found.append(epochs)
+        return take_all(self, state, count, spent, epochs)
+
+    monkeypatch.setattr("ranvier.train.step.stepper.SECONDS_PER_CALL", 1e6)
+    monkeypatch.setattr("ranvier.train.handlers.progress._SECONDS_BETWEEN_PLAIN_LINES", 1e6)
+    monkeypatch.setattr(Stepper, "take_all", noting)
+    return found
+
+
+def watched(loop):
+    return loop.on("epoch_completed", lambda state: None)
+
+
+@pytest.mark.parametrize(
+    ("rows", "shuffle", "iterations", "expected"),
+    [
+        (8, False, None, [16, 3]),
+        (8, True, None, [16, 3]),
+        (10, True, None, [0, 1] * 19),
+        (10, True, 1, [16, 3]),
+    ],
+    ids=["in order", "shuffled", "short last batch", "capped"],
+)
+def test_bits_history_and_display_are_those_of_an_epoch_a_call(
+    backend, calls, capsys, rows, shuffle, iterations, expected
+):
+    def run(loop):
+        batches = data.batches(examples(rows), 4, shuffle=shuffle)
+        state = loop.run(batches, epochs=20, iterations=iterations)
+        return digest(state), state.metrics, capsys.readouterr().out
+
+    loop = small_trainer().metric("accuracy")
+    one_by_one = run(watched(loop))
+    assert not calls
+    assert run(loop) == one_by_one
+    assert calls == expected
+
+
+def test_each_step_has_the_rows_and_the_key_that_it_has_when_batches_are_passed_in(calls):
+    def step(carry, x, key):
+        noise = rv.random.randint(key, (), 0, 9)
+        return (carry * 7 + rv.sum(x * rv.arange(3000)) + noise) % 100_003, {"carry": carry}
+
+    loop = train.Loop(step, lambda x, key: 0)
+    batches = data.batches(np.arange(9000), 3000, shuffle=True, seed=3)
+    assert digest(quietly(loop, batches, epochs=8)) == digest(
+        quietly(loop, batches.epoch, epochs=8)
+    )
+    assert calls == [3, 3, 1]
+
+
+@pytest.mark.parametrize(
+    ("event", "options", "steps"),
+    [
+        ("iteration_started", {"every": 25}, [24, 49]),
+        ("iteration_completed", {"every": 24}, [24, 48]),
+        ("iteration_completed", {"once": 31}, [31]),
+        ("epoch_started", {"every": 5}, [24, 54]),
+        ("epoch_completed", {"every": 4}, [24, 48]),
+    ],
+)
+def test_a_stretch_stops_for_a_handler(calls, event, options, steps):
+    seen = []
+    quietly(COUNTER.on(event, seen.append, **options), data.batches(ROWS, 2), epochs=10)
+    assert calls
+    assert [(s.step, s.carry.item(), len(s.history)) for s in seen] == [
+        (step, np.tile(ROWS, 10)[: 2 * step].sum(), s.epoch)
+        for step, s in zip(steps, seen, strict=True)
+    ]
+
+
+def _failing(carry, x, key):
+    """Step 14 goes wrong in the way that the batch names. Each of them lasts for an epoch."""
+    now = (carry["n"] >= 13) & (carry["n"] < 16)
+    loss, weight, index, figure = (now & (x[0] == way) for way in range(4))
+    new = {"n": carry["n"] + 1, "params": rv.where(weight, np.inf, 1.0)}
+    value = rv.take(rv.ones(2), rv.where(index, 5, 0))
+    return new, {"loss": rv.where(loss, np.nan, value), "other": rv.where(figure, np.nan, 0.0)}
+
+
+FAILING = train.Loop(_failing, lambda x, key: {"n": 0, "params": 1.0}).stop_on_non_finite("other")
+
+
+@pytest.mark.parametrize("way", range(4), ids=["loss", "weight", "index", "monitor"])
+def test_a_run_fails_as_it_does_with_an_epoch_a_call(backend, calls, way):
+    def failure(loop):
+        with pytest.raises(rv.Error) as caught:
+            quietly(loop, data.batches(np.full(4, way), 1), epochs=9)
+        return str(caught.value), digest(caught.value.state)
+
+    assert failure(FAILING) == failure(watched(FAILING))
+    assert calls == [8]
+
+
+def test_an_infinity_by_design_costs_one_stretch(calls):
+    def step(carry, x, key):
+        return {"least": rv.minimum(carry["least"], np.inf), "n": carry["n"] + 1}, {}
+
+    loop = train.Loop(step, lambda x, key: {"least": np.inf, "n": 0})
+    state = quietly(loop, data.batches(ROWS, 6), epochs=9)
+    assert (state.carry["n"].item(), len(state.history), calls) == (18, 9, [8])
+
+
+def test_a_step_that_calls_back_is_never_taken_twice(calls):
+    def step(n, x, key):
+        rv.debug.callback(lambda n: seen.append(n.item()), n)
+        return n + 1, {"loss": 1 / (n - 5.0)}
+
+    seen = []
+    with pytest.raises(train.NonFiniteError):
+        quietly(train.Loop(step, lambda x, key: 0), data.batches(ROWS, 12), epochs=9)
+    assert (seen, calls) == (list(range(6)), [])
+
+
+@pytest.mark.parametrize(("signals", "epoch"), [(1, 5), (2, 1)])
+def test_ctrl_c_in_a_stretch_leaves_a_state_to_go_on_from(monkeypatch, signals, epoch):
+    loop, batches = small_trainer(), data.batches(examples(8), 4, shuffle=True)
+    unbroken, log = quietly(loop, batches, epochs=9), Stepper.log
+
+    def interrupted(self, epochs):
+        for _ in range(signals):
+            signal.raise_signal(signal.SIGINT)
+        return log(self, epochs)
+
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as caught:
+        patch.setattr(Stepper, "log", interrupted)
+        quietly(loop.on("epoch_completed", lambda state: None, once=5), batches, epochs=9)
+    signal.signal(signal.SIGINT, inherited)
+    assert caught.value.state.epoch == epoch
+    assert digest(quietly(loop.from_state(caught.value.state), batches, epochs=9)) == digest(
+        unbroken
+    )
