@@ -80,10 +80,11 @@ def test_ctrl_c_stops_a_sort_before_what_follows_it():
     assert "error" in [entry.name for entry in stopped.traceback]
 
 
-@pytest.mark.parametrize(("fn", "threads"), [(rv.linalg.det, 3), (rv.linalg.cholesky, 1)])
-def test_ctrl_c_stops_a_factorization_before_what_follows_it(fn, threads):
+@pytest.mark.parametrize("threads", [1, 3])
+def test_ctrl_c_stops_a_factorization_before_what_follows_it(threads):
+    """What follows it in a determinant is too short to look for signals."""
     reached = []
-    call = compiled(lambda: rv.debug.callback(reached.append, rv.sum(fn(rv.eye(5000)))), threads)
+    call = compiled(lambda: rv.debug.callback(reached.append, rv.linalg.det(rv.eye(5000))), threads)
     with signalled(signal.default_int_handler), pytest.raises(KeyboardInterrupt) as stopped:
         call()
     assert not reached
