@@ -69,6 +69,12 @@ def _other_tasks() -> Iterator[Task]:
         for contender in ("ranvier-native", "sklearn"):
             arguments = {"contender": contender, "table": name.replace("-", "_")}
             yield Task(name, "standard", contender, "tables:measure", arguments)
+    for dtype in ("float32", "float64"):
+        for contender in ("ranvier-native", "lapack"):
+            arguments = {"contender": contender, "dtype": dtype}
+            yield Task(f"systems-{dtype}", "standard", contender, "systems:by_size", arguments)
+    for contender in ("ranvier-native", "jax"):
+        yield Task("kalman", "standard", contender, "systems:kalman", {"contender": contender})
     for name in ("rerun", "scaling", "short-epochs", "dead-relu"):
         yield Task(name, "standard", "ranvier-native", f"steadiness:{name.replace('-', '_')}")
     for name in ("cache-slot", "old-rows", "table-size"):
