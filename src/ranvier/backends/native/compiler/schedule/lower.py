@@ -14,9 +14,9 @@ from ranvier.backends.native.compiler.schedule import (
     lower_layout,
     lower_quantized,
     lower_sums,
+    lower_systems,
     lower_winograd,
     order,
-    systems,
 )
 from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of, view_of
 from ranvier.backends.native.compiler.schedule.formula import (
@@ -52,7 +52,7 @@ _RULES = {
     **lower_layout.RULES,
     **lower_quantized.RULES,
     **lower_sums.RULES,
-    **systems.RULES,
+    **lower_systems.RULES,
     **lower_winograd.RULES,
 }
 _VIEWS = ("reshape", "permute", "windows")

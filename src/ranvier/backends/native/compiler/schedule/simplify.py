@@ -26,7 +26,8 @@ _COMBINES = frozenset(
     | {"quantized_product", "panel_quantized"}
     | {"winograd_kernel", "winograd_conv", "winograd_kernel_grad"}
 )
-_WITH_KERNELS = _MOVES | _COMBINES | {*systems.RULES, *[each.name for each in systems.REWRITES]}
+_SOLVES = {"factor_slabs", "substitute_slabs", *[each.name for each in systems.REWRITES]}
+_WITH_KERNELS = _MOVES | _COMBINES | _SOLVES
 
 
 def has_kernel(primitive: Primitive) -> bool:

@@ -6,11 +6,7 @@ Those two are primitives of their own, so one factorization serves every use of 
 import math
 from collections.abc import Callable
 
-from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of
-from ranvier.backends.native.compiler.schedule.formula import Formula
-from ranvier.backends.native.compiler.schedule.program import Factoring, Place, Substitution
 from ranvier.backends.native.compiler.schedule.slabs import Slabs
-from ranvier.backends.native.compiler.schedule.views import Buffer
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
 from ranvier.core.primitive import Primitive
@@ -30,7 +26,7 @@ class _Factor(Primitive):
         self.name = "factor_slabs"
 
     def infer(self, slabs: Spec, *, layout: Slabs, is_cholesky: bool) -> list[Spec]:
-        return _factor_results(slabs, layout, is_cholesky)
+        return factor_results(slabs, layout, is_cholesky)
 
 
 class _Substitute(Primitive):
@@ -46,7 +42,8 @@ class _Substitute(Primitive):
 _factor, _substitute = _Factor(), _Substitute()
 
 
-def _factor_results(slabs: Spec, layout: Slabs, is_cholesky: bool) -> list[Spec]:
+def factor_results(slabs: Spec, layout: Slabs, is_cholesky: bool) -> list[Spec]:
+    """The types of the factors and their diagonal, and for LU those of the rows and the swaps."""
     diagonal = slabs.with_shape((slabs.shape[0], layout.pivots))
     rows = Spec((slabs.shape[0], layout.rows), dtypes.int32)
     return [slabs, diagonal] + ([] if is_cholesky else [rows, diagonal.with_dtype(dtypes.int32)])
@@ -128,40 +125,4 @@ REWRITES: dict[Primitive, Callable[..., list[Tensor]]] = {
     decompositions.det: _det,
     linalg.triangular_solve: _triangular_solve,
     linalg.solve: _solve,
-}
-
-
-def _lower_factor(
-    builder: BlockBuilder, out: Spec, slabs: Formula, *, layout: Slabs, is_cholesky: bool
-) -> list[Formula]:
-    specs = _factor_results(out, layout, is_cholesky)
-    results = [builder.result(spec, index) for index, spec in enumerate(specs)]
-    outputs = [*map(buffer_of, results), Buffer(dtypes.int64.itemsize)]
-    builder.copy(slabs, outputs[0])
-    builder.block.append(
-        Factoring([Place(outputs[0])], outputs, out.dtype, out.shape[0], layout, is_cholesky)
-    )
-    return results
-
-
-def _lower_substitute(
-    builder: BlockBuilder,
-    out: Spec,
-    triangles: Formula,
-    sides: Formula,
-    *,
-    layout: Slabs,
-    **params: bool,
-) -> Formula:
-    place, result = builder.place(triangles), builder.result(out)
-    x = buffer_of(builder.copy(sides, buffer_of(result)))
-    builder.block.append(
-        Substitution([place, Place(x)], [x], out.dtype, out.shape[0], layout, **params)
-    )
-    return result
-
-
-RULES: dict[str, Callable[..., Formula | list[Formula]]] = {
-    _factor.name: _lower_factor,
-    _substitute.name: _lower_substitute,
 }
