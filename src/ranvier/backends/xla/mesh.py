@@ -5,7 +5,7 @@ adds the collectives, so every sum over the batch is global: gradients, metrics 
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ranvier.backends.xla import disk_cache, indexing
 from ranvier.backends.xla.group import assemble, group_on, shardings_over
 from ranvier.backends.xla.lowering import RULES
-from ranvier.backends.xla.program import Prepared, XlaCode, from_host, identity
+from ranvier.backends.xla.program import Prepared, State, XlaCode, from_host, identity
 from ranvier.backends.xla.rule import Array
 from ranvier.core import devices
 from ranvier.core.backend import Bound, BoundFirst, Tensors
@@ -124,24 +124,6 @@ class MeshExecutable(BoundFirst):
         return f"Each of {self.mesh.size} devices runs this program on its rows:\n{text}"
 
 
-class _State:
-    """The state that a call leaves on every device. It becomes tensors only if it is looked at."""
-
-    def __init__(self, mesh: Mesh, specs: Sequence[Spec], arrays: list[Array]) -> None:
-        self._mesh = mesh
-        self._specs = specs
-        self.arrays = arrays
-        self.seen: list[Tensor] | None = None
-
-    def __len__(self) -> int:
-        return len(self.arrays)
-
-    def __iter__(self) -> Iterator[Tensor]:
-        if self.seen is None:
-            self.seen = list(map(self._mesh.local, self._specs, self.arrays))
-        return iter(self.seen)
-
-
 class _MeshBound(Bound):
     executable: MeshExecutable
 
@@ -167,18 +149,19 @@ class _MeshBound(Bound):
             outputs = executable.program(buffers)
         results = list(map(mesh.local, specs[count:], outputs[count:]))
         self._running = results[:1]
-        return _State(mesh, specs[:count], outputs[:count]), results
+        return State(mesh, specs[:count], outputs[:count], mesh.local), results
 
     def has_used_up(self, state: Tensors) -> bool:
-        return type(state) is _State and any(array.is_deleted() for array in state.arrays)
+        return any(array.is_deleted() for array in State.unseen_on(self.executable.mesh, state))
 
     def _writable(self, state: Tensors, spent: bool) -> list[Array]:
         """The arrays of `state` or a copy of them, which needs no other process."""
         mesh = self.executable.mesh
-        arrays = state.arrays if type(state) is _State else list(map(mesh.replicated, state))
-        if not arrays or (spent and type(state) is _State and state.seen is None):
-            return arrays
-        return _copier(mesh, *self.executable.output_specs[: len(arrays)])(arrays)
+        unseen = State.unseen_on(mesh, state)
+        if not state or (spent and unseen):
+            return unseen
+        copy = _copier(mesh, *self.executable.output_specs[: len(state)])
+        return copy(unseen or list(map(mesh.replicated, state)))
 
 
 @functools.lru_cache(64)

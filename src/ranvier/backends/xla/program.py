@@ -1,7 +1,7 @@
 """A graph compiled by XLA, and the `Executable` that calls it with tensors."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -102,6 +102,38 @@ class XlaExecutable(BoundFirst):
         return f"{self.device} runs this as one program, which XLA optimised to:\n{text}"
 
 
+class State:
+    """The state that a call leaves on `where`. It becomes tensors only if it is looked at."""
+
+    def __init__(
+        self,
+        where: object,
+        specs: Sequence[Spec],
+        arrays: list[Array],
+        as_tensor: Callable[[Spec, Array], Tensor],
+    ) -> None:
+        self._where = where
+        self._specs = specs
+        self._as_tensor = as_tensor
+        # One of these is empty, so that a tensor can be the only holder of its array.
+        self._arrays = arrays
+        self._tensors: list[Tensor] = []
+
+    @staticmethod
+    def unseen_on(where: object, state: Tensors) -> list[Array]:
+        """The arrays of `state`, if a call left it on `where` and nobody has looked at it."""
+        return state._arrays if type(state) is State and state._where == where else []
+
+    def __len__(self) -> int:
+        return len(self._specs)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if arrays := self._arrays:
+            self._tensors = list(map(self._as_tensor, self._specs, arrays))
+            self._arrays = []
+        return iter(self._tensors)
+
+
 class _XlaBound(Bound):
     executable: XlaExecutable
 
@@ -109,13 +141,15 @@ class _XlaBound(Bound):
         self, state: Tensors, fresh: Sequence[Tensor], placement: str | None, spent: bool = False
     ) -> tuple[Tensors, list[Tensor]]:
         executable, device = self.executable, self.executable.device
-        writable = self._writable(state, spent) if state else []
-        arguments = [*self.constants, *writable, *fresh]
-        buffers = [buffer_of(x) if placement_of(x) == device else from_host(x) for x in arguments]
-        label = placement or device
-        outputs = zip(executable.output_specs, executable.program(buffers), strict=True)
-        results = [Tensor(spec, data, label) for spec, data in outputs]
-        return results[: len(state)], results[len(state) :]
+        if not (spent and (arrays := State.unseen_on(device, state))):
+            arrays = _buffers(self._writable(state, spent), device) if state else []
+        outputs = executable.program(
+            [*_buffers(self.constants, device), *arrays, *_buffers(fresh, device)]
+        )
+        count, specs = len(arrays), executable.output_specs
+        as_tensor = functools.partial(Tensor, placement=placement or device)
+        results = list(map(as_tensor, specs[count:], outputs[count:]))
+        return State(device, specs[:count], outputs[:count], as_tensor) if count else [], results
 
     def has_used_up(self, state: Tensors) -> bool:
         return any(isinstance(buffer_of(x), jax.Array) and buffer_of(x).is_deleted() for x in state)
@@ -141,6 +175,10 @@ def identity(*specs: Spec) -> Graph:
     """The graph that copies tensors of these types."""
     inputs = [Var(spec) for spec in specs]
     return Graph(inputs, [], inputs)
+
+
+def _buffers(tensors: Sequence[Tensor], device: str) -> list[Any]:
+    return [buffer_of(x) if placement_of(x) == device else from_host(x) for x in tensors]
 
 
 def from_host(tensor: Tensor) -> Any:
