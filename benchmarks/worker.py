@@ -4,9 +4,9 @@ A measurement is a function that returns named figures, for each of which less i
 of a name gives its unit: `_s` is seconds, `_bytes` is bytes, and anything else is a plain number.
 """
 
+import ctypes
 import importlib
 import json
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -37,7 +37,13 @@ def since_launch() -> float:
 
 def peak_memory() -> int:
     """The most resident bytes that this process has had."""
+    if sys.platform == "win32":
+        this_process, counters = ctypes.c_void_p(-1), (ctypes.c_uint64 * 9)()
+        ctypes.windll.kernel32.K32GetProcessMemoryInfo(this_process, counters, 72)
+        return counters[1]  # PeakWorkingSetSize
     if sys.platform != "linux":
+        import resource
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux `ru_maxrss` starts at the size of the parent.
     with open("/proc/self/status") as status:

@@ -21,7 +21,7 @@ TESTS = {
     "cyclopts": ["cli/test_commands.py", "cli/test_inspect.py"],
     "filelock": ["train/test_checkpoints.py"],
     "jax": ["backends/xla/test_backend.py", "backends/xla/test_control.py"],
-    "llvmlite": ["test_same_bits.py", "backends/native/system/test_loading.py"],
+    "llvmlite": ["test_same_bits.py", "backends/native/test_loading.py"],
     "matplotlib": ["train/test_reports.py"],
     "ml_dtypes": ["core/test_tensor.py", "storage/test_round_trip.py"],
     "narwhals": ["core/test_intake.py", "data/test_frames.py", "train/test_naming.py"],

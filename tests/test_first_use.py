@@ -10,6 +10,7 @@ import pytest
 
 import ranvier as rv
 from ranvier.core import tracing
+from tests.systems import needs_fork
 
 PRELUDE = """
 import pickle, sys
@@ -40,7 +41,7 @@ print(state.step, *{"filelock", "jax", "llvmlite", "narwhals", "PIL", "rich"} & 
     assert fresh(program) == "2"
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="It has no fork.")
+@needs_fork
 @pytest.mark.parametrize("use", ["rv.mean([1.0, 2])", "rv.train.trainer"])
 def test_a_child_forked_during_another_threads_first_use_can_do_the_same(use):
     program = f"""

@@ -1,6 +1,7 @@
 """Rules on the source that import-linter and ruff cannot state."""
 
 import ast
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -54,3 +55,17 @@ def test_no_package_reads_the_private_fields_of_another():
         if owners[name] and path.parts[0] not in owners[name]
     ]
     assert trespasses == []
+
+
+def test_only_one_package_knows_the_system():
+    unportable = r"sys\.platform|os\.(name|uname|sysconf|register_at_fork|fsync|sched_)|CDLL|fcntl"
+    for path in SOURCE.rglob("*.py"):
+        found = re.search(unportable, path.read_text(encoding="utf-8"))
+        assert path.parent == SOURCE / "system" or not found, path
+
+
+def test_no_file_is_read_or_written_in_the_systems_code_page():
+    for path in SOURCE.rglob("*.py"):
+        text = path.read_text(encoding="utf-8")
+        for call in re.findall(r"(?:(?<![.\w])(?<!def )open|\.(?:read|write)_text)\(.*", text):
+            assert re.search(r'encoding=|"[rwax]b"', call), (path, call)

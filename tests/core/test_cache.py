@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ranvier.core import cache
+from ranvier.system import files
 
 
 @pytest.mark.parametrize(
@@ -33,13 +34,13 @@ def test_the_folder_may_be_named_from_home(monkeypatch):
     ("system", "settings", "expected"),
     [
         ("linux", {}, "/home/a/.cache"),
-        ("linux", {"XDG_CACHE_HOME": "/fast"}, "/fast"),
+        ("linux", {"XDG_CACHE_HOME": os.path.abspath("/fast")}, os.path.abspath("/fast")),
         ("linux", {"XDG_CACHE_HOME": "relative"}, "/home/a/.cache"),
         ("darwin", {}, "/home/a/Library/Caches"),
-        ("win32", {"LOCALAPPDATA": "/local"}, "/local"),
+        ("win32", {"LOCALAPPDATA": os.path.abspath("/local")}, os.path.abspath("/local")),
     ],
 )
 def test_by_default_the_folder_is_among_the_users_caches(monkeypatch, system, settings, expected):
-    monkeypatch.setattr(os, "environ", {"HOME": "/home/a", **settings})
-    monkeypatch.setattr(cache, "sys", types.SimpleNamespace(platform=system))
-    assert cache.cache_folder("xla") == f"{expected}/ranvier/xla"
+    monkeypatch.setattr(os, "environ", {"HOME": "/home/a", "USERPROFILE": "/home/a", **settings})
+    monkeypatch.setattr(files, "sys", types.SimpleNamespace(platform=system))
+    assert Path(cache.cache_folder("xla")) == Path(expected, "ranvier/xla")

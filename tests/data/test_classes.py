@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 import ranvier as rv
 from ranvier import data, nn, optim, train
+from tests.systems import needs_links
 from tests.train.loops import quietly
 
 COLOURS = {"bird": "red", "cat": "lime", "dog": "blue", "eel": "white"}
@@ -114,10 +115,11 @@ def test_classes_may_have_folders_of_their_own():
 
 
 @pytest.mark.parametrize("link", ["pets/bird", "pets/cat/more"])
+@needs_links
 def test_a_broken_link_is_named(link):
     put("pets/cat", "pets/dog")
     Path(link).symlink_to("unmounted")
-    with pytest.raises(rv.Error, match=f"{link}.*does not exist"):
+    with pytest.raises(rv.Error, match=f"{link.replace('/', '.')}.*does not exist"):
         data.image_folder("pets", 1)
 
 

@@ -7,6 +7,7 @@ from PIL import Image
 
 import ranvier as rv
 from ranvier import data
+from tests.systems import needs_links
 
 
 def put(path, image=None, **options):
@@ -61,6 +62,7 @@ def test_exif_turns_images_upright(tmp_path, suffix, orientation, turns):
     np.testing.assert_allclose(data.image_folder(tmp_path, (2, 3))[0][0] * 255, upright, atol=1e-4)
 
 
+@needs_links
 def test_an_untidy_folder(tmp_path):
     root = tmp_path / "pets"
     kept = ["Zebra/1.png", "cats/b.png", "cats/kittens/a.png", "e\u0301lan/1.png", "猫/写真.jpg"]

@@ -230,7 +230,7 @@ def test_a_template_that_fails_or_leaves_its_sandbox_is_an_error(folder, templat
         pretrained.load(folder).generate(CHAT)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits a process's memory.")
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not limit a process's memory.")
 def test_a_template_cannot_take_much_memory(folder):
     (folder / "chat_template.jinja").write_text("{{ ('x' | center(2**31)) | length }}")
     with pytest.raises(rv.FormatError, match="too much memory"):
@@ -257,7 +257,7 @@ def test_an_endless_template_is_stopped_and_the_next_works(template, monkeypatch
 
 def test_a_sandbox_that_cannot_start_is_not_taken_for_a_slow_template(monkeypatch):
     monkeypatch.setattr(chat, "_idle", {})
-    monkeypatch.setattr("sys.executable", shutil.which("false"))
+    monkeypatch.setenv("PYTHONHOME", "absent")
     with pytest.raises(rv.FormatError, match=r"the process that renders it.*stopped"):
         chat.render(Files("here", {"chat_template.jinja": b"x"}, {}), CHAT)
 

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from ranvier.cli import main
 from ranvier.serving import limits
 from ranvier.serving.models.tensors import Tensors
 from tests.serving.servers import Client, running, tensor, until
+from tests.systems import STOPPABLE, ask_to_stop
 
 X = np.ones((1, 3), np.float32)
 MODEL = nn.Input("x") >> nn.Dense(2)
@@ -178,7 +178,7 @@ def test_sigterm_drains_the_command_and_its_log_holds_no_secret(tmp_path):
     nn.save(tmp_path / "small.safetensors", *PAIR)
     command = [sys.executable, "-m", "ranvier", "serve", tmp_path / "small.safetensors", "--port=0"]
     environment = os.environ | {"RANVIER_BACKEND": "numpy"}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **STOPPABLE}
     with subprocess.Popen([*command, "--shape", "x=-1,3"], env=environment, **pipes) as process:
         try:
             ready = next(line for line in process.stdout if line.startswith("Ready"))
@@ -186,7 +186,7 @@ def test_sigterm_drains_the_command_and_its_log_holds_no_secret(tmp_path):
             length = len(json.dumps(ASK)) + 1
             with client.opened("/v2/models/small/infer?key=secret", ASK, length) as link:
                 assert client.ask("/v2/health/ready").status == 200
-                process.send_signal(signal.SIGTERM)
+                ask_to_stop(process)
                 until(lambda: not _is_listening(client.port))
                 link.sendall(b" ")
                 assert b" 200 " in link.recv(999)

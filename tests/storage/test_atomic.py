@@ -10,6 +10,9 @@ import pytest
 
 import ranvier as rv
 from ranvier import storage
+from tests.systems import needs_posix
+
+NOT_UTF_8 = pytest.mark.skipif(sys.platform != "linux", reason="Other systems store names as text.")
 
 
 @pytest.fixture
@@ -36,6 +39,7 @@ def test_a_failed_save_keeps_the_last_one(path, monkeypatch, step, code, builtin
     assert list(path.parent.iterdir()) == [path]
 
 
+@needs_posix("limit on the size of a file")
 def test_a_real_write_error_and_a_kill_keep_the_last_save(path):
     script = """
 import os, resource, signal, sys, numpy as np, ranvier as rv
@@ -55,6 +59,7 @@ rv.save(sys.argv[1], "second")
     assert list(path.parent.iterdir()) == [path]
 
 
+@needs_posix("modes of files")
 def test_links_and_permissions_survive(path):
     link = path.with_name("latest")
     link.symlink_to(path)
@@ -64,7 +69,9 @@ def test_links_and_permissions_survive(path):
     assert (rv.load(path), path.stat().st_mode & 0o777) == ("second", 0o640)
 
 
-@pytest.mark.parametrize("name", ["x" * 255, "données 模型.safetensors", "caf\udce9"])
+@pytest.mark.parametrize(
+    "name", ["x" * 255, "données 模型.safetensors", pytest.param("caf\udce9", marks=NOT_UTF_8)]
+)
 def test_awkward_names(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     rv.save(name, [1])

@@ -16,6 +16,7 @@ import ranvier as rv
 from ranvier import storage
 from ranvier.storage import container, encoding
 from tests.storage.samples import everything, npy_bytes, safetensors_bytes, split_safetensors
+from tests.systems import needs_posix
 
 
 class Trap:
@@ -144,17 +145,21 @@ def test_a_misspelt_path_suggests_the_right_one(tmp_path):
     assert isinstance(e.value, rv.Error)
 
 
-def test_paths_that_are_no_files(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    for name, message in [
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
         ("", "folder"),
-        ("pipe", "regular"),
+        pytest.param("pipe", "regular", marks=needs_posix("pipes in folders")),
         ("a/b", "not exist"),
         ("\0", "null"),
-    ]:
-        for action in (rv.load, lambda path: rv.save(path, 1)):
-            with pytest.raises(rv.Error, match=message):
-                action(tmp_path / name)
+    ],
+)
+def test_paths_that_are_no_files(tmp_path, name, message):
+    if name == "pipe":
+        os.mkfifo(tmp_path / name)
+    for action in (rv.load, lambda path: rv.save(path, 1)):
+        with pytest.raises(rv.Error, match=message):
+            action(tmp_path / name)
 
 
 def test_every_truncation_and_every_changed_byte_is_noticed(path):

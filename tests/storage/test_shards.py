@@ -9,6 +9,7 @@ import torch
 from safetensors.numpy import save_file
 
 import ranvier as rv
+from tests.systems import needs_links, needs_posix
 
 INDEX = "model.safetensors.index.json"
 A, B = np.arange(3.0), np.ones((2, 2), np.int8)
@@ -51,6 +52,7 @@ def test_shards_with_tied_tensors(tmp_path, tied_module):
     assert as_lists(rv.load(tmp_path / INDEX)) == as_lists(tied_module.state_dict())
 
 
+@needs_links
 def test_shards_in_the_hugging_face_cache(tmp_path, tied_module, monkeypatch):
     snapshot, blobs = tmp_path / "snapshots" / "1a2b", tmp_path / "blobs"
     snapshot.mkdir(parents=True), blobs.mkdir()
@@ -89,7 +91,7 @@ def test_an_index_names_no_file_outside_its_folder(tmp_path, name):
         ({"a": "pointer"}, "pointer' is a Git LFS pointer"),
         ({"a": "pytorch.bin"}, "pytorch.bin' is no safetensors file"),
         ({"a": INDEX}, "json' is no safetensors file"),
-        ({"a": "pipe"}, "not a regular file"),
+        pytest.param({"a": "pipe"}, "not a regular file", marks=needs_posix("pipes in folders")),
         ({"a": 1}, "json' is damaged"),
         (["1"], "json' is damaged"),
     ],
@@ -100,7 +102,8 @@ def test_a_bad_shard_or_index_is_named(tmp_path, weight_map, message):
     (tmp_path / "cut").write_bytes((tmp_path / "1").read_bytes()[:-1])
     (tmp_path / "pointer").write_text("version https://git-lfs.github.com/spec/v1")
     torch.save({}, tmp_path / "pytorch.bin")
-    os.mkfifo(tmp_path / "pipe")
+    if "pipe" in str(weight_map):
+        os.mkfifo(tmp_path / "pipe")
     with pytest.raises(rv.Error, match=message):
         rv.load(write_index(tmp_path, weight_map))
 

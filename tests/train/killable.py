@@ -6,10 +6,10 @@ inside a save.
 """
 
 import os
-import signal
 import sys
 from pathlib import Path
 
+from tests.systems import SIGKILL
 from tests.train.loops import digest, full_batches, full_trainer, quietly
 
 
@@ -21,10 +21,10 @@ def kill_inside_a_save(action):
     def deadly(*arguments):
         left[0] -= 1
         if left[0] == 0 and where == "write":
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), SIGKILL)
         original(*arguments)
         if left[0] == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), SIGKILL)
 
     setattr(os, name, deadly)
 

@@ -10,6 +10,7 @@ import numpy as np
 import ranvier as rv
 from ranvier import data, nn, optim, train
 from ranvier.train.step import stepper
+from tests.systems import SIGKILL
 
 ROWS, BATCH, EPOCHS = 37, 12, 3  # The last batch has one row, fewer than there are devices.
 
@@ -125,7 +126,7 @@ def main(port, process, folder, victim):
 
     def die(state):
         if victim == str(process):
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), SIGKILL)
 
     loop = loop.checkpoint(f"{folder}/checkpoints", every=1).log_csv(f"{folder}/log-{process}.csv")
     loop = loop.on("iteration_started", die, once=7).on(

@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import signal
 import socket
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from ranvier import data, train
 from ranvier.core import compilation
 from ranvier.core.cache import BoundedCache
 from ranvier.train.step.stepper import Stepper
+from tests.systems import KILLED
 from tests.train import parallel_job as job
 
 
@@ -163,7 +163,7 @@ def run_two_processes(folder, victim):
 
 def test_two_processes_agree_with_one_and_resume_after_a_kill(reference, tmp_path):
     survivor, killed = run_two_processes(tmp_path, victim="1")
-    assert killed[0] == -signal.SIGKILL
+    assert killed[0] == KILLED
     assert survivor[0] == 1  # JAX would abort it, but only once it had missed the heartbeats.
     assert "one of the others has stopped" in survivor[2]
     assert train.load_state(tmp_path / "checkpoints").step == 6

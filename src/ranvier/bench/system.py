@@ -1,13 +1,12 @@
 """What a figure was measured on."""
 
-import os
 import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 
 from ranvier.bench.units import format_bytes
+from ranvier.system import hardware
 
 
 @dataclass(frozen=True)
@@ -38,26 +37,12 @@ def describe_system(packages: Iterable[str] = ()) -> System:
         except metadata.PackageNotFoundError:
             continue
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
-    return System(system, _cpu_name(), _usable_cores(), _memory_size(), versions)
+    return System(system, _cpu_name(), hardware.allowed_cores(), hardware.memory_size(), versions)
 
 
 def _cpu_name() -> str:
     # On Linux, `platform.processor()` gives only the architecture.
-    listing = Path("/proc/cpuinfo")
-    if listing.exists():
-        for line in listing.read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
+    for line in hardware.cpu_facts():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def _memory_size() -> int | None:
-    if not hasattr(os, "sysconf"):
-        return None
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

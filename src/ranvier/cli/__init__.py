@@ -1,5 +1,6 @@
 """The `ranvier` command."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from cyclopts import App, Parameter
 
 from ranvier.cli import bench, cache, info, inspect, serve
 from ranvier.core.errors import Error
+from ranvier.system import processes
 
 __all__ = ["main"]
 
@@ -26,14 +28,18 @@ _app.command(App(name="cache", help="Manage the cache of compiled code.")).comma
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, by default the one in `sys.argv`, and give its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its code page may lack a tensor's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = int(_app(arguments) or 0)
         sys.stdout.flush()
         return status
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would flush again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except Error as error:
         print(f"ranvier: {error}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        if not processes.is_broken_pipe(error):
+            raise
+        # The reader, such as `head`, has had enough. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

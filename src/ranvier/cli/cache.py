@@ -4,8 +4,9 @@ import contextlib
 import os
 
 from ranvier.bench.units import format_bytes
-from ranvier.core.cache import FILE_PATTERNS, cache_folder, cached_files, remove
+from ranvier.core.cache import FILE_PATTERNS, cache_folder, cached_files
 from ranvier.core.errors import BackendError
+from ranvier.system import files
 
 
 def clear() -> None:
@@ -14,7 +15,7 @@ def clear() -> None:
     for backend in FILE_PATTERNS:
         try:
             for path in cached_files(backend):
-                remove(path)
+                files.delete(path)
         except OSError as error:
             raise BackendError(f"Cannot clear {cache_folder(backend)}: {error}") from error
         with contextlib.suppress(OSError):  # It stays if anything else is in it.

@@ -4,21 +4,16 @@ import collections
 import contextlib
 import glob
 import os
-import sys
 from collections.abc import Hashable
 from typing import Generic, TypeVar
+
+from ranvier.system.files import delete_unless_open, user_caches
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value")
 
 #: The names of each backend's files. RANVIER_CACHE_DIR may hold others, which must be left alone.
 FILE_PATTERNS = {"native": "[0-9a-f]" * 40 + "*.bin", "xla": "*-" + "[0-9a-f]" * 64 + "-cache"}
-
-# The variable that names the folder for a user's caches, and its default, where they are not XDG's.
-_USER_CACHES = {
-    "darwin": ("XDG_CACHE_HOME", "~/Library/Caches"),
-    "win32": ("LOCALAPPDATA", "~/AppData/Local"),
-}
 
 
 class BoundedCache(Generic[_Key, _Value]):
@@ -59,10 +54,7 @@ def cache_folder(*names: str) -> str:
     """
     if chosen := os.environ.get("RANVIER_CACHE_DIR"):
         return os.path.join(os.path.expanduser(chosen), *names)
-    variable, default = _USER_CACHES.get(sys.platform, ("XDG_CACHE_HOME", "~/.cache"))
-    if not os.path.isabs(caches := os.environ.get(variable, "")):
-        caches = os.path.expanduser(default)
-    return os.path.join(caches, "ranvier", *names)
+    return os.path.join(user_caches(), "ranvier", *names)
 
 
 def cached_files(backend: str) -> dict[str, os.stat_result]:
@@ -74,16 +66,10 @@ def cached_files(backend: str) -> dict[str, os.stat_result]:
     return files
 
 
-def remove(path: str) -> None:
-    """Delete a file of the cache, unless another process just has."""
-    with contextlib.suppress(FileNotFoundError):
-        os.remove(path)
-
-
 def trim(backend: str, most_bytes: int = 1 << 30) -> None:
     """Remove the files of `backend` that were used longest ago, until the rest fit."""
     files = cached_files(backend)
     for path in sorted(files, key=lambda path: -max(files[path].st_atime, files[path].st_mtime)):
         most_bytes -= files[path].st_size
         if most_bytes < 0:
-            remove(path)
+            delete_unless_open(path)

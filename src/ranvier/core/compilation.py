@@ -1,7 +1,6 @@
 """The process's cache of compiled graphs, and its counts of work done."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Literal, NamedTuple
@@ -11,6 +10,7 @@ from ranvier.core.backend import Executable
 from ranvier.core.cache import BoundedCache
 from ranvier.core.graph import Graph
 from ranvier.core.primitive import spelled_out
+from ranvier.system import processes
 
 
 class CompileStats(NamedTuple):
@@ -87,7 +87,6 @@ def _before_fork() -> None:
     _changed.wait_for(lambda: set(_makers.values()) <= {threading.get_ident()})
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_changed.release, after_in_child=_changed.release
-    )
+processes.at_fork(
+    before=_before_fork, after_in_parent=_changed.release, after_in_child=_changed.release
+)

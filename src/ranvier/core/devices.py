@@ -19,6 +19,7 @@ from ranvier.core import lazy, tracing
 from ranvier.core.backend import Backend
 from ranvier.core.errors import ArgumentError, BackendError, DTypeError, Error, unknown_name
 from ranvier.core.tensor import Tensor
+from ranvier.system import processes
 
 ENTRY_POINT_GROUP = "ranvier.backends"
 
@@ -202,5 +203,4 @@ def _reset_lock() -> None:
     _start_lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_lock)
+processes.at_fork(after_in_child=_reset_lock)

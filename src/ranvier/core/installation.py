@@ -48,9 +48,11 @@ def is_intact(*packages: str) -> bool:
     if _STAMP is None or _stamp() != _STAMP:
         return False
     try:
-        changes = [os.stat(path).st_ctime_ns for path in _files(packages)]
+        found = [os.stat(path) for path in _files(packages)]
     except OSError:
         return False
+    # On Windows the first of these is when the file was made.
+    changes = [moment for status in found for moment in (status.st_ctime_ns, status.st_mtime_ns)]
     # A time in the future comes from another machine's clock.
     now = time.time_ns()
     return not any(_IMPORTED_AT < changed <= now for changed in changes)

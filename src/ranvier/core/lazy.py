@@ -6,11 +6,11 @@ ever. So a fork waits for these imports to end.
 
 import contextlib
 import importlib
-import os
-import sys
 import threading
 from collections.abc import Iterator
 from types import ModuleType
+
+from ranvier.system import processes
 
 # Another library's hook may have taken, for the fork, a lock that the import needs.
 _LONGEST_WAIT = 30.0
@@ -53,9 +53,6 @@ def _after_fork_in_child() -> None:
     _importers[:] = [thread for thread in _importers if thread == threading.get_ident()]
 
 
-if sys.platform != "win32":
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=_after_fork_in_parent,
-        after_in_child=_after_fork_in_child,
-    )
+processes.at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

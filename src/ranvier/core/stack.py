@@ -1,11 +1,9 @@
 """Threads with room for Ranvier's work. Compiled libraries crash when their stack runs out."""
 
-import ctypes
-import os
-import sys
 import threading
 
 from ranvier.core.errors import BackendError
+from ranvier.system import processes
 
 # LLVM overruns 48 KiB, and LAPACK 64. musl gives its threads 128.
 _LEAST_BYTES = 64 << 10
@@ -21,7 +19,7 @@ def require_room(least: int = _LEAST_BYTES) -> None:
     if threading.get_ident() == threading.main_thread().ident:
         return
     if not hasattr(_own, "size"):
-        _own.size = _size()
+        _own.size = processes.stack_size()
     if (size := _own.size) is not None and size < least:
         raise BackendError(
             f"This thread has a stack of {size >> 10} KiB, and Ranvier needs {least >> 10}. "
@@ -40,25 +38,6 @@ def start(thread: threading.Thread) -> None:
             threading.stack_size(theirs)
 
 
-def _size() -> int | None:
-    """The bytes in this thread's stack, where the system tells."""
-    if sys.platform not in ("linux", "darwin"):
-        return None
-    libc, thread = ctypes.CDLL(None), ctypes.c_void_p(threading.get_ident())
-    if sys.platform == "darwin":
-        libc.pthread_get_stacksize_np.restype = ctypes.c_size_t
-        return int(libc.pthread_get_stacksize_np(thread))
-    attributes, size = (ctypes.c_uint64 * 16)(), ctypes.c_size_t()
-    if libc.pthread_getattr_np(thread, attributes):
-        return None
-    libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
-    libc.pthread_attr_destroy(attributes)
-    return size.value
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_starting.acquire,
-        after_in_parent=_starting.release,
-        after_in_child=_starting.release,
-    )
+processes.at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)

@@ -1,11 +1,10 @@
 """Writes that leave either the old file or the new one, whenever the process dies."""
 
-import errno
 import os
-import stat
 from contextlib import suppress
 
 from ranvier.storage.errors import StrPath, accessing, regular_mode
+from ranvier.system import files
 
 Part = bytes | memoryview
 
@@ -18,24 +17,24 @@ def write_atomically(path: StrPath, *parts: Part) -> None:
     A symbolic link is followed, and a file that is replaced keeps its permissions.
     """
     with accessing(path, "write"):
+        files.check_name(path)
         target = os.path.realpath(path)
-        folder = os.path.dirname(target)
-        mode = _mode_to_keep(target)
-        temporary = os.path.join(folder, f".{os.urandom(8).hex()}{_SUFFIX}")
+        is_there = _is_there(target)
+        temporary = os.path.join(os.path.dirname(target), f".{os.urandom(8).hex()}{_SUFFIX}")
         try:
             with open(temporary, "xb") as file:
-                if mode is not None:
+                if is_there:
                     with suppress(OSError):  # Some mounted drives have no permissions.
-                        os.chmod(temporary, mode)
+                        files.copy_permissions(target, temporary)
                 file.writelines(parts)
                 file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, target)
+                files.flush(file.fileno())
+            files.replace(temporary, target)
         except BaseException:
             with suppress(OSError):
                 os.unlink(temporary)
             raise
-        _flush_folder(folder)
+        files.flush_name(target)
 
 
 def remove_leftovers(folder: StrPath) -> None:
@@ -43,27 +42,12 @@ def remove_leftovers(folder: StrPath) -> None:
     with accessing(folder, "tidy"):
         for name in os.listdir(folder):
             if name.startswith(".") and name.endswith(_SUFFIX):
-                with suppress(FileNotFoundError):
-                    os.unlink(os.path.join(folder, name))
+                files.delete_unless_open(os.path.join(folder, name))
 
 
-def _mode_to_keep(target: str) -> int | None:
+def _is_there(target: str) -> bool:
     try:
-        return stat.S_IMODE(regular_mode(target))
+        regular_mode(target)
     except FileNotFoundError:
-        return None
-
-
-def _flush_folder(folder: str) -> None:
-    """Make the rename itself survive a power cut, where the system offers a way."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-    except PermissionError:  # Windows opens no folders.
-        return
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
+        return False
+    return True

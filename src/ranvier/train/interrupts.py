@@ -1,20 +1,19 @@
 """Holding back Ctrl-C and SIGTERM until the loop is between two steps."""
 
 import _thread
-import ctypes
-import functools
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from ranvier.system import processes
+
 # A program that has put its own handler on a signal keeps it.
 _DEFAULT_HANDLERS: dict[int, Any] = {
-    signal.SIGINT: signal.default_int_handler,
-    signal.SIGTERM: signal.SIG_DFL,
+    number: signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+    for number in processes.STOP_SIGNALS
 }
 
 # How long a compiled call may run on after a signal, before its steps are abandoned.
@@ -42,7 +41,7 @@ class Interrupts:
         if threading.current_thread() is threading.main_thread():
             for number, default in _DEFAULT_HANDLERS.items():
                 if signal.getsignal(number) is default:
-                    self._taken.append((number, _restorer(number)))
+                    self._taken.append((number, processes.restorer(number)))
                     signal.signal(number, self._receive)
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
@@ -98,20 +97,3 @@ class Interrupts:
 def interrupt_for(number: int) -> Interrupt:
     """The exception with which a signal ends a run."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
-
-
-def _restorer(number: int) -> Callable[[], object]:
-    """A function that puts back the handler that the operating system has for a signal.
-
-    Python knows nothing of one that a library has set from C, as JAX's distributed runtime does.
-    """
-    if sys.platform == "win32":  # No other process can send it SIGTERM.
-        return lambda: None
-    action = ctypes.create_string_buffer(256)  # More than any system's `struct sigaction`.
-    _sigaction()(number, None, action)
-    return lambda: _sigaction()(number, action, None)
-
-
-@functools.cache
-def _sigaction() -> Callable[..., int]:
-    return ctypes.CDLL(None).sigaction

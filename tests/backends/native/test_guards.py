@@ -6,18 +6,17 @@ import mmap
 import os
 import subprocess
 import sys
-import types
 
 import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.backends import native
-from ranvier.backends.native import system, target
+from ranvier.backends.native import target
 from ranvier.backends.native.runtime.executable import load_or_compile
-from ranvier.backends.native.system import cores
 from ranvier.core import dtypes
+from ranvier.system import hardware
 from tests.backends.native.random_graphs import assert_same_bits, other_cpu, random_graph, run
+from tests.systems import IS_WINDOWS, needs_fork, needs_posix
 
 HOST = target.make_target(None, 2)
 OLDEST = target.make_target("x86-64" if HOST.is_x86 else "generic", 1)
@@ -66,11 +65,11 @@ def test_a_cpu_that_the_host_cannot_stand_in_for_is_refused(monkeypatch):
     ],
 )
 def test_threads_follow_affinity_and_container_quotas(tmp_path, monkeypatch, files, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(hardware, "allowed_cores", lambda: 8)
     for name, text in {"sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cores.usable_cores(str(tmp_path)) == expected
+    assert hardware.usable_cores(str(tmp_path)) == expected
 
 
 @pytest.mark.parametrize(
@@ -89,6 +88,14 @@ def test_a_damaged_cache_file_is_compiled_again(tmp_path, monkeypatch, damage):
     assert executable([x], None)[0].tolist() == [1.0, 2.0]
     assert load_or_compile(graph, HOST).from_disk
     assert not load_or_compile(graph, HOST._replace(threads=3)).from_disk
+
+
+def test_systems_that_share_a_cache_keep_their_own_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANVIER_CACHE_DIR", str(tmp_path))
+    graph = rv.make_graph(rv.sqrt)(1.0)
+    load_or_compile(graph, HOST)
+    monkeypatch.setattr("ranvier.system.NAME", "another")
+    assert not load_or_compile(graph, HOST).from_disk
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
@@ -159,7 +166,11 @@ def fenced(tensor, at_end):
     memory = mmap.mmap(-1, inside + 2 * page)
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     for fence in (start, start + page + inside):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(page), 0) == 0
+        span = ctypes.c_void_p(fence), ctypes.c_size_t(page)
+        if IS_WINDOWS:
+            assert ctypes.windll.kernel32.VirtualProtect(*span, 1, ctypes.byref(ctypes.c_uint32()))
+        else:
+            assert ctypes.CDLL(None).mprotect(*span, 0) == 0
     array = np.ndarray(
         tensor.shape, tensor.dtype, memory, page + at_end * (inside - tensor.spec.nbytes)
     )
@@ -214,6 +225,7 @@ def test_threads_can_share_one_function_and_the_pool():
     assert results == expected * 50
 
 
+@needs_fork
 def test_the_pool_sleeps_wakes_and_survives_fork():
     code = """
 import os, threading, time, warnings
@@ -264,6 +276,7 @@ time.sleep(0.1)
     assert run_python(code) == (0, "", "")
 
 
+@needs_fork
 def test_a_fork_waits_for_another_threads_first_compile(tmp_path):
     code = """
 import os, threading, time, warnings
@@ -283,12 +296,6 @@ if os.fork() == 0:
 print(os.wait()[1])
 """
     assert run_python(code, RANVIER_CACHE_DIR=str(tmp_path), RANVIER_THREADS="2") == (0, "0", "")
-
-
-def test_windows_gets_an_error_that_names_the_other_backends(monkeypatch):
-    monkeypatch.setattr(system, "os", types.SimpleNamespace(name="nt"))
-    with pytest.raises(rv.Error, match="Set RANVIER_BACKEND to numpy or xla"):
-        native.NativeBackend().compile(rv.make_graph(rv.exp)(1.0), "native")
 
 
 def test_an_impossible_result_is_an_error():
@@ -330,11 +337,11 @@ threading.Thread(target=lambda: print(product(a, b)[0, 0].item())).start()
     assert run_python(code, RANVIER_THREADS="2")[:2] == (0, "1279.0")
 
 
+@needs_posix("mmap of addresses alone")
 def test_code_links_when_the_address_space_has_scattered_holes():
     code = """
 import mmap
-from ranvier.backends.native import compiler, target
-from ranvier.backends.native.system import library
+from ranvier.backends.native import compiler, library, target
 chosen = target.current_target()
 code = compiler.compile_graph(rv.make_graph(rv.exp)(np.ones(99)), chosen)
 # Fill the holes that there are, and then leave only single pages, gigabytes apart.

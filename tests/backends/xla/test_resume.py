@@ -4,16 +4,15 @@ On a GPU this fails if XLA chooses kernels by timing them, or adds in the order 
 """
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import ranvier as rv
 from ranvier import data, nn, optim, train
+from tests.systems import KILLED, SIGKILL
 from tests.train.loops import digest, quietly
 
 ROWS, BATCH, EPOCHS, KILLED_AT = 256, 64, 3, 6
@@ -43,7 +42,7 @@ def loop_and_batches(name):
 def run_until_killed(folder, names):
     """Start each run from inside the one before, so that one kill lands in all of them."""
     if not names:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), SIGKILL)
     loop, batches = loop_and_batches(names[0])
     loop = loop.checkpoint(folder / names[0], every=KILLED_AT - 1).on(
         "iteration_completed", lambda _: run_until_killed(folder, names[1:]), once=KILLED_AT
@@ -51,14 +50,13 @@ def run_until_killed(folder, names):
     quietly(loop, batches, epochs=EPOCHS)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGKILL")
 def test_killed_runs_end_with_the_bits_of_unbroken_ones(tmp_path):
     killed = subprocess.run(
         [sys.executable, "-m", "tests.backends.xla.test_resume", tmp_path],
         cwd=Path(__file__).parents[3],
         env=os.environ | {"RANVIER_BACKEND": "xla", "RANVIER_CACHE_DIR": str(tmp_path / "cache")},
     )
-    assert killed.returncode == -signal.SIGKILL
+    assert killed.returncode == KILLED
     resumed, unbroken = {}, {}
     with rv.use_backend("xla"):
         for name in MODELS:

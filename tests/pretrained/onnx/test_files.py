@@ -9,6 +9,7 @@ import pytest
 import ranvier as rv
 from ranvier import optim, train
 from ranvier.pretrained.onnx.rules import RULES
+from tests.systems import needs_links
 
 X = np.array([[1, -2], [3, 4]], np.float32)
 
@@ -112,6 +113,7 @@ def test_a_damaged_file_gives_a_result_or_an_error(tmp_path):
             rv.pretrained.from_onnx(missing)
 
 
+@needs_links
 def test_external_data_is_read_from_the_files_folder_alone(tmp_path):
     folder = tmp_path / "model"
     folder.mkdir()

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ import pytest
 import ranvier as rv
 from ranvier import nn, optim, storage, train
 from ranvier.storage import atomic
+from tests.systems import KILLED, needs_links
 from tests.train.loops import digest
 
 RANDOM = np.random.default_rng(0)
@@ -44,6 +44,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
 
 
+@needs_links
 def test_they_are_written_once_and_loaded_whole(tmp_path):
     def remembering(loop):
         return loop.early_stop("loss", patience=9, restore_best=True)
@@ -157,7 +158,7 @@ def test_other_adapters_are_another_run(tmp_path):
         run(tmp_path, rank=3, resume=True)
 
 
-KILLED = """
+DYING = """
 import sys
 import ranvier as rv
 from tests.train.checkpoints.test_frozen import run
@@ -169,12 +170,11 @@ with rv.use_backend("numpy"):
 """
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGKILL")
 def test_a_run_killed_inside_its_saves_ends_as_an_unbroken_one(tmp_path):
     killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
     for action in ("write:1", "rename:1", "rename:3"):  # The first two are in the shared file's.
-        command = [sys.executable, "-c", KILLED, killed, action]
-        assert subprocess.run(command, cwd=Path(__file__).parents[3]).returncode == -signal.SIGKILL
+        command = [sys.executable, "-c", DYING, killed, action]
+        assert subprocess.run(command, cwd=Path(__file__).parents[3]).returncode == KILLED
     assert digest(run(killed, resume=True)) == digest(run(unbroken))
     assert contents(killed) == contents(unbroken)
     assert sorted(os.listdir(killed)) == sorted(os.listdir(unbroken))

@@ -8,21 +8,18 @@ import sys
 import time
 from pathlib import Path
 
-import pytest
-
 from ranvier import train
+from tests.systems import KILLED, SIGKILL, SIGTERM, STOPPABLE, ask_to_stop, needs_fork
 from tests.train.killable import logged_loop
 from tests.train.loops import COUNTER, digest, full_batches, quietly
 
 RANDOM_KILLS = int(os.environ.get("RANVIER_TEST_KILLS", "2"))
 ROOT = Path(__file__).parents[3]
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGKILL")
-
 
 def start(folder, epochs, *action):
     command = [sys.executable, "-m", "tests.train.killable", str(folder), str(epochs), *action]
-    process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, **STOPPABLE)
     assert process.stdout.readline() == "ready\n"
     return process
 
@@ -43,9 +40,9 @@ def test_a_killed_run_ends_with_the_bits_and_the_log_of_an_unbroken_one(tmp_path
                 if chance.random() < 0.8:  # The other kills land in the resume itself.
                     process.stdout.readline()
                 time.sleep(chance.uniform(0, 0.05))
-                process.kill()
+                os.kill(process.pid, SIGKILL)
             process.communicate()
-        assert process.returncode == -signal.SIGKILL
+        assert process.returncode == KILLED
 
     epochs = train.load_state(folder).epoch + 2
     assert epochs > 2
@@ -80,6 +77,7 @@ COUNTER.checkpoint(sys.argv[1]).on("epoch_started", fork, once=2).run([1], epoch
 """
 
 
+@needs_fork
 def test_forked_workers_neither_hold_back_signals_nor_keep_the_lock(tmp_path):
     command = [sys.executable, "-c", FORKING, str(tmp_path)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -94,7 +92,7 @@ def test_sigterm_checkpoints_and_exits_with_its_status(tmp_path):
     with start(tmp_path, 10**9) as process:
         while not list(tmp_path.glob("*.safetensors")) and process.poll() is None:
             time.sleep(0.005)
-        process.terminate()
+        ask_to_stop(process)
         process.communicate()
-    assert process.returncode == 128 + signal.SIGTERM
+    assert process.returncode == 128 + SIGTERM
     assert train.load_state(tmp_path).step > 0

@@ -1,7 +1,6 @@
 """No error, log, lock or new start costs work that has been done."""
 
 import errno
-import fcntl
 import pickle
 import shutil
 import socket
@@ -13,6 +12,7 @@ import pytest
 
 import ranvier as rv
 from ranvier import data, train
+from tests.systems import needs_posix
 from tests.train.loops import (
     COUNTER,
     Crash,
@@ -197,11 +197,12 @@ def test_restored_weights_come_with_their_figures(halt_at):
 
 @pytest.mark.filterwarnings("ignore:flock not supported")
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+@needs_posix("flock")
 def test_without_flock_a_live_lock_holds_and_a_stale_one_yields(tmp_path, monkeypatch, code):
     def flock(*_):
         raise OSError(code, "No locks")
 
-    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr("fcntl.flock", flock)
     monkeypatch.setattr("ranvier.train.checkpoints.locking.LEASE_SECONDS", 0.6)
     first, left = tmp_path / "first", tmp_path / "left"
     running = COUNTER.checkpoint(first).stream([1], epochs=5, progress=False)
@@ -216,6 +217,7 @@ def test_without_flock_a_live_lock_holds_and_a_stale_one_yields(tmp_path, monkey
     assert quietly(COUNTER.checkpoint(left), [1], epochs=5, resume=True).step == 5
 
 
+@needs_posix("sigaction")
 def test_a_signal_handler_that_was_set_from_c_is_left_as_it_was():
     """JAX's distributed runtime sets one so, and `faulthandler` does too."""
     script = (

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from ranvier.backends.native.system import require_posix
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.core import lazy
 from ranvier.core.backend import Executable
@@ -16,7 +15,6 @@ class NativeBackend(NumpyBackend):
     """
 
     def compile(self, graph: Graph, device: str) -> Executable:
-        require_posix()
         with lazy.importing():
             from ranvier.backends.native.runtime.executable import load_or_compile
             from ranvier.backends.native.target import current_target
@@ -24,7 +22,6 @@ class NativeBackend(NumpyBackend):
         return load_or_compile(graph, current_target())
 
     def with_packing(self, equation: Equation, is_constant: Sequence[bool]) -> Graph | None:
-        require_posix()
         with lazy.importing():
             from ranvier.backends.native.panels import with_packing
             from ranvier.backends.native.target import current_target
@@ -32,7 +29,6 @@ class NativeBackend(NumpyBackend):
         return with_packing(equation, is_constant, current_target())
 
     def describe(self) -> dict[str, str]:
-        require_posix()
         with lazy.importing():
             from ranvier.backends.native.target import current_target
 

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 
 import llvmlite
 
+from ranvier import system
 from ranvier.core import installation
-from ranvier.core.cache import cache_folder, remove, trim
+from ranvier.core.cache import cache_folder, trim
+from ranvier.system.files import delete_unless_open
 
 _DIGEST_BYTES = 32
 # These decide the code for a graph, with LLVM, whose version that of llvmlite fixes.
@@ -32,7 +34,7 @@ class Entry(NamedTuple):
 
 def cached(name: object, build: Callable[[], Entry]) -> tuple[Entry, bool]:
     """The entry named by the `repr` of `name`, built if need be, and whether it came from disk."""
-    compiler = installation.code_digest(*_COMPILER), llvmlite.__version__
+    compiler = installation.code_digest(*_COMPILER), llvmlite.__version__, system.NAME
     key = hashlib.sha256(repr((name, compiler)).encode()).digest()
     path = cache_folder("native", f"{key.hex()[:40]}.bin")
     with contextlib.suppress(OSError):
@@ -67,4 +69,4 @@ def _write(path: str, content: bytes) -> None:
             file.write(content)
         os.replace(partial, path)
     finally:
-        remove(partial)
+        delete_unless_open(partial)

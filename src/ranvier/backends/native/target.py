@@ -4,9 +4,9 @@ import functools
 import os
 from typing import NamedTuple
 
-from ranvier.backends.native.system.cores import usable_cores
-from ranvier.backends.native.system.cpu import host_cpu
+from ranvier.backends.native.cpu import host_cpu
 from ranvier.core.errors import ArgumentError, BackendError, unknown_name
+from ranvier.system.hardware import usable_cores
 
 MAX_THREADS = 256
 
@@ -56,6 +56,11 @@ class Target(NamedTuple):
         return self.cpu == "znver1"
 
     @property
+    def has_fma(self) -> bool:
+        """Whether one instruction multiplies and adds, with one rounding."""
+        return not self.is_x86 or self.has("fma")
+
+    @property
     def has_vnni(self) -> bool:
         """Whether one instruction sums products of unsigned and signed bytes, in whole vectors."""
         return self.has("avx512vnni") or (self.has("avxvnni") and self.vector_bytes <= 32)
@@ -90,7 +95,7 @@ def make_target(cpu: str | None, threads: int) -> Target:
     flags = [f"+{name}" for name in sorted(usable)]
     flags += [f"-{name}" for name, present in sorted(features.items()) if not present]
     if architecture == "aarch64":
-        flags.append("+reserve-x18")  # macOS may overwrite this register at any time.
+        flags.append("+reserve-x18")  # macOS and Windows keep this register for themselves.
     vector_bytes = 64 if "avx512vl" in usable else 32 if "avx" in usable else 16
     registers = 32 if vector_bytes == 64 or architecture == "aarch64" else 16
     return Target(architecture, cpu, ",".join(flags), vector_bytes, registers, threads)

@@ -16,10 +16,12 @@ from typing import Any
 from ranvier.core.errors import ArgumentError, DTypeError, FormatError, printable
 from ranvier.pretrained.repository import Files
 from ranvier.storage.errors import quoted
+from ranvier.system import confined
 
 # A real template takes a few milliseconds, and adds a few words to each message.
 _MOST_SECONDS = 5.0
 _MOST_GROWTH = 64
+_MOST_BYTES = 1 << 30
 
 # A thread takes one for each chat, so none is shared. A forked child must not use its parent's.
 _idle: dict[int, list[subprocess.Popen[bytes]]] = {}
@@ -51,7 +53,7 @@ def _ask(request: bytes) -> tuple[str, str] | None:
     sandbox, line = _take_sandbox(), b""
     assert sandbox.stdin and sandbox.stdout
     try:
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):  # It has ended, and broken the pipe.
             sandbox.stdin.write(request + b"\n")
             sandbox.stdin.flush()
             line = sandbox.stdout.readline()
@@ -69,18 +71,11 @@ def _take_sandbox() -> subprocess.Popen[bytes]:
         while (sandbox := idle.pop()).poll() is not None:
             _end(sandbox)
         return sandbox
-    return subprocess.Popen(
-        [sys.executable, Path(__file__).with_name("sandbox.py")],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        start_new_session=True,  # A terminal's Ctrl-C is for this process to answer.
-    )
+    return confined.start(Path(__file__).with_name("sandbox.py"), _MOST_BYTES)
 
 
 def _end(sandbox: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), sandbox:
+    with contextlib.suppress(OSError), sandbox:
         sandbox.kill()
 
 

@@ -5,7 +5,6 @@ asking for all memory in one expression. A process can be limited in both. It im
 Ranvier, so that it starts quickly. Each line of its input is a request in JSON, and gets one line.
 """
 
-import contextlib
 import datetime
 import faulthandler
 import functools
@@ -19,7 +18,6 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-_MOST_BYTES = 1 << 30
 _LONGEST_COMPLAINT = 500
 
 
@@ -28,11 +26,6 @@ class _RefusalError(Exception):
 
 
 def _serve() -> None:
-    if sys.platform != "win32":
-        import resource
-
-        with contextlib.suppress(ValueError, OSError):  # There is a lower limit already.
-            resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
     for line in sys.stdin:
         template, variables, seconds, longest = json.loads(line)
         # Its thread needs no GIL, so it also ends one long operation, such as a power.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 import signal
 import socket
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ranvier.core.errors import ArgumentError
 from ranvier.serving import limits
+from ranvier.system import processes, sockets
 
 
 class _Connection(H11Protocol):
@@ -61,8 +61,8 @@ class _Connection(H11Protocol):
 
 def _most_connections() -> int:
     """With no file descriptor left, a server could accept nobody."""
-    files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
-    return min(limits.CONNECTIONS, files * 7 // 8) if files > 0 else limits.CONNECTIONS
+    files = sockets.most_open()
+    return min(limits.CONNECTIONS, files * 7 // 8) if files else limits.CONNECTIONS
 
 
 def bound(host: str, port: int) -> socket.socket:
@@ -73,7 +73,7 @@ def bound(host: str, port: int) -> socket.socket:
     # asyncio turns off Nagle's delay only for sockets that name their protocol.
     made = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
-        made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sockets.reserve_port(made)
         made.bind((host, port))
     except (OSError, TypeError) as error:
         made.close()
@@ -112,7 +112,7 @@ def draining(running: uvicorn.Server) -> Iterator[None]:
 
     Uvicorn has its own handlers while it runs, and afterwards raises the signal again.
     """
-    numbers = (signal.SIGINT, signal.SIGTERM)
+    numbers = processes.STOP_SIGNALS
     before = [signal.signal(n, lambda *_: setattr(running, "should_exit", True)) for n in numbers]
     try:
         yield

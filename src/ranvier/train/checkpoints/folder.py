@@ -11,6 +11,7 @@ from ranvier import storage
 from ranvier.core import lazy
 from ranvier.core.errors import ArgumentError, Error
 from ranvier.storage.errors import accessing, quoted
+from ranvier.system.files import delete, delete_unless_open, replace
 from ranvier.train.checkpoints import files, identity
 from ranvier.train.checkpoints.files import Checkpoint
 from ranvier.train.checkpoints.frozen import FrozenFiles
@@ -97,7 +98,7 @@ class Folder:
         for position, path in files.checkpoints_in(self.path).items():
             if self._writes and position > (state.step, state.epoch):
                 with accessing(path, "set aside"):
-                    path.replace(path.with_suffix(".damaged"))
+                    replace(path, path.with_suffix(".damaged"))
 
     def save_aside(self, state: StateRecord) -> Path | None:
         """Write `state` where it displaces no checkpoint and no resume finds it."""
@@ -135,7 +136,8 @@ class Folder:
             *latest_by_step[-(self._keep or 0) :],
             *files.best_positions(state.memory.get(files.BEST, {})),
         }
-        self._delete(path for position, path in found.items() if position not in kept)
+        # One that somebody is reading can wait for the next save.
+        self._delete((path for at, path in found.items() if at not in kept), delete_unless_open)
         self._prune_frozen()
 
     def _prune_frozen(self) -> None:
@@ -148,15 +150,15 @@ class Folder:
                 except Error:  # It may need any of them, so they stay for as long as it does.
                     return
             unused.difference_update(self._shared[path])
-        self._delete(self.path / name for name in unused)
+        self._delete((self.path / name for name in unused), delete_unless_open)
 
     def _checkpoint(self, state: StateRecord) -> Checkpoint:
         return Checkpoint(state, self._settings, self.sources.records(state))
 
-    def _delete(self, paths: Iterable[Path]) -> None:
+    def _delete(self, paths: Iterable[Path], how: Callable[[Path], None] = delete) -> None:
         for path in paths:
             with accessing(path, "delete the checkpoint"):
-                path.unlink(missing_ok=True)
+                how(path)
             self._shared.pop(path, None)
 
 

@@ -60,6 +60,9 @@ class Progress:
 
     def _write(self, line: str) -> None:
         self._written = time.perf_counter()
+        # A metric's name that a log file's code page lacks must not end the run.
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        line = line.encode(encoding, "backslashreplace").decode(encoding)
         if self._bar is None:
             print(f"{line}\n", end="")
         else:

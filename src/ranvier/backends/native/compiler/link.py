@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ranvier.backends.native.disk import Entry
 from ranvier.core.errors import BackendError
+from ranvier.system import c_library
 
 _HEADER = struct.Struct("<18xH20xQ12xH")  # The machine, and the sections' place and number.
 _SECTION = struct.Struct("<4xIQ8xQQIIQ8x")
@@ -23,9 +24,19 @@ _SYMBOL_TABLE, _RELOCATION_TABLE = 2, 4  # Kinds of section.
 _WRITTEN, _LOADED = 1, 2  # Flags of a section.
 _GLOBAL = 1
 
-# For each ELF machine, 8 bytes of code that jump to the address in the 8 that follow them.
+# LLVM calls functions such as `fmod` of its own accord, and always by Linux's rules. This passes on
+# up to four integers, or four floats, by Microsoft's, under which a callee keeps more registers.
+_WIN64_CALL = bytes.fromhex(
+    "4989c9 4989d0 4889f2 4889f9 "  # mov r9, rcx; mov r8, rdx; mov rdx, rsi; mov rcx, rdi
+    "4883ec28 "  # sub rsp, 40, of which 32 bytes are the callee's to use
+    "ff150a000000 "  # call [rip + 10]
+    "4883c428 c3 cccccccccc"  # add rsp, 40; ret
+)
+_X86_JUMP = bytes.fromhex("ff2502000000 0f0b")  # jmp [rip + 2]; ud2
+
+# For each ELF machine, code that goes to the address in the 8 bytes that follow it.
 _JUMPS = {
-    62: bytes.fromhex("ff2502000000 0f0b"),  # jmp [rip + 2]; ud2
+    62: _WIN64_CALL if c_library.IS_WIN64 else _X86_JUMP,
     183: bytes.fromhex("50000058 00021fd6"),  # ldr x16, . + 8; br x16
 }
 

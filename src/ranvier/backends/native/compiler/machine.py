@@ -26,7 +26,8 @@ def assemble(source: str, target: Target) -> Entry:
     pipeline would triple the time for little gain.
     """
     # Linux's triple gives an ELF object on every system. The code makes no system call, and calls
-    # only C functions with a few numbers and pointers, which all POSIX systems pass alike.
+    # only C functions with a few numbers and pointers. Where those are passed otherwise,
+    # `ir/function.py` and `link.py` translate.
     triple = f"{target.architecture}-unknown-linux-gnu"
     machine = _target_machine(triple, target.cpu, target.features)
     # The global context never frees its constants and types, so each module gets its own.

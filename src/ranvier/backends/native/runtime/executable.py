@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ranvier.backends.native import abi, disk
+from ranvier.backends.native.library import Library
 from ranvier.backends.native.runtime import memory
 from ranvier.backends.native.runtime.host import HostCalls
 from ranvier.backends.native.runtime.pool import pool_for
@@ -21,7 +22,6 @@ from ranvier.backends.native.runtime.results import (
     arrangement_of,
     new_results,
 )
-from ranvier.backends.native.system.library import Library
 from ranvier.backends.native.target import Target
 from ranvier.backends.numpy.kernel import Array
 from ranvier.core import contents, lazy, ownership

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from ranvier.backends.native import abi
-from ranvier.backends.native.system.library import function_address
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.backends.numpy.kernel import Array
 from ranvier.core.graph import Equation, Graph
 from ranvier.core.spec import Spec
+from ranvier.system import c_library
 
 _WORDS = ctypes.POINTER(ctypes.c_size_t)
 
 # It takes over the references, and ctypes then raises the exception.
 _restore = ctypes.PYFUNCTYPE(None, *[ctypes.c_size_t] * 3)(
-    function_address(ctypes.pythonapi.PyErr_Restore)
+    c_library.address_of(ctypes.pythonapi.PyErr_Restore)
 )
 
 

@@ -16,6 +16,7 @@ from ranvier.core.contents import buffer_of, remember_address
 from ranvier.core.errors import AllocationError
 from ranvier.core.ownership import Loan
 from ranvier.core.tensor import Tensor
+from ranvier.system.pages import for_data
 
 _BYTE = np.dtype(np.uint8)
 
@@ -56,7 +57,7 @@ def _lend(size: int) -> Loan:
     try:
         pages = _spare[capacity].pop().pages
     except IndexError:
-        pages = mmap.mmap(-1, capacity, access=mmap.ACCESS_COPY)
+        pages = for_data(capacity)
     loan = Loan(size, _BYTE, pages)
     lease = vars(loan)["lease"] = _Lease()
     lease.receipt = _Receipt(lease, _spare[capacity].append)

@@ -1,13 +1,13 @@
 """The worker threads: Python threads that stay inside generated code, without the GIL."""
 
 import ctypes
-import os
 import threading
 
 from ranvier.backends.native import abi, disk
-from ranvier.backends.native.system.library import Library, function_address
+from ranvier.backends.native.library import Library
 from ranvier.backends.native.target import Target
 from ranvier.core import compilation, lazy, stack
+from ranvier.system import c_library, processes
 
 
 class Pool:
@@ -22,10 +22,10 @@ class Pool:
 
         python = ctypes.pythonapi
         self.words = words = (ctypes.c_uint64 * count).from_address(self.address)
-        words[abi.ACQUIRE] = function_address(python.PyThread_acquire_lock)
-        words[abi.RELEASE] = function_address(python.PyThread_release_lock)
+        words[abi.ACQUIRE] = c_library.address_of(python.PyThread_acquire_lock)
+        words[abi.RELEASE] = c_library.address_of(python.PyThread_release_lock)
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_uint64)(
-            function_address(python.PyThread_allocate_lock)
+            c_library.address_of(python.PyThread_allocate_lock)
         )
         two_words = ctypes.CFUNCTYPE(None, ctypes.c_uint64, ctypes.c_int64)
         serve = two_words(self._library.addresses["serve"])
@@ -68,4 +68,4 @@ def _pool_code(target: Target) -> disk.Entry:
 
 
 # A forked child has none of the workers, so it starts its own.
-os.register_at_fork(after_in_child=_pools.clear)
+processes.at_fork(after_in_child=_pools.clear)

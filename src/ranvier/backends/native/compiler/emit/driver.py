@@ -44,7 +44,7 @@ class ProgramCode:
     """
 
     def __init__(self, program: Program, target: Target, *, timed: bool = False) -> None:
-        self.module = Module(masks_are_slow=target.masks_are_slow)
+        self.module = Module(masks_are_slow=target.masks_are_slow, has_fma=target.has_fma)
         self.program, self.target, self.timed = program, target, timed
         self.host_keys: list[str] = []
         self.timed_work: list[tuple[Kernel | Routine, Kernel | Routine]] = []
@@ -213,10 +213,10 @@ class _Caller:
 
     def _share(self, task: Function, chunks: int, polls: bool) -> None:
         """Have the threads call `task(table, chunk, scratch)` for each chunk."""
-        code, name = self.code, self.code.module.define(task, "task")
+        code, define = self.code, self.code.module.define
         if code.target.threads == 1 or chunks == 1:
             with self.function.loop(chunks) as number:
-                self.function.call(name, self.table, number, self.scratch)
+                self.function.call(define(task, "task"), self.table, number, self.scratch)
         else:
             code.is_parallel = True
             wait = _Caller(code)
@@ -225,8 +225,8 @@ class _Caller:
             self.function.call(
                 self.table.load_pointer(abi.SHARE),
                 self.table.load_pointer(abi.POOL),
-                Pointer(self.function, name),
-                Pointer(self.function, code.module.define(wait.function, "wait")),
+                Pointer(self.function, define(task, "task", by_address=True)),
+                Pointer(self.function, define(wait.function, "wait", by_address=True)),
                 self.table,
                 chunks,
                 self.scratch,

@@ -9,15 +9,21 @@ from collections.abc import Iterator
 
 from ranvier.backends.native import abi
 from ranvier.backends.native.compiler.ir import Function, Index, Pointer, Value, Variable
-from ranvier.backends.native.system import c_library
 from ranvier.core.dtypes import int32, int64
+from ranvier.system import c_library
 
 
 def now(function: Function) -> Value:
     """The nanoseconds of a steady clock."""
     moment = function.allocate(16)
-    function.call_c(c_library.CLOCK, function.constant(c_library.CLOCK_ID, int32), moment)
-    return moment.load(int64) * 10**9 + moment.at(1, int64).load(int64)
+    rest = moment.at(1, int64)
+    if c_library.CLOCK_ID is not None:
+        function.call_c("clock_gettime", function.constant(c_library.CLOCK_ID, int32), moment)
+        return moment.load(int64) * 10**9 + rest.load(int64)
+    function.call_c("QueryPerformanceCounter", moment)
+    function.call_c("QueryPerformanceFrequency", rest)
+    ticks, rate = moment.load(int64), rest.load(int64)
+    return ticks // rate * 10**9 + ticks % rate * 10**9 // rate
 
 
 def yield_core(function: Function) -> None:

@@ -9,18 +9,25 @@ from ranvier.backends.native.compiler.ir.memory import Pointer
 from ranvier.backends.native.compiler.ir.values import Index, Value, literal, type_name
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType
+from ranvier.system import c_library
 
 _ATTRIBUTES = 'nounwind noinline "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+if c_library.HAS_STRICT_STACK:
+    _ATTRIBUTES += ' noredzone "probe-stack"="inline-asm"'
+
+# An address is always that of a C function. Calls by name keep to Linux's rules on every system,
+# under which a kernel has no vector registers to save.
+_BY_ADDRESS = "win64cc " if c_library.IS_WIN64 else ""
 
 
 class Module:
     """A unit of compilation. Equal functions and constants are defined once."""
 
-    def __init__(self, *, masks_are_slow: bool = False) -> None:
-        self.masks_are_slow = masks_are_slow
+    def __init__(self, *, masks_are_slow: bool = False, has_fma: bool = True) -> None:
+        self.masks_are_slow, self.has_fma = masks_are_slow, has_fma
         self._declarations: dict[str, str] = {}
         self._constants: dict[str, str] = {}
-        self._functions: dict[str, str] = {}
+        self._functions: dict[tuple[str, str], str] = {}
         self._definitions: list[str] = []
 
     def declare(self, result: str, name: str, parameters: Sequence[str]) -> None:
@@ -32,14 +39,20 @@ class Module:
         """The name of a global that holds `initializer`."""
         return self._constants.setdefault(initializer, f"@table{len(self._constants)}")
 
-    def define(self, function: Function, name: str, exported: bool = False) -> str:
-        """Add a finished function, and give the name to call it by."""
-        text = function.text()
-        if exported or text not in self._functions:
+    def define(
+        self, function: Function, name: str, *, exported: bool = False, by_address: bool = False
+    ) -> str:
+        """Add a finished function, and give its name.
+
+        One that is `exported` or `by_address` must be called through a `Pointer`.
+        """
+        key = rules, text = _BY_ADDRESS if exported or by_address else "", function.text()
+        if exported or key not in self._functions:
             name = name if exported else f"{name}{len(self._functions)}"
-            self._functions[text] = f"@{name}"
-            self._definitions.append(f"define {'' if exported else 'internal '}void @{name}{text}")
-        return self._functions[text]
+            self._functions[key] = f"@{name}"
+            linkage = "" if exported else "internal "
+            self._definitions.append(f"define {linkage}{rules}void @{name}{text}")
+        return self._functions[key]
 
     def __str__(self) -> str:
         constants = [f"{name} = private constant {text}" for text, name in self._constants.items()]
@@ -123,8 +136,8 @@ class Function:
     def call(self, callee: str | Pointer, *arguments: Pointer | Index) -> None:
         """Call a function of the module or at an address, and ignore what it returns."""
         typed = [str(x if isinstance(x, Pointer) else self.index(x)) for x in arguments]
-        name = callee if isinstance(callee, str) else callee.ref
-        self.effect(f"call void {name}({', '.join(typed)})")
+        rules, name = ("", callee) if isinstance(callee, str) else (_BY_ADDRESS, callee.ref)
+        self.effect(f"call {rules}void {name}({', '.join(typed)})")
 
     def call_c(self, name: str, *arguments: Pointer | Index) -> None:
         """Call a C function that the process has, and ignore what it returns."""
@@ -194,6 +207,7 @@ class Function:
 
     def _c_call(self, result: str, name: str, arguments: Sequence[Pointer | Index]) -> str:
         typed = [str(x if isinstance(x, Pointer) else self.index(x)) for x in arguments]
+        assert len(typed) <= 4, "on Windows the linker passes on no more"
         self.module.declare(result, name, [argument.split()[0] for argument in typed])
         return f"call {result} @{name}({', '.join(typed)})"
 

@@ -212,7 +212,26 @@ def _intrinsic(name: str, *operands: Operand) -> Value:
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """`a * b + c` with one rounding."""
     x, y, z = _unify(a, b, c)
-    return _intrinsic("fma", x, y, z) if x.dtype in _FLOATS else x * y + z
+    if x.dtype not in _FLOATS:
+        return x * y + z
+    if x.function.module.has_fma:
+        return _intrinsic("fma", x, y, z)
+    # Without the instruction LLVM calls the C library. That of Windows rounds a float32 twice, and
+    # loses the sign of a float64 product that underflows.
+    if x.dtype == dtypes.float64:
+        return select((z == 0) & (x != 0) & (y != 0), x * y, _intrinsic("fma", x, y, z))
+    x, y, z = (cast(operand, dtypes.float64) for operand in (x, y, z))
+    return cast(_sum_rounded_to_odd(x * y, z), dtypes.float32)
+
+
+def _sum_rounded_to_odd(x: Value, y: Value) -> Value:
+    """A float64 sum whose last bit is set if it is inexact, so that it can be rounded again."""
+    total = x + y
+    from_y = total - x
+    error = (x - (total - from_y)) + (y - from_y)
+    bits = bitcast(total, dtypes.int64)
+    toward_zero = bits + ((bits ^ bitcast(error, dtypes.int64)) >> 63)
+    return select(abs(error) > 0, bitcast(toward_zero | 1, dtypes.float64), total)
 
 
 def sqrt(x: Value) -> Value:

@@ -6,33 +6,27 @@ all on disk does not load LLVM, and machines that share a cache never take each 
 
 import ctypes
 import functools
-import os
-import sys
 from typing import NamedTuple
 
 from ranvier.backends.native import disk
-from ranvier.backends.native.system.library import Library
+from ranvier.backends.native.library import Library
 from ranvier.core import lazy
 from ranvier.core.errors import BackendError
-
-_ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+from ranvier.system import hardware
 
 # A function that runs CPUID on an array of eax, ebx, ecx and edx. /proc/cpuinfo would not do:
 # under an emulator, such as Valgrind or QEMU, it has features that the process cannot use.
+# The array comes in rdx, which is the second argument on Windows and the third elsewhere.
 _CPUID = bytes.fromhex(
-    "53 "  # push rbx
-    "8b07 8b4f08 "  # mov eax, [rdi]; mov ecx, [rdi + 8]
+    "53 4989d0 "  # push rbx; mov r8, rdx
+    "418b00 418b4808 "  # mov eax, [r8]; mov ecx, [r8 + 8]
     "0fa2 "  # cpuid
-    "8907 895f04 894f08 89570c "  # mov [rdi], eax; and ebx, ecx and edx after it
+    "418900 41895804 41894808 4189500c "  # mov [r8], eax; and ebx, ecx and edx after it
     "5b c3"  # pop rbx; ret
 )
 # The leaves and subleaves with the maker, the model, the features, and the registers that the
 # system has enabled.
 _LEAVES = ((0, 0), (1, 0), (7, 0), (7, 1), (0xD, 0), (0x80000001, 0))
-
-# Linux's word of an ARM core's features, and its bit for dot products of bytes.
-_AT_HWCAP = 16
-_HWCAP_ASIMDDP = 1 << 20
 
 
 class Cpu(NamedTuple):
@@ -46,28 +40,18 @@ class Cpu(NamedTuple):
 @functools.cache
 def host_cpu() -> Cpu:
     """This process's CPU."""
-    machine = os.uname().machine if sys.maxsize > 2**32 else "a 32-bit Python"
-    if machine not in _ARCHITECTURES:
+    architecture = hardware.architecture()
+    if architecture not in ("x86_64", "aarch64"):
         raise BackendError(
-            f"The native backend compiles for x86-64 and AArch64, and this is {machine}. "
+            f"The native backend compiles for x86-64 and AArch64, and this is {architecture}. "
             "Set RANVIER_BACKEND to numpy or xla."
         )
-    architecture = _ARCHITECTURES[machine]
     signature = _x86_signature() if architecture == "x86_64" else _arm_signature()
     entry = disk.cached(("CPU", signature), _ask_llvm)[0] if signature else _ask_llvm()
     cpu = Cpu(architecture, **entry.facts)
-    if architecture == "aarch64":
-        return cpu._replace(features={**cpu.features, "dotprod": _has_dot_product()})
+    if architecture == "aarch64":  # LLVM does not report this feature on every system.
+        return cpu._replace(features={**cpu.features, "dotprod": hardware.has_dot_product()})
     return cpu
-
-
-def _has_dot_product() -> bool:
-    """Whether an ARM core has `sdot`, which LLVM does not report on every system."""
-    if sys.platform != "linux":
-        return sys.platform == "darwin"  # Every Mac with an ARM core has it.
-    read = ctypes.CDLL(None).getauxval
-    read.argtypes, read.restype = [ctypes.c_ulong], ctypes.c_ulong
-    return bool(read(_AT_HWCAP) & _HWCAP_ASIMDDP)
 
 
 def _ask_llvm() -> disk.Entry:
@@ -83,11 +67,11 @@ def _ask_llvm() -> disk.Entry:
 
 def _x86_signature() -> list[str]:
     library = Library(disk.Entry(_CPUID, {"exports": {"cpuid": 0}, "imports": {}}))
-    cpuid = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.addresses["cpuid"])
+    cpuid = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(library.addresses["cpuid"])
     signature = []
     for leaf, subleaf in _LEAVES:
         registers = (ctypes.c_uint32 * 4)(leaf, 0, subleaf, 0)
-        cpuid(registers)
+        cpuid(None, registers, registers)
         if leaf == 1:
             registers[1] = 0  # It has the number of the core that this ran on.
         signature.append(bytes(registers).hex())
@@ -96,8 +80,4 @@ def _x86_signature() -> list[str]:
 
 def _arm_signature() -> list[str]:
     """The models and features of the cores, or nothing on a system that does not list them."""
-    try:
-        with open("/proc/cpuinfo", errors="replace") as lines:
-            return sorted({line for line in lines if line.startswith(("CPU ", "Features"))})
-    except OSError:
-        return []
+    return sorted({line for line in hardware.cpu_facts() if line.startswith(("CPU ", "Features"))})

@@ -1,7 +1,6 @@
 """Naming the CPU, and remembering its name."""
 
 import functools
-import io
 import os
 import sys
 
@@ -9,8 +8,9 @@ import llvmlite.binding as llvm
 import pytest
 
 import ranvier as rv
-from ranvier.backends.native.system import cpu
+from ranvier.backends.native import cpu
 from ranvier.backends.native.target import make_target
+from ranvier.system import hardware
 
 HOST = make_target(None, 1)
 
@@ -23,14 +23,8 @@ def new_process(tmp_path, monkeypatch):
 
 
 def pretend(monkeypatch, machine_name, llvm_name, cpuinfo):
-    def open_cpuinfo(path, **options):
-        if cpuinfo is None:
-            raise FileNotFoundError(path)
-        return io.StringIO(cpuinfo)
-
-    uname = os.uname_result(("", "", "", "", machine_name))
-    monkeypatch.setattr(os, "uname", lambda: uname)
-    monkeypatch.setattr(cpu, "open", open_cpuinfo, raising=False)
+    monkeypatch.setattr(hardware, "architecture", lambda: machine_name)
+    monkeypatch.setattr(hardware, "cpu_facts", cpuinfo.splitlines)
     monkeypatch.setattr(llvm, "get_host_cpu_name", functools.partial(str, llvm_name))
 
 
@@ -56,7 +50,7 @@ def test_machines_that_share_a_cache_keep_their_own_cpus(new_process, monkeypatc
 
 def test_a_cpu_that_cannot_be_recognised_is_not_remembered(new_process, monkeypatch):
     for name in ("apple-m2", "apple-m1"):
-        pretend(monkeypatch, "arm64", name, None)
+        pretend(monkeypatch, "aarch64", name, "")
         assert new_process()[:2] == ("aarch64", name)
 
 

@@ -1,5 +1,6 @@
 """Linking LLVM's objects, and loading them without LLVM."""
 
+import concurrent.futures
 import ctypes
 import errno
 import gc
@@ -11,14 +12,16 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.backends.native.compiler import machine
+from ranvier.backends.native.compiler import ir, machine
 from ranvier.backends.native.compiler.link import link
 from ranvier.backends.native.disk import Entry
-from ranvier.backends.native.system import library
-from ranvier.backends.native.system.library import Library
+from ranvier.backends.native.library import Library
 from ranvier.backends.native.target import make_target
+from ranvier.system import c_library, pages
+from tests.systems import needs_posix
 
 HOST = make_target(None, 1)
+RULES = "win64cc" if c_library.IS_WIN64 else ""
 
 # Each load needs another kind of relocation on AArch64. The gaps put them on different pages.
 WIDTHS = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "<16 x i8>": 16}
@@ -37,7 +40,7 @@ def copying_constants(gap):
         body += f"%v{i} = load volatile {kind}, ptr @c{i}\n"
         body += f"%p{i} = getelementptr i8, ptr %out, i64 {16 * i}\n"
         body += f"store volatile {kind} %v{i}, ptr %p{i}\n"
-    return f"{source}define void @main(ptr %out) nounwind {{\n{body}ret void\n}}"
+    return f"{source}define {RULES} void @main(ptr %out) nounwind {{\n{body}ret void\n}}"
 
 
 def object_for(source, architecture):
@@ -86,7 +89,7 @@ define internal void @first(ptr %x) noinline nounwind section ".text.other" {{
   store double %y, ptr %x
   ret void
 }}
-define void @main(ptr %x) nounwind {{
+define {rules} void @main(ptr %x) nounwind {{
   tail call void @first(ptr %x)
   ret void
 }}
@@ -95,13 +98,35 @@ define void @main(ptr %x) nounwind {{
 
 def test_code_calls_across_sections_and_into_the_c_library():
     out = np.zeros(1)
-    call(machine.assemble(CALLS.format(name="fmod"), HOST), out.ctypes.data)
+    call(machine.assemble(CALLS.format(rules=RULES, name="fmod"), HOST), out.ctypes.data)
     assert out.tolist() == [1.5]
+
+
+def test_a_c_function_gets_each_argument_in_its_place():
+    function = ir.Function(module := ir.Module())
+    text, result = function.pointer_parameter(), function.pointer_parameter()
+    result.store(function.result_of_c(rv.int64, "strtoll", text, 0, 7))
+    module.define(function, "main", exported=True)
+    text, out = ctypes.create_string_buffer(b"123"), np.zeros(1, np.int64)
+    call(machine.assemble(str(module), HOST), text, out.ctypes.data)
+    assert out.item() == int("123", 7)
+
+
+def test_a_frame_of_many_pages_can_be_written_from_its_far_end():
+    function = ir.Function(module := ir.Module())
+    result, frame = function.pointer_parameter(), function.allocate(200_000)
+    frame.store_atomic(7)
+    result.store(frame.load_atomic())
+    module.define(function, "main", exported=True)
+    out, entry = np.zeros(1, np.int64), machine.assemble(str(module), HOST)
+    with concurrent.futures.ThreadPoolExecutor() as fresh:  # Its stack has not grown yet.
+        fresh.submit(call, entry, out.ctypes.data).result()
+    assert out.item() == 7
 
 
 def test_a_missing_c_function_is_an_error():
     with pytest.raises(rv.Error, match="needs the C function no_such_function"):
-        Library(machine.assemble(CALLS.format(name="no_such_function"), HOST))
+        Library(machine.assemble(CALLS.format(rules=RULES, name="no_such_function"), HOST))
 
 
 @pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])
@@ -136,11 +161,12 @@ def test_code_cannot_be_written_and_goes_with_its_library():
 @pytest.mark.parametrize(
     ("number", "message"), [(errno.EACCES, "SELinux or systemd"), (errno.ENOMEM, "no memory left")]
 )
+@needs_posix("mprotect")
 def test_a_system_that_refuses_code_gives_an_error(monkeypatch, number, message):
     def refuse(*arguments):
         ctypes.set_errno(number)
         return -1
 
-    monkeypatch.setattr(library._process, "mprotect", refuse)
+    monkeypatch.setattr(pages._process, "mprotect", refuse)
     with pytest.raises(rv.Error, match=message):
         Library(Entry(bytes(4), {"exports": {}, "imports": {}}))
