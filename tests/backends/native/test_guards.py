@@ -107,8 +107,8 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
 
 def test_code_from_disk_still_calls_numpy_and_reports_bad_indices(tmp_path):
     code = """
-f = rv.jit(lambda x, i: rv.linalg.cholesky(x)[i])
-print(f(4 * np.eye(2), 1).tolist(), rv.compile_stats().compiles)
+f = rv.jit(lambda x, i: abs(rv.linalg.qr(x).R)[i])
+print(f(2 * np.eye(2), 1).tolist(), rv.compile_stats().compiles)
 f(np.eye(2), 5)
 """
     for compiles in (1, 0):
