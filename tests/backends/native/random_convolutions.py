@@ -40,6 +40,9 @@ def layers(generator):
         kept += [image] * choice([0, 0, 1])
     output = p.conv(image, kernel, geometry=geometry)
     cotangent = choice([output, like(output.shape, dtype)])
+    if output.size > 64 * output.shape[-1]:
+        # In a long sum of equal terms, every rounding leans the same way.
+        cotangent *= generator.fresh((*output.shape[:-1], 1), dtype)
     image_gradient = p.conv_image_grad(cotangent, kernel, geometry=geometry)
     return [
         *kept,
