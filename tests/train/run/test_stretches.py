@@ -7,6 +7,7 @@ import pytest
 
 import ranvier as rv
 from ranvier import data, train
+from ranvier.data.draws import draws
 from ranvier.train.step.stepper import Stepper
 from tests.train.loops import COUNTER, digest, examples, quietly, small_trainer
 
@@ -33,20 +34,19 @@ def watched(loop):
 
 
 @pytest.mark.parametrize(
-    ("rows", "shuffle", "iterations", "expected"),
+    ("rows", "iterations", "expected"),
     [
-        (8, False, None, [16, 3]),
-        (8, True, None, [16, 3]),
-        (10, True, None, [0, 1] * 19),
-        (10, True, 1, [16, 3]),
+        (8, None, [16, 3]),
+        (10, None, [0, 1] * 19),
+        (10, 1, [16, 3]),
     ],
-    ids=["in order", "shuffled", "short last batch", "capped"],
+    ids=["shuffled", "short last batch", "capped"],
 )
 def test_bits_history_and_display_are_those_of_an_epoch_a_call(
-    backend, calls, capsys, rows, shuffle, iterations, expected
+    backend, calls, capsys, rows, iterations, expected
 ):
     def run(loop):
-        batches = data.batches(examples(rows), 4, shuffle=shuffle)
+        batches = data.batches(examples(rows), 4, shuffle=True)
         state = loop.run(batches, epochs=20, iterations=iterations)
         return digest(state), state.metrics, capsys.readouterr().out
 
@@ -57,17 +57,25 @@ def test_bits_history_and_display_are_those_of_an_epoch_a_call(
     assert calls == expected
 
 
-def test_each_step_has_the_rows_and_the_key_that_it_has_when_batches_are_passed_in(calls):
+@pytest.mark.parametrize(
+    ("batches", "expected"),
+    [
+        (data.batches(np.arange(9000), 3000), [7]),
+        (data.batches(np.arange(9000), 3000, shuffle=True, seed=3), [3, 3, 1]),
+        (draws(np.arange(50), np.ones(50), 3000, steps=45, seed=0), []),
+    ],
+    ids=["in order", "shuffled", "in two windows"],
+)
+def test_each_step_has_the_rows_and_the_key_of_a_batch_that_is_passed_in(calls, batches, expected):
     def step(carry, x, key):
         noise = rv.random.randint(key, (), 0, 9)
         return (carry * 7 + rv.sum(x * rv.arange(3000)) + noise) % 100_003, {"carry": carry}
 
     loop = train.Loop(step, lambda x, key: 0)
-    batches = data.batches(np.arange(9000), 3000, shuffle=True, seed=3)
     assert digest(quietly(loop, batches, epochs=8)) == digest(
         quietly(loop, batches.epoch, epochs=8)
     )
-    assert calls == [3, 3, 1]
+    assert calls == expected
 
 
 @pytest.mark.parametrize(
@@ -88,6 +96,15 @@ def test_a_stretch_stops_for_a_handler(calls, event, options, steps):
         (step, np.tile(ROWS, 10)[: 2 * step].sum(), s.epoch)
         for step, s in zip(steps, seen, strict=True)
     ]
+
+
+def test_a_stretch_sees_a_value_that_a_handler_has_changed(calls):
+    settings = {"stride": 1}
+    loop = train.Loop(lambda n, x, key: (n + settings["stride"], {}), lambda x, key: 0)
+    loop = loop.on("epoch_completed", lambda state: settings.update(stride=100), once=3)
+    with rv.use_backend("numpy"):
+        assert quietly(loop, data.batches(ROWS, 12), epochs=7).carry.item() == 403
+    assert calls == [2, 4]
 
 
 def _failing(carry, x, key):

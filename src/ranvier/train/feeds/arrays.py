@@ -27,7 +27,8 @@ class ArrayFeed(Feed):
         self._arrays, structure = tree.flatten(whole)
         self._orders = 1
         if batches.shuffle:
-            self._orders = min(max(_ROWS_A_CALL // max(batches.examples, 1), 1), EPOCHS_A_CALL)
+            self.stride = batches.examples
+            self._orders = min(max(_ROWS_A_CALL // batches.examples, 1), EPOCHS_A_CALL)
         self._order_spec = Spec((self._orders * batches.examples,), dtypes.int64)
         self._count = len(batches)
         last = batches.rows(self._count - 1)

@@ -35,6 +35,8 @@ class Feed(abc.ABC):
     arguments: list[Tensor]
     #: The place in the order of rows at which the next batch starts.
     first_row = 0
+    #: How far after each epoch's order the next one's lies: 0 if all the epochs have the same.
+    stride = 0
     #: Whether an epoch that is cut short leaves the rest of its batches to the next.
     one_shot = False
     #: What the run's states must keep alive for a later run to find its place in the source.

@@ -35,9 +35,14 @@ class Stretches:
         Gives the figures of the epochs that were passed on the way, which are now in the history.
         """
         feed, start = self._stepper.feed, self._pacer.state
-        if not (self._is_worth_trying and self._stepper.can_speculate):
+        if not (self._is_worth_trying and isinstance(feed, ArrayFeed)):
             return []
-        if not isinstance(feed, ArrayFeed) or (epochs := self._epochs_to_take(last_epoch)) < 2:
+        if (epochs := self._epochs_to_take(last_epoch)) < 2:
+            return []
+        feed.ready(0)
+        self._stepper.select(start)  # A handler may have changed a value that the step reads.
+        if not self._stepper.can_speculate:
+            self._is_worth_trying = False
             return []
         self._stepper.interrupts.check()
         self._guard.keep(start)

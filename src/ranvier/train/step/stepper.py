@@ -120,9 +120,9 @@ class Stepper:
         count = min(limit, self._steps_in_time) if self._call.groups else 1
         # Timing a call means waiting for it, and one that is far too short tells nothing new.
         if limit == 1 or not self._call.groups or 8 * count < self._steps_in_time:
-            return self._take(state, count, spent, 0)
+            return self._take(state, count, spent)
         started = time.perf_counter()
-        state = self._take(state, count, spent, 0)
+        state = self._take(state, count, spent)
         devices.wait(self._results[:1])
         self._steps_in_time = self.placement.agreed(max(steps_in_time(count, started), 1))
         return state
@@ -130,12 +130,13 @@ class Stepper:
     def take_all(self, state: StateRecord, count: int, spent: bool, epochs: int = 0) -> StateRecord:
         """The state after `count` of the batches that are ready. This waits for no device.
 
-        With `epochs`, those steps end an epoch, and are taken of each of that many.
+        With `epochs`, those steps end an epoch, and are taken of each of that many. If they begin
+        one, the call empties the sums but keeps the verdict, so no step follows one that failed.
         """
         self.interrupts.is_in_call = self.placement.on_host
         if self.feed.types is not self._types:
             self.select(state)
-        return self._take(state, count, spent, epochs)
+        return self._take(state, count, spent, epochs, not self.feed.first_row)
 
     def log(self, epochs: int) -> Log:
         """What the last call noted of the `epochs` that it ended."""
@@ -186,7 +187,9 @@ class Stepper:
         self.can_speculate &= self._call.groups and self._call.is_pure
         self._types, self._fixed = types, None
 
-    def _take(self, state: StateRecord, count: int, spent: bool, epochs: int) -> StateRecord:
+    def _take(
+        self, state: StateRecord, count: int, spent: bool, epochs: int = 0, restarts: bool = False
+    ) -> StateRecord:
         call, step = self._call, self._step
         leaves = SplitCarry.of(state.leaves, step.moves)
         if leaves.fixed is not self._fixed:
@@ -194,7 +197,7 @@ class Stepper:
             self._fixed = leaves.fixed
         moved, results = self._bound(
             leaves.moved,
-            self._after_carry(state, count, epochs),
+            self._after_carry(state, count, epochs, restarts),
             self.placement.label,
             spent and leaves is state.leaves,
         )
@@ -206,7 +209,9 @@ class Stepper:
         sums = CallSums(call.readout, results[:-1] if call.groups else results)
         return state.after_steps(count * (epochs or 1), carry, sums)
 
-    def _after_carry(self, state: StateRecord, count: int, epochs: int = 0) -> list[Tensor]:
+    def _after_carry(
+        self, state: StateRecord, count: int, epochs: int = 0, restarts: bool = False
+    ) -> list[Tensor]:
         """The arguments of a call that follow the carry."""
         sums, step, call = state.sums, state.step, self._call
         if type(sums) is CallSums and sums.readout.types == call.readout.types:
@@ -218,8 +223,11 @@ class Stepper:
         check = CHECK_NOTHING
         if self.guarded:
             check = CHECK_CARRY_TOO if epochs or step + count == self.inspect_at else CHECK_STEPS
-        _write_cursor(self._cursor_bytes, 0, step, self.feed.first_row, count, check, epochs)
+        feed = self.feed
+        _write_cursor(
+            self._cursor_bytes, 0, step, feed.first_row, count, check, epochs, feed.stride, restarts
+        )
         # A call on the host is done with its cursor when it returns. One on a device may not be.
         on_host = self.placement.on_host
         cursor = self._cursor if on_host else Tensor(CURSOR, self._cursor_values.copy())
-        return [*tensors, self._key, cursor, *self.feed.arguments]
+        return [*tensors, self._key, cursor, *feed.arguments]

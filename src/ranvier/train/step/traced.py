@@ -42,9 +42,10 @@ from ranvier.train.step.tally import Readout, Tally, Watch
 from ranvier.train.step.task import Stall, Task, init_and_step_keys
 from ranvier.transforms.reads import watching
 
-#: The number of the first step, the place of its first row in the order, how many to take of each
-#: epoch, what to check, and how many epochs to end and log. With none, the steps are taken once.
-CURSOR = Spec((5,), dtypes.int64)
+#: The number of the first step; the place of its first row in the order; how many to take of each
+#: epoch; what to check; how many epochs to end and log, or 0 to take the steps once and end none;
+#: how far apart their orders lie; and whether the sums start again with each.
+CURSOR = Spec((7,), dtypes.int64)
 CHECK_NOTHING, CHECK_STEPS, CHECK_CARRY_TOO = range(3)
 
 #: The verdict on good steps that left NaN or infinity in the carry, which may be by design.
@@ -197,7 +198,7 @@ class TracedStep:
         sums = [*(report[i] for i in range(totals)), *states]
         verdict = ops.maximum(ops.astype(report[totals], dtypes.int64), 0)
         seed, cursor, *data = rest
-        first_step, first_row, count, check, epochs = (cursor[i] for i in range(CURSOR.size))
+        first_step, first_row, count, check, epochs, stride, restarts = cursor
         steps_key = init_and_step_keys(seed)[1]
 
         def take_step(at: _Place) -> _Place:
@@ -217,9 +218,8 @@ class TracedStep:
 
         def take_epoch(state: tuple[Tensor, _Place, Tensor]) -> tuple[Tensor, _Place, Tensor]:
             number, at, log = state
-            # Unless they are shuffled, all the epochs have one order.
-            row = first_row + number * data[0].shape[0] % data[-1].shape[0]
-            at = at._replace(row=row, sums=self.tally.emptied_if(first_row == 0, at.sums))
+            sums = self.tally.emptied_if(restarts != 0, at.sums)
+            at = at._replace(row=first_row + number * stride, sums=sums)
             end = at.step + count
             at = transforms.while_loop(
                 lambda at: (at.step < end) & (at.verdict == 0), take_step, at
