@@ -5,6 +5,7 @@ checkers know it. Then it calls `publish`.
 """
 
 import contextlib
+import gc
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -46,13 +47,24 @@ def publish(
 
     def missing(name: str) -> types.ModuleType:
         if name in modules:
-            return lazy.load(f"{module}.{name}")
+            return _load_subpackage(f"{module}.{name}")
         raise habits.missing(module, name, namespace["__all__"])
 
     def names() -> list[str]:
         return [*namespace["__all__"], *[name for name in namespace if name.startswith("__")]]
 
     namespace.update(__getattr__=missing, __dir__=names)
+
+
+def _load_subpackage(name: str) -> types.ModuleType:
+    """Import `name` with the collector paused, which would walk all that it defines many times."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        return lazy.load(name)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def contents(module: types.ModuleType) -> dict[str, Any]:

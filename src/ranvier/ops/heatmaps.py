@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ranvier.core import dtypes
+from ranvier.core import dtypes, lazy
 from ranvier.core.contents import host_values
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.promotion import widened
@@ -56,6 +55,9 @@ class Heatmap:
         has_colours = is_terminal and not os.environ.get("NO_COLOR")
         cell, row = (_coloured, "{}\x1b[0m") if has_colours else (_shaded, "|{}|")
         lines = [self._title]
+        with lazy.importing():  # It loads three libraries of compression, which would slow a start.
+            import shutil
+
         for label, levels in self._maps(max(1, shutil.get_terminal_size().columns // 2 - 1)):
             lines += [label] if label else []
             lines += [row.format("".join(map(cell, each))) for each in levels]

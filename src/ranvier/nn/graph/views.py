@@ -7,10 +7,9 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterable, Sequence
-from html import escape
 from typing import Any, NamedTuple
 
-from ranvier.core import tree
+from ranvier.core import lazy, tree
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import printable
 from ranvier.nn.graph.execution import Survey
@@ -165,6 +164,9 @@ def _text_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: i
 
 
 def _html_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    with lazy.importing():  # Its table of entities would slow every start.
+        from html import escape
+
     def line(tag: str, cells: Sequence[str]) -> str:
         style = 'style="text-align: left"'
         return f"<tr>{''.join(f'<{tag} {style}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"

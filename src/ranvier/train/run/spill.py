@@ -5,11 +5,10 @@ system removes however the process ends, and is mapped from there, so it needs n
 """
 
 import mmap
-import tempfile
 
 import numpy as np
 
-from ranvier.core import ownership
+from ranvier.core import lazy, ownership
 from ranvier.core.backend import Tensors
 from ranvier.core.contents import host_values, placement_of
 from ranvier.core.tensor import Tensor
@@ -49,6 +48,9 @@ def spilled(state: StateRecord) -> tuple[StateRecord, StateRecord] | None:
 
 
 def _on_disk(tensors: list[Tensor]) -> list[Tensor]:
+    with lazy.importing():  # It is slow to import, and a small model never comes here.
+        import tempfile
+
     offsets = []
     with tempfile.TemporaryFile() as file:
         for tensor in tensors:
