@@ -31,16 +31,16 @@ def stack_size() -> int | None:
         low, high = ctypes.c_size_t(), ctypes.c_size_t()
         windows.library("kernel32").GetCurrentThreadStackLimits(*map(ctypes.byref, (low, high)))
         return high.value - low.value
-    thread = ctypes.c_void_p(threading.get_ident())
     if sys.platform == "darwin":
         _process.pthread_get_stacksize_np.restype = ctypes.c_size_t
-        return int(_process.pthread_get_stacksize_np(thread))
-    attributes, size = (ctypes.c_uint64 * 16)(), ctypes.c_size_t()
-    if sys.platform != "linux" or _process.pthread_getattr_np(thread, attributes):
-        return None
-    _process.pthread_attr_getstacksize(attributes, ctypes.byref(size))
-    _process.pthread_attr_destroy(attributes)
-    return size.value
+        return int(_process.pthread_get_stacksize_np(ctypes.c_void_p(threading.get_ident())))
+    if sys.platform == "linux":
+        attributes, size = (ctypes.c_uint64 * 16)(), ctypes.c_size_t()
+        if not _process.pthread_getattr_np(ctypes.c_void_p(threading.get_ident()), attributes):
+            _process.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+            _process.pthread_attr_destroy(attributes)
+            return size.value
+    return None
 
 
 def restorer(number: int) -> Callable[[], object]:
@@ -48,11 +48,11 @@ def restorer(number: int) -> Callable[[], object]:
 
     Python knows nothing of one that a library has set from C, as JAX's distributed runtime does.
     """
-    if sys.platform == "win32":  # It cannot be asked for a handler.
-        return lambda: None
-    action = ctypes.create_string_buffer(256)  # More than any system's `struct sigaction`.
-    _process.sigaction(number, None, action)
-    return lambda: _process.sigaction(number, action, None)
+    if sys.platform != "win32":  # That cannot be asked for a handler.
+        action = ctypes.create_string_buffer(256)  # More than any system's `struct sigaction`.
+        _process.sigaction(number, None, action)
+        return lambda: _process.sigaction(number, action, None)
+    return lambda: None
 
 
 def is_broken_pipe(error: OSError) -> bool:
