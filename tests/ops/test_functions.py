@@ -73,6 +73,25 @@ def test_derivatives_to_second_order(row):
     assert float(slope(first, directions)(*args)) == pytest.approx(wanted, rel=1e-6, abs=1e-7)
 
 
+@pytest.mark.parametrize("compiler", ["native", "xla"])
+def test_compiled_gradients_of_the_scientific_functions_are_numpys(compiler):
+    rows = [row for row in FAMILIES["science"] if row.smooth]
+
+    def gradient(row, args):
+        places = tuple(i for i, a in enumerate(args) if a.dtype == np.float64)
+        squares = lambda *args: sum(rv.sum(y * y) for y in rv.tree.leaves(row.ours(*args)))  # noqa: E731
+        return rv.grad(squares, places)(*args)
+
+    def everything(arguments):
+        return list(map(gradient, rows, arguments))
+
+    arguments = [row.args for row in rows]
+    found, wanted = (rv.jit(everything, backend=name)(arguments) for name in (compiler, "numpy"))
+    for row, ours, theirs in zip(rows, found, wanted, strict=True):
+        for x, y in zip(ours, theirs, strict=True):
+            np.testing.assert_allclose(x, y, 1e-11, 1e-13, err_msg=row.name)
+
+
 @pytest.mark.parametrize("row", [row for row in ROWS if row.args], ids=repr)
 def test_vmap(row):
     other = row._replace(args=[np.flip(a) if a.dtype == np.float64 else a for a in row.args])

@@ -7,6 +7,7 @@ import pytest
 from scipy import special, stats
 
 import ranvier as rv
+from tests.backends.native.targets import TARGETS, compiled_for
 
 KEY, COUNT = rv.random.key(3), 4000
 SHAPES = np.array([0.02, 0.5, 1, 2.5, 40, 250, 260, 1e5, 1e12])
@@ -58,8 +59,9 @@ def test_a_gamma_sample_moves_with_its_quantile(backend):
     np.testing.assert_allclose(slopes, moved / (2 * step), 1e-6)
 
 
-def test_the_gradient_of_a_beta_mean_is_unbiased():
-    slopes = rv.grad(lambda a, b: rv.random.beta(KEY, a, b, COUNT).mean(), (0, 1))(2.0, 3.0)
+def test_the_gradient_of_a_beta_mean_is_unbiased(backend):
+    mean = lambda a, b: rv.random.beta(KEY, a, b, COUNT).mean()  # noqa: E731
+    slopes = rv.jit(rv.grad(mean, (0, 1)))(2.0, 3.0)
     np.testing.assert_allclose(slopes, [3 / 25, -2 / 25], 0.03)
 
 
@@ -76,11 +78,14 @@ def test_the_bits_are_recorded_and_hold_compiled_and_batched():
     plain = [np.asarray(x) for x in draws(KEY)]
     digest = hashlib.sha256(b"".join(x.tobytes() for x in plain)).hexdigest()
     assert digest[:16] == "71c6ea37e9c70f41"
-    lanes = rv.jit(rv.vmap(draws), backend="native")(rv.stack([rv.random.key(9), KEY]))
+    keys = np.asarray(rv.stack([rv.random.key(9), KEY]))
+    lanes = compiled_for(TARGETS[-1], rv.vmap(draws), keys)(keys)
     for ours, wanted in zip(lanes, plain, strict=True):
         np.testing.assert_array_equal(ours[1], wanted)
-    counts = rv.jit(lambda key: rv.random.poisson(key, MEANS), backend="xla")(KEY)
+    *floats, counts = rv.jit(draws, backend="xla")(KEY)
     np.testing.assert_array_equal(counts, plain[-1])
+    for ours, wanted in zip(floats, plain, strict=False):
+        np.testing.assert_allclose(ours, wanted, 1e-11)
 
 
 def test_edges():

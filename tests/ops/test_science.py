@@ -124,6 +124,23 @@ def test_interp_has_jaxs_gradient_at_knots_and_keeps_large_integers_apart():
     assert rv.interp(1_700_000_001, [1_700_000_000, 1_700_000_004], [0, 8]).item() == 2
 
 
+def test_interp_rounds_pythons_numbers_only_to_meet_knots_that_were_rounded():
+    for knots in (np.array([1_700_000_000, 1_700_000_004]), [1.7e9, 1.7e9 + 4]):
+        assert rv.interp(1_700_000_001.5, knots, [0, 8]).item() == 3
+    assert rv.interp(0.1, np.float32([0.1, 1]), [2, 3], left=-1).item() == 2
+    assert rv.interp(np.float32(0.1), [0, 0.1], [2, 3], right=-1).item() == 3
+
+
+def test_a_float32_quantile_picks_the_element_that_its_decimal_does(backend):
+    x, q = np.arange(11.0), np.arange(11) / 10
+
+    @rv.jit
+    def picked(q):
+        return [rv.quantile(x, q, method=method) for method in ("lower", "higher")]
+
+    np.testing.assert_array_equal(picked(np.float32(q)), [x, x])
+
+
 def test_bincount_finds_its_length():
     assert rv.bincount(np.uint8([255, 255])).tolist() == [0] * 255 + [2]
     assert rv.bincount([]).shape == (0,) and rv.bincount([], minlength=2).tolist() == [0, 0]

@@ -24,14 +24,17 @@ def grouped(library, labels):
     return library.multi_transform({"b": clipped, "a": library.adamw(0.1)}, labels)
 
 
-@pytest.mark.parametrize("labels", [{"body": "b", "head": "a"}, by_rank, "a"])
-def test_each_group_moves_as_in_optax(labels):
+@pytest.mark.parametrize(
+    ("labels", "runner"), [({"body": "b", "head": "a"}, "native"), (by_rank, "xla"), ("a", "numpy")]
+)
+def test_each_group_moves_as_in_optax(labels, runner):
     ends = []
     for library in (optim, optax):
         optimizer, params = grouped(library, labels), PARAMS
         state = optimizer.init(params)
+        update = rv.jit(optimizer.update, backend=runner) if library is optim else optimizer.update
         for _ in range(3):
-            updates, state = optimizer.update(params, state, params)
+            updates, state = update(params, state, params)
             params = library.apply_updates(params, updates)
         ends.append(params)
     rv.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), *ends)

@@ -36,7 +36,7 @@ def interp(
     dtype = promote(x, xp, fp, inexact=True)[0].dtype
     dtypes.require("The x or xp of interp", promote(x, xp)[0].dtype, "biuf")
     if dtypes.real_dtype(dtype) != dtypes.float64:
-        x, xp = promote(x, xp)  # A Python number meets the knots as it would in a comparison.
+        x, xp = _as_compared(x, xp), _as_compared(xp, x)
     wide = dtypes.promote(dtype, dtypes.float64)
     x, xp, fp = to_tensor(x, dtypes.float64), to_tensor(xp, dtypes.float64), to_tensor(fp, wide)
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
@@ -66,3 +66,14 @@ def interp(
     )
     outside = where(is_before, first, where(is_after, last, inside))
     return p.cast(where(isnan(x), math.nan, outside), dtype)
+
+
+def _as_compared(value: TensorLike, other: TensorLike) -> TensorLike:
+    """Python's numbers are rounded as a floating `other` was, so that 0.1 meets its knot.
+
+    Nothing else is: float32 cannot tell apart times in seconds that integers or Python hold.
+    """
+    if hasattr(value, "dtype") or not hasattr(other, "dtype"):
+        return value
+    dtype = to_tensor(other).dtype
+    return to_tensor(value, dtype) if dtypes.is_floating(dtype) else value

@@ -86,7 +86,7 @@ def quantile(
     >>> rv.quantile([4, 1, 3, 2, 5], [0.25, 0.625]).tolist()
     [2.0, 3.5]
     """
-    x, q = to_inexact(x), to_tensor(q, dtypes.float64)
+    x, q = to_inexact(x), _as_written(q)
     if method not in _PLACES:
         raise unknown_name("quantile method", method, _PLACES)
     axes = as_axes(axis, x.ndim)
@@ -107,6 +107,18 @@ def quantile(
         kept = [1 if a in axes else size for a, size in enumerate(x.shape)]
         result = p.reshape_to(result, (*q.shape, *kept))
     return p.cast(result, x.dtype)
+
+
+def _as_written(q: TensorLike) -> Tensor:
+    """`q` as float64, in which a float32 0.1 is 0.1 again. Its excess would move a rank."""
+    wide = to_tensor(q, dtypes.float64)
+    if getattr(q, "dtype", None) != dtypes.float32:
+        return wide
+    # XLA would multiply by a constant's reciprocal, which is not exact.
+    scale = where(wide < 0.1, p.filled(1e8, wide.spec), 1e7)
+    decimal = p.round_(wide * scale) / scale
+    is_same = p.cast(decimal, dtypes.float32) == to_tensor(q)
+    return wide + p.stop_gradient(where(is_same, decimal - wide, 0))
 
 
 def between(low: Tensor, high: Tensor, share: Tensor) -> Tensor:
