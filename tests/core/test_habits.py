@@ -16,7 +16,7 @@ ROOTS = {"rv": rv, "nn": nn, "optim": optim, "data": data, "train": train, "np":
 ROOTS |= {"x": X, "model": MODEL, "optimizer": optim.sgd(1.0), "weights": nn.Weights}
 
 
-@pytest.mark.parametrize("owner", sorted(HABITS.keys() - {"keywords"}))
+@pytest.mark.parametrize("owner", [n for n in HABITS if n != "keywords" and "(" not in n])
 def test_every_habit_is_absent_and_all_that_its_advice_names_exists(owner):
     holder = OBJECTS[owner] if owner in OBJECTS else importlib.import_module(owner)
     for name in " ".join(HABITS[owner]).split():
@@ -50,6 +50,9 @@ def test_every_habit_is_absent_and_all_that_its_advice_names_exists(owner):
         (lambda: nn.Conv(out_channels=1, kernel_size=1), TypeError, "Use filters="),
         (lambda: nn.LayerNorm(eps=0.1), TypeError, "Use epsilon="),
         (lambda: data.batches(X, batch_size=1), TypeError, "Use size="),
+        (lambda: train.trainer(MODEL, "huber", lr=1), TypeError, "lr=. Use the optimizer's"),
+        (lambda: train.evaluator(MODEL).run([], batch_size=1), TypeError, "Use data.batches"),
+        (lambda: train.evaluator(MODEL).run([], verbose=0), TypeError, "Use progress="),
         (lambda: X.sum(dim=0), TypeError, "Use axis="),
     ],
 )

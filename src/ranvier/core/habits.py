@@ -19,7 +19,8 @@ _Class = TypeVar("_Class", bound=type)
 _TRAINER = "train.trainer(model, loss, optimizer)"
 
 #: By module or class: habits, with spaces between them, and our spelling, in which `{}` is the
-#: habit in lower case. Under "keywords", the advice is the first spelling that the call takes.
+#: habit in lower case. Under "keywords", the advice is the first spelling that the call takes, and
+#: under "f()" are the keywords that the function `f` has no option for.
 HABITS: dict[str, dict[str, str]] = {
     "ranvier": {
         **{f"arc{f}": f"rv.a{f}" for f in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
@@ -146,6 +147,18 @@ HABITS: dict[str, dict[str, str]] = {
         "save save_weights": "nn.save(path, model, weights)",
     },
     "Transform": {"step zero_grad apply_gradients": "optimizer.update(grads, state, params)"},
+    "trainer()": {
+        "lr learning_rate": "the optimizer's, as in optim.adam(0.001),",
+        "metrics": "loop.metric(name)",
+        "epochs max_epochs batch_size": "loop.run(data.batches((x, y), size), epochs=5)",
+    },
+    "run()": {
+        "batch_size shuffle": "data.batches((x, y), size, shuffle=True)",
+        "callbacks": "loop.early_stop, loop.checkpoint or loop.on",
+        "class_weight sample_weight": "data.batches((x, y, sample_weight), size)",
+        "initial_epoch": "resume=True or loop.from_state(state)",
+        "validation_data validation_split": "loop.validate(batches)",
+    },
     "keywords": {
         "alpha rho": "decay",
         "batch_size": "size",
@@ -171,7 +184,9 @@ HABITS: dict[str, dict[str, str]] = {
         "p": "rate",
         "pool_size kernel_size": "size",
         "static_argnums static_argnames": "static",
+        "steps_per_epoch": "iterations",
         "stride": "strides",
+        "verbose": "progress",
     },
 }
 
@@ -194,13 +209,14 @@ def missing(owner: str, name: str, known: Container[str] = ()) -> MissingAttribu
 
 def check_keywords(function: Callable[..., Any], given: Iterable[str]) -> None:
     """After a call has failed: raise if it had a keyword that `function` spells otherwise."""
-    takes = inspect.signature(function).parameters
+    name, takes = function.__name__, inspect.signature(function).parameters
     for keyword in given:
-        for ours in (_spelling("keywords", keyword) or "").split():
-            if ours in takes and keyword not in takes:
-                raise KeywordError(
-                    f"{function.__name__} has no option {keyword}=. Use {ours}= in its place."
-                ) from None
+        spellings = (_spelling("keywords", keyword) or "").split()
+        ours = next((f"{each}=" for each in spellings if each in takes), None)
+        if keyword not in takes and (ours := ours or _spelling(f"{name}()", keyword)):
+            raise KeywordError(
+                f"{name} has no option {keyword}=. Use {ours} in its place."
+            ) from None
 
 
 def with_keyword_advice(function: Callable[_P, _R]) -> Callable[_P, _R]:

@@ -204,6 +204,15 @@ def user_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
+def user_level() -> int:
+    """The `stacklevel` at which the caller's warning names that line."""
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
 def _origin() -> Origin:
     """That of an operation traced now."""
     origin = state.origin

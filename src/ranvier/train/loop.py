@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
-from ranvier.core import dtypes, tracing
+from ranvier.core import dtypes, habits, tracing
 from ranvier.core.arguments import finite, require_function, whole_number
 from ranvier.core.dtypes import DTypeLike
 from ranvier.core.errors import ArgumentError, DTypeError, TraceError, unknown_name
@@ -229,6 +229,7 @@ class Loop:
             )
         return _loop(self._recipe._replace(origin=record_of(state)))
 
+    @habits.with_keyword_advice
     def run(
         self,
         batches: Source,
@@ -341,6 +342,7 @@ def _stream(recipe: Recipe, options: Options) -> Generator[State, None, None]:
             yield view_of(state)
 
 
+@habits.with_keyword_advice
 def trainer(
     model: Model,
     loss: Any,

@@ -318,8 +318,9 @@ def test_own_code_that_another_release_traces_differently_still_resumes(tmp_path
     monkeypatch.setattr(identity, "_library", lambda: "later")
     assert run(2, own_loss(2)).epoch == 2
     monkeypatch.setattr(identity, "_library", lambda: "later still")
-    with pytest.warns(RuntimeWarning, match="another release"):
+    with pytest.warns(RuntimeWarning, match="another release") as caught:
         assert run(3, own_loss(3)).epoch == 3
+    assert "/src/ranvier/" not in caught[0].filename
     with pytest.raises(rv.Error, match="traced step"):
         run(4, own_loss(4))
 

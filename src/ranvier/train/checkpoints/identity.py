@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ranvier import data, storage
-from ranvier.core import installation, tree
+from ranvier.core import installation, tracing, tree
 from ranvier.core.errors import ArgumentError, printable
 from ranvier.core.spec import Spec
 from ranvier.storage.errors import quoted
@@ -86,7 +86,7 @@ def of_resumed_run(inputs: RunInputs, saved: Checkpoint, folder: Path) -> dict[s
                 f"The checkpoint in {quoted(folder)} is from another release of Ranvier, so a "
                 f"change in {_OWN_CODE}, would go unnoticed. Going on from it."
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=6)
+            warnings.warn(message, RuntimeWarning, stacklevel=tracing.user_level())
     if causes:
         raise ArgumentError(
             f"Cannot resume from {quoted(folder)}, which is the folder of a different run:\n"

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ranvier import data
+from ranvier.core import tracing
 from ranvier.core.errors import ArgumentError
 from ranvier.storage.errors import quoted
 from ranvier.train.feeds.base import Feed, Source
@@ -69,7 +70,7 @@ class Sources:
                     "written, so only its epochs' lengths and first batches were compared. Going "
                     "on, though not to the bits of an unbroken run."
                 )
-                warnings.warn(message, RuntimeWarning, stacklevel=5)
+                warnings.warn(message, RuntimeWarning, stacklevel=tracing.user_level())
 
     def before_first_step(self) -> None:
         """Note which sources are open already, and let later runs in this process see them."""
