@@ -37,7 +37,7 @@ def measure(contender: str, table: str, budget: float) -> Figures:
 def _ours(classifies: bool, seed: int, equal: bool):
     from ranvier.estimators import Classifier, Regressor
 
-    options = {"width": WIDTH, "epochs": EPOCHS} if equal else {}
+    options = {"width": WIDTH, "depth": 1, "epochs": EPOCHS} if equal else {}
     return (Classifier if classifies else Regressor)(random_state=seed, **options)
 
 

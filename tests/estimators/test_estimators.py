@@ -117,6 +117,31 @@ def test_weights_set_the_odds_even_of_a_rare_class():
     assert share(1 + 2 * y, class_weight={True: 11}) == pytest.approx(0.25, abs=0.03)
 
 
+def test_classes_that_are_digits_as_text_can_be_weighed():
+    x, y = X[:100], (X[:100, 0] > 0) * 1
+    expected = Classifier(**SMALL).fit(x, y, 1 + 4 * y).predict_proba(x)
+    for weights in ({"1": 5}, {"0": 1, "1": 5, "not in this fold": 2}):
+        given = Classifier(**SMALL, class_weight=weights).fit(x, y.astype(str))
+        assert np.array_equal(given.predict_log_proba(x), np.log(expected))
+
+
+def test_columns_go_by_position_if_either_table_has_no_names():
+    x, y = X[:100], X[:100, 0] > 0
+    frame = pd.DataFrame(x, columns=[1, 0])
+    by_frame, by_matrix = (Classifier(**SMALL).fit(table, y) for table in (frame, x))
+    expected = by_matrix.predict_proba(x)
+    for fitted, table in [(by_matrix, frame), (by_frame, x), (by_frame, frame[[0, 1]])]:
+        assert np.array_equal(fitted.predict_proba(table), expected)
+    with pytest.raises(rv.Error, match="X has 3 features"):
+        by_matrix.predict(pd.DataFrame(x[:, [1, 0, 1]]))
+
+
+def test_a_small_table_with_no_noise_is_learnt_with_no_arguments():
+    x = np.random.default_rng(0).uniform(-3, 3, (400, 1))
+    y = np.sin(2 * x[:, 0])
+    assert Regressor().fit(x[:200], y[:200]).score(x[200:], y[200:]) > 0.98
+
+
 def test_a_row_of_no_weight_is_as_good_as_absent():
     x, y = X[:100].copy(), X[:100, 0] > 0
     expected = Classifier(**SMALL).fit(x[1:], y[1:]).predict_proba(X[:9])
@@ -159,6 +184,11 @@ MISUSES = {
     "one class": lambda: Classifier().fit(X[:4], np.ones(4)),
     "Unknown label type": lambda: Classifier().fit(X[:4], X[:4, 0]),
     "y contains NaN": lambda: Regressor().fit(X[:2], [1, np.nan]),
+    "y is masked": lambda: Regressor().fit(X[:4], np.ma.masked_equal(Y, 1)),
+    "dates or durations": lambda: Regressor().fit(X[:2], pd.to_timedelta([1, None])),
+    "'1', which is no class": lambda: Classifier(class_weight={"1": 2}).fit(X[:4], Y),
+    "class's weight": lambda: Classifier(class_weight={1: -2}).fit(X[:4], Y),
+    "dict by class": lambda: Classifier(class_weight=[1, 2]).fit(X[:4], Y),
     "y has 3": lambda: Regressor().fit(X[:4], Y[:3]),
     "not negative": lambda: Regressor().fit(X[:4], Y, -Y),
     "another order": lambda: Regressor().fit(pd.DataFrame(X[:4]), pd.Series(Y)[::-1]),

@@ -19,7 +19,8 @@ _FRACTION = re.compile(r"[-+]?\d[\d.,]*[.,]\d+")
 def read_table(table: Any, where: str, wanted: Columns | None = None) -> dict[str, Cells]:
     """The `wanted` columns of `table`, or all of them. The others are never looked at.
 
-    A table is a frame, a dict of columns, a list of rows, one row with names, or a matrix.
+    A table is a frame, a dict of columns, a list of rows, one row with names, or a matrix. That
+    has no names to go by, so it must be the wanted columns in their order.
     """
     if intake.is_lazy(table):
         raise DTypeError(f"There are no rows yet in {where}, a lazy frame. Call its collect().")
@@ -27,7 +28,7 @@ def read_table(table: Any, where: str, wanted: Columns | None = None) -> dict[st
         require_distinct(given, wanted or given, where)
         chosen = table if wanted is None else intake.select(table, wanted, where)
         return dict(zip(wanted or given, intake.cells_of(chosen), strict=True))
-    given, parts = _columns(table, where)
+    given, parts = _columns(table, where, wanted)
     names = wanted or given
     columns = {
         name: _column(parts[place], f"the column {name!r} of {where}")
@@ -71,7 +72,8 @@ class Labels(NamedTuple):
                 f"There is the label {listed(unknown)} in {where}, but the classes that the model "
                 f"is trained on are {listed(classes)}. Those are the labels of its first training "
                 "data, or of a stream's first batch. Correct or leave out those rows; to train "
-                "weights on other classes, pass weights.without_names()."
+                "weights on other classes, pass weights.without_names(). A stream whose first "
+                "batch lacks a class needs its labels as numbers."
             )
         return np.array([places[name] for name in self.classes], np.int64)[self.codes]
 
@@ -108,7 +110,7 @@ def text_labels(targets: Any, where: str) -> Labels | None:
     return Labels(classes, Labels(tuple(names), codes).numbered_by(classes, where))
 
 
-def _columns(table: Any, where: str) -> tuple[Columns, Sequence[Any]]:
+def _columns(table: Any, where: str, wanted: Columns | None) -> tuple[Columns, Sequence[Any]]:
     """The names and the unread columns of a table that is no frame."""
     if intake.is_frame(table) and hasattr(table, "index") and hasattr(table, "items"):
         if not all(isinstance(label, str) for label in table.index):
@@ -127,7 +129,12 @@ def _columns(table: Any, where: str) -> tuple[Columns, Sequence[Any]]:
         return matrix.dtype.names, [matrix[name] for name in matrix.dtype.names]
     if matrix.ndim != 2:
         raise _not_a_table(f"of shape {matrix.shape}", where)
-    names = intake.columns_of(table) or tuple(map(str, range(matrix.shape[1])))
+    names = intake.columns_of(table) or wanted or tuple(map(str, range(matrix.shape[1])))
+    if len(names) != matrix.shape[1]:
+        raise ShapeError(
+            f"There are {matrix.shape[1]:,} columns with no names in {where}, but the model was "
+            f"made from {len(names):,}: {listed(names)}. Pass just those, in that order."
+        )
     return names, [matrix[:, place] for place in range(matrix.shape[1])]
 
 

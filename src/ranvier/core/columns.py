@@ -68,7 +68,7 @@ def positions(given: Columns, wanted: Columns, where: str) -> list[int]:
     if not missing:
         require_distinct(given, wanted, where)
         return [places[name] for name in wanted]
-    is_nameless = _is_numbered(given) or (_is_numbered(wanted) and len(missing) == len(wanted))
+    is_nameless = is_numbered(given) or (is_numbered(wanted) and len(missing) == len(wanted))
     if is_nameless and len(given) == len(wanted):
         return list(range(len(given)))
     others = sorted(places.keys() - wanted, key=places.__getitem__)
@@ -98,5 +98,6 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
-def _is_numbered(columns: Columns) -> bool:
+def is_numbered(columns: Iterable[str]) -> bool:
+    """Whether the names only count from 0, as pandas's for an array do."""
     return all(name == str(place) for place, name in enumerate(columns))

@@ -314,7 +314,12 @@ def _columns(source: Any, where: str, frames: dict[str, Any]) -> Any:
             raise _empty(where)
         if intake.is_list_of_frames(source):
             return column_of_frames(source, where)
-        return _columns(collate(source, range(len(source)), where), where, frames)
+        try:
+            collated = collate(source, range(len(source)), where)
+        except DTypeError as error:
+            error.add_note("For a model with nn.Features, pass a frame or features.encode(table).")
+            raise
+        return _columns(collated, where, frames)
     if intake.is_frame(source):
         frames[where] = source
         if not len(source):

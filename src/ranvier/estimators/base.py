@@ -13,7 +13,7 @@ from ranvier import nn
 from ranvier.core import intake
 from ranvier.core.arguments import finite, whole_number
 from ranvier.core.cells import read_table
-from ranvier.core.columns import Cells
+from ranvier.core.columns import Cells, is_numbered
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.estimators import fitting, network
 from ranvier.estimators.inputs import as_our_errors, as_table, weights_of
@@ -62,13 +62,15 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             raise ArgumentError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
+        if np.ma.is_masked(y):  # scikit-learn's checks would read what lies under the mask.
+            raise ArgumentError("Some of y is masked. Give those rows a target, or drop them.")
         intake.require_paired_rows({"X": x, "y": y, "sample_weight": sample_weight})
         table = as_table(x)
         columns = read_table(table, "X")
         if not columns:
             raise ArgumentError("There are no columns in X.")
-        self.n_features_in_ = len(columns)
-        if not all(name.isdecimal() for name in columns):
+        self.n_features_in_, self._had_matrix = len(columns), isinstance(table, np.ndarray)
+        if not is_numbered(columns):
             self.feature_names_in_ = np.array(list(columns), object)
         return columns, weights_of(sample_weight, len(next(iter(columns.values())).values))
 
@@ -105,15 +107,23 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _outputs(self, x: Any) -> NDArray[np.float64]:
         check_is_fitted(self)
         table = as_table(x)
-        if isinstance(table, np.ndarray) and table.shape[1] != self.n_features_in_:
-            raise ShapeError(
-                f"X has {table.shape[1]} features, but {type(self).__name__} is expecting "
-                f"{self.n_features_in_} features as input."
-            )
+        if self._had_matrix or isinstance(table, np.ndarray):
+            table = self._by_position(table)
         rows = _encoded(self.model_.layers[network.FEATURES], table)
         if not len(rows):
             raise ArgumentError("There are no rows in X.")
         return network.outputs_of(self._network, self._trained, rows)
+
+    def _by_position(self, table: Any) -> dict[str, Cells]:
+        """The columns of `table` under the names of those that `fit` had in their places."""
+        columns = read_table(table, "X").values()
+        if len(columns) != self.n_features_in_:
+            raise ShapeError(
+                f"X has {len(columns)} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input."
+            )
+        names = getattr(self, "feature_names_in_", map(str, range(len(columns))))
+        return dict(zip(names, columns, strict=True))
 
     def _body(self) -> nn.Block:
         if self.model is not None:

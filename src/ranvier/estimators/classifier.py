@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+import reprlib
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
-from sklearn.utils import assert_all_finite, column_or_1d, compute_class_weight
+from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from ranvier import nn
+from ranvier.core.arguments import finite
 from ranvier.core.cells import text_labels
 from ranvier.core.errors import ArgumentError
 from ranvier.estimators.base import Estimator
@@ -84,7 +87,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         self._present(codes, weights)
         if len(self.classes_) < 2:
             raise ArgumentError(f"There is only one class in y, {self.classes_[0]}. Add another.")
-        weights = weights_of(weights * self._class_weights(labels, codes, weights), len(codes))
+        weights = weights_of(weights * self._class_weights(codes, weights), len(codes))
         head = nn.Dense(len(self.classes_), "softmax", name=HEAD)
         trained = self._fit(columns, codes, weights, head, _LOSS)
         names = trained.names.filled(classes={"": list(self.classes_)})
@@ -97,19 +100,32 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         # They were float32, and scikit-learn's metrics want sums of 1 in the dtype that they get.
         return rounded / np.cumsum(rounded, axis=1)[:, -1:]
 
+    def predict_log_proba(self, X: Any) -> NDArray[np.float64]:
+        """The logarithms of `predict_proba`."""
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
+
     def predict(self, X: Any) -> NDArray[Any]:
         """The likeliest of `classes_` for each row."""
         likeliest = self._outputs(X).argmax(axis=1)
         return np.asarray(self.classes_[likeliest])
 
-    def _class_weights(
-        self, labels: NDArray[Any], codes: NDArray[Any], weights: NDArray[np.float64]
-    ) -> Any:
+    def _class_weights(self, codes: NDArray[Any], weights: NDArray[np.float64]) -> Any:
         """The weight that its class gives each row."""
         if self.class_weight is None:
             return 1
         if self.class_weight == "balanced":
             totals = np.bincount(codes, weights)
             return 1 / np.where(totals > 0, totals, 1)[codes]
-        with as_our_errors():
-            return compute_class_weight(self.class_weight, classes=self.classes_, y=labels)[codes]
+        # scikit-learn's own function fails on classes that are digits as text, such as "1".
+        given, classes = self.class_weight, self.classes_.tolist()
+        if not isinstance(given, Mapping):
+            raise ArgumentError(f"class_weight is 'balanced' or a dict by class, not {given!r}.")
+        # A fold may lack a class, so a key is only suspect if some class has none.
+        if (strays := given.keys() - classes) and set(classes) - given.keys():
+            raise ArgumentError(
+                f"class_weight has the key {min(map(repr, strays))}, which is no class of y. "
+                f"Those are {reprlib.repr(classes)}."
+            )
+        each = [finite("A class's weight", given.get(name, 1), least=0) for name in classes]
+        return np.array(each)[codes]

@@ -8,6 +8,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
 
 from ranvier import nn, ops
+from ranvier.core.errors import DTypeError
 from ranvier.core.tensor import Tensor
 from ranvier.estimators.base import Estimator
 from ranvier.estimators.inputs import as_our_errors
@@ -19,6 +20,17 @@ def root_mean_squared_error(y_true: Tensor, y_pred: Tensor, sample_weight: Any =
     """Beside the root, a penalty on the weights fades as the noise in the targets does."""
     squared = nn.losses.mean_squared_error(y_true, y_pred, sample_weight=sample_weight)
     return ops.sqrt(squared + 1e-6)  # At 0 the root has no slope.
+
+
+def _quantities(y: Any) -> NDArray[np.float64]:
+    with as_our_errors():
+        # As floats, times would count in whatever unit they have, and NaT would be -2**63.
+        if np.asarray(y).dtype.kind in "mM":
+            raise DTypeError(
+                "y holds dates or durations. Convert them to numbers in a unit of your choice, "
+                "as with y / np.timedelta64(1, 'D')."
+            )
+        return np.asarray(check_array(y, dtype=np.float64, ensure_2d=False, input_name="y"))
 
 
 class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
@@ -40,8 +52,8 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
         self,
         model: Any = None,
         *,
-        width: int = 256,
-        depth: int = 1,
+        width: int = 128,
+        depth: int = 2,
         dropout: float = 0.0,
         epochs: int = 100,
         batch_size: int = 64,
@@ -77,8 +89,7 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train afresh on the rows of `X` and their targets `y`: `(rows,)` or `(rows, outputs)`."""
         columns, weights = self._read(X, y, sample_weight)
-        with as_our_errors():
-            given = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
+        given = _quantities(y)
         self._is_flat, targets = given.ndim == 1, given.reshape(len(given), -1)
         present = self._present(targets, weights)
         self._mean, self._deviation = np.transpose([*map(moments_of, targets[present].T)])

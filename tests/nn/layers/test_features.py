@@ -229,6 +229,32 @@ def test_a_raw_matrix_is_never_taken_for_an_encoded_one():
         rv.jit(model.build()[1])(weights, x)
 
 
+def test_a_matrix_goes_by_position_even_where_the_names_are_numbers():
+    x = np.array([[1.0, 10.0], [3.0, 50.0]])
+    for table in (x, pd.DataFrame(x, columns=[1, 0])):
+        features = nn.Features.from_frame(table)
+        assert features.encode(x).tolist() == [[[-1, -1]], [[1, 1]]]
+        with pytest.raises(rv.Error, match="3 columns with no names"):
+            features.encode(x[:, [0, 0, 1]])
+
+
+def test_every_backend_embeds_and_differentiates_alike(backend):
+    model = nn.Input("x") >> FEATURES
+    apply, weights = model.build()[1], model.init(FRAME)
+
+    def total(params):
+        return rv.sum(apply(weights.merge(params=params), ENCODED) ** 2) / 2
+
+    kernel, ids = np.asarray(weights.params["features_0"]["kernel"]), ENCODED[:, 0, -33:]
+    bags = [(part[..., None] == np.arange(len(kernel))).sum(1) for part in np.hsplit(ids, [1])]
+    bags = np.concatenate(bags) * (np.arange(len(kernel)) > 0)
+    bags = bags / np.sqrt(np.maximum(bags.sum(1, keepdims=True), 1))
+    vectors = model.predict(weights, FRAME)[:, -16:]
+    np.testing.assert_allclose(np.vstack(np.hsplit(vectors, 2)), bags @ kernel, atol=1e-7)
+    slopes = rv.jit(rv.grad(total))(weights.params)["features_0"]["kernel"]
+    np.testing.assert_allclose(slopes, bags.T @ bags @ kernel, atol=1e-7)
+
+
 def test_ids_survive_weights_of_half_precision():
     table = {"c": [f"k{n}" for n in range(600)] * 2}
     features = nn.Features.from_frame(table, width=2)

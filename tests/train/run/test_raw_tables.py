@@ -93,12 +93,18 @@ def test_a_resume_notices_other_text(tmp_path):
 
 
 REGRESSION = train.trainer(nn.Input("x") >> FEATURES >> nn.Dense(1), "huber", optim.sgd(0.1))
+NUMBERS = {"size": [1.0, 2.0]}
 MISUSES = {
     "position 5 is missing": lambda: data.batches((FRAME, LABELS.replace("fish", None)), 4),
     "position 1 is 7": lambda: data.batches((FRAME[:2], ["a", 7]), 4),
     "another order": lambda: data.batches((FRAME, LABELS[::-1]), 4),
     "label 'cat', 'fish'.*first batch": lambda: trained(iter(HALVES), epochs=1),
     "takes quantities": lambda: trained(data.batches((FRAME, ["10", "9"] * 4), 4), REGRESSION),
+    "pass a frame or features.encode": lambda: data.batches((FRAME.to_dict("list"), LABELS), 4),
+    "Give data.batches a frame": lambda: trained(
+        data.batches((NUMBERS, [0.0, 1.0]), 2),
+        train.trainer(nn.Input("x") >> nn.Features.from_frame(NUMBERS), "huber", optim.sgd(0.1)),
+    ),
     "'sound'.*nn.Features": lambda: list(data.batches((FRAME[["sound"]], LABELS), 4)),
 }
 

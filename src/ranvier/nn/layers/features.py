@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.columns import require_distinct
-from ranvier.core.errors import ShapeError
+from ranvier.core.errors import DTypeError, ShapeError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer
@@ -105,6 +105,11 @@ class Features(Layer):
             return Spec((value.shape[0], 1, layout.numbers + sum(layout.slots)), dtypes.float64)
         if isinstance(value, Spec | Tracer) or getattr(value, "ndim", None) == 3:
             return value
+        if isinstance(value, Mapping) and any(isinstance(x, Tracer) for x in value.values()):
+            raise DTypeError(
+                f"The columns of {where} are inside compiled code, where Features cannot read "
+                "them. Give data.batches a frame, or pass features.encode(table)."
+            )
         return self.encoder.encode(value, where)[:, None]
 
     @functools.cached_property
