@@ -17,13 +17,15 @@ from ranvier.serving.worker import Worker
 
 
 @dataclasses.dataclass(eq=False)
-class _Request:
+class Request:
+    """An example that waits, and the future of its result."""
+
     example: Any
     arrival: float = dataclasses.field(default_factory=time.monotonic)
     future: Future[Any] = dataclasses.field(default_factory=Future)
 
 
-class Serving(Worker[_Request]):
+class Serving(Worker[Request]):
     """Gathers examples from threads and asyncio into batches for `fn`.
 
     `fn` maps a list of at most `batch_size` examples to as many results, and never runs twice at
@@ -63,7 +65,7 @@ class Serving(Worker[_Request]):
 
     def submit(self, example: Any) -> Future[Any]:
         """Queue one example. Its future can be cancelled until its batch starts."""
-        request = _Request(example)
+        request = Request(example)
         self._accept([request])
         # The future must not keep the example alive, so it finds its request by a weak link.
         link = weakref.ref(request)
@@ -101,7 +103,7 @@ class Serving(Worker[_Request]):
         )
         return self._batch_size
 
-    def _answer(self, batch: list[_Request]) -> None:
+    def _answer(self, batch: list[Request]) -> None:
         self._count("batches")
         try:
             results = _listed(self._fn([each.example for each in batch]), len(batch))

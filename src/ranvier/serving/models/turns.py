@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ranvier.nn.graph.pieces import STEPS_IN_A_CALL
+from ranvier.nn.graph.seating import seatings
 from ranvier.serving import limits
-from ranvier.serving.batching import Serving
+from ranvier.serving.batching import Request, Serving
 
 _MOST_PIECES = 64
-# Sequences with this many steps in all usually fill one call of shared rows, and leave none over.
-_FULL_CALL = STEPS_IN_A_CALL * 63 // 64
+# A call with no more padding than this counts as full.
+_SPARE_STEPS = STEPS_IN_A_CALL // 8
+# The longest wait for company, as a share of the time that the last batch took.
+_PATIENCE = 0.5
 _MOST_CALLS = 8
 
 
@@ -29,23 +35,70 @@ class Piece(NamedTuple):
         return len(next(iter(self.rows.values())))
 
     @property
-    def steps(self) -> int:
-        """Those of all its sequences, if it has any."""
-        return next((sum(map(len, x)) for x in self.rows.values() if isinstance(x, list)), 0)
+    def lengths(self) -> list[int]:
+        """Those of its sequences, if it has any."""
+        return next((list(map(len, x)) for x in self.rows.values() if isinstance(x, list)), [])
 
 
 class Turns(Serving):
     """Runs whole calls of shared rows while it can, and leaves the rest to start the next batch.
 
-    It never waits for company. Requests are read while a batch runs, which a wait would stop.
+    It waits for company only after a full call of a crowd, whose clients are about to ask again.
+    Those that were left over would otherwise run with much padding.
     """
 
     def __init__(self, fn: Callable[[list[Piece]], list[Any]]) -> None:
         # A piece that was cancelled may linger for a moment after its request's place is free.
         super().__init__(fn, _MOST_PIECES, max_queue=2 * limits.REQUESTS)
+        #: How many pieces to wait for, unless fewer fill a call, and until when.
+        self._crowd, self._deadline = 0, 0.0
 
     def _gather(self) -> int:
-        first = itertools.islice(self._waiting, _MOST_PIECES)
-        totals = list(itertools.accumulate(each.example.steps for each in first))
-        calls = min(totals[-1] // _FULL_CALL, _MOST_CALLS)
-        return max(bisect.bisect(totals, calls * _FULL_CALL), 1) if calls else _MOST_PIECES
+        self._changed.wait_for(self._has_company, self._deadline - time.monotonic())
+        first = list(itertools.islice(self._waiting, _MOST_PIECES))
+        chosen = filling([each.example.lengths for each in first])
+        for place in reversed(chosen):
+            self._waiting.move_to_end(first[place], last=False)
+        return len(chosen)
+
+    def _has_company(self) -> bool:
+        return (
+            self._is_closed
+            or len(self._waiting) >= self._crowd
+            or _steps(self._waiting) >= STEPS_IN_A_CALL + _SPARE_STEPS
+        )
+
+    def _answer(self, batch: list[Request]) -> None:
+        is_full = _steps(batch) >= STEPS_IN_A_CALL - _SPARE_STEPS
+        self._crowd = min(len(batch) + self.stats.waiting, _MOST_PIECES) * is_full
+        start = time.monotonic()
+        super()._answer(batch)
+        self._deadline = (end := time.monotonic()) + (end - start) * _PATIENCE
+
+
+def filling(pieces: Sequence[list[int]]) -> list[int]:
+    """The places of pieces of these lengths that fill whole calls, or all if they are too few.
+
+    The first is always among them, so none waits for longer than its turn would take.
+    """
+    totals = list(itertools.accumulate(map(sum, pieces), initial=0))
+    if not (room := min(totals[-1] // STEPS_IN_A_CALL, _MOST_CALLS) * STEPS_IN_A_CALL):
+        return list(range(len(pieces)))
+
+    def fit(places: Iterable[int]) -> bool:
+        lengths = np.array([length for place in places for length in pieces[place]], np.int64)
+        if not room - _SPARE_STEPS <= lengths.sum() <= room:
+            return False
+        return sum(len(row) for call in seatings(lengths) for row in call.rows) == len(lengths)
+
+    most = max(bisect.bisect(totals, room) - 1, 1)
+    counts = (count for count in range(most, 0, -1) if totals[count] >= room - _SPARE_STEPS)
+    chosen = list(range(next((count for count in counts if fit(range(count))), most)))
+    for place in range(len(chosen), len(pieces)):
+        if fit([*chosen, place]):
+            chosen.append(place)
+    return chosen
+
+
+def _steps(requests: Iterable[Request]) -> int:
+    return sum(sum(each.example.lengths) for each in requests)
