@@ -100,8 +100,9 @@ def compile_decoding(plan: Plan, weights: Weights, capacity: int) -> Decoding:
 
     return Decoding(
         Jitted(begin),
-        Jitted(advance, donate="memory"),
-        Jitted(absorb, donate="memory"),
+        # Their shapes are already few, and a caller could not pad them.
+        Jitted(advance, donate="memory", is_quiet=True),
+        Jitted(absorb, donate="memory", is_quiet=True),
     )
 
 
