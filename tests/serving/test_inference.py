@@ -97,7 +97,7 @@ def test_the_protocols_objects(client):
         ({"shape": [0, 3], "data": []}, "not empty"),
         ({"shape": [1] * 8 + [3]}, "at most 8"),
         ({"shape": [1 << 24] * 8}, "elements"),
-        ({"shape": [3, 1]}, "dense_0"),
+        ({"shape": [3, 1]}, "takes the shapes {'x': [-1, 3]}"),
         ({"shape": [2049, 3], "data": [0] * 6147}, "2048 items"),
         ({"parameters": {"shared_memory_region": "a"}}, "does not support"),
     ],
@@ -109,16 +109,54 @@ def test_what_is_refused(client, fields, words):
     assert words in answer.body["error"]
 
 
-def test_rows_that_mix_meet_no_strangers_and_shapes_have_a_limit(interpreted, monkeypatch):
-    monkeypatch.setattr(limits, "SHAPES", 5)
+def test_rows_that_mix_meet_no_strangers_and_have_a_limit(interpreted):
     model = nn.Input("x", (3,)) >> nn.Lambda(lambda x: x - rv.mean(x, axis=0))
-    with running((model, weights := model.init(X))) as client:
-        parts = [X[i : i + (1, 2, 3, 5, 100)[i % 5]] for i in range(20)]
-        for part, answer in zip(parts, crowd(client, [{"x": x} for x in parts]), strict=True):
-            np.testing.assert_array_equal(answer["output"], model.predict(weights, part))
+    weights, parts = model.init(X), [X[i : i + 1 + i % 8] for i in range(20)]
+    with running((model, weights)) as client:
         traces = rv.compile_stats().traces
-        assert "limit of 5 compiled shapes" in client.send({"x": X[:6]}).error
-        assert client.send({"x": X[:5]}).status == 200
+        assert "rows among [1, 2, 3, 4, 5, 6, 7, 8]" in client.send({"x": X[:9]}).error
+        answers = crowd(client, [{"x": x} for x in parts])
+        assert rv.compile_stats().traces == traces
+    for part, answer in zip(parts, answers, strict=True):
+        np.testing.assert_array_equal(answer["output"], model.predict(weights, part))
+    with running((model, weights), shapes={"x": (100, 3)}) as client:
+        assert client.infer({"x": X[:100]})["output"].shape == (100, 3)
+
+
+def test_no_request_changes_what_a_later_one_gets(interpreted, tmp_path):
+    """A file with its own mask is not padded by the server, so it has a few lengths."""
+    onnx = pytest.importorskip("onnx")
+    graph = """<ir_version: 8, opset_import: ["": 17]>
+    masked (float[n, t] x, int64[n, t] mask) => (float[n] total) <int64[1] axes = {1}> {
+        kept = Cast<to = 1>(mask)
+        terms = Mul(x, kept)
+        total = ReduceSum<keepdims = 0>(terms, axes)
+    }"""
+    onnx.save(onnx.parser.parse_model(graph), tmp_path / "masked.onnx")
+    with running(tmp_path / "masked.onnx", context=40) as client:
+        traces = rv.compile_stats().traces
+        answers = {
+            steps: client.send({"x": np.ones((3, steps), "u1"), "mask": np.ones((3, steps), bool)})
+            for steps in range(1, 42)
+        }
+        assert rv.compile_stats().traces == traces
+    served = {
+        n: each.body["outputs"][0]["data"] for n, each in answers.items() if each.status < 400
+    }
+    assert served == {n: [n] * 3 for n in (16, 32, 40)}
+    assert "steps among [16, 32, 40]" in answers[17].error
+
+
+def test_optional_inputs_and_masks_are_compiled_beforehand(interpreted):
+    def kept(x, mask):
+        return x if mask is None else x * (mask ^ True)[:, None]
+
+    model = nn.Lambda(kept)(nn.Input("x", (3,)), nn.Input("mask", (None,), optional=True))
+    with running((model, model.init({"x": X}))) as client:
+        traces = rv.compile_stats().traces
+        np.testing.assert_array_equal(client.infer({"x": X[:2]})["output"], X[:2])
+        masked = client.infer({"x": X[:2], "mask": [True, False]})["output"]
+        np.testing.assert_array_equal(masked, [[0, 0, 0], X[1]])
         assert rv.compile_stats().traces == traces
 
 
@@ -153,12 +191,17 @@ def test_shapes_that_the_model_does_not_tell(interpreted, monkeypatch):
         np.testing.assert_allclose(client.infer({"x": images})["output"], expected, atol=1e-6)
         assert "takes shape" in client.send({"x": images[:, :4]}).error
         assert rv.compile_stats().traces == traces
-    with running((model, weights), context=16) as client:
-        np.testing.assert_allclose(client.infer({"x": images})["output"], expected, atol=1e-6)
-        monkeypatch.setattr(limits, "WORKING_BYTES", 1000)
-        assert "limit is 1,000" in client.send({"x": np.ones((1, 30, 30, 1))}).error
         monkeypatch.setattr(limits, "VALUES", 3)
         assert "at most 3 values" in client.send({"x": images}).error
+    monkeypatch.setattr(limits, "WORKING_BYTES", 1000)
+    for shape, words in [
+        (None, "--shape x="),
+        ((None, None, None, 1), "Only the rows"),
+        ((None, 5, 6, 2), "conv_0"),
+        ((None, 30, 30, 1), "limit is 1,000"),
+    ]:
+        with pytest.raises(rv.Error, match=words):
+            rv.serving.app((model, weights), shapes=shape and {"x": shape})
 
 
 def test_a_users_layer_may_raise_anything_at_a_wrong_shape(interpreted):
@@ -185,8 +228,8 @@ def test_an_onnx_file_with_several_inputs_and_outputs(interpreted, tmp_path):
     model = nn.outputs({"a": both >> nn.Dense(1), "b": both})
     weights = model.init(x := {"x": X[:3], "id": np.array([4, 0, 2])})
     rv.export.to_onnx(tmp_path / "two.onnx", model, weights, x)
-    for served in (tmp_path / "two.onnx", (model, weights)):
-        with running(served) as client:
+    for served, shapes in [(tmp_path / "two.onnx", None), ((model, weights), {"x": (None, 3)})]:
+        with running(served, shapes=shapes) as client:
             assert client.ports("inputs")["id"] == ("INT64", [-1])
             answer = client.infer(x)
             assert list(client.infer(x, outputs=[{"name": "b"}])) == ["b"]

@@ -21,6 +21,8 @@ VALUES = 1 << 23
 WORKING_BYTES = 1 << 30
 #: Compiled for one model. No more stay in `jit`'s cache, so others would be compiled again.
 SHAPES = 64
+#: In a request to a model whose rows mix, since each number of them is a shape.
+MIXING_ROWS = 8
 #: Requests for rows that have been accepted and not yet computed.
 REQUESTS = 256
 #: Texts that one request asks to have written; that are being written; and that wait for a place.

@@ -1,7 +1,7 @@
-"""The shapes of input that a model is run on, of which there are never too many.
+"""The shapes of input that a model is run on, which are all settled before any request comes.
 
-A saved model does not say what it takes, so each new form of request is tried on specs. That
-computes and compiles nothing, and shows whether strangers' rows may share a call.
+Each is tried on specs. That computes and compiles nothing, and shows whether the model takes it,
+and whether strangers' rows may share a call.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import threading
 from collections.abc import Hashable, Mapping, Set
 from typing import Any, NamedTuple, TypeAlias
 
@@ -73,7 +72,6 @@ class Forms:
         self._fixed, self._longest = fixed, longest
         self._known: dict[Hashable, Form] = {}
         self._shapes_left = limits.SHAPES
-        self._admitting = threading.Lock()
 
     def find(self, specs: Specs) -> Form | None:
         """The form of these inputs, if it has been admitted."""
@@ -84,19 +82,15 @@ class Forms:
 
     def admit(self, specs: Specs) -> Form:
         """The form of these inputs, or an error if the model or the limits refuse it."""
-        with self._admitting:
-            if found := self.find(specs):
-                return found
-            form = self._with_steps(specs) or self._without_steps(specs)
-            shapes = len([*lengths_to_warm(self._longest)]) if form.ragged else len(form.rows) or 1
-            if self._known and shapes > self._shapes_left:
-                raise ShapeError(
-                    f"This server has reached its limit of {limits.SHAPES} compiled shapes, and "
-                    "this is another. Pad or resize inputs to a few shapes, and use one datatype."
-                )
-            self._shapes_left -= shapes
-            self._known[_key(specs, int(form.is_shared), form.ragged)] = form
-            return form
+        if found := self.find(specs):
+            return found
+        form = self._with_steps(specs) or self._without_steps(specs)
+        shapes = len([*lengths_to_warm(self._longest)]) if form.ragged else len(form.rows) or 1
+        if self._known and shapes > self._shapes_left:
+            raise ShapeError(f"A server compiles at most {limits.SHAPES} shapes.")
+        self._shapes_left -= shapes
+        self._known[_key(specs, int(form.is_shared), form.ragged)] = form
+        return form
 
     def _sequences(self, specs: Specs) -> frozenset[str]:
         """The inputs that could be ids or vectors, a step at a time."""
@@ -145,7 +139,7 @@ class Forms:
         if trial.working_bytes > limits.WORKING_BYTES:
             raise ShapeError(
                 f"The model would make a value of {trial.working_bytes:,} bytes of this input, and "
-                f"the limit is {limits.WORKING_BYTES:,}. Send a smaller one."
+                f"the limit is {limits.WORKING_BYTES:,}. Serve a smaller one."
             )
         return trial
 

@@ -29,7 +29,7 @@ class Intake:
         for name, port in ports.items():
             if name in signature.features:
                 self._tables[name] = RawTable(signature.features[name])
-            elif name in signature.columns and len(port.shape or ()) == 2:
+            elif name in signature.columns and len(port.shape) == 2:
                 self._tables[name] = Table(signature.columns[name], port.dtype)
             self.ports |= self._tables[name].ports if name in self._tables else {name: port}
 
@@ -57,19 +57,14 @@ class Intake:
         return name in self._signature.required and not is_whole
 
     def _cast(self, name: str, x: NDArray[Any]) -> NDArray[Any]:
-        """`x` in the dtype that the model would cast it to, since each dtype is compiled anew."""
+        """`x` in the one dtype that has been compiled."""
         if name in self._signature.features:
             return x
         if x.dtype == TEXT:
             raise DTypeError(f"The input {name!r} takes numbers, and not BYTES.")
         wanted = self._own[name].dtype
-        is_sure = name in self._signature.declared or name in self._tables
-        if x.dtype.kind == "f":
-            if is_sure and not dtypes.is_floating(wanted):
-                raise DTypeError(f"The input {name!r} is {wanted}, but this is {x.dtype}.")
-            wanted = self._signature.dtype
-        elif not is_sure and (dtypes.is_floating(wanted) or x.dtype.kind == "b"):
-            return x
+        if x.dtype.kind == "f" and not dtypes.is_floating(wanted):
+            raise DTypeError(f"The input {name!r} is {wanted}, but this is {x.dtype}.")
         with np.errstate(over="ignore"):
             cast = x.astype(wanted, copy=False)
         if not (np.isfinite(cast) if dtypes.is_floating(wanted) else cast == x).all():

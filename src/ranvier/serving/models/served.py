@@ -26,10 +26,10 @@ _Result = TypeVar("_Result")
 
 
 class Port(NamedTuple):
-    """An input or an output. A size of -1 is any, and a shape of None is not known."""
+    """An input or an output. A size of -1 is any."""
 
     dtype: np.dtype[Any]
-    shape: tuple[int, ...] | None
+    shape: tuple[int, ...]
 
 
 class Served(abc.ABC):

@@ -23,7 +23,7 @@ from ranvier.serving.models.served import Port
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 
 _IDS = np.dtype(np.int64)
-_MOST_GUESSES = 32
+_MOST_GUESSES = 128
 
 
 class Signature:
@@ -64,17 +64,19 @@ class Signature:
         stated = {name: self._stated(name) for name in self.inputs}
         return {name for name, own in stated.items() if own and own[0][1:2] != (-1,)}
 
-    def port(self, name: str) -> Port:
-        """What is sure of an input."""
-        takes_ids = isinstance(self._first_with_weights(name)[0], nn.Embedding)
-        dtype = self.declared.get(name, _IDS if takes_ids else self.dtype)
-        return Port(dtype, next(iter(self._stated(name)), None))
-
     def guesses(self) -> Iterator[dict[str, Port]]:
         """Ports that the model may have, the likeliest first."""
-        choices = itertools.product(*map(self._guesses, self.required))
-        for ports in itertools.islice(choices, _MOST_GUESSES):
-            yield dict(zip(self.required, ports, strict=True))
+        likely = [self._guesses(name) for name in self.inputs]
+        every = [own + self._others(name) for name, own in zip(self.inputs, likely, strict=True)]
+        for options in (likely, every):
+            for ports in itertools.islice(itertools.product(*options), _MOST_GUESSES):
+                yield dict(zip(self.inputs, ports, strict=True))
+
+    def omissions(self) -> Iterator[set[str]]:
+        """The optional inputs that a request may leave out together, from all of them down."""
+        optional = [name for name in self.inputs if name not in self.required]
+        for count in range(len(optional), 0, -1):
+            yield from map(set, itertools.combinations(optional, count))
 
     def _stated(self, name: str) -> list[tuple[int, ...]]:
         """The readings of a declared shape, which may leave out the batch axis."""
@@ -84,13 +86,20 @@ class Signature:
         return [sizes] if sizes[:1] == (-1,) or name in self.declared else [(-1, *sizes), sizes]
 
     def _guesses(self, name: str) -> list[Port]:
-        dtype, tensors = self.port(name).dtype, self._first_with_weights(name)[1]
+        layer, tensors = self._first_with_weights(name)
+        dtype = self.declared.get(name, _IDS if isinstance(layer, nn.Embedding) else self.dtype)
         own = [len(self.columns[name])] if name in self.columns else []
         widths = dict.fromkeys(own or [shape[-2:][0] for shape in tensors if shape])
         shapes = [(-1, *steps, width) for steps in ((), (-1,)) for width in widths]
         if dtype == _IDS and not own:
             shapes = [(-1,), (-1, -1)]
         return [Port(dtype, shape) for shape in self._stated(name) or shapes]
+
+    def _others(self, name: str) -> list[Port]:
+        """Those of a mask, or of ids that no embedding reads."""
+        kinds = [] if name in self.declared else [_IDS, np.dtype(bool)]
+        shapes = self._stated(name) or [(-1,), (-1, -1)]
+        return [Port(dtype, shape) for dtype in kinds for shape in shapes]
 
     def _first_with_weights(self, name: str) -> tuple[nn.Layer | None, list[tuple[int, ...]]]:
         """The first such layer that an input reaches, and the shapes of its weights."""

@@ -113,9 +113,8 @@ async def infer(site: Site, exchange: Exchange) -> None:
 def _described(name: str, port: Port) -> dict[str, Any]:
     if port.dtype.kind == "c":
         raise Refusal(400, f"{name!r} is complex, and the protocol has no such datatype.")
-    shape = [-1] if port.shape is None else port.shape
     # The protocol has no bfloat16, of which every value is a float32.
-    return {"name": name, "datatype": _NAMES.get(port.dtype, "FP32"), "shape": shape}
+    return {"name": name, "datatype": _NAMES.get(port.dtype, "FP32"), "shape": port.shape}
 
 
 def _parsed(body: bytes) -> _Request:
