@@ -25,3 +25,10 @@ def test_indexing_transposes_no_whole_tensor(fn):
     np.testing.assert_array_equal(jitted(x, i), rv.jit(fn, backend="numpy")(x, i))
     transposed = re.findall(r"f32\[([\d,]+)\]\S* transpose\(", jitted.explain(x, i))
     assert all(np.prod(list(map(int, shape.split(",")))) < x.size for shape in transposed)
+
+
+def test_a_few_rows_of_a_large_array_are_gathered_by_one_thread():
+    take = rv.jit(lambda x, rows: x[rows], backend="xla:cpu")
+    program = take.explain(np.zeros((1 << 18, 2), np.float32), np.arange(25))
+    assert "gather" in program
+    assert "outer_dimension_partitions" not in program

@@ -19,6 +19,8 @@ _FOR_SMALL_GRAPHS: dict[str, str | bool] = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
     "xla_cpu_experimental_ynn_fusion_type": "",
+    # It judges a gather by the whole array, and so would divide a few rows among the threads.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 
 
