@@ -144,7 +144,7 @@ def run_two_processes(folder, victim):
         port = placeholder.getsockname()[1]
     processes = [
         subprocess.Popen(
-            [sys.executable, job.__file__, str(port), str(number), folder, victim],
+            [sys.executable, "-m", job.__name__, str(port), str(number), folder, victim],
             env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

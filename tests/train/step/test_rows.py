@@ -72,7 +72,8 @@ def trained(model, optimizer, batches=None, weights=None, **options):
 
 
 def longest_axis(explained):
-    step, _, _ = explained.rpartition("\nif\n")  # What follows checks a carry that is to be shown.
+    # The last branch checks a carry that is to be shown. For arrays it is in the loop over epochs.
+    step = explained[: list(re.finditer(r"\n( {2})?if\n", explained))[-1].start()]
     return max(map(int, re.findall(r"\d+", " ".join(re.findall(r"\[.*?\]", step)))))
 
 
