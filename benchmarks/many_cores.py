@@ -124,10 +124,10 @@ class _Chunk(NamedTuple):
 
 
 def step_of(graph: Graph, threads: int) -> Block:
-    """The program for `graph`, or if that is a loop over training steps, one round of it."""
+    """The program for `graph`, or if that loops over epochs and their steps, one step."""
     body = schedule(graph, threads, overwrites=graph.roles.overwrites).body
-    loops = [each for each in body if isinstance(each, Loop) and each.length is None]
-    return loops[0].test + loops[0].body if loops else body
+    loops = [each for each in walk(body) if isinstance(each, Loop) and each.length is None]
+    return loops[1].test + loops[1].body if loops else body
 
 
 def graph_of(job: str) -> Graph:
