@@ -20,7 +20,8 @@ from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 
 Array = NDArray[Any]
-Call = tuple[list[Array], dict[str, Any]]
+# A primitive's operands and parameters.
+_Arguments = tuple[list[Array], dict[str, Any]]
 
 _SQUARE = (100, 100)
 _GEOMETRY = Geometry((16, 16), (3, 3), (1, 2), ((1, 1), (0, 1)), (1, 1), groups=1)
@@ -52,7 +53,7 @@ def case_for(name: str, dtype: DType) -> Case | None:
             operands = [make.values(_SQUARE, *domain) for _ in range(primitive.arity)]
             params: dict[str, Any] = {}
         else:
-            operands, params = _CALLS[primitive](make)
+            operands, params = _MAKERS[primitive](make)
         inputs = tuple(Var(Spec(x.shape, x.dtype)) for x in operands)
         inferred = primitive.infer(*[var.spec for var in inputs], **params)
     except DTypeError:
@@ -64,7 +65,7 @@ def case_for(name: str, dtype: DType) -> Case | None:
 def primitive_names() -> list[str]:
     """The primitives that have a case, in alphabetical order."""
     elementwise = [name for name, found in PRIMITIVES.items() if isinstance(found, Elementwise)]
-    return sorted([*elementwise, *[primitive.name for primitive in _CALLS]])
+    return sorted([*elementwise, *[primitive.name for primitive in _MAKERS]])
 
 
 class _Operands:
@@ -99,41 +100,41 @@ class _Operands:
         return Spec(_SQUARE, self.dtype)
 
 
-def _convert(make: _Operands) -> Call:
+def _convert(make: _Operands) -> _Arguments:
     return [make.values()], {
         "dtype": dtypes.int32 if dtypes.is_inexact(make.dtype) else dtypes.float32
     }
 
 
-def _bitcast(make: _Operands) -> Call:
+def _bitcast(make: _Operands) -> _Arguments:
     dtypes.require("bitcast", make.dtype, "iuf")
     letter = "u" if dtypes.KINDS[make.dtype] == "i" else "i"
     return [make.values()], {"dtype": dtypes.as_dtype(f"{letter}{make.dtype.itemsize}")}
 
 
-def _check_index(make: _Operands) -> Call:
+def _check_index(make: _Operands) -> _Arguments:
     indices = make.indices(0 if dtypes.KINDS[make.dtype] == "u" else -_SQUARE[0])
     return [indices.astype(make.dtype)], {"size": _SQUARE[0], "wrap": True, "what": "index"}
 
 
-def _pinv(make: _Operands) -> Call:
+def _pinv(make: _Operands) -> _Arguments:
     return [make.matrix(), np.asarray(1e-5).astype(dtypes.real_dtype(make.dtype))], {}
 
 
-def _fft(make: _Operands) -> Call:
+def _fft(make: _Operands) -> _Arguments:
     kind = "fft" if dtypes.is_complex(make.dtype) else "rfft"
     return [make.values()], {"kind": kind, "axis": 1, "length": _SQUARE[1]}
 
 
-def _reduction(make: _Operands, **params: Any) -> Call:
+def _reduction(make: _Operands, **params: Any) -> _Arguments:
     return [make.values()], {"op": "max" if make.dtype == bool else "add", **params}
 
 
-def _convolution(make: _Operands, *shapes: Shape) -> Call:
+def _convolution(make: _Operands, *shapes: Shape) -> _Arguments:
     return [make.values(shape) for shape in shapes], {"geometry": _GEOMETRY}
 
 
-def _quantized_product(make: _Operands) -> Call:
+def _quantized_product(make: _Operands) -> _Arguments:
     return [make.values(), _Operands(dtypes.int8).values(low=-3, high=3)], {"geometry": MATRICES}
 
 
@@ -141,7 +142,7 @@ def _graph(function: Callable[..., list[Tensor]], *specs: Spec) -> Graph:
     return tracing.trace(function, specs).graph
 
 
-def _scan(make: _Operands) -> Call:
+def _scan(make: _Operands) -> _Arguments:
     row = Spec(_SQUARE[1:], make.dtype)
     body = _graph(lambda fixed, carry, x: [p.add(carry, x), p.sub(carry, fixed)], row, row, row)
     settings = {"length": _SQUARE[0], "consts": 1, "carries": 1, "reverse": True}
@@ -151,7 +152,7 @@ def _scan(make: _Operands) -> Call:
     }
 
 
-def _while(make: _Operands) -> Call:
+def _while(make: _Operands) -> _Arguments:
     specs = make.spec(), Spec((), dtypes.int32), make.spec()
     test = _graph(lambda _, count, total: [count < 10], *specs)
     body = _graph(lambda x, count, total: [count + 1, p.add(total, x)], *specs)
@@ -159,7 +160,7 @@ def _while(make: _Operands) -> Call:
     return operands, {"test": test, "body": body, "consts": 1}
 
 
-def _cond(make: _Operands) -> Call:
+def _cond(make: _Operands) -> _Arguments:
     branches = {
         "if_true": _graph(lambda x: [p.neg(x)], make.spec()),
         "if_false": _graph(lambda x: [p.add(x, x)], make.spec()),
@@ -167,11 +168,11 @@ def _cond(make: _Operands) -> Call:
     return [np.asarray(False), make.values()], branches
 
 
-def _call(make: _Operands) -> Call:
+def _call(make: _Operands) -> _Arguments:
     return [make.values()], {"body": _graph(lambda x: [p.add(x, x)], make.spec())}
 
 
-def _attention(primitive: Attention, make: _Operands) -> Call:
+def _attention(primitive: Attention, make: _Operands) -> _Arguments:
     dtypes.require(primitive.name, make.dtype, "f")
     rows = make.values()
     arrays = {"queries": rows[:, None] / len(rows), "keys": rows, "values": rows}
@@ -184,11 +185,11 @@ def _attention(primitive: Attention, make: _Operands) -> Call:
     return operands, {**params, "body": body}
 
 
-def _callback(make: _Operands) -> Call:
+def _callback(make: _Operands) -> _Arguments:
     return [np.asarray(_REVERSE_ROWS), make.values()], {"results": (make.spec(),)}
 
 
-_CALLS: dict[Primitive, Callable[[_Operands], Call]] = {
+_MAKERS: dict[Primitive, Callable[[_Operands], _Arguments]] = {
     p.full: lambda make: ([], {"value": make.dtype.type(3).item(), "spec": make.spec()}),
     p.iota: lambda make: ([], {"spec": make.spec(), "axis": 1}),
     p.select: lambda make: (

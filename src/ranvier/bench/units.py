@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-TIME_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
+_TIME_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
 _BYTE_UNITS = {"B": 1.0, "kB": 1e3, "MB": 1e6, "GB": 1e9}
 _COUNT_UNITS = {"": 1.0, "K": 1e3, "M": 1e6, "G": 1e9}
 
 
 def format_time(seconds: float, unit: str = "auto") -> str:
-    """`seconds` in one of `TIME_UNITS`, or in the one that fits."""
-    return _format(seconds, TIME_UNITS if unit == "auto" else {unit: TIME_UNITS[unit]})
+    """`seconds` in "ns", "us", "ms" or "s", or in the one that fits."""
+    return _format(seconds, _TIME_UNITS if unit == "auto" else {unit: _TIME_UNITS[unit]})
 
 
 def format_bytes(size: float) -> str:
@@ -24,7 +24,7 @@ def format_count(count: float) -> str:
 
 def time_unit(seconds: float) -> str:
     """The unit in which `seconds` reads best."""
-    return _fitting(seconds, TIME_UNITS)
+    return _fitting(seconds, _TIME_UNITS)
 
 
 def _fitting(value: float, units: Mapping[str, float]) -> str:

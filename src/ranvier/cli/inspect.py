@@ -1,4 +1,4 @@
-"""The `inspect` command."""
+"""`ranvier inspect`: what a file holds."""
 
 import math
 import reprlib

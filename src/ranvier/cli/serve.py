@@ -1,4 +1,4 @@
-"""The `serve` command."""
+"""`ranvier serve`: a model over HTTP."""
 
 import sys
 from typing import Literal

@@ -22,8 +22,7 @@ def read_table(table: Any, where: str, wanted: Columns | None = None) -> dict[st
     A table is a frame, a dict of columns, a list of rows, one row with names, or a matrix. That
     has no names to go by, so it must be the wanted columns in their order.
     """
-    if intake.is_lazy(table):
-        raise DTypeError(f"There are no rows yet in {where}, a lazy frame. Call its collect().")
+    intake.refuse_lazy(table, where)
     if intake.is_frame(table) and (given := intake.columns_of(table)) is not None:
         require_distinct(given, wanted or given, where)
         chosen = table if wanted is None else intake.select(table, wanted, where)

@@ -21,7 +21,7 @@ from ranvier.core.errors import ArgumentError, BackendError, DTypeError, Error, 
 from ranvier.core.tensor import Tensor
 from ranvier.system import processes
 
-ENTRY_POINT_GROUP = "ranvier.backends"
+_ENTRY_POINT_GROUP = "ranvier.backends"
 
 _BUILT_IN = {
     "numpy": "ranvier.backends.numpy:NumpyBackend",
@@ -144,7 +144,7 @@ def _entry_points() -> dict[str, str]:
     with lazy.importing():
         from importlib import metadata  # Slow to import, and built-in backends do not need it.
 
-    return {point.name: point.value for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    return {point.name: point.value for point in metadata.entry_points(group=_ENTRY_POINT_GROUP)}
 
 
 def common_placement(tensors: Iterable[Tensor]) -> str | None:

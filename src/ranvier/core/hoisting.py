@@ -26,14 +26,14 @@ _UNMOVABLE = frozenset({"check_index", "barrier"})
 _MOST_GROWTH = 2
 
 
-class Split(NamedTuple):
+class Parts(NamedTuple):
     """`once` goes from a graph's constants to those of `each`, which does the rest."""
 
     once: Graph
     each: Graph
 
 
-def split(graph: Graph, packing: Packing) -> Split | None:
+def split(graph: Graph, packing: Packing) -> Parts | None:
     """The two parts of `graph`, or None if nothing would be gained."""
     constants, state, fresh = graph.roles.split(graph.inputs)
     if all(var.spec.size <= 1 for var in constants) or not (state or fresh):
@@ -45,7 +45,7 @@ def split(graph: Graph, packing: Packing) -> Split | None:
         return None
     once = Graph(constants, passes.needed_equations(splitter.early, kept), kept)
     roles = Roles(len(kept), len(state))
-    return Split(once, Graph([*kept, *state, *fresh], equations, outputs, roles=roles))
+    return Parts(once, Graph([*kept, *state, *fresh], equations, outputs, roles=roles))
 
 
 _Body: TypeAlias = tuple[list[Equation], list[Var]]

@@ -24,8 +24,9 @@ from ranvier.core.errors import (
     index_out_of_range,
 )
 from ranvier.core.primitives.indexed import Write
+from ranvier.core.primitives.layout import widths_around
 from ranvier.core.promotion import broadcast_shapes
-from ranvier.core.spec import Shape, Spec
+from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
 
 _LONG_AXIS, _THINNESS = 16, 8
@@ -217,7 +218,7 @@ class _Plan:
 
     def _positions(self, axis: int) -> Tensor:
         """The indices of the region along `axis`."""
-        whole = p.iota(spec=Spec((self.shape[axis],), dtypes.int64), axis=0)
+        whole = p.count_to(self.shape[axis])
         start, step, count = self.starts[axis], self.steps[axis], self.counts[axis]
         if (count, step) == (self.shape[axis], 1):
             return whole
@@ -231,20 +232,14 @@ class _Plan:
         return p.slice_(x, start=self.starts, step=self.steps, shape=self.counts)
 
     def with_region(self, x: Tensor, region: Tensor) -> Tensor:
-        """`x` with `region` in place of its own."""
-        if not region.size:
-            return x
+        """`x` with `region` in place of its own, which is not empty."""
         region = p.flip(region, [axis for axis, step in enumerate(self.steps) if step < 0])
         if self.counts == self.shape:
             return p.reshape_to(region, x.shape)
-        widths = []
-        axes = zip(self.shape, self.starts, self.steps, self.counts, strict=True)
-        for size, start, step, count in axes:
-            low, high = sorted((start, start + step * (count - 1)))
-            widths.append((low, size - 1 - high, abs(step) - 1))
+        widths = widths_around(self.shape, self.starts, self.steps, self.counts)
         everywhere = p.filled(True, region.spec.with_dtype(dtypes.bool_))
-        inside = p.pad(everywhere, widths=tuple(widths), value=0)
-        placed = p.pad(region, widths=tuple(widths), value=0)
+        inside = p.pad(everywhere, widths=widths, value=0)
+        placed = p.pad(region, widths=widths, value=0)
         return p.reshape_to(p.select(inside, placed, p.reshape_to(x, self.shape)), x.shape)
 
 

@@ -63,7 +63,7 @@ def contiguous(array: NDArray[Any], *, copy: bool = False) -> NDArray[Any]:
     try:
         return np.array(array, dtype, order="C")
     except MemoryError as error:
-        raise AllocationError(f"There is not enough memory to copy the data: {error}") from None
+        raise _no_memory(error) from None
 
 
 def is_frame(value: object) -> bool:
@@ -79,6 +79,12 @@ def is_list_of_frames(value: object) -> bool:
 def is_lazy(value: object) -> bool:
     """Whether `value` is a query that has yet to give a frame, which `read` refuses."""
     return _may_be_frame(value) and bool(_frames().is_lazy(value))
+
+
+def refuse_lazy(value: object, where: str) -> None:
+    """Raise if `value` is such a query."""
+    if is_lazy(value):
+        raise DTypeError(f"There are no rows yet in {where}, a lazy frame. Call its collect().")
 
 
 def columns_of(value: object) -> Columns | None:
@@ -173,8 +179,7 @@ def _converted(value: Any, where: str, dtype: DType | None) -> NDArray[Any]:
             f"There are masked values in {where}, and a tensor has no mask. Fill them in first, "
             "with .filled()."
         )
-    if is_lazy(value):
-        raise DTypeError(f"There are no rows yet in {where}, a lazy frame. Call its collect().")
+    refuse_lazy(value, where)
     try:
         with np.errstate(over="ignore"):
             array = _numpy(value, copy=None)
@@ -184,7 +189,7 @@ def _converted(value: Any, where: str, dtype: DType | None) -> NDArray[Any]:
                 return np.asarray(value, dtype)
             return array
     except MemoryError as error:
-        raise AllocationError(f"There is not enough memory to copy the data: {error}") from None
+        raise _no_memory(error) from None
     except OverflowError as error:
         raise ArgumentError(f"{error}. Choose a wider dtype.") from None
     except Error:
@@ -220,3 +225,7 @@ def _not_numbers(array: NDArray[Any], where: str) -> DTypeError:
         ".astype('float32') converts numbers, np.unique(labels, return_inverse=True) numbers text "
         "labels, and data.batches and predict take sequences of unequal length as a list."
     )
+
+
+def _no_memory(error: MemoryError) -> AllocationError:
+    return AllocationError(f"There is not enough memory to copy the data: {error}")

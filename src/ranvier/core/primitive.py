@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from ranvier.core import devices, tracing
 from ranvier.core.errors import AllocationError, UnsupportedError
-from ranvier.core.graph import Graph
+from ranvier.core.graph import Equation, Graph
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -110,7 +110,7 @@ class Primitive:
         operand batched defines `stacked` instead.
         """
         broadcast = PRIMITIVES["broadcast"]  # A subclass, so its file imports this one.
-        size = operands[list(batched).index(True)].shape[0]
+        size = batch_size(operands, batched)
         stacked = [
             operand if has_axis else broadcast(operand, shape=(size, *operand.shape))
             for operand, has_axis in zip(operands, batched, strict=True)
@@ -161,19 +161,13 @@ def spelled_out(graph: Graph, replaced: frozenset[str]) -> Graph:
     if not lacking or not any(equation.primitive.name in lacking for equation in graph.walk()):
         return graph
 
-    def run(*inputs: Tensor) -> list[Tensor]:
-        values = dict(zip(graph.inputs, inputs, strict=True))
-        for equation in graph.equations:
-            primitive, operands = equation.primitive, [values[var] for var in equation.inputs]
-            with tracing.replaying(equation):
-                if primitive.name in lacking:
-                    results = primitive.portable(*operands, **equation.params)
-                else:
-                    results = primitive.bind(operands, _spelled_out_in(equation.params, replaced))
-            values.update(zip(equation.outputs, results, strict=True))
-        return [values[var] for var in graph.outputs]
+    def apply(equation: Equation, operands: list[Tensor]) -> Sequence[Tensor]:
+        primitive, params = equation.primitive, equation.params
+        if primitive.name in lacking:
+            return primitive.portable(*operands, **params)
+        return primitive.bind(operands, _spelled_out_in(params, replaced))
 
-    plain = tracing.trace(run, graph.input_specs).graph
+    plain = tracing.trace(lambda *xs: tracing.interpret(graph, xs, apply), graph.input_specs).graph
     return Graph(plain.inputs, plain.equations, plain.outputs, roles=graph.roles)
 
 
@@ -182,6 +176,11 @@ def _spelled_out_in(params: Mapping[str, Any], replaced: frozenset[str]) -> dict
         name: spelled_out(value, replaced) if isinstance(value, Graph) else value
         for name, value in params.items()
     }
+
+
+def batch_size(operands: Sequence[Tensor], batched: Sequence[bool]) -> int:
+    """The size of the batch axis, which at least one of `operands` has."""
+    return operands[list(batched).index(True)].shape[0]
 
 
 def add_tangents(first: Tensor | None, second: Tensor | None) -> Tensor | None:

@@ -29,13 +29,12 @@ class _ThreadState(threading.local):
     records_lines = False
     #: Whether sizes may choose how an operation is written, for speed or for precision.
     adapts_to_sizes = True
+    #: Takes the place of `Primitive.bind`, for a model that follows what becomes of its inputs.
+    watcher: Callable[..., list[Tensor]] | None = None
 
     def __init__(self) -> None:
         # Every operation and compiled call reads this state, and a thread's first read comes here.
         stack.require_room()
-
-    #: Takes the place of `Primitive.bind`, for a model that follows what becomes of its inputs.
-    watcher: Callable[..., list[Tensor]] | None = None
 
 
 state = _ThreadState()
@@ -173,13 +172,27 @@ def evaluate(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
     trace = state.trace if state.watcher is None else None  # A watcher must see each primitive.
     if trace is not None and all(var.spec is x.spec for var, x in values.items()):
         return trace.splice(graph, values)  # Every type in it has been checked before.
+    return interpret(graph, (*graph.constants, *arguments), _bind)
+
+
+def interpret(
+    graph: Graph,
+    inputs: Sequence[Tensor],
+    apply: Callable[[Equation, list[Tensor]], Sequence[Tensor]],
+) -> list[Tensor]:
+    """The outputs of `graph`, where `apply(equation, operands)` gives each equation's results."""
+    values = dict(zip(graph.inputs, inputs, strict=True))
     for equation, dying in zip(graph.equations, passes.last_uses(graph), strict=True):
         with replaying(equation):
-            results = equation.primitive.bind([values[v] for v in equation.inputs], equation.params)
+            results = apply(equation, [values[var] for var in equation.inputs])
         values.update(zip(equation.outputs, results, strict=True))
         for var in dying:
             del values[var]
     return [values[var] for var in graph.outputs]
+
+
+def _bind(equation: Equation, operands: list[Tensor]) -> list[Tensor]:
+    return equation.primitive.bind(operands, equation.params)
 
 
 def is_tracing() -> bool:
@@ -196,7 +209,7 @@ def leaked(tracer: Tracer) -> TraceError:
     )
 
 
-def user_line() -> str:
+def _user_line() -> str:
     """The innermost line on the stack that is outside this package, as `path:number`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
@@ -216,7 +229,7 @@ def user_level() -> int:
 def _origin() -> Origin:
     """That of an operation traced now."""
     origin = state.origin
-    return origin._replace(line=user_line()) if state.records_lines and not origin.line else origin
+    return origin._replace(line=_user_line()) if state.records_lines and not origin.line else origin
 
 
 @contextlib.contextmanager

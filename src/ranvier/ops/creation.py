@@ -205,7 +205,7 @@ def arange(
     else:
         working = dtypes.float64
     with made_on(device):
-        values = p.cast(p.iota(spec=Spec((count,), dtypes.int64), axis=0), working)
+        values = p.cast(p.count_to(count), working)
         values = values if step == 1 else values * step
         return placed(p.cast(values + start if start else values, dtype), device)
 

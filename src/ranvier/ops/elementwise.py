@@ -185,8 +185,7 @@ def real(x: TensorLike, /) -> Tensor:
     >>> rv.real([1 + 2j]).tolist()
     [1.0]
     """
-    x = to_tensor(x)
-    return p.cast(x, dtypes.real_dtype(x.dtype))
+    return p.real_part(to_tensor(x))
 
 
 def imag(x: TensorLike, /) -> Tensor:

@@ -17,7 +17,6 @@ from ranvier.core.dtypes import DTypeLike
 from ranvier.core.errors import ArgumentError, ShapeError, unknown_name
 from ranvier.core.primitives import fourier
 from ranvier.core.promotion import to_full_precision
-from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.ops.arguments import AxisLike, as_axes, as_ints, placed
 from ranvier.ops.manipulation import roll
@@ -152,7 +151,7 @@ def fftfreq(
     [0.0, 0.25, -0.5, -0.25]
     """
     n = whole_number("length", n, least=1)
-    return placed(_frequencies(ifftshift(_count(n) - n // 2), n * d, dtype), device)
+    return placed(_frequencies(ifftshift(p.count_to(n) - n // 2), n * d, dtype), device)
 
 
 def rfftfreq(
@@ -164,7 +163,7 @@ def rfftfreq(
     [0.0, 0.25, 0.5]
     """
     n = whole_number("length", n, least=1)
-    return placed(_frequencies(_count(n // 2 + 1), n * d, dtype), device)
+    return placed(_frequencies(p.count_to(n // 2 + 1), n * d, dtype), device)
 
 
 def fftshift(x: TensorLike, /, axes: AxisLike = None) -> Tensor:
@@ -239,11 +238,7 @@ def _resized(x: Tensor, axis: int, size: int) -> Tensor:
     missing = size - x.shape[axis]
     if missing <= 0:
         return p.slice_axis(x, axis, 0, size)
-    return p.pad(x, widths=tuple((0, missing * (a == axis), 0) for a in range(x.ndim)), value=0)
-
-
-def _count(n: int) -> Tensor:
-    return p.iota(spec=Spec((n,), dtypes.int64), axis=0)
+    return p.pad_axis(x, axis, 0, missing)
 
 
 def _frequencies(cycles: Tensor, duration: float, dtype: DTypeLike | None) -> Tensor:

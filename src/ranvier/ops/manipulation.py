@@ -13,7 +13,7 @@ from ranvier.core.contents import host_values
 from ranvier.core.conversion import TensorLike, to_tensor
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.promotion import broadcast_together, promote
-from ranvier.core.spec import Spec, as_shape
+from ranvier.core.spec import as_shape
 from ranvier.core.tensor import Tensor
 from ranvier.ops.arguments import AxisLike, as_axes, as_axis, as_ints, is_many
 
@@ -232,7 +232,7 @@ def _rolled(x: Tensor, distance: object, axis: int) -> Tensor:
         cut = -whole_number("shift", distance) % size
         return p.concatenate(*reversed(split(x, [cut], axis)), axis=axis) if cut else x
     dtypes.require("The shift of roll", distance.dtype, "iu")
-    places = p.iota(spec=Spec((size,), dtypes.int64), axis=0)
+    places = p.count_to(size)
     wide = dtypes.uint64 if distance.dtype == dtypes.uint64 else dtypes.int64
     steps = p.cast(p.reshape_to(distance, ()), wide) % size
     sources = (places - p.cast(steps, dtypes.int64)) % size

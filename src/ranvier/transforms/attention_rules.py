@@ -6,7 +6,7 @@ Whatever else is asked for comes from the portable body, which holds every score
 
 from collections.abc import Sequence
 
-from ranvier.core.primitive import Tangents
+from ranvier.core.primitive import Tangents, batch_size
 from ranvier.core.primitives import or_zeros
 from ranvier.core.primitives.attention import Attention, Operands, attention, attention_grad
 from ranvier.core.tensor import Tensor
@@ -47,7 +47,7 @@ class _AttentionRules(Rules):
     def batch(
         self, operands: Sequence[Tensor], batched: Mask, params: Params
     ) -> tuple[Sequence[Tensor], Mask]:
-        size = batching.size_of(operands, batched)
+        size = batch_size(operands, batched)
         stacked = batching.widen(operands, batched, [True] * len(operands), size)
         results = self._primitive.of(Operands.of(stacked, params), params["rate"])
         return results, [True] * len(results)

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from ranvier.core import dtypes, passes, tracing
 from ranvier.core import primitives as p
-from ranvier.core.graph import Graph
-from ranvier.core.primitive import Primitive
+from ranvier.core import tracing
+from ranvier.core.graph import Equation, Graph
+from ranvier.core.primitive import Primitive, batch_size
 from ranvier.core.primitives import control
-from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.transforms import flat
 from ranvier.transforms.graphs import Mask, among
@@ -16,22 +15,18 @@ from ranvier.transforms.rules import RULES, Params
 
 def run(graph: Graph, arguments: Sequence[Tensor], batched: Mask) -> tuple[list[Tensor], Mask]:
     """The outputs of `graph` for a batch, and which of them have the batch axis."""
-    values = dict(zip(graph.inputs, arguments, strict=True))
     has_axis = {var for var, marked in zip(graph.inputs, batched, strict=True) if marked}
-    for equation, dying in zip(graph.equations, passes.last_uses(graph), strict=True):
+
+    def apply(equation: Equation, operands: list[Tensor]) -> Sequence[Tensor]:
         primitive, inputs, outputs, params, _ = equation
-        operands = [values[var] for var in inputs]
-        with tracing.replaying(equation):
-            if has_axis.isdisjoint(inputs):
-                results: Sequence[Tensor] = primitive.bind(operands, params)
-            else:
-                rules = RULES.get(primitive) or primitive
-                results, mask = rules.batch(operands, among(inputs, has_axis), params)
-                has_axis.update([var for var, marked in zip(outputs, mask, strict=True) if marked])
-        values.update(zip(outputs, results, strict=True))
-        for var in dying:
-            del values[var]
-    return [values[var] for var in graph.outputs], among(graph.outputs, has_axis)
+        if has_axis.isdisjoint(inputs):
+            return primitive.bind(operands, params)
+        rules = RULES.get(primitive) or primitive
+        results, mask = rules.batch(operands, among(inputs, has_axis), params)
+        has_axis.update([var for var, marked in zip(outputs, mask, strict=True) if marked])
+        return results
+
+    return tracing.interpret(graph, arguments, apply), among(graph.outputs, has_axis)
 
 
 def run_to(
@@ -50,11 +45,6 @@ def widen(values: Sequence[Tensor], batched: Mask, wanted: Mask, size: int) -> l
     ]
 
 
-def size_of(operands: Sequence[Tensor], batched: Mask) -> int:
-    """The number of lanes."""
-    return operands[list(batched).index(True)].shape[0]
-
-
 def lane_by_lane(
     primitive: Primitive, operands: Sequence[Tensor], batched: Mask, params: Params
 ) -> tuple[Sequence[Tensor], Mask]:
@@ -66,7 +56,7 @@ def lane_by_lane(
         return primitive.bind([next(remaining) if marked else x for x, marked in pairs], params)
 
     xs = [operand for operand, marked in zip(operands, batched, strict=True) if marked]
-    results = flat.scan(step, [], xs, size_of(operands, batched))
+    results = flat.scan(step, [], xs, batch_size(operands, batched))
     return results, [True] * len(results)
 
 
@@ -89,7 +79,7 @@ def shadow(live: Tensor, operands: Sequence[Tensor], mask: Mask) -> list[Tensor]
     """
     if not any(mask):
         return list(operands)
-    lanes = p.iota(spec=Spec(live.shape, dtypes.int64), axis=0)
+    lanes = p.count_to(live.size)
     last = p.filled(max(live.size - 1, 0), lanes.spec)
     first = p.reduce(p.select(live, lanes, last), op="min", axes=(0,))
     return [

@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ranvier.core import primitives as p
-from ranvier.core import tracing
 from ranvier.core.conversion import scalar_type, to_tensor
 from ranvier.core.graph import Graph
-from ranvier.core.primitive import Tangents
+from ranvier.core.primitive import Tangents, batch_size
 from ranvier.core.primitives import control
 from ranvier.core.spec import Spec
 from ranvier.core.structure import Structure
@@ -60,8 +59,9 @@ class _Branch:
             self._trace(lambda leaf: staging.adapt(leaf, next(remaining)))
 
     def _trace(self, convert: Callable[[object], Tensor]) -> None:
-        graph, captured, self.structure = self._stage(convert=convert)
-        self.traced, self.specs = tracing.Traced(graph, captured), graph.output_specs
+        staged = self._stage(convert=convert)
+        self.traced, self.structure = staged.traced, staged.structure
+        self.specs = staged.graph.output_specs
 
 
 def _reached(params: Params, inputs: Mask, through: Passes) -> list[bool]:
@@ -124,7 +124,7 @@ class _CondRules(Rules):
     ) -> tuple[Sequence[Tensor], Mask]:
         pred, *arguments = operands
         if_true, if_false = params["if_true"], params["if_false"]
-        size, mask = batching.size_of(operands, batched), batched[1:]
+        size, mask = batch_size(operands, batched), batched[1:]
         if not batched[0]:
             wanted = _reached(params, mask, graphs.always)
             return flat.cond(

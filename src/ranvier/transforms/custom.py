@@ -51,7 +51,7 @@ class _Custom(abc.ABC):
             staging.flat_arguments(len(operands)),
         )
         body = staging.stage(fn, arguments, specs_of(operands), operands)
-        traces = {"body": tracing.Traced(body.graph, body.captured)}
+        traces = {"body": body.traced}
         params: dict[str, Any] = {"name": name}
         enclosing = _being_traced.get()
         if enclosing.count(self) < MAX_ORDER:

@@ -13,7 +13,7 @@ from ranvier.core import dtypes, passes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.errors import UnsupportedError
 from ranvier.core.graph import Equation, Graph
-from ranvier.core.primitive import Bilinear, Primitive, Tangents
+from ranvier.core.primitive import Bilinear, Primitive, Tangents, batch_size
 from ranvier.core.primitives import control
 from ranvier.core.primitives.elementwise import Elementwise
 from ranvier.core.primitives.linalg import Solve
@@ -149,23 +149,23 @@ class _CustomRules(Rules):
     def batch(
         self, operands: Sequence[Tensor], batched: Mask, params: Params
     ) -> tuple[Sequence[Tensor], Mask]:
-        size, count = batching.size_of(operands, batched), len(params["body"].outputs)
+        size, count = batch_size(operands, batched), len(params["body"].outputs)
         everywhere = [True] * count
 
-        def widened(graph: Graph, specs: Sequence[Spec], mask: Mask, wanted: Mask) -> Graph:
+        def for_batch(graph: Graph, specs: Sequence[Spec], mask: Mask, wanted: Mask) -> Graph:
             return _closed(lambda *xs: batching.run_to(graph, xs, mask, size, wanted), specs)
 
         updated = {
             **params,
-            "body": widened(params["body"], specs_of(operands), batched, everywhere),
+            "body": for_batch(params["body"], specs_of(operands), batched, everywhere),
         }
         if "push" in params:
             first = params["consts"]
             twice = specs_of([*operands, *operands[first:]]), [*batched, *batched[first:]]
-            updated["push"] = widened(params["push"], *twice, everywhere * 2)
+            updated["push"] = for_batch(params["push"], *twice, everywhere * 2)
         if "forward" in params:
             saved = graphs.reached_outputs(params["forward"], batched, graphs.always)[count:]
-            forward = widened(params["forward"], specs_of(operands), batched, everywhere + saved)
+            forward = for_batch(params["forward"], specs_of(operands), batched, everywhere + saved)
 
             def backward(*inputs: Tensor) -> list[Tensor]:
                 slopes = batching.run_to(params["backward"], inputs, saved + everywhere, size)
@@ -194,17 +194,15 @@ def _opened(backward: Graph, residuals: int) -> Graph:
 
     def inline(graph: Graph, arguments: Sequence[Tensor], linear: Mask) -> list[Tensor]:
         reached = graphs.downstream(graph, linear, graphs.always)
-        values = dict(zip(graph.inputs, arguments, strict=True))
-        for equation in passes.needed_equations(graph.equations, graph.outputs, effects=False):
-            primitive, inputs, outputs, params, _ = equation
-            operands, mask = [values[var] for var in inputs], graphs.among(inputs, reached)
-            with tracing.replaying(equation):
-                if isinstance(primitive, control.Call) and any(mask):
-                    results = inline(params["body"], operands, mask)
-                else:
-                    results = primitive.bind(operands, params)
-            values.update(zip(outputs, results, strict=True))
-        return [values[var] for var in graph.outputs]
+
+        def apply(equation: Equation, operands: list[Tensor]) -> list[Tensor]:
+            mask = graphs.among(equation.inputs, reached)
+            if isinstance(equation.primitive, control.Call) and any(mask):
+                return inline(equation.params["body"], operands, mask)
+            return equation.primitive.bind(operands, equation.params)
+
+        quiet = passes.needed_equations(graph.equations, graph.outputs, effects=False)
+        return tracing.interpret(Graph(graph.inputs, quiet, graph.outputs), arguments, apply)
 
     seeds = [index >= residuals for index in range(len(backward.inputs))]
     return _closed(lambda *arguments: inline(backward, arguments, seeds), backward.input_specs)

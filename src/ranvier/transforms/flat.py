@@ -4,18 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from ranvier.core import tracing
-from ranvier.core.primitives import control
-from ranvier.core.spec import Spec
+from ranvier.core.primitives import control, row_of
 from ranvier.core.tensor import Tensor
 from ranvier.transforms.graphs import share_captures
 from ranvier.transforms.staging import specs_of
 
 Tensors: TypeAlias = Sequence[Tensor]
-
-
-def row_of(stacked: Tensor) -> Spec:
-    """The type of one row along the first axis."""
-    return stacked.spec.with_shape(stacked.shape[1:])
 
 
 def scan(

@@ -27,10 +27,8 @@ def remat(fn: Function) -> Function:
 
     @staging.wraps("remat", fn)
     def recomputed(*args: Any, **kwargs: Any) -> Tree:
-        graph, captured, returned = staging.stage(
-            lambda: fn(*args, **kwargs), staging.flat_arguments(0), []
-        )
-        return returned.unflatten(_bind(tracing.Traced(graph, captured)))
+        staged = staging.stage(lambda: fn(*args, **kwargs), staging.flat_arguments(0), [])
+        return staged.structure.unflatten(_bind(staged.traced))
 
     return recomputed
 

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Sequence
 
 from ranvier.core import primitives as p
-from ranvier.core import tracing
 from ranvier.core.errors import ShapeError
-from ranvier.core.primitive import Tangents
+from ranvier.core.primitive import Tangents, batch_size
 from ranvier.core.primitives import control
 from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
@@ -45,10 +44,9 @@ def scan(
             )
         return result[0], result[1]
 
-    staged, first = carries.stage_body(step, carry, row, list(map(flat.row_of, stacked)))
-    traced = tracing.Traced(staged.graph, staged.captured)
+    staged, first = carries.stage_body(step, carry, row, list(map(p.row_of, stacked)))
     last, ys = staged.structure.unflatten(
-        flat.bind_scan(traced, first, stacked, steps, bool(reverse))
+        flat.bind_scan(staged.traced, first, stacked, steps, bool(reverse))
     )
     return last, ys
 
@@ -104,7 +102,7 @@ class _ScanRules(Rules):
         body, sizes = params["body"], (params["consts"], params["carries"])
         consts, first, xs = graphs.cut(operands, *sizes)
         _, in_first, in_xs = graphs.cut(batched, *sizes)
-        size, count = batching.size_of(operands, batched), len(first)
+        size, count = batch_size(operands, batched), len(first)
         mask, wanted = graphs.settle(body, batched, *sizes, graphs.always)
         found = flat.scan(
             lambda carry, x: batching.run_to(body, [*consts, *carry, *x], mask, size, wanted),

@@ -30,6 +30,11 @@ class Staged(NamedTuple):
     captured: list[Tensor]
     structure: Structure
 
+    @property
+    def traced(self) -> tracing.Traced:
+        """This without the structure of its result."""
+        return tracing.Traced(self.graph, self.captured)
+
     def apply(self, operands: Sequence[Tensor]) -> Tree:
         """The function's result, by running or recording the graph one primitive at a time."""
         return self.structure.unflatten(tracing.evaluate(self.graph, [*self.captured, *operands]))

@@ -13,7 +13,6 @@ from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.primitives import matrices
-from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
 # For each result after the values, the axis that counts its vectors.
@@ -26,19 +25,15 @@ def guarded(graph: Graph) -> Graph:
     if all(len(step.outputs) == 1 for step in factorizations):
         return graph
 
-    def replay(*inputs: Tensor) -> list[Tensor]:
-        known = dict(zip(graph.inputs, inputs, strict=True))
-        for step in graph.equations:
-            with tracing.replaying(step):
-                results = step.primitive.bind([known[var] for var in step.inputs], step.params)
-                if step.primitive.name in _VECTOR_AXES and len(results) > 1 and results[0].size:
-                    # The values may come from another call on the same matrix.
-                    alike = [s.outputs[0] for s in factorizations if _is_alike(s, step)]
-                    results = _guard(graph, step, alike, results)
-            known.update(zip(step.outputs, results, strict=True))
-        return [known[var] for var in graph.outputs]
+    def apply(step: Equation, operands: list[Tensor]) -> list[Tensor]:
+        results = step.primitive.bind(operands, step.params)
+        if step.primitive.name in _VECTOR_AXES and len(results) > 1 and results[0].size:
+            # The values may come from another call on the same matrix.
+            alike = [s.outputs[0] for s in factorizations if _is_alike(s, step)]
+            return _guard(graph, step, alike, results)
+        return results
 
-    return tracing.trace(replay, graph.input_specs).graph
+    return tracing.trace(lambda *xs: tracing.interpret(graph, xs, apply), graph.input_specs).graph
 
 
 def _is_alike(one: Equation, other: Equation) -> bool:
@@ -73,8 +68,8 @@ def _guard(
     is_wrong = matrices.as_column(p.reduce(is_wrong, op="max", axes=(last,)))
 
     # One, with a slope of NaN in either mode: that of the root is infinite, and meets a zero.
-    zero = matrices.masked(is_wrong, 0 * p.slice_axis(values, last, 0, 1), 1)
-    one = matrices.as_column(matrices.masked(is_wrong, 1 + p.sqrt(zero), 1))
+    zero = p.masked(is_wrong, 0 * p.slice_axis(values, last, 0, 1), 1)
+    one = matrices.as_column(p.masked(is_wrong, 1 + p.sqrt(zero), 1))
     return [values, *[vector * one for vector in vectors]]
 
 
@@ -92,7 +87,7 @@ def _used(graph: Graph, var: Var, axis: int) -> list[range]:
 
 
 def _mask(spans: Sequence[range], count: int) -> Tensor:
-    places = p.iota(spec=Spec((count,), dtypes.int64), axis=0)
+    places = p.count_to(count)
     mask = places < 0
     for span in dict.fromkeys(filter(None, spans)):
         mask |= (

@@ -13,7 +13,7 @@ from ranvier.core.spec import Shape
 from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.transforms import batching, flat, staging
+from ranvier.transforms import batching, staging
 from ranvier.transforms.staging import Function, leaf_name
 
 
@@ -103,7 +103,7 @@ def _axis_first(leaf: object, axis: int, structure: Structure, index: int) -> Te
 
 def _row_type(leaf: object, axis: int | None, operand: Tensor) -> staging.LeafType:
     """The type of one member of a batch. A row of a frame keeps the names of its columns."""
-    row, columns = flat.row_of(operand), intake.columns_of(leaf)
+    row, columns = p.row_of(operand), intake.columns_of(leaf)
     return TableType(row, columns) if columns and axis == 0 and row.ndim else row
 
 

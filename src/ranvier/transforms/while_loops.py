@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ranvier.core import tracing, tree
 from ranvier.core.errors import UnsupportedError
 from ranvier.core.graph import Graph, nested_graphs
-from ranvier.core.primitive import Tangents
+from ranvier.core.primitive import Tangents, batch_size
 from ranvier.core.primitives import control
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
@@ -34,7 +34,7 @@ def while_loop(test: Function, body: Function, carry: Tree) -> Tree:
         return [staging.as_flag(test(structure.unflatten(leaves)), "The test of while_loop")]
 
     traced = tracing.trace(goes_on, staging.specs_of(first))
-    last = flat.bind_while(traced, tracing.Traced(step.graph, step.captured), first)
+    last = flat.bind_while(traced, step.traced, first)
     return structure.unflatten(last)
 
 
@@ -99,7 +99,7 @@ class _WhileRules(Rules):
     ) -> tuple[Sequence[Tensor], Mask]:
         test, body, fixed = params["test"], params["body"], params["consts"]
         consts, first = graphs.cut(operands, fixed)
-        size = batching.size_of(operands, batched)
+        size = batch_size(operands, batched)
         mask, wanted = graphs.settle(body, batched, fixed, len(first), graphs.always)
         if not any(graphs.reached_outputs(test, mask, graphs.always)):
             return flat.while_loop(

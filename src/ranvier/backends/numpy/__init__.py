@@ -5,7 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.backends.numpy import control, elementwise, layout, linalg, reductions, sorting
+from ranvier.backends.numpy import (
+    control,
+    elementwise,
+    layout,
+    linalg,
+    products,
+    reductions,
+    sorting,
+)
 from ranvier.backends.numpy.kernel import Array, Kernel
 from ranvier.core.backend import Backend
 from ranvier.core.primitive import HEAVY, Primitive
@@ -15,6 +23,7 @@ KERNELS: dict[str, Kernel] = {
     **elementwise.KERNELS,
     **layout.KERNELS,
     **linalg.KERNELS,
+    **products.KERNELS,
     **reductions.KERNELS,
     **sorting.KERNELS,
 }

@@ -1,6 +1,7 @@
 """The primitives, by family, and small helpers that call them.
 
-Control flow and linear algebra build on these, and are in `control` and `linalg`.
+Control flow, attention, linear algebra and Fourier transforms build on these, and are imported from
+their own files.
 """
 
 from ranvier.core.primitives.elementwise import (
@@ -37,6 +38,7 @@ from ranvier.core.primitives.elementwise import (
     log2,
     log10,
     lt,
+    masked,
     max_,
     min_,
     mul,
@@ -44,6 +46,7 @@ from ranvier.core.primitives.elementwise import (
     not_,
     or_,
     pow_,
+    real_part,
     rem,
     round_,
     select,
@@ -74,6 +77,7 @@ from ranvier.core.primitives.layout import (
     broadcast,
     broadcast_to,
     concatenate,
+    count_to,
     filled,
     flip,
     full,
@@ -81,10 +85,12 @@ from ranvier.core.primitives.layout import (
     move_axis,
     or_zeros,
     pad,
+    pad_axis,
     permute,
     permute_to,
     reshape,
     reshape_to,
+    row_of,
     slice_,
     slice_axis,
     split,
@@ -131,6 +137,7 @@ __all__ = [
     "convert",
     "cos",
     "cosh",
+    "count_to",
     "cumulative",
     "div",
     "dot",
@@ -154,6 +161,7 @@ __all__ = [
     "log2",
     "log10",
     "lt",
+    "masked",
     "matrix_transpose",
     "max_",
     "min_",
@@ -165,16 +173,19 @@ __all__ = [
     "or_zeros",
     "overlap_add",
     "pad",
+    "pad_axis",
     "permute",
     "permute_to",
     "pow_",
     "provided",
     "quantized_product",
+    "real_part",
     "reduce",
     "rem",
     "reshape",
     "reshape_to",
     "round_",
+    "row_of",
     "scatter",
     "scatter_add",
     "select",

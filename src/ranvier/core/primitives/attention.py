@@ -140,7 +140,7 @@ class Scores:
 
 def positions(count: int) -> Tensor:
     """The numbers below `count`, in the dtype of `Operands.last`."""
-    return p.iota(spec=Spec((count,), dtypes.int32), axis=0)
+    return p.count_to(count, dtypes.int32)
 
 
 def greatest(scores: Tensor) -> Tensor:
@@ -170,9 +170,7 @@ attention_grad = Attention("attention_grad", _backward)
 
 
 def _kept(mask: Tensor | None, x: Tensor, otherwise: float) -> Tensor:
-    if mask is None:
-        return x
-    return p.select(p.broadcast_to(mask, x.shape), x, p.filled(otherwise, x.spec))
+    return x if mask is None else p.masked(mask, x, otherwise)
 
 
 def _of_rows(op: str, x: Tensor) -> Tensor:

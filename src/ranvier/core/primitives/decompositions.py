@@ -11,7 +11,7 @@ import numpy as np
 
 from ranvier.core import dtypes
 from ranvier.core.primitive import Primitive, Tangents
-from ranvier.core.primitives.elementwise import abs_, cast, stop_gradient
+from ranvier.core.primitives.elementwise import abs_, cast, masked, real_part, stop_gradient
 from ranvier.core.primitives.indexed import take_along
 from ranvier.core.primitives.layout import broadcast_to, concatenate, or_zeros, pad, slice_axis
 from ranvier.core.primitives.linalg import triangular_solve
@@ -25,8 +25,6 @@ from ranvier.core.primitives.matrices import (
     first_rows,
     hermitian_part,
     identity_like,
-    masked,
-    real_part,
     reciprocal_or_zero,
     require_full_precision,
     require_matrices,

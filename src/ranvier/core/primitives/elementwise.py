@@ -9,7 +9,7 @@ from ranvier.core import dtypes
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import DTypeError, ShapeError
 from ranvier.core.primitive import Primitive, Tangents, add_tangents
-from ranvier.core.primitives.layout import filled, or_zeros
+from ranvier.core.primitives.layout import broadcast_to, filled, or_zeros
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -124,11 +124,21 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype == dtype else convert(x, dtype=dtype)
 
 
+def real_part(x: Tensor) -> Tensor:
+    """The real part, which for a real tensor is itself."""
+    return cast(x, dtypes.real_dtype(x.dtype))
+
+
 def conjugate(x: Tensor) -> Tensor:
     """The complex conjugate, which for a real tensor is itself."""
     if not dtypes.is_complex(x.dtype):
         return x
-    return complex_(cast(x, dtypes.real_dtype(x.dtype)), -imag(x))
+    return complex_(real_part(x), -imag(x))
+
+
+def masked(keep: Tensor, x: Tensor, otherwise: float = 0) -> Tensor:
+    """`x` where `keep`, which broadcasts to it, holds."""
+    return select(broadcast_to(keep, x.shape), x, filled(otherwise, x.spec))
 
 
 def _where(condition: Tensor, value: float, otherwise: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Literal, TypeAlias
 from ranvier.core import dtypes
 from ranvier.core.errors import ShapeError
 from ranvier.core.primitive import Linear, Tangents
-from ranvier.core.primitives.elementwise import cast, conjugate
-from ranvier.core.primitives.layout import iota, pad, replaced
-from ranvier.core.primitives.matrices import real_part, require_full_precision
+from ranvier.core.primitives.elementwise import cast, conjugate, real_part
+from ranvier.core.primitives.layout import iota, pad_axis, replaced
+from ranvier.core.primitives.matrices import require_full_precision
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -34,9 +34,7 @@ class FFT(Linear):
         self, cotangent: Tensor, x: Spec, *, kind: Kind, axis: int, length: int
     ) -> Tangents:
         if kind == "rfft":
-            missing = length - cotangent.shape[axis]
-            widths = tuple((0, missing * (a == axis), 0) for a in range(x.ndim))
-            spectrum = pad(cotangent, widths=widths, value=0)
+            spectrum = pad_axis(cotangent, axis, 0, length - cotangent.shape[axis])
             return [real_part(self(spectrum, kind="fft", axis=axis, length=length))]
         if kind == "irfft":
             # Every term stands for its mirror image too, unless it is its own.

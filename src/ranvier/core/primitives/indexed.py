@@ -5,16 +5,17 @@ from typing import Any, Literal, TypeAlias
 
 from ranvier.core import dtypes, tracing
 from ranvier.core.errors import ArgumentError, ShapeError
-from ranvier.core.primitive import Linear, Primitive, Tangents, add_tangents
+from ranvier.core.primitive import Linear, Primitive, Tangents, add_tangents, batch_size
 from ranvier.core.primitives.elementwise import cast, not_, select
 from ranvier.core.primitives.layout import (
     add_batch_axis,
     broadcast_to,
+    count_to,
+    delayed,
     filled,
     flip,
     iota,
     or_zeros,
-    pad,
     reshape_to,
     slice_axis,
 )
@@ -55,7 +56,7 @@ class Gather(Linear):
         if batched[0]:
             return super().batch(operands, batched, params)
         x, *indices = operands
-        size = operands[list(batched).index(True)].shape[0]
+        size = batch_size(operands, batched)
         pairs = zip(indices, batched[1:], strict=True)
         stacked = [i if has_axis else add_batch_axis(i, size) for i, has_axis in pairs]
         return [self(x, *stacked)], [True]
@@ -205,16 +206,11 @@ def _tangent_of_factors(
     order = argsort(places)
     places, at = gather(places, order), [gather(index, order) for index in at]
     product, t = (gather(reshape_to(each, (count, *row)), order) for each in (factors, tangents))
-
-    def earlier(values: Tensor, reach: int) -> Tensor:
-        widths = ((reach, 0, 0),) + ((0, 0, 0),) * (values.ndim - 1)
-        return slice_axis(pad(values, widths=widths, value=-1), 0, 0, count)
-
     for reach in (1 << level for level in range((count - 1).bit_length())):
-        joins = reshape_to(earlier(places, reach) == places, (count,) + (1,) * len(row))
+        joins = reshape_to(delayed(places, 0, reach, -1) == places, (count,) + (1,) * len(row))
         joins = broadcast_to(joins, t.shape)
-        factor = select(joins, earlier(product, reach), filled(1, t.spec))
-        moved = select(joins, earlier(t, reach), filled(0, t.spec))
+        factor = select(joins, delayed(product, 0, reach, -1), filled(1, t.spec))
+        moved = select(joins, delayed(t, 0, reach, -1), filled(0, t.spec))
         product, t = product * factor, t * factor + moved * product
     return scatter(filled(0, x.spec), gather(x, *at) * t, *at, op="set")
 
@@ -222,7 +218,7 @@ def _tangent_of_factors(
 def _survives(target: Tensor, updates: Tensor, indices: Sequence[Tensor]) -> Tensor:
     """Whether each update is the last one written to its place."""
     spec = indices[0].spec
-    order = reshape_to(iota(spec=spec.with_shape((spec.size,)), axis=0), spec.shape)
+    order = reshape_to(count_to(spec.size), spec.shape)
     places = filled(0, spec.with_shape(target.shape[: len(indices)]))
     is_last = gather(scatter(places, order, *indices, op="set"), *indices) == order
     padded = reshape_to(is_last, spec.shape + (1,) * (updates.ndim - spec.ndim))

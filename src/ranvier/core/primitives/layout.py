@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ranvier.core import dtypes
-from ranvier.core.dtypes import Scalar
+from ranvier.core.dtypes import DType, Scalar
 from ranvier.core.errors import DTypeError, ShapeError
 from ranvier.core.primitive import PRIMITIVES, Linear, Primitive, Tangents
 from ranvier.core.spec import Shape, Spec
@@ -104,12 +104,8 @@ class Slice(Linear):
     ) -> Tangents:
         if not cotangent.size:
             return [None]
-        widths = []
-        for size, first, stride, count in zip(x.shape, start, step, shape, strict=True):
-            low, high = sorted((first, first + stride * (count - 1)))
-            widths.append((low, size - 1 - high, abs(stride) - 1))
         forward = flip(cotangent, [axis for axis, stride in enumerate(step) if stride < 0])
-        return [pad(forward, widths=tuple(widths), value=0)]
+        return [pad(forward, widths=widths_around(x.shape, start, step, shape), value=0)]
 
     def stacked(self, x: Tensor, *, start: Axes, step: Axes, shape: Shape) -> Tensor:
         return self(x, start=(0, *start), step=(1, *step), shape=(x.shape[0], *shape))
@@ -269,3 +265,33 @@ def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
 def add_batch_axis(x: Tensor, size: int) -> Tensor:
     """`size` copies of `x` along a new first axis."""
     return broadcast(x, shape=(size, *x.shape))
+
+
+def count_to(stop: int, dtype: DType = dtypes.int64) -> Tensor:
+    """The vector of `range(stop)`."""
+    return iota(spec=Spec((stop,), dtype), axis=0)
+
+
+def pad_axis(x: Tensor, axis: int, before: int, after: int, value: Scalar = 0) -> Tensor:
+    """`x` with so many elements of `value` at the two ends of `axis`."""
+    widths = tuple((before, after, 0) if a == axis else (0, 0, 0) for a in range(x.ndim))
+    return pad(x, widths=widths, value=value)
+
+
+def delayed(x: Tensor, axis: int, distance: int, value: Scalar) -> Tensor:
+    """`x` moved `distance` places along `axis`, with `value` in the places left open."""
+    return slice_axis(pad_axis(x, axis, distance, 0, value), axis, 0, x.shape[axis])
+
+
+def widths_around(whole: Shape, start: Axes, step: Axes, shape: Shape) -> tuple[Axes, ...]:
+    """The widths that pad a slice, once it runs forwards, to its place in the shape `whole`."""
+    widths = []
+    for size, first, stride, count in zip(whole, start, step, shape, strict=True):
+        low, high = sorted((first, first + stride * (count - 1)))
+        widths.append((low, size - 1 - high, abs(stride) - 1))
+    return tuple(widths)
+
+
+def row_of(stacked: Tensor) -> Spec:
+    """The type of one row along the first axis."""
+    return stacked.spec.with_shape(stacked.shape[1:])

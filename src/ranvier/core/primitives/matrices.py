@@ -4,10 +4,9 @@ import numpy as np
 
 from ranvier.core import dtypes
 from ranvier.core.errors import DTypeError, ShapeError
-from ranvier.core.primitives.elementwise import abs_, cast, conjugate, select
+from ranvier.core.primitives.elementwise import abs_, cast, conjugate, masked
 from ranvier.core.primitives.layout import (
     broadcast_to,
-    filled,
     iota,
     reshape_to,
     slice_,
@@ -40,16 +39,6 @@ def adjoint(a: Tensor) -> Tensor:
 def hermitian_part(a: Tensor) -> Tensor:
     """The nearest Hermitian matrix."""
     return (a + adjoint(a)) * 0.5
-
-
-def real_part(x: Tensor) -> Tensor:
-    """The real part, which for a real tensor is itself."""
-    return cast(x, dtypes.real_dtype(x.dtype))
-
-
-def masked(keep: Tensor, x: Tensor, otherwise: float = 0) -> Tensor:
-    """`x` where `keep`, which broadcasts to it, holds."""
-    return select(broadcast_to(keep, x.shape), x, filled(otherwise, x.spec))
 
 
 def reciprocal_or_zero(x: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from ranvier.core import dtypes
 from ranvier.core.errors import DTypeError, ShapeError
-from ranvier.core.primitive import Bilinear, Tangents
-from ranvier.core.primitives.layout import Axes, filled, move_axis, reshape_to
+from ranvier.core.primitive import Bilinear, Primitive, Tangents
+from ranvier.core.primitives.layout import Axes, filled, move_axis, reshape_to, row_of
 from ranvier.core.primitives.sliding import window_counts
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
@@ -85,9 +85,7 @@ class _Convolution(Bilinear):
     ) -> tuple[Sequence[Tensor], Sequence[bool]]:
         if batched[1] or self is conv_kernel_grad:
             return super().batch(operands, batched, params)
-        x, kernel = operands
-        merged = self(reshape_to(x, (x.shape[0] * x.shape[1], *x.shape[2:])), kernel, **params)
-        return [reshape_to(merged, x.shape[:2] + merged.shape[1:])], [True]
+        return [as_one_batch(self, *operands, **params)], [True]
 
     def stacked(self, a: Tensor, b: Tensor, *, geometry: Geometry) -> Tensor:
         """Each member of the batch becomes a group of channels."""
@@ -97,7 +95,7 @@ class _Convolution(Bilinear):
             moved = move_axis(x, 0, x.ndim - 2)
             return reshape_to(moved, (*x.shape[1:-1], size * x.shape[-1]))
 
-        one = self.infer(*[x.spec.with_shape(x.shape[1:]) for x in (a, b)], geometry=geometry)
+        one = self.infer(row_of(a), row_of(b), geometry=geometry)
         assert isinstance(one, Spec)
         if not size:
             return filled(0, one.with_shape((0, *one.shape)))
@@ -177,6 +175,12 @@ conv_kernel_grad = ConvKernelGrad("conv_kernel_grad")
 def matrix_transpose(x: Tensor) -> Tensor:
     """`x` with its last two axes swapped."""
     return move_axis(x, x.ndim - 1, x.ndim - 2)
+
+
+def as_one_batch(primitive: Primitive, x: Tensor, kernel: Tensor, **params: Any) -> Tensor:
+    """`primitive` on several batches that share `kernel`, as one longer batch."""
+    merged = primitive(reshape_to(x, (x.shape[0] * x.shape[1], *x.shape[2:])), kernel, **params)
+    return reshape_to(merged, x.shape[:2] + merged.shape[1:])
 
 
 def _require_one_dtype(name: str, a: Spec, b: Spec) -> None:

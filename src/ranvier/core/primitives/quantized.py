@@ -8,8 +8,8 @@ from ranvier.core.errors import DTypeError, UnsupportedError
 from ranvier.core.primitive import Primitive, Tangents
 from ranvier.core.primitives.control import scan
 from ranvier.core.primitives.elementwise import abs_, cast, max_, round_
-from ranvier.core.primitives.layout import filled, pad, reshape_to, slice_axis
-from ranvier.core.primitives.products import Geometry, conv, dot
+from ranvier.core.primitives.layout import filled, pad_axis, reshape_to, row_of, slice_axis
+from ranvier.core.primitives.products import Geometry, as_one_batch, conv, dot
 from ranvier.core.primitives.reductions import reduce
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
@@ -58,13 +58,11 @@ class QuantizedProduct(Primitive):
     ) -> tuple[Sequence[Tensor], Sequence[bool]]:
         if batched[1]:
             return super().batch(operands, batched, params)
-        x, kernel = operands
-        merged = self(reshape_to(x, (x.shape[0] * x.shape[1], *x.shape[2:])), kernel, **params)
-        return [reshape_to(merged, x.shape[:2] + merged.shape[1:])], [True]
+        return [as_one_batch(self, *operands, **params)], [True]
 
     def stacked(self, x: Tensor, kernel: Tensor, *, geometry: Geometry) -> Tensor:
         """One product after another, since each has a kernel of its own."""
-        rows = [each.spec.with_shape(each.shape[1:]) for each in (x, kernel)]
+        rows = [row_of(x), row_of(kernel)]
         body = tracing.trace(lambda *operands: [self(*operands, geometry=geometry)], rows).graph
         return scan(x, kernel, body=body, length=x.shape[0], consts=0, carries=0, reverse=False)
 
@@ -72,16 +70,16 @@ class QuantizedProduct(Primitive):
 quantized_product = QuantizedProduct("quantized_product")
 
 
-def run_length(channels: int) -> int:
+def _run_length(channels: int) -> int:
     """The length of each run. Fewer channels than `RUN` are one, of whole words of four bytes."""
     return min(RUN, max(4, channels + -channels % 4))
 
 
 def in_runs(x: Tensor, axis: int = -1) -> Tensor:
     """`x` with its `axis` of channels padded with zeros, and cut into runs."""
-    axis, size = axis % x.ndim, run_length(x.shape[axis])
+    axis, size = axis % x.ndim, _run_length(x.shape[axis])
     if short := -x.shape[axis] % size:
-        x = pad(x, widths=tuple((0, short * (a == axis), 0) for a in range(x.ndim)), value=0)
+        x = pad_axis(x, axis, 0, short)
     return reshape_to(x, (*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :]))
 
 

@@ -11,7 +11,14 @@ from ranvier.core.primitive import Primitive, Tangents
 from ranvier.core.primitives import layout
 from ranvier.core.primitives.elementwise import cast, select
 from ranvier.core.primitives.indexed import take_along
-from ranvier.core.primitives.layout import Axes, filled, iota, reshape_to, slice_axis
+from ranvier.core.primitives.layout import (
+    Axes,
+    count_to,
+    delayed,
+    filled,
+    iota,
+    reshape_to,
+)
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
@@ -55,7 +62,7 @@ class Reduce(Primitive):
         if op == "mul":
             return self(t * _product_of_others(x, axes), op="add", axes=axes)
         if first:
-            chosen = positions(x, axes) == _restore(first_position(x, out, axes), x, axes)
+            chosen = _positions(x, axes) == _restore(first_position(x, out, axes), x, axes)
             return self(select(chosen, t, filled(0, t.spec)), op="add", axes=axes)
         wide = dtypes.float32 if dtypes.is_half(x.dtype) else x.dtype  # float16 cannot count far.
         ties = cast(x == _restore(out, x, axes), wide)
@@ -86,8 +93,8 @@ class Cumulative(Primitive):
             # Doubling the reach of each product needs no division, so zeros are no special case.
             reach = 1
             while reach < x.shape[axis]:
-                earlier = _delay(x, axis, reach, 1)
-                x, t = x * earlier, t * earlier + _delay(t, axis, reach, 0) * x
+                earlier = delayed(x, axis, reach, 1)
+                x, t = x * earlier, t * earlier + delayed(t, axis, reach, 0) * x
                 reach *= 2
             return t
         index = iota(spec=x.spec.with_dtype(dtypes.int64), axis=axis)
@@ -105,20 +112,20 @@ reduce = Reduce("reduce")
 cumulative = Cumulative("cumulative")
 
 
-def positions(x: Tensor, axes: Axes) -> Tensor:
+def _positions(x: Tensor, axes: Axes) -> Tensor:
     """For each element of `x`, its place in row-major order among those it is reduced with."""
     kept = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
     count = math.prod(kept)
     dtype = dtypes.int32 if count < 2**31 else dtypes.int64
-    return layout.broadcast_to(reshape_to(iota(spec=Spec((count,), dtype), axis=0), kept), x.shape)
+    return layout.broadcast_to(reshape_to(count_to(count, dtype), kept), x.shape)
 
 
 def first_position(x: Tensor, extreme: Tensor, axes: Axes) -> Tensor:
-    """The first of `positions` at which `x` has its `extreme` along `axes`, or is NaN."""
+    """The first place, in row-major order along `axes`, where `x` has its `extreme` or is NaN."""
     found = x == _restore(extreme, x, axes)
     if dtypes.is_floating(x.dtype):
         found = found | (x != x)
-    index = positions(x, axes)
+    index = _positions(x, axes)
     never = filled(identity("min", index.dtype), index.spec)
     return reduce(select(found, index, never), op="min", axes=axes)
 
@@ -132,12 +139,6 @@ def _restore(reduced: Tensor, x: Tensor | Spec, axes: Axes) -> Tensor:
     return layout.broadcast_to(reshape_to(reduced, kept), x.shape)
 
 
-def _delay(x: Tensor, axis: int, distance: int, value: int) -> Tensor:
-    """`x` moved `distance` places along `axis`, with `value` in the places left open."""
-    widths = tuple((distance * (a == axis), 0, 0) for a in range(x.ndim))
-    return slice_axis(layout.pad(x, widths=widths, value=value), axis, 0, x.shape[axis])
-
-
 def _product_of_others(x: Tensor, axes: Axes) -> Tensor:
     order = [axis for axis in range(x.ndim) if axis not in axes] + list(axes)
     moved = layout.permute_to(x, order)
@@ -145,7 +146,7 @@ def _product_of_others(x: Tensor, axes: Axes) -> Tensor:
     rows = reshape_to(moved, (*moved.shape[:last], math.prod(moved.shape[last:])))
 
     def before(values: Tensor) -> Tensor:
-        return cumulative(_delay(values, last, 1, 1), op="mul", axis=last)
+        return cumulative(delayed(values, last, 1, 1), op="mul", axis=last)
 
     others = before(rows) * layout.flip(before(layout.flip(rows, [last])), [last])
     return layout.permute_to(reshape_to(others, moved.shape), [*map(order.index, range(x.ndim))])

@@ -165,7 +165,7 @@ def slogdet(x: TensorLike, /) -> SlogdetResult:
     packed, rows = decompositions.lu.bind([a], {})
     pivots, last = matrices.diagonal(packed), (a.ndim - 2,)
     sizes = p.abs_(pivots)
-    signs = pivots / matrices.masked(sizes != 0, sizes, 1)
+    signs = pivots / p.masked(sizes != 0, sizes, 1)
     sign = p.reduce(signs, op="mul", axes=last) * decompositions.parity(rows, a.dtype)
     if sign.dtype == sizes.dtype:
         sign = p.stop_gradient(sign)  # A real sign is piecewise constant.

@@ -82,8 +82,8 @@ def _vector_norm(x: Tensor, axes: tuple[int, ...], order: float) -> Tensor:
     # In units of the size that dominates, no power overflows. Where that size is zero or infinite
     # it is the answer, and zeros are kept from the powers, whose slope there may be infinite.
     is_regular = (extreme > 0) & (extreme < math.inf)
-    unit = p.stop_gradient(matrices.masked(is_regular, extreme, 1))
+    unit = p.stop_gradient(p.masked(is_regular, extreme, 1))
     counts = (sizes != 0) & restored(is_regular, x, axes, True)
-    ratios = matrices.masked(counts, sizes / restored(unit, x, axes, True), 1)
-    total = matrices.masked(is_regular, reduced(matrices.masked(counts, ratios**order)), 1)
+    ratios = p.masked(counts, sizes / restored(unit, x, axes, True), 1)
+    total = p.masked(is_regular, reduced(p.masked(counts, ratios**order)), 1)
     return p.select(is_regular, unit * total ** (1 / order), extreme)

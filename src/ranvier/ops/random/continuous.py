@@ -11,7 +11,7 @@ from ranvier.core.dtypes import DType, DTypeLike
 from ranvier.core.errors import ShapeError
 from ranvier.core.operators import where
 from ranvier.core.promotion import broadcast_shapes, promote, widened
-from ranvier.core.spec import Shape, Spec, as_shape
+from ranvier.core.spec import Shape, as_shape
 from ranvier.core.tensor import Tensor
 from ranvier.ops.creation import ShapeLike
 from ranvier.ops.data_types import finfo, unsigned_like
@@ -158,7 +158,7 @@ def multivariate_normal(
 
 def _correlated(mean: Tensor, cov: Tensor, noise: Tensor, rounding: float) -> Tensor:
     """`mean + cholesky(cov) @ noise`, a column at a time so that every sum has a fixed order."""
-    rows = p.iota(spec=Spec(mean.shape[-1:], dtypes.int64), axis=0)
+    rows = p.count_to(mean.shape[-1])
 
     def at(x: Tensor, j: Tensor) -> Tensor:
         return p.gather(p.move_axis(x, x.ndim - 1, 0), j)

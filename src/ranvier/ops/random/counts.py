@@ -61,9 +61,8 @@ def _by_inversion(key: Tensor, lam: Tensor) -> Tensor:
         return tuple(where(goes_on, new, old) for new, old in zip(after, carry, strict=True))
 
     start = p.filled(0, lam.spec), portable.exp(-lam), open_unit(key, lam.shape, dtypes.float64)
-    count: Tensor = transforms.while_loop(lambda c: reductions.any(is_short(c)), count_one, start)[
-        0
-    ]
+    last = transforms.while_loop(lambda carry: reductions.any(is_short(carry)), count_one, start)
+    count: Tensor = last[0]
     return count
 
 

@@ -65,7 +65,7 @@ def bits(
 
 def _stream(key: TensorLike, shape: Shape) -> Tensor:
     """The numbers 0, 1, 2 and so on, encrypted under `key`."""
-    counter = p.reshape_to(p.iota(spec=Spec((math.prod(shape),), dtypes.uint64), axis=0), shape)
+    counter = p.reshape_to(p.count_to(math.prod(shape), dtypes.uint64), shape)
     return p.threefry(*broadcast_together([packed_key(key), counter]))
 
 

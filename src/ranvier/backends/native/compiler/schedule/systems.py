@@ -11,7 +11,8 @@ from ranvier.core import dtypes
 from ranvier.core import primitives as p
 from ranvier.core.primitive import Primitive
 from ranvier.core.primitives import decompositions, linalg
-from ranvier.core.primitives.matrices import masked, triangle
+from ranvier.core.primitives.elementwise import masked
+from ranvier.core.primitives.matrices import triangle
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
