@@ -276,3 +276,38 @@ def test_a_second_run_uses_the_new_loss():
     assert loop.run([batch], progress=False).metrics["loss"] == 2
     scale = 3.0
     assert loop.run([batch], progress=False).metrics["loss"] == 3
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.zeros((400, 400), np.float32),
+        lambda: np.zeros((400, 400)).T,
+        lambda: np.zeros((400, 800), rv.bfloat16)[::-1, ::2],
+    ],
+)
+@pytest.mark.parametrize("read", [lambda a: a, lambda a: a.astype(np.float32), lambda a: a[:100]])
+def test_one_changed_element_of_a_large_array_gives_the_new_value(make, read):
+    table = make()
+    jitted = rv.jit(lambda row: rv.take(read(table), row, axis=0).sum())
+    assert jitted(7) == 0
+    assert traces_in(lambda: jitted(7)) == 0
+    table[7, 3] = 5
+    assert jitted(7) == 5
+
+
+def test_a_loop_notices_one_changed_element_of_a_large_array():
+    table = np.zeros(100_000, np.float32)
+    model, batch = nn.Input("x") >> nn.Dense(1), (np.ones((2, 1), np.float32),) * 2
+    loop = train.evaluator(model, lambda y, out: 0 * out.sum() + rv.sum(table))
+    weights = model.init(batch[0])
+    assert loop.run([batch], weights, progress=False).metrics["loss"] == 0
+    table[3] = 5
+    assert loop.run([batch], weights, progress=False).metrics["loss"] == 5
+
+
+def test_only_an_array_that_is_slow_to_compare_gets_a_warning():
+    data = np.zeros(17 << 20, np.uint8)
+    assert rv.jit(lambda x: x * len(data))(1) == len(data)
+    with pytest.warns(RuntimeWarning, match="reads data, a NumPy array of 17 MiB"):
+        assert rv.jit(lambda i: rv.take(data, i))(1) == 0

@@ -12,10 +12,12 @@ import itertools
 import operator
 import sys
 import types
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ranvier.core.backend import Backend, Bound, Executable
 from ranvier.core.cache import BoundedCache
@@ -28,6 +30,10 @@ from ranvier.transforms.bytecode import Link, chains_in
 _MOST_ITEMS = 4096
 _WHOLE_ARRAY_BYTES = 1 << 18
 _SAMPLES = 1021
+# A larger array is compared whole if the trace's constants are at least a quarter of its size.
+# They may have come from it, and without `jit` each call would copy them, which costs as much.
+_CONSTANTS_MULTIPLE = 4
+_SLOW_ARRAY_BYTES = 1 << 24
 _LONGEST_NAME = 80
 
 _ABSENT = object()
@@ -55,6 +61,8 @@ class Reads:
     def __init__(self) -> None:
         #: Empty for most functions, whose callers then have nothing to check.
         self.places: list[_Place] = []
+        #: How many elements the trace's constants have. The block that traces sets it.
+        self.constant_size = 0
 
     def changed(self) -> str | None:
         """The name of a place that holds something else than it did, if there is one."""
@@ -83,7 +91,8 @@ def watching(*roots: object) -> Iterator[Reads]:
             for where, place in before.places.items()
             if place.seen is not None and place.seen is not _ABSENT and place.has_changed()
         }
-        reads.places = [p for where, p in _Search(roots).places.items() if where not in written]
+        after = _Search(roots, _CONSTANTS_MULTIPLE * reads.constant_size)
+        reads.places = [place for where, place in after.places.items() if where not in written]
         reads.settle()  # An attribute that is made anew for each reader would always differ.
 
 
@@ -94,9 +103,13 @@ def reachable(*roots: object) -> tuple[list[types.CodeType], list[object]]:
 
 
 class _Search:
-    """Finds the places that the code in some objects can read."""
+    """Finds the places that the code in some objects can read.
 
-    def __init__(self, roots: Iterable[object]) -> None:
+    It watches every element of an array that is small, or that has at most `whole_size` of them.
+    """
+
+    def __init__(self, roots: Iterable[object], whole_size: int = 0) -> None:
+        self._whole_size = whole_size
         self.places: dict[Hashable, _Place] = {}
         self.code: list[types.CodeType] = []
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
@@ -139,11 +152,23 @@ class _Search:
                 self._meet(part, name, _package(_module_of(value.func)) == "ranvier")
         elif issubclass(kind, np.ndarray):
             if not is_ours and not value.dtype.hasobject:
-                self._watch(value, _array_contents, value, name)
+                self._array(value, name)
         elif not self._is_library(value):
             self._contents(value, name, is_ours)
             if kind not in (tuple, frozenset, *_CONTAINERS):
                 self._object(value, name)
+
+    def _array(self, value: NDArray[Any], name: str) -> None:
+        is_whole = value.nbytes <= _WHOLE_ARRAY_BYTES or value.size <= self._whole_size
+        if is_whole and value.nbytes > _SLOW_ARRAY_BYTES:
+            warnings.warn(
+                f"Traced code reads {name or 'a captured value'}, a NumPy array of "
+                f"{value.nbytes >> 20:,} MiB, so each call compares all of it to notice a change. "
+                "Make it a tensor with rv.asarray outside the function, or pass it as an argument.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        self._watch(value, _ArrayCopy(value, is_whole).matches, value, name)
 
     def _contents(self, value: Any, name: str, is_ours: bool) -> None:
         items: Iterable[object] = ()
@@ -381,12 +406,25 @@ def _container_contents(most: int, container: Any, absent: object) -> tuple[obje
     return len(container), *_items(container, most)
 
 
-def _array_contents(array: Any, absent: object) -> tuple[object, ...]:
-    """All of a small array, and evenly spaced elements of a large one."""
-    array = np.asarray(array)
-    if array.nbytes <= _WHOLE_ARRAY_BYTES:
-        return array.shape, array.tobytes()
-    return array.shape, array.flat[:: array.size // _SAMPLES | 1].tobytes()
+class _ArrayCopy:
+    """The elements that an array has now: all of them, or some that are evenly spaced."""
+
+    def __init__(self, array: NDArray[Any], is_whole: bool) -> None:
+        self._is_whole = is_whole
+        self._type, self._bytes = (array.shape, array.dtype), self._elements(array).tobytes()
+
+    def matches(self, array: NDArray[Any], absent: object) -> bool:
+        """Whether `array` still has them."""
+        if (array.shape, array.dtype) != self._type:
+            return False
+        # Unlike `==`, this compares with an array's memory where it lies.
+        return self._bytes.startswith(self._elements(array))  # type: ignore[arg-type]
+
+    def _elements(self, array: NDArray[Any]) -> NDArray[Any]:
+        array = np.asarray(array)
+        if self._is_whole:
+            return array.ravel("K")
+        return array.flat[:: array.size // _SAMPLES | 1]
 
 
 def _same(now: Any, seen: Any) -> bool:

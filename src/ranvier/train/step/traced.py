@@ -158,6 +158,7 @@ class TracedStep:
         compilation.count("traces")
         with watching(task, watches, structure, types.structure) as self.reads:
             self._graph, self._captured = tracing.trace(flat_step, [KEY, *specs, *types.batch])
+            self.reads.constant_size = sum(tensor.size for tensor in self._captured)
         #: Whether running it runs Python too.
         self.calls_back = self._graph.has_effects
 
