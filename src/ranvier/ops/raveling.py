@@ -1,11 +1,11 @@
 """A tree of tensors as one vector."""
 
-import itertools
 from collections.abc import Callable
 
 from ranvier.core import primitives as p
 from ranvier.core.conversion import TensorLike, common_dtype, to_tensor
 from ranvier.core.errors import ShapeError
+from ranvier.core.primitives.layout import offsets
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.ops.creation import zeros
@@ -25,21 +25,17 @@ def ravel(tree: Tree) -> tuple[Tensor, Callable[[TensorLike], Tree]]:
     """
     leaves, structure = staging.flatten(tree, "tree")
     specs, dtype = staging.specs_of(leaves), common_dtype(leaves)
-    starts = [0, *itertools.accumulate(spec.size for spec in specs)]
+    sizes = [spec.size for spec in specs]
 
     def unravel(vector: TensorLike) -> Tree:
         flat = to_tensor(vector, None if hasattr(vector, "dtype") else dtype)
-        if flat.shape != (starts[-1],):
+        if flat.shape != (sum(sizes),):
             raise ShapeError(
-                f"This tree needs a vector of shape ({starts[-1]},), not {flat.shape}."
+                f"This tree needs a vector of shape ({sum(sizes)},), not {flat.shape}."
             )
         return structure.unflatten(
-            [
-                p.cast(
-                    p.reshape_to(p.slice_axis(flat, 0, start, spec.size), spec.shape), spec.dtype
-                )
-                for start, spec in zip(starts, specs, strict=False)
-            ],
+            p.cast(p.reshape_to(p.slice_axis(flat, 0, start, spec.size), spec.shape), spec.dtype)
+            for start, spec in zip(offsets(sizes), specs, strict=True)
         )
 
     parts = [p.cast(flattened(leaf), dtype) for leaf in leaves]

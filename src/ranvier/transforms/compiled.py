@@ -84,7 +84,7 @@ class Jitted:
         if (
             (latest := self._latest) is not None
             and not self._static.places
-            and latest.signature[3] == (state.records_lines, state.adapts_to_sizes)
+            and latest.signature.mode == (state.records_lines, state.adapts_to_sizes)
             and (operands := latest.pattern.operands(args, kwargs, borrowed)) is not None
             and not (latest.reads.places and latest.reads.changed())
         ):
@@ -99,7 +99,7 @@ class Jitted:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """How the backend runs the function on such arguments, which may be `Spec`s."""
-        trace, leaves = self._prepare(args, kwargs, _stand_in)
+        trace, leaves = self._prepare(args, kwargs, _without_data)
         return trace.caller.explain(trace.staged.captured + leaves, self._chosen())
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
@@ -149,7 +149,7 @@ class Jitted:
                 raise staging.not_a_tensor(name, leaf, advice) from error
             kinds.append(staging.leaf_type(leaf, operand))
         mode = tracing.state.records_lines, tracing.state.adapts_to_sizes
-        signature = (structure, tuple(kinds), settings, mode, labels)
+        signature = Signature(structure, tuple(kinds), settings, mode, labels)
         trace = self._latest
         if not trace or trace.signature != signature:
             trace = self._latest = self._traces.get(signature)
@@ -166,15 +166,15 @@ class Jitted:
     ) -> _Trace:
         if self._last_traced is not None:
             retraces.log(staging.name_of(self._fn), self._last_traced, signature, changed)
-        self._last_traced, structure = signature, signature[0]
+        self._last_traced, structure = signature, signature.structure
         compilation.count("traces")
         # The trace is reused by other callers, so it must not take this one's labels.
         with tracing.named_scope(""), watching(self._fn, fixed, structure) as reads:
-            staged = _stage(self._fn, structure, signature[1], fixed)
+            staged = _stage(self._fn, structure, signature.kinds, fixed)
             reads.constant_size = sum(tensor.size for tensor in staged.captured)
         trace = _Trace(
             signature,
-            Pattern(structure, signature[1]),
+            Pattern(structure, signature.kinds),
             staged,
             reads,
             self._caller(staged, structure),
@@ -260,7 +260,7 @@ def _stage_abstractly(
     kinds: list[LeafType] = []
     for leaf in leaves:
         try:
-            kinds.append(scalar_type(leaf) or staging.leaf_type(leaf, _stand_in(leaf)))
+            kinds.append(scalar_type(leaf) or staging.leaf_type(leaf, _without_data(leaf)))
         except DTypeError as error:
             raise staging.not_a_tensor(
                 staging.argument_name(structure, len(kinds)), leaf
@@ -303,7 +303,7 @@ def _host_operand(leaf: Any, borrowed: list[Tensor]) -> Tensor:
     return Tensor(Spec(array.shape, array.dtype), array)
 
 
-def _stand_in(leaf: Any) -> Tensor:
+def _without_data(leaf: Any) -> Tensor:
     """A tensor with the type and placement of `leaf`, whose data nobody will read."""
     if isinstance(leaf, Spec):
         return Tensor(leaf, None)

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from ranvier.core.backend import Backend, Bound, Executable
 from ranvier.core.cache import BoundedCache
+from ranvier.core.exports import is_ours
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
@@ -122,23 +123,23 @@ class _Search:
         # An installed package is the user's own if Ranvier was handed its code directly.
         self._packages: set[str] = set()
         for root in roots:
-            self._meet(root, "", is_ours=True)
+            self._meet(root, "", is_fixed=True)
         while self._pending:
             self._pending.popleft()()
 
-    def _meet(self, value: object, name: str, is_ours: bool = False) -> None:
-        """Look into all of `value`. It `is_ours` if Ranvier holds it, and so never changes it."""
-        if self._is_new((id(value), is_ours), value) and not issubclass(type(value), _OPAQUE):
-            self._pending.append(functools.partial(self._open, value, name, is_ours))
+    def _meet(self, value: object, name: str, is_fixed: bool = False) -> None:
+        """Look into all of `value`. It `is_fixed` if Ranvier holds it, and so never changes it."""
+        if self._is_new((id(value), is_fixed), value) and not issubclass(type(value), _OPAQUE):
+            self._pending.append(functools.partial(self._open, value, name, is_fixed))
 
     def _is_new(self, key: Hashable, held: object) -> bool:
         is_new = key not in self.met
         self.met[key] = held  # Or its address could be used again.
         return is_new
 
-    def _open(self, value: Any, name: str, is_ours: bool) -> None:
+    def _open(self, value: Any, name: str, is_fixed: bool) -> None:
         kind = type(value)
-        if is_ours and not name and callable(value):
+        if is_fixed and not name and callable(value):
             self._packages.add(_package(_module_of(value)))
         if kind is types.FunctionType:
             self._function(value, _ABSENT)
@@ -147,14 +148,14 @@ class _Search:
         elif kind is types.BuiltinMethodType:
             self._meet(value.__self__, name)
         elif issubclass(kind, functools.partial):
-            self._meet(value.func, name, is_ours)
+            self._meet(value.func, name, is_fixed)
             for part in (*value.args, *value.keywords.values()):
-                self._meet(part, name, _package(_module_of(value.func)) == "ranvier")
+                self._meet(part, name, is_ours(_module_of(value.func)))
         elif issubclass(kind, np.ndarray):
-            if not is_ours and not value.dtype.hasobject:
+            if not is_fixed and not value.dtype.hasobject:
                 self._array(value, name)
         elif not self._is_library(value):
-            self._contents(value, name, is_ours)
+            self._contents(value, name, is_fixed)
             if kind not in (tuple, frozenset, *_CONTAINERS):
                 self._object(value, name)
 
@@ -170,35 +171,35 @@ class _Search:
             )
         self._watch(value, _ArrayCopy(value, is_whole).matches, value, name)
 
-    def _contents(self, value: Any, name: str, is_ours: bool) -> None:
+    def _contents(self, value: Any, name: str, is_fixed: bool) -> None:
         items: Iterable[object] = ()
         if issubclass(type(value), tuple | frozenset):
             items = value
         elif issubclass(type(value), _CONTAINERS):
-            if is_ours:
+            if is_fixed:
                 items = _items(value, len(value))
             elif (most := self._items_left) > 0:
                 self._items_left -= len(value) + 1
                 look = functools.partial(_container_contents, most)
                 items = self._watch(value, look, value, name)
-        elif issubclass(type(value), Mapping | Sequence) and not is_ours:
+        elif issubclass(type(value), Mapping | Sequence) and not is_fixed:
             items = _fields(value)
         for item in items:
-            self._meet(item, name, is_ours)
+            self._meet(item, name, is_fixed)
 
     def _object(self, value: Any, name: str) -> None:
         is_class = issubclass(type(value), type)
         classes = (value if is_class else type(value)).__mro__
-        is_ours = any(_package(cls.__module__) == "ranvier" for cls in classes)
-        if is_ours and not is_class:
+        extends_ours = any(is_ours(cls.__module__) for cls in classes)
+        if extends_ours and not is_class:
             for part in _fields(value):
-                self._meet(part, name, is_ours=True)
-        if _package(classes[0].__module__) == "ranvier":
+                self._meet(part, name, is_fixed=True)
+        if is_ours(classes[0].__module__):
             return
         # Python calls special methods, and Ranvier those of its subclasses, without naming them.
         for cls in itertools.filterfalse(self._is_library, classes):
             for member, function in list(vars(cls).items()):
-                is_called = member.startswith("__") or is_ours
+                is_called = member.startswith("__") or extends_ours
                 is_wanted = is_called and (is_class or member not in _NEVER_TRACED)
                 if is_wanted and callable(function) and not isinstance(function, type):
                     self._attribute(value, member, name)
@@ -230,9 +231,9 @@ class _Search:
         code, namespace = function.__code__, function.__globals__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if not self._is_users(function):
-            if _package(_module_of(function)) == "ranvier":
+            if is_ours(_module_of(function)):
                 for cell in cells.values():
-                    self._meet(_cell_contents(cell, _ABSENT), "", is_ours=True)
+                    self._meet(_cell_contents(cell, _ABSENT), "", is_fixed=True)
             self._meet(vars(function).get("__wrapped__"), "")
             return
         self.code.append(code)
@@ -355,7 +356,7 @@ def _has_own_attributes(value: object) -> bool:
     if type(value) is types.FunctionType or issubclass(type(value), type | types.ModuleType):
         return True
     is_data = issubclass(type(value), (*_OPAQUE, np.ndarray)) or type(value) in _CONTAINERS
-    return not is_data and value is not _ABSENT and _package(_module_of(value)) != "ranvier"
+    return not is_data and value is not _ABSENT and not is_ours(_module_of(value))
 
 
 def _instance_dict(value: object) -> Any:

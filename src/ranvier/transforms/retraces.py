@@ -3,7 +3,7 @@
 import collections
 import warnings
 from collections.abc import Hashable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from ranvier.core import lazy, tree
 from ranvier.core.ragged import is_padded
@@ -11,15 +11,21 @@ from ranvier.core.spec import Shape, Spec
 from ranvier.core.structure import Path, Structure
 from ranvier.transforms.staging import LeafType, argument_name
 
-# All that a trace depends on: the structure of `(args, kwargs)`, the types of its leaves, each
-# static argument's place and snapshot, whether operations note the user's line and whether they
-# adapt to sizes, and the structure's labels.
-Signature: TypeAlias = tuple[
-    Structure, tuple[LeafType, ...], tuple[tuple[Any, Hashable], ...], tuple[bool, bool], Hashable
-]
-
 _REASONS_SHOWN = 3
 _TOO_MANY_SHAPES = 12
+
+
+class Signature(NamedTuple):
+    """All that a trace depends on, besides what its function reads."""
+
+    #: That of `(args, kwargs)`.
+    structure: Structure
+    kinds: tuple[LeafType, ...]
+    #: Each static argument's place and snapshot.
+    settings: tuple[tuple[Any, Hashable], ...]
+    #: Whether operations note the user's line, and whether they adapt to sizes.
+    mode: tuple[bool, bool]
+    labels: Hashable
 
 
 class Churn:
@@ -32,7 +38,7 @@ class Churn:
         """Warn, this once, if an argument in `signature` has had too many shapes."""
         if (seen := self._shapes) is None:
             return
-        structure, kinds = signature[:2]
+        structure, kinds = signature.structure, signature.kinds
         # A `Padded` has few shapes by design.
         paths, places, _ = tree.flatten_with_paths(
             structure.unflatten(range(len(kinds))), is_padded
@@ -69,16 +75,17 @@ def log(name: str, before: Signature, now: Signature, changed: str | None) -> No
 
 
 def _differences(before: Signature, now: Signature) -> Iterator[str]:
-    if before[0] != now[0] or before[4] != now[4]:
-        yield f"(args, kwargs) was {before[0]} and is now {now[0]}"
+    if before.structure != now.structure or before.labels != now.labels:
+        yield f"(args, kwargs) was {before.structure} and is now {now.structure}"
     else:
-        for index, (old, new) in enumerate(zip(before[1], now[1], strict=True)):
+        for index, (old, new) in enumerate(zip(before.kinds, now.kinds, strict=True)):
             if old != new:
-                yield f"{argument_name(now[0], index)} was {_show(old)} and is now {_show(new)}"
-    for place, value in now[2]:
-        if (place, value) not in before[2]:
+                name = argument_name(now.structure, index)
+                yield f"{name} was {_show(old)} and is now {_show(new)}"
+    for place, value in now.settings:
+        if (place, value) not in before.settings:
             yield f"the static argument {place!r} has a new value"
-    (had_lines, adapted), (has_lines, adapts) = before[3], now[3]
+    (had_lines, adapted), (has_lines, adapts) = before.mode, now.mode
     if had_lines != has_lines:
         yield f"lines are {'now' if has_lines else 'no longer'} recorded for debugging"
     if adapted != adapts:
