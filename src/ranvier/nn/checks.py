@@ -103,6 +103,13 @@ def padding(layer: Layer, names: Sequence[str] = ("valid", "same", "causal")) ->
     return store(layer, option, plain if items is value else int(value))
 
 
+def convolution(layer: Layer) -> None:
+    """The options that say where a convolution's windows lie."""
+    sizes(layer, "kernel_size", "strides", "dilation")
+    padding(layer)
+    same_rank(layer, "kernel_size", "strides", "dilation", "padding")
+
+
 def number(
     layer: Layer, option: str, low: float, high: float = math.inf, *, ends: str = "[)"
 ) -> None:

@@ -131,11 +131,10 @@ class Layer(Frozen, metaclass=_LayerType):
         return first._grown(self, inputs, keywords)
 
     def __rshift__(self, other: Layer) -> Block:
-        if not isinstance(other, Layer):
-            raise not_a_layer(other)
+        require_layer(other)
         block = Block(())
         # Set directly: checking every member again would make a long chain quadratic.
-        vars(block)["layers"] = _members(self) + _members(other)
+        vars(block)["layers"] = _spliced(self) + _spliced(other)
         return block
 
     def __repr__(self) -> str:
@@ -175,6 +174,14 @@ class Layer(Frozen, metaclass=_LayerType):
 class Composite(Layer):
     """A layer that stands for several: applying it adds its members to the graph."""
 
+    @property
+    def _members(self) -> Sequence[Layer]:
+        """The layers that it holds."""
+        raise NotImplementedError
+
+    def _takes(self, keyword: str) -> bool:
+        return any(member._takes(keyword) for member in self._members)
+
     def _inside(self, within: tuple[Layer, ...]) -> tuple[Layer, ...]:
         return within if self.name is None else (*within, self)
 
@@ -202,12 +209,12 @@ class Block(Composite):
             self.layers if isinstance(self.layers, list | tuple) else [self.layers]
         )
         for layer in layers:
-            if not isinstance(layer, Layer):
-                raise not_a_layer(layer)
-        vars(self)["layers"] = tuple(member for layer in layers for member in _members(layer))
+            require_layer(layer)
+        vars(self)["layers"] = tuple(member for layer in layers for member in _spliced(layer))
 
-    def _takes(self, keyword: str) -> bool:
-        return any(layer._takes(keyword) for layer in self.layers)
+    @property
+    def _members(self) -> Sequence[Layer]:
+        return self.layers
 
     def _attach(
         self, inputs: tuple[Node, ...], keywords: Mapping[str, Node], within: tuple[Layer, ...]
@@ -255,8 +262,10 @@ def snake_case(class_name: str) -> str:
     return words.lstrip("_").lower()
 
 
-def not_a_layer(value: object) -> DTypeError:
-    """The error for something else where a layer belongs."""
+def require_layer(value: object) -> None:
+    """Raise if something else is where a layer belongs."""
+    if isinstance(value, Layer):
+        return
     if isinstance(value, _LayerType):
         hint = f"Make one from the class: {value.__name__}(...)."
     elif hasattr(type(value), "predict"):
@@ -265,7 +274,7 @@ def not_a_layer(value: object) -> DTypeError:
         hint = "Wrap a function in nn.Lambda(fn)."
     else:
         hint = "Use a layer such as nn.Dense(8) or nn.Activation('relu')."
-    return DTypeError(f"Expected a layer, but got a {type(value).__name__}. {hint}")
+    raise DTypeError(f"Expected a layer, but got a {type(value).__name__}. {hint}")
 
 
 def not_a_model(layer: Layer, value: object) -> DTypeError:
@@ -277,7 +286,8 @@ def not_a_model(layer: Layer, value: object) -> DTypeError:
     )
 
 
-def _members(layer: Layer) -> tuple[Layer, ...]:
+def _spliced(layer: Layer) -> tuple[Layer, ...]:
+    """What `layer` adds to a block. One that is itself a block with no name adds its members."""
     return tuple(layer.layers) if type(layer) is Block and layer.name is None else (layer,)
 
 

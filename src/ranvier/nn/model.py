@@ -20,7 +20,7 @@ from ranvier.nn.graph.initialization import initial_weights
 from ranvier.nn.graph.plan import Plan, cut, make_graph, make_plan
 from ranvier.nn.graph.structure import ConstantLayer, InputLayer, Pack, Select
 from ranvier.nn.graph.traces import Traces, specs_of, traces_for
-from ranvier.nn.layer import Layer, not_a_layer, not_a_model
+from ranvier.nn.layer import Layer, not_a_model, require_layer
 from ranvier.nn.losses import auxiliary
 from ranvier.nn.nodes import Hook, Node, Source
 from ranvier.nn.weights import Weights, chosen_layers, float_dtype
@@ -37,8 +37,7 @@ class Model(Source):
     """
 
     def __rshift__(self, layer: Layer) -> Model:
-        if not isinstance(layer, Layer):
-            raise not_a_layer(layer)
+        require_layer(layer)
         return layer(self)
 
     def __getitem__(self, index: int | str) -> Model:

@@ -17,6 +17,7 @@ from ranvier.core.primitives import gather
 from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
+from ranvier.nn.functional.masks import any_in_row, with_rank
 from ranvier.transforms import stop_gradient
 
 
@@ -45,7 +46,7 @@ def is_present(sample_weight: Any, shape: Shape) -> Tensor:
     return spread_weights(sample_weight, shape, dtypes.float64) != 0
 
 
-def cleared(values: Tensor, sample_weight: Any, where: Tensor | bool = True) -> Tensor:
+def zero_where_absent(values: Tensor, sample_weight: Any, where: Tensor | bool = True) -> Tensor:
     """`values`, with zeros for those of absent examples, or for those of them that `where` marks.
 
     Losses mark only what would do harm, so that the derivative by a weight of 0 stays right.
@@ -60,7 +61,7 @@ def finite_where_absent(values: Tensor, sample_weight: Any) -> Tensor:
     """`values`, with zeros for the NaNs and infinities of absent examples."""
     if sample_weight is None:
         return values
-    return cleared(values, sample_weight, ~ops.isfinite(values))
+    return zero_where_absent(values, sample_weight, ~ops.isfinite(values))
 
 
 def without_absent(values: Tree, weights: Tensor) -> Tree:
@@ -79,7 +80,7 @@ def rows_present(sample_weights: list[Any]) -> Tensor | None:
     weights = [ops.asarray(each) for each in sample_weights]
     if len({each.shape[:1] for each in weights}) > 1 or not weights[0].ndim:
         return None
-    return functools.reduce(operator.or_, [_any_in_row(each != 0) for each in weights])
+    return functools.reduce(operator.or_, [any_in_row(each != 0) for each in weights])
 
 
 def usable_features(inputs: Tree, present: Tensor) -> Tree:
@@ -91,7 +92,7 @@ def usable_features(inputs: Tree, present: Tensor) -> Tree:
     def usable(x: Tensor) -> Tensor:
         if not (_covers(present, x) and dtypes.is_inexact(x.dtype)):
             return x
-        return _replaced(x, ~present & _any_in_row(~ops.isfinite(x)), present)
+        return _replaced(x, ~present & any_in_row(~ops.isfinite(x)), present)
 
     return tree.map(usable, inputs)
 
@@ -111,13 +112,9 @@ def _covers(flags: Tensor, x: Tensor) -> bool:
     return x.size > 0 and x.shape[: flags.ndim] == flags.shape
 
 
-def _any_in_row(flags: Tensor) -> Tensor:
-    return ops.any(flags, axis=tuple(range(1, flags.ndim)))
-
-
 def _replaced(x: Tensor, unwanted: Tensor, present: Tensor) -> Tensor:
     """`x` with its first present example, or zeros if it has none, for each unwanted one."""
     examples = ops.reshape(stop_gradient(x), (present.size, *x.shape[present.ndim :]))
     first = gather(examples, ops.argmax(ops.astype(ops.reshape(present, (-1,)), dtypes.int32)))
     stand_in = ops.where(ops.any(present), first, ops.zeros_like(first))
-    return ops.where(ops.reshape(unwanted, unwanted.shape + (1,) * first.ndim), stand_in, x)
+    return ops.where(with_rank(unwanted, x.ndim), stand_in, x)

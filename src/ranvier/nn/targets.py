@@ -15,7 +15,12 @@ from ranvier.core.primitives import check_index, provided
 from ranvier.core.promotion import to_full_precision, widened
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.nn.sample_weights import cleared, examples_shape, finite_where_absent, without_absent
+from ranvier.nn.sample_weights import (
+    examples_shape,
+    finite_where_absent,
+    without_absent,
+    zero_where_absent,
+)
 
 #: How far rounding may take a probability, or a sum of them, from 1. A bfloat16 step is 0.008.
 _NEAR_ONE = 0.02
@@ -66,7 +71,7 @@ def binary_paired(
 ) -> tuple[Tensor, Tensor]:
     """As `paired`. A label below 0 or above 1 is an IndexError, which calls it `what`."""
     true, pred = paired(y_true, y_pred, sample_weight)
-    true = cleared(true, sample_weight, (true < 0) | (true > 1))
+    true = zero_where_absent(true, sample_weight, (true < 0) | (true > 1))
     stray = ops.where(true < 0, ops.floor(true), ops.where(true > 1, ops.ceil(true), 0))
     zero = check_index(ops.astype(stray, dtypes.int64), size=2, wrap=False, what=what)
     # Using the check's result keeps it in a compiled graph.
@@ -97,7 +102,7 @@ def class_shares(y_true: Any, scores: Tensor, sample_weight: Any) -> Tensor:
     labels = class_distribution(y_true, scores, sample_weight)
     if ops.asarray(y_true).shape != scores.shape:
         return labels
-    is_negative = cleared(labels < -_NEAR_ZERO, sample_weight)
+    is_negative = zero_where_absent(labels < -_NEAR_ZERO, sample_weight)
     if tracing.is_tracing():  # Raising would slow a small step by 3%. A loop stops at the NaN.
         return ops.where(is_negative, math.nan, labels)
     message = (
@@ -129,7 +134,7 @@ def _likeliest(rows: Tensor, sample_weight: Any) -> Tensor:
         "sum to 1, but got other rows. For a regression, use r2 or a loss."
     )
     is_soft = (shares != 0) & (shares != 1)
-    stray = cleared((shares < -_NEAR_ZERO) | (is_off & is_soft), sample_weight)
+    stray = zero_where_absent((shares < -_NEAR_ZERO) | (is_off & is_soft), sample_weight)
     return provided(~ops.any(stray), ops.argmax(rows, axis=-1), message)
 
 
@@ -140,7 +145,7 @@ def checked_labels(labels: Tensor, classes: int, sample_weight: Any, what: str =
         what += " (-1 stands for any fraction or NaN)"
     labels = ops.astype(labels, dtypes.int64)
     if sample_weight is not None:
-        labels = cleared(labels, sample_weight, (labels < 0) | (labels >= classes))
+        labels = zero_where_absent(labels, sample_weight, (labels < 0) | (labels >= classes))
     checked: Tensor = check_index(labels, size=classes, wrap=False, what=what)
     return checked
 
@@ -160,7 +165,7 @@ def probabilities(
         stray = stray | (is_off & (pred == 0) & (labels > 0.5))
         fault += ", or are 0 at the label in a row that does not sum to 1"
     message = f"{taker} takes probabilities, but some predictions {fault}. {remedy}"
-    return provided(~ops.any(cleared(stray, sample_weight)), pred, message)
+    return provided(~ops.any(zero_where_absent(stray, sample_weight)), pred, message)
 
 
 def one_hot(indices: Tensor, classes: int, dtype: Any) -> Tensor:

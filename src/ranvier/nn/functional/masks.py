@@ -65,6 +65,11 @@ def with_rank(mask: Tensor, rank: int) -> Tensor:
     return ops.reshape(mask, mask.shape + (1,) * (rank - mask.ndim))
 
 
+def any_in_row(flags: Tensor) -> Tensor:
+    """For each example, whether any of its flags is true."""
+    return ops.any(flags, axis=tuple(range(1, flags.ndim)))
+
+
 def both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     """The mask that keeps what two masks keep. None keeps everything."""
     if a is None or b is None or a is b:

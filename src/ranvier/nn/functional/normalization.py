@@ -106,12 +106,12 @@ def _unit_power(
     return x * ops.rsqrt(_mean(ops.square(x), axes, kept) + epsilon)
 
 
-def _mean(x: Tensor, axes: tuple[int, ...], kept: Tensor | None, keepdims: bool = True) -> Tensor:
+def _mean(x: Tensor, axes: tuple[int, ...], kept: Tensor | None) -> Tensor:
     if kept is None:
-        return ops.mean(x, axis=axes, keepdims=keepdims)
+        return ops.mean(x, axis=axes, keepdims=True)
     shape = [x.shape[axis] if axis in axes else size for axis, size in enumerate(kept.shape)]
-    count = ops.count_nonzero(ops.broadcast_to(kept, tuple(shape)), axis=axes, keepdims=keepdims)
-    return ops.sum(_kept(x, kept), axis=axes, keepdims=keepdims) / ops.maximum(count, 1)
+    count = ops.count_nonzero(ops.broadcast_to(kept, tuple(shape)), axis=axes, keepdims=True)
+    return ops.sum(_kept(x, kept), axis=axes, keepdims=True) / ops.maximum(count, 1)
 
 
 def _kept(x: Tensor, kept: Tensor | None) -> Tensor:

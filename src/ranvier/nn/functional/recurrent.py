@@ -23,6 +23,8 @@ from ranvier.nn.functional.shapes import Padding, Sizes, require_axes
 
 State = tuple[Tensor, ...]
 _Function = Callable[[Tensor], Tensor]
+#: The next state, from the last one and the input's share of the gates.
+_Step = Callable[[State, Tensor], State]
 
 
 def lstm(
@@ -46,11 +48,7 @@ def lstm(
     ((2, 5, 4), (2, 4))
     """
     require_axes(x, "batch", "steps", "features")
-
-    def step(state: State, driven: Tensor) -> State:
-        gates = driven + _narrow(state[0], driven) @ recurrent_kernel
-        return _lstm_update(gates, state[1], activation, recurrent_activation)
-
+    step = _lstm_step(ops.matmul, recurrent_kernel, activation, recurrent_activation)
     driven = dense(_time_major(x, mask), kernel, bias)
     start = first_state(initial_state, 2, (x.shape[0], recurrent_kernel.shape[0]), driven.dtype)
     return _recur(step, start, driven, x, mask, reverse)
@@ -74,11 +72,7 @@ def gru(
     The reset gate acts after the recurrent product, as in Keras and PyTorch.
     """
     require_axes(x, "batch", "steps", "features")
-
-    def step(state: State, driven: Tensor) -> State:
-        weights = recurrent_kernel, recurrent_bias
-        return _gru_update(driven, state[0], *weights, activation, recurrent_activation)
-
+    step = _gru_step(recurrent_kernel, recurrent_bias, activation, recurrent_activation)
     driven = dense(_time_major(x, mask), kernel, bias)
     start = first_state(initial_state, 1, (x.shape[0], recurrent_kernel.shape[0]), driven.dtype)
     return _recur(step, start, driven, x, mask, reverse)
@@ -104,11 +98,7 @@ def conv_lstm(
     `strides`, `padding` and `dilation` are those of the input's; the state's keeps its size.
     """
     frame_rank(x)
-
-    def step(state: State, driven: Tensor) -> State:
-        gates = driven + conv(_narrow(state[0], driven), recurrent_kernel, padding="same")
-        return _lstm_update(gates, state[1], activation, recurrent_activation)
-
+    step = _lstm_step(_same_conv, recurrent_kernel, activation, recurrent_activation)
     batch, steps = x.shape[:2]
     frames = ops.reshape(_time_major(x, mask), (steps * batch, *x.shape[2:]))
     flat = conv(frames, kernel, bias, strides=strides, padding=padding, dilation=dilation)
@@ -138,11 +128,7 @@ def lstm_cell(
     (2, 4)
     """
     driven = dense(x, kernel, bias)
-
-    def step(state: State) -> State:
-        gates = driven + _narrow(state[0], driven) @ recurrent_kernel
-        return _lstm_update(gates, state[1], activation, recurrent_activation)
-
+    step = _lstm_step(ops.matmul, recurrent_kernel, activation, recurrent_activation)
     return _once(step, state, 2, driven, recurrent_kernel.shape[0])
 
 
@@ -164,11 +150,7 @@ def gru_cell(
     (2, 4)
     """
     driven = dense(x, kernel, bias)
-
-    def step(state: State) -> State:
-        weights = recurrent_kernel, recurrent_bias
-        return _gru_update(driven, state[0], *weights, activation, recurrent_activation)
-
+    step = _gru_step(recurrent_kernel, recurrent_bias, activation, recurrent_activation)
     return _once(step, state, 1, driven, recurrent_kernel.shape[0])
 
 
@@ -192,11 +174,7 @@ def conv_lstm_cell(
     (4, 5, 2)
     """
     driven = conv(x, kernel, bias, strides=strides, padding=padding, dilation=dilation)
-
-    def step(state: State) -> State:
-        gates = driven + conv(_narrow(state[0], driven), recurrent_kernel, padding="same")
-        return _lstm_update(gates, state[1], activation, recurrent_activation)
-
+    step = _lstm_step(_same_conv, recurrent_kernel, activation, recurrent_activation)
     return _once(step, state, 2, driven, recurrent_kernel.shape[-2])
 
 
@@ -207,34 +185,40 @@ def frame_rank(x: Tensor) -> int:
     return x.ndim - 3
 
 
-def _lstm_update(gates: Tensor, cell: Tensor, squash: _Function, gate: _Function) -> State:
-    admit, keep, candidate, emit = ops.split(to_full_precision(gates), 4, axis=-1)
-    cell = gate(keep) * cell + gate(admit) * squash(candidate)
-    return gate(emit) * squash(cell), cell
+def _lstm_step(
+    product: Callable[[Tensor, Tensor], Tensor], kernel: Tensor, squash: _Function, gate: _Function
+) -> _Step:
+    def step(state: State, driven: Tensor) -> State:
+        hidden, cell = state
+        gates = driven + product(_narrow(hidden, driven), kernel)
+        admit, keep, candidate, emit = ops.split(to_full_precision(gates), 4, axis=-1)
+        cell = gate(keep) * cell + gate(admit) * squash(candidate)
+        return gate(emit) * squash(cell), cell
+
+    return step
 
 
-def _gru_update(
-    driven: Tensor,
-    hidden: Tensor,
-    kernel: Tensor,
-    bias: Tensor | None,
-    squash: _Function,
-    gate: _Function,
-) -> State:
-    x_update, x_reset, x_new = ops.split(driven, 3, axis=-1)
-    recurrent = to_full_precision(dense(_narrow(hidden, driven), kernel, bias))
-    h_update, h_reset, h_new = ops.split(recurrent, 3, axis=-1)
-    update = gate(x_update + h_update)
-    candidate = squash(x_new + gate(x_reset + h_reset) * h_new)
-    return (update * hidden + (1 - update) * candidate,)
+def _same_conv(x: Tensor, kernel: Tensor) -> Tensor:
+    return conv(x, kernel, padding="same")
 
 
-def _once(
-    step: Callable[[State], State], given: Any, count: int, driven: Tensor, units: int
-) -> State:
+def _gru_step(kernel: Tensor, bias: Tensor | None, squash: _Function, gate: _Function) -> _Step:
+    def step(state: State, driven: Tensor) -> State:
+        (hidden,) = state
+        x_update, x_reset, x_new = ops.split(driven, 3, axis=-1)
+        recurrent = to_full_precision(dense(_narrow(hidden, driven), kernel, bias))
+        h_update, h_reset, h_new = ops.split(recurrent, 3, axis=-1)
+        update = gate(x_update + h_update)
+        candidate = squash(x_new + gate(x_reset + h_reset) * h_new)
+        return (update * hidden + (1 - update) * candidate,)
+
+    return step
+
+
+def _once(step: _Step, given: Any, count: int, driven: Tensor, units: int) -> State:
     """One `step` from the state `given`. As in `_recur`, a half type is widened meanwhile."""
     start = first_state(given, count, (*driven.shape[:-1], units), driven.dtype)
-    new = step(tuple(map(to_full_precision, start)))
+    new = step(tuple(map(to_full_precision, start)), driven)
     return tuple(_narrow(part, like) for part, like in zip(new, start, strict=True))
 
 
@@ -269,7 +253,7 @@ def first_state(
 
 
 def _recur(
-    step: Callable[[State, Tensor], State],
+    step: _Step,
     start: State,
     driven: Tensor,
     x: Tensor,

@@ -25,7 +25,7 @@ from ranvier.nn.graph.masking import Masks
 from ranvier.nn.graph.plan import Plan, ancestors, make_plan
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.history import History
-from ranvier.nn.layer import Composite, Layer, not_a_layer
+from ranvier.nn.layer import Composite, Layer, require_layer
 from ranvier.nn.nodes import Node
 from ranvier.nn.scope import AddedLoss, Logits, Scope, cast_floats
 from ranvier.nn.weights import SCALE, Faults, Weights, by_path, is_quantized, nest, scale_shape
@@ -176,8 +176,7 @@ class ForwardPass:
         self, path: str, layer: Layer, inputs: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Any:
         """Apply a layer or block that another layer holds."""
-        if not isinstance(layer, Layer):
-            raise not_a_layer(layer)
+        require_layer(layer)
         if not isinstance(layer, Composite):
             return self._apply(path, layer, inputs, keywords)
         given = [*inputs, *keywords.values()]

@@ -9,13 +9,12 @@ import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 
-from ranvier import ops
 from ranvier.core import primitives
 from ranvier.core.errors import UnsupportedError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Traced
-from ranvier.nn.functional.masks import both, each_provided
+from ranvier.nn.functional.masks import any_in_row, both, each_provided
 from ranvier.nn.graph import growth
 from ranvier.nn.graph.mixing import MixingError
 
@@ -54,7 +53,7 @@ def merged(examples: Tensor, path: str, a: Tensor | None, b: Tensor | None) -> T
     if a is None or b is None or a is b or a.shape != b.shape or not _has_steps(a):
         return both(a, b)
     message = f"The sequences that meet in layer {path!r} differ in length in example {{}}."
-    return each_provided(~_any_step(a != b), examples, a, message)
+    return each_provided(~any_in_row(a != b), examples, a, message)
 
 
 def not_emptied(examples: Tensor, path: str, before: Tensor, after: Tensor) -> Tensor:
@@ -63,15 +62,11 @@ def not_emptied(examples: Tensor, path: str, before: Tensor, after: Tensor) -> T
         f"Example {{}} is too short for the window of layer {path!r}, which leaves nothing of it. "
         'Drop it, or give the layer padding="same".'
     )
-    return each_provided(_any_step(after) | ~_any_step(before), examples, after, message)
+    return each_provided(any_in_row(after) | ~any_in_row(before), examples, after, message)
 
 
 def _has_steps(mask: Tensor) -> bool:
     return mask.ndim > 1 and mask.shape[1] > 1
-
-
-def _any_step(flags: Tensor) -> Tensor:
-    return ops.any(flags, axis=tuple(range(1, flags.ndim)))
 
 
 def _at_two_lengths(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ranvier.core.dtypes import DType, float16
 from ranvier.core.errors import ArgumentError
 from ranvier.nn.graph.structure import InputLayer
-from ranvier.nn.layer import Composite, Layer, not_a_layer, options_of, snake_case
+from ranvier.nn.layer import Composite, Layer, options_of, require_layer, snake_case
 from ranvier.nn.nodes import Adapter, Hook, Node, Notes, in_order
 
 
@@ -93,8 +93,7 @@ def make_graph(plan: Plan, change: Callable[[str, Layer], Layer] = lambda _, lay
     for layer, path, inputs, keywords in plan.steps:
         if path not in layers:
             new = layers[path] = layer if isinstance(layer, InputLayer) else change(path, layer)
-            if not isinstance(new, Layer):
-                raise not_a_layer(new)
+            require_layer(new)
             # A block put in a layer's place may hold that layer, which then keeps its path.
             heirs[id(layer)] = layer if isinstance(new, Composite) else new
             paths.append((heirs[id(layer)], path))

@@ -96,9 +96,7 @@ class ConvLSTMCell(ForgetGate, _Cell):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.counts(self, "filters")
-        checks.sizes(self, "kernel_size", "strides", "dilation")
-        checks.padding(self)
-        checks.same_rank(self, "kernel_size", "strides", "dilation", "padding")
+        checks.convolution(self)
 
     def _step(self, scope: Scope, x: Tensor, state: Any) -> State:
         window = per_axis(self.kernel_size, spatial_rank(x), "kernel size")

@@ -31,9 +31,7 @@ class _Sliding(Affine):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.sizes(self, "kernel_size", "strides", "dilation")
-        checks.padding(self)
-        checks.same_rank(self, "kernel_size", "strides", "dilation", "padding")
+        checks.convolution(self)
         checks.activation(self)
 
     def _slide(

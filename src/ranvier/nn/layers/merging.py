@@ -14,7 +14,7 @@ from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
 from ranvier.nn.functional.masks import step_mask
-from ranvier.nn.layer import Composite, Layer, attach_member, not_a_layer
+from ranvier.nn.layer import Composite, Layer, attach_member, require_layer
 from ranvier.nn.nodes import Node
 from ranvier.nn.scope import Scope
 
@@ -87,7 +87,20 @@ class Concatenate(Layer):
         return scope.masked(joined, kept)
 
 
-class Residual(Composite):
+class _Branches(Composite):
+    """Members that take one input side by side, and a layer of its own that joins them."""
+
+    def __post_init__(self) -> None:
+        for member in self._members:
+            require_layer(member)
+
+    def _made_here(self, join: Layer) -> Layer:
+        """`join`, with the line that made this layer for its errors to give."""
+        vars(join)["_origin"] = vars(self)["_origin"]
+        return join
+
+
+class Residual(_Branches):
     """`x + block(x)`, or `shortcut(x) + block(x)`. Keywords go to the members that take them.
 
     Its members are layers of the model like any other, followed by an `Add`.
@@ -100,17 +113,9 @@ class Residual(Composite):
     _: KW_ONLY
     shortcut: Layer | None = None
 
-    def __post_init__(self) -> None:
-        for member in self._members:
-            if not isinstance(member, Layer):
-                raise not_a_layer(member)
-
     @property
     def _members(self) -> tuple[Layer, ...]:
         return (self.block,) if self.shortcut is None else (self.block, self.shortcut)
-
-    def _takes(self, keyword: str) -> bool:
-        return any(member._takes(keyword) for member in self._members)
 
     def _attach(
         self, inputs: tuple[Node, ...], keywords: Mapping[str, Node], within: tuple[Layer, ...]
@@ -123,12 +128,10 @@ class Residual(Composite):
         if self.shortcut is not None:
             given = keywords if self.shortcut._takes("mask") else own
             skip = attach_member(self.shortcut, inputs[:1], given, within)
-        add = Add()
-        vars(add)["_origin"] = vars(self)["_origin"]
-        return attach_member(add, (branch, skip), own, within)
+        return attach_member(self._made_here(Add()), (branch, skip), own, within)
 
 
-class Gated(Composite):
+class Gated(_Branches):
     """`gate(x) * block(x)`. Its members are layers of the model, followed by a `Multiply`.
 
     >>> swiglu = nn.Gated(nn.Dense(8, "silu"), nn.Dense(8)) >> nn.Dense(4)
@@ -139,23 +142,17 @@ class Gated(Composite):
     gate: Layer
     block: Layer
 
-    def __post_init__(self) -> None:
-        for member in (self.gate, self.block):
-            if not isinstance(member, Layer):
-                raise not_a_layer(member)
-
-    def _takes(self, keyword: str) -> bool:
-        return self.gate._takes(keyword) or self.block._takes(keyword)
+    @property
+    def _members(self) -> tuple[Layer, ...]:
+        return self.gate, self.block
 
     def _attach(
         self, inputs: tuple[Node, ...], keywords: Mapping[str, Node], within: tuple[Layer, ...]
     ) -> Node:
         self._check_keywords(keywords)
         within = self._inside(within)
-        both = tuple(attach_member(m, inputs, keywords, within) for m in (self.gate, self.block))
-        multiply = Multiply()
-        vars(multiply)["_origin"] = vars(self)["_origin"]
-        return attach_member(multiply, both, {}, within)
+        both = tuple(attach_member(m, inputs, keywords, within) for m in self._members)
+        return attach_member(self._made_here(Multiply()), both, {}, within)
 
 
 def _closed_up(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -46,6 +46,8 @@ class Gates(Affine):
 
 
 class _Sequential(Affine):
+    """A base of its own puts these before the gates' options, an order that fingerprints hold."""
+
     _: KW_ONLY
     return_state: bool = False
     reverse: bool = False
@@ -179,9 +181,7 @@ class ConvLSTM(ForgetGate, _Recurrent):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.counts(self, "filters")
-        checks.sizes(self, "kernel_size", "strides", "dilation")
-        checks.padding(self)
-        checks.same_rank(self, "kernel_size", "strides", "dilation", "padding")
+        checks.convolution(self)
 
     def _run(self, scope: Scope, x: Tensor, **options: Any) -> tuple[Tensor, State]:
         window = per_axis(self.kernel_size, frame_rank(x), "kernel size")

@@ -11,7 +11,7 @@ from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn.metrics.correctness import is_binary, label_of, yes_or_no
-from ranvier.nn.metrics.metric import BuiltIn, as_rows, by_column, spoiler, zero_sums
+from ranvier.nn.metrics.metric import BuiltIn, as_rows, by_column, nan_if_any, zero_sums
 from ranvier.nn.targets import class_indices, class_scores, one_hot, probabilities, ratio
 
 _AVERAGES = ("auto", "binary", "macro", "micro", "weighted")
@@ -61,7 +61,7 @@ class Confusion(BuiltIn, Frozen):
         yes, weights = by_column(actual, sample_weight)
         said = as_rows(predicted)
         cases = _Counts(yes & said, ~yes & ~said, ~yes & said, yes & ~said)
-        spoiled = spoiler(sample_weight, y_true, y_pred)
+        spoiled = nan_if_any(sample_weight, y_true, y_pred)
         return {
             name: state[name] + ops.sum(ops.where(case, weights, 0), axis=0) + spoiled
             for name, case in cases._asdict().items()

@@ -9,7 +9,7 @@ from ranvier.core.errors import ArgumentError
 from ranvier.core.frozen import Frozen
 from ranvier.core.tensor import Tensor
 from ranvier.nn.checks import is_integer
-from ranvier.nn.metrics.metric import WeightedMean, spoiler, weighted_sums
+from ranvier.nn.metrics.metric import WeightedMean, nan_if_any, weighted_sums
 from ranvier.nn.targets import binary_paired, class_indices, class_scores, one_hot, probabilities
 
 
@@ -56,7 +56,7 @@ class Accuracy(WeightedMean, Frozen):
             actual = class_indices(y_true, scores, sample_weight, label_of(self.name))
             predicted = ops.argmax(scores, axis=-1)
         total, weight = weighted_sums(predicted == actual, sample_weight)
-        return total + spoiler(sample_weight, y_true, y_pred), weight
+        return total + nan_if_any(sample_weight, y_true, y_pred), weight
 
 
 class TopK(WeightedMean, Frozen):
@@ -79,7 +79,7 @@ class TopK(WeightedMean, Frozen):
         beaten = (scores < own) | ((scores == own) & (ops.arange(classes) <= labels[..., None]))
         right = ops.sum(ops.astype(beaten, dtypes.int64), axis=-1) > max(classes - self.k, 0)
         total, weight = weighted_sums(right, sample_weight)
-        return total + spoiler(sample_weight, y_true, y_pred), weight
+        return total + nan_if_any(sample_weight, y_true, y_pred), weight
 
 
 def accuracy(

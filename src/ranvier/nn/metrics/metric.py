@@ -15,7 +15,7 @@ from ranvier.core.tree import Tree
 from ranvier.nn import losses
 from ranvier.nn.layer import snake_case
 from ranvier.nn.losses.selection import built_in_name
-from ranvier.nn.sample_weights import cleared, examples_shape, one_by_one, spread_weights
+from ranvier.nn.sample_weights import examples_shape, one_by_one, spread_weights, zero_where_absent
 from ranvier.nn.targets import for_users, matched, takes_weights
 
 Mode: TypeAlias = Literal["min", "max"] | None
@@ -194,10 +194,12 @@ class FunctionMean(WeightedMean, Frozen):
         mean, weight = losses.mean_and_weight(self.function, y_true, y_pred, sample_weight)
         # The function may pick or threshold, which would make a class of a NaN.
         outputs = [y_pred] if isinstance(y_pred, list) else tree.leaves(y_pred)
-        return ops.astype(mean, dtypes.float64) * weight + spoiler(sample_weight, *outputs), weight
+        return ops.astype(mean, dtypes.float64) * weight + nan_if_any(
+            sample_weight, *outputs
+        ), weight
 
 
-def spoiler(sample_weight: Any, *operands: Any) -> Tensor:
+def nan_if_any(sample_weight: Any, *operands: Any) -> Tensor:
     """NaN if a present example has a NaN in these arrays, and else 0.
 
     It is added to sums of comparisons, which would otherwise take a NaN for some class.
@@ -205,7 +207,7 @@ def spoiler(sample_weight: Any, *operands: Any) -> Tensor:
     found = ops.zeros((), dtype=dtypes.bool_)
     for values in map(ops.asarray, operands):
         if dtypes.is_floating(values.dtype):
-            found = found | ops.any(cleared(ops.isnan(values), sample_weight))
+            found = found | ops.any(zero_where_absent(ops.isnan(values), sample_weight))
     return ops.where(found, float("nan"), ops.zeros((), dtype=dtypes.float64))
 
 

@@ -19,8 +19,8 @@ from ranvier.core.tree import Tree
 from ranvier.nn import activations
 from ranvier.nn.checks import is_integer
 from ranvier.nn.metrics.correctness import is_binary, label_of
-from ranvier.nn.metrics.metric import BuiltIn, Metric, as_rows, by_column, mean_or_nan, spoiler
-from ranvier.nn.sample_weights import cleared
+from ranvier.nn.metrics.metric import BuiltIn, Metric, as_rows, by_column, mean_or_nan, nan_if_any
+from ranvier.nn.sample_weights import zero_where_absent
 from ranvier.nn.targets import (
     binary_paired,
     class_indices,
@@ -165,7 +165,7 @@ class Ranking(BuiltIn, Frozen):
             table, used = transforms.cond(used + rows <= room, append, merge, table, used)
         else:  # Tracing `merge` would take far longer than appending.
             table, used = (append if rows <= room and used + rows <= room else merge)(table, used)
-        spoiled = state["spoiler"] + spoiler(sample_weight, y_true, y_pred)
+        spoiled = state["spoiler"] + nan_if_any(sample_weight, y_true, y_pred)
         return {"table": table, "used": used, "spoiler": spoiled}
 
     def result(self, state: Tree) -> Tensor:
@@ -185,7 +185,7 @@ class Ranking(BuiltIn, Frozen):
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         y_true = matched(y_true, y_pred, sample_weight)
         area = self._area(self._entries(y_true, y_pred, sample_weight))
-        return area + spoiler(sample_weight, y_true, y_pred)
+        return area + nan_if_any(sample_weight, y_true, y_pred)
 
     def _area(self, table: _Table) -> Tensor:
         if not table.scores.ndim or not table.scores.size:
@@ -213,7 +213,7 @@ class Ranking(BuiltIn, Frozen):
                 scores = _log_odds(scores)
             if scores.shape[-1] == 2:
                 actual, scores = actual[..., 1:], scores[..., 1:]
-        scores, weights = by_column(cleared(scores, sample_weight), sample_weight)
+        scores, weights = by_column(zero_where_absent(scores, sample_weight), sample_weight)
         return _Table(
             scores, ops.where(as_rows(actual), weights, -weights), ops.zeros_like(weights)
         )

@@ -15,7 +15,7 @@ from ranvier.nn.metrics.metric import (
     weighted_sums,
     zero_sums,
 )
-from ranvier.nn.sample_weights import cleared
+from ranvier.nn.sample_weights import zero_where_absent
 from ranvier.nn.targets import aligned, ratio
 
 
@@ -83,7 +83,8 @@ class R2(BuiltIn, Frozen):
 
 def _targets_and_errors(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
     true, pred = (
-        cleared(ops.astype(x, dtypes.float64), sample_weight) for x in aligned(y_true, y_pred)
+        zero_where_absent(ops.astype(x, dtypes.float64), sample_weight)
+        for x in aligned(y_true, y_pred)
     )
     return true, pred - true
 
