@@ -6,6 +6,7 @@ import pytest
 
 import ranvier as rv
 from ranvier import data
+from ranvier.data.streams import is_one_shot, open_epoch
 
 SOURCES = {
     "list": lambda: [0, 1, 2],
@@ -29,15 +30,15 @@ def threads_end():
 @pytest.mark.parametrize("start", range(4))
 def test_every_kind_of_source_starts_anywhere(wrap, name, start):
     source = wrap(SOURCES[name]())
-    assert [int(batch) for batch in data.open_epoch(source, 4, start)] == [0, 1, 2][start:]
-    assert data.is_one_shot(source) == (name == "iterator")
+    assert [int(batch) for batch in open_epoch(source, 4, start)] == [0, 1, 2][start:]
+    assert is_one_shot(source) == (name == "iterator")
 
 
 @wrappers
 def test_an_endless_stream_loses_nothing_between_epochs(wrap):
     source = wrap(n for n in itertools.count())
     for epoch in range(3):
-        batches = data.open_epoch(source, epoch)
+        batches = open_epoch(source, epoch)
         assert list(itertools.islice(batches, 2)) == [2 * epoch, 2 * epoch + 1]
         batches.close()
 
@@ -58,7 +59,7 @@ def test_an_endless_stream_loses_nothing_between_epochs(wrap):
 )
 def test_bad_sources(source, start, message):
     with pytest.raises(rv.Error, match=message):
-        list(data.open_epoch(source, 1, start))
+        list(open_epoch(source, 1, start))
 
 
 def test_prefetch_reads_ahead_up_to_its_depth_and_stops_when_dropped():

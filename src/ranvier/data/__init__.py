@@ -22,7 +22,3 @@ exports.publish(
         streams.Prefetched,
     ],
 )
-
-# For the training loop, and not public.
-from ranvier.data.streams import is_one_shot as is_one_shot
-from ranvier.data.streams import open_epoch as open_epoch

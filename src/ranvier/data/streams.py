@@ -22,7 +22,7 @@ def open_epoch(source: Any, epoch: int, start: int = 0) -> Generator[Any, None, 
     The first jumps to `start`, and the others skip ahead. An empty epoch is an error. Closing the
     result leaves a one-shot iterator open.
 
-    >>> list(data.open_epoch(lambda epoch: [10 * epoch, 10 * epoch + 1], epoch=3, start=1))
+    >>> list(open_epoch(lambda epoch: [10 * epoch, 10 * epoch + 1], epoch=3, start=1))
     [31]
     """
     if isinstance(source, Batches):

@@ -63,6 +63,3 @@ from ranvier.optim.warmup import (
 )
 
 exports.publish(globals(), pickled=[Schedule, Transform, groups.HasLabel, quasi_newton.Minimum])
-
-# For the training loop, and not public.
-from ranvier.optim.transform import as_transform as as_transform

@@ -11,17 +11,10 @@ from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
+from ranvier.optim.leaves import map_leaves, scaled
 from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
 from ranvier.optim.settings import TUNABLE
-from ranvier.optim.transform import (
-    Context,
-    State,
-    Transform,
-    as_transform,
-    map_leaves,
-    new_count,
-    scaled,
-)
+from ranvier.optim.transform import Context, State, Transform, as_transform, new_count
 from ranvier.transforms import cond
 
 

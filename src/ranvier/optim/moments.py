@@ -15,7 +15,7 @@ from ranvier.core import dtypes, tree
 from ranvier.core.errors import ArgumentError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.optim.transform import map_leaves
+from ranvier.optim.leaves import map_leaves
 
 
 def squarable(x: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def storage_dtype(name: str, dtype: Any, decay: float) -> dtypes.DType | None:
     return found
 
 
-def guard(eps: float, x: Tensor) -> float:
+def nonzero_eps(eps: float, x: Tensor) -> float:
     """`eps` for adding to the root `x`, or a tiny number for 0, so that 0 / 0 never arises."""
     return max(eps, math.ldexp(1, _least_exponent(x) // 2))
 

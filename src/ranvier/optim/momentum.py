@@ -8,8 +8,9 @@ from ranvier.core.arguments import finite
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
+from ranvier.optim.leaves import map_leaves, scaled
 from ranvier.optim.settings import factory, fraction
-from ranvier.optim.transform import Context, Transform, map_leaves, scaled
+from ranvier.optim.transform import Context, Transform
 
 
 class Trace(Transform):

@@ -10,8 +10,9 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.ops.reductions import length
 from ranvier.ops.transcendental import guarded_sqrt
+from ranvier.optim.leaves import SharedScalar, map_leaves, scaled
 from ranvier.optim.settings import TUNABLE, Number, factory, number, run_time
-from ranvier.optim.transform import Context, Scalar, Transform, map_leaves, scaled
+from ranvier.optim.transform import Context, Transform
 
 
 class Clip(Transform):
@@ -21,7 +22,7 @@ class Clip(Transform):
 
     def _update(self, grads: Tree, memory: Tree, context: Context) -> tuple[Tree, Tree]:
         limit = run_time(self.max_delta)
-        low, high = Scalar(-limit), Scalar(limit)
+        low, high = SharedScalar(-limit), SharedScalar(limit)
         return tree.map(lambda grad: ops.clip(grad, low(grad), high(grad)), grads), memory
 
 

@@ -13,18 +13,11 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.ops.raveling import ravel
 from ranvier.optim import line_search
+from ranvier.optim.leaves import map_leaves, wide_leaves
 from ranvier.optim.line_search import Trial, choose
 from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
 from ranvier.optim.settings import TUNABLE, Number, factory, run_time
-from ranvier.optim.transform import (
-    Context,
-    State,
-    Transform,
-    apply_updates,
-    map_leaves,
-    new_count,
-    wide,
-)
+from ranvier.optim.transform import Context, State, Transform, apply_updates, new_count
 
 Objective: TypeAlias = Callable[[Tree], Tensor]
 
@@ -47,7 +40,7 @@ class Lbfgs(Transform):
     max_linesearch_steps: int
 
     def init(self, params: Tree) -> State:
-        point = ravel(wide(params))[0]
+        point = ravel(wide_leaves(params))[0]
         rows = ops.zeros((self.memory_size, point.size), point.dtype)
         memory = {
             "count": new_count(),
@@ -121,9 +114,9 @@ class Lbfgs(Transform):
         """As `advance`, given the function and its `value` at `params`."""
         bound, memory = self._bound(state["settings"]), state["memory"]
         params = tree.map(ops.asarray, params)
-        point, unravel = ravel(wide(params))
+        point, unravel = ravel(wide_leaves(params))
         gradient = ravel(
-            map_leaves(lambda x, g: ops.astype(g, x.dtype), wide(params), wide(grads))
+            map_leaves(lambda x, g: ops.astype(g, x.dtype), wide_leaves(params), wide_leaves(grads))
         )[0]
         if memory["reached"][0].spec != point.spec:
             raise ShapeError("This state is for other parameters. Call init with these.")
@@ -135,14 +128,14 @@ class Lbfgs(Transform):
         def evaluate(length: Tensor) -> tuple[Trial, Tensor]:
             moved = apply_updates(params, unravel(step_of(length)))
             value, grads = transforms.value_and_grad(value_fn)(moved)
-            found = ravel(wide(grads))[0]
+            found = ravel(wide_leaves(grads))[0]
             return Trial(length, run_time(value), _dot(found, direction)), found
 
         start = Trial(run_time(0.0), run_time(value), _dot(gradient, direction))
         first = bound._rate(memory) * state["rate_factor"]
         end, after = line_search.search(evaluate, start, gradient, first, self.max_linesearch_steps)
         updates = unravel(step_of(end.length))
-        reached = ravel(wide(apply_updates(params, updates)))[0]
+        reached = ravel(wide_leaves(apply_updates(params, updates)))[0]
         memory = {
             "count": memory["count"] + 1,
             # Both gradients are of one function, so a new batch at each step spoils no pair.

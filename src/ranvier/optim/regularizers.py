@@ -10,10 +10,11 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.ops.random.keys import KEY
 from ranvier.optim import moments
+from ranvier.optim.leaves import map_leaves, scaled
 from ranvier.optim.masking import masked
 from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
 from ranvier.optim.settings import TUNABLE, Number, factory, number, run_time
-from ranvier.optim.transform import Context, MaskLike, Transform, map_leaves, new_count, scaled
+from ranvier.optim.transform import Context, MaskLike, Transform, new_count
 
 
 class AddDecayedWeights(Transform):

@@ -6,8 +6,9 @@ from ranvier.core.arguments import finite
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
+from ranvier.optim.leaves import map_leaves, scaled
 from ranvier.optim.settings import factory, fraction
-from ranvier.optim.transform import Context, Transform, map_leaves, scaled
+from ranvier.optim.transform import Context, Transform
 
 
 class ScaleByRms(Transform):
@@ -71,7 +72,7 @@ def _over_root(grad: Tensor, square: Tensor, eps: float) -> Tensor:
 
 
 def _over_root_plus(grad: Tensor, square: Tensor, eps: float) -> Tensor:
-    return grad / (ops.sqrt(square) + moments.guard(eps, square))
+    return grad / (ops.sqrt(square) + moments.nonzero_eps(eps, square))
 
 
 @factory

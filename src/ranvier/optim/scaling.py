@@ -4,9 +4,10 @@ from dataclasses import field
 
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
+from ranvier.optim.leaves import scaled
 from ranvier.optim.schedules import Schedule, ScheduleLike, as_schedule
 from ranvier.optim.settings import TUNABLE, Number, factory, number, run_time
-from ranvier.optim.transform import Context, Transform, new_count, scaled
+from ranvier.optim.transform import Context, Transform, new_count
 
 
 class Identity(Transform):

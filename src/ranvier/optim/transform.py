@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 from ranvier import ops
 from ranvier.core import dtypes, habits, tree
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
-from ranvier.core.structure import Path, path_text
+from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
+from ranvier.optim.leaves import map_leaves, wide_leaves
 from ranvier.optim.settings import Number, Settings, number, run_time
 
 State: TypeAlias = dict[str, Any]
@@ -73,7 +74,7 @@ class Transform(Settings, ABC):
         """The state before the first update of `params`."""
         settings = self._numbers()
         bound = self._bound(settings)
-        memory = bound._init(wide(params))
+        memory = bound._init(wide_leaves(params))
         state = {"memory": memory, "rate_factor": run_time(1.0)}
         return state | {"settings": settings, "scheduled_rate": bound._rate(memory)}
 
@@ -98,8 +99,8 @@ class Transform(Settings, ABC):
         :meta private:
         """
         bound = self._bound(_checked(state)["settings"])
-        context = Context(wide(params), run_time(weight), state["rate_factor"], tables)
-        updates, memory = bound._update(wide(grads), state["memory"], context)
+        context = Context(wide_leaves(params), run_time(weight), state["rate_factor"], tables)
+        updates, memory = bound._update(wide_leaves(grads), state["memory"], context)
         return updates, state | {"memory": memory, "scheduled_rate": bound._rate(memory)}
 
     def retune(self, state: State) -> State:
@@ -251,64 +252,9 @@ def set_learning_rate(state: State, rate: Number) -> State:
     return state | {"rate_factor": run_time(number("rate", rate, 0)) / scheduled}
 
 
-def map_leaves(fn: Callable[..., Any], first: Tree, *rest: Tree) -> Tree:
-    """`tree.map` over tensors of equal shapes. Broadcasting here would be a silent fault."""
-    paths, leaves, structure = tree.flatten_with_paths(first)
-    for other in rest:
-        other_paths, other_leaves, _ = tree.flatten_with_paths(other)
-        if other_paths != paths:
-            stray = sorted(map(path_text, set(paths) ^ set(other_paths)))
-            fault = f"only some of them have: {', '.join(stray)}" if stray else "the orders differ"
-            raise ShapeError(
-                "Gradients, parameters and the optimizer's state must have one structure, but "
-                f"{fault}. Call init with these parameters."
-            )
-        for path, leaf, match in zip(paths, leaves, other_leaves, strict=True):
-            if leaf.shape != match.shape:
-                raise ShapeError(
-                    "Gradients, parameters and the optimizer's state must have equal shapes, but "
-                    f"{path_text(path)} has both {leaf.shape} and {match.shape}."
-                )
-    return tree.unflatten(structure, map(fn, leaves, *map(tree.leaves, rest)))
-
-
-def scaled(values: Tree, factor: Tensor) -> Tree:
-    """Each leaf times a scalar."""
-    like = Scalar(factor)
-    return tree.map(lambda leaf: leaf * like(leaf), values)
-
-
-class Scalar:
-    """A float64 scalar that is rounded once for each dtype it meets, not once for each leaf."""
-
-    def __init__(self, value: Tensor) -> None:
-        self._by_dtype = {value.dtype: value}
-        self._value = value
-
-    def __call__(self, leaf: Tensor) -> Tensor:
-        if leaf.dtype not in self._by_dtype:
-            self._by_dtype[leaf.dtype] = ops.astype(self._value, leaf.dtype)
-        return self._by_dtype[leaf.dtype]
-
-
 def new_count() -> Tensor:
     """A count of updates, at 0."""
     return ops.zeros((), dtype=dtypes.int64)
-
-
-def wide(values: Tree) -> Tree:
-    """The leaves as floating tensors of at least 32 bits."""
-    leaves, structure = tree.flatten(values)
-    tensors = [ops.asarray(leaf) for leaf in leaves]
-    for place, tensor in enumerate(tensors):
-        if not dtypes.is_floating(tensor.dtype):
-            path = structure.paths()[place]
-            raise DTypeError(
-                f"Optimizers work on real floating tensors, but {path_text(path)} is "
-                f"{tensor.dtype}. Convert it, or leave it out."
-            )
-    wide = (ops.astype(x, dtypes.promote(x.dtype, dtypes.float32)) for x in tensors)
-    return tree.unflatten(structure, wide)
 
 
 def _checked(state: Any) -> State:

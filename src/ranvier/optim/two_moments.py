@@ -8,8 +8,9 @@ from ranvier.core.arguments import finite
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.optim import moments
+from ranvier.optim.leaves import SharedScalar, map_leaves, scaled
 from ranvier.optim.settings import factory, fraction
-from ranvier.optim.transform import Context, Scalar, Transform, map_leaves, new_count, scaled
+from ranvier.optim.transform import Context, Transform, new_count
 
 
 class _TwoMoments(Transform):
@@ -58,7 +59,7 @@ class _TwoMoments(Transform):
     def _roots(self, memory: Tree, eps_root: float) -> Tree:
         def root(square: Tensor) -> Tensor:
             inside = square + eps_root if eps_root else square
-            return ops.sqrt(inside) + moments.guard(self.eps, square)
+            return ops.sqrt(inside) + moments.nonzero_eps(self.eps, square)
 
         # The bias corrections are products with scalars: one division and one root an element.
         return tree.map(root, scaled(memory["nu"], 1 / memory["nu_mass"]))
@@ -121,7 +122,7 @@ class ScaleByRadam(_TwoMoments):
         length = limit - 2 * memory["count"] * (1 - mass) / mass
         trusted = (length >= self.threshold) & (length > 4)
         square = (length - 4) * (length - 2) * limit / (length * ((limit - 4) * (limit - 2)))
-        rectifier = Scalar(ops.sqrt(ops.where(trusted, square, 1)))
+        rectifier = SharedScalar(ops.sqrt(ops.where(trusted, square, 1)))
         return map_leaves(
             lambda mean, root: ops.where(trusted, mean * rectifier(mean) / root, mean),
             self._unbiased_mean(grads, memory),

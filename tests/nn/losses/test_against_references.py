@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import ranvier as rv
 from ranvier.nn import losses
+from ranvier.nn.losses.selection import name_of
 
 RNG = np.random.default_rng(0)
 ROWS, CLASSES = 6, 4
@@ -134,7 +135,7 @@ def check(name, results):
 
 
 def test_every_loss_has_a_reference():
-    assert {losses.name_of(case[0]) for case in CASES.values()} == set(losses.__all__) - {"get"}
+    assert {name_of(case[0]) for case in CASES.values()} == set(losses.__all__) - {"get"}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -8,6 +8,8 @@ import pytest
 
 import ranvier as rv
 from ranvier.nn import activations, losses, metrics
+from ranvier.nn.losses.means import mean_and_weight
+from ranvier.nn.losses.selection import logits_form, logits_head, takes_logits, takes_probabilities
 
 PROBABILITIES = np.array([[0.7, 0.2, 0.1], [0.1, 0.1, 0.8]], "f")
 ONE_HOT = np.array([[1, 0, 0], [0, 0, 1]])
@@ -91,10 +93,10 @@ def test_other_impossible_labels_are_refused(fn, true, pred, jitted):
 
 
 def test_a_saturated_output_keeps_its_loss_and_gradient(run):
-    binary = losses.logits_form("binary_cross_entropy", activations.sigmoid)
+    binary = logits_form("binary_cross_entropy", activations.sigmoid)
     value, slope = run(rv.value_and_grad(binary, argnums=1))(np.array([1]), np.float32([-40]))
     assert (value.item(), slope.tolist()) == (40, [-1])
-    categorical = losses.logits_form("categorical_cross_entropy", activations.softmax)
+    categorical = logits_form("categorical_cross_entropy", activations.softmax)
     logits = np.float32([[-1e4, 1e4, -np.inf]])
     value, slope = run(rv.value_and_grad(categorical, argnums=1))(np.array([0]), logits)
     assert (value.item(), slope.tolist()) == (2e4, [[-1, 1, 0]])
@@ -112,7 +114,7 @@ def test_no_nan_at_ordinary_edges(name):
     true = np.float32([[0, 0], [1, 0], [0, 1], [1, 0], [1, 0]])
     true = true[:, 0] if name == "margin_ranking" else true
     pred = np.float32([[0, 0], [1, 0], [1, 0], [0, 0], [1e-30, 1e15]])
-    if losses.takes_probabilities(name):
+    if takes_probabilities(name):
         pred = np.float32([[0, 0], [1, 0], [1, 0], [0, 1], [1e-30, 1]])
     value, slope = rv.value_and_grad(loss, argnums=1)(true, pred)
     assert np.isfinite(value)
@@ -134,7 +136,7 @@ def test_weights_mask_positions_of_a_sequence():
     logits = np.random.default_rng(0).normal(size=(2, 3, 4))
     labels, keep = np.array([[1, 2, 0], [3, 0, 0]]), np.array([[1, 1, 0], [1, 0, 0]], bool)
     wanted = CATEGORICAL_LOGITS(labels[keep], logits[keep]).item()
-    value, weight = losses.mean_and_weight(CATEGORICAL_LOGITS, labels, logits, keep)
+    value, weight = mean_and_weight(CATEGORICAL_LOGITS, labels, logits, keep)
     assert (value.item(), weight.item()) == (pytest.approx(wanted), 3)
 
 
@@ -172,7 +174,7 @@ def test_batching_changes_no_figure(loss, weights):
     for size in range(1, 9):
         rows = [slice(start, min(start + size, 5)) for start in range(0, 5, size)]
         parts = [
-            losses.mean_and_weight(loss, true[r], pred[r], None if weights is None else weights[r])
+            mean_and_weight(loss, true[r], pred[r], None if weights is None else weights[r])
             for r in rows
         ]
         means, counts = np.array([[part.item() for part in pair] for pair in parts]).T
@@ -181,17 +183,17 @@ def test_batching_changes_no_figure(loss, weights):
 
 def test_class_weights_count_in_a_batchs_weight():
     loss = partial(losses.categorical_cross_entropy, class_weight={2: 4.0})
-    assert losses.mean_and_weight(loss, [0, 2], PROBABILITIES, [0.5, 2.0])[1].item() == 8.5
+    assert mean_and_weight(loss, [0, 2], PROBABILITIES, [0.5, 2.0])[1].item() == 8.5
 
 
 def test_logits_are_told_from_probabilities():
     smoothed = partial(losses.categorical_cross_entropy, label_smoothing=0.1)
-    assert losses.logits_form(smoothed, activations.softmax).keywords["label_smoothing"] == 0.1
-    assert losses.logits_form(smoothed, activations.sigmoid) is None
-    assert losses.logits_form("huber", None) is None
-    assert losses.takes_logits(partial(smoothed, from_logits=True))
-    assert not losses.takes_logits(smoothed)
-    probabilities = losses.logits_head(BINARY_LOGITS)([0.2, 0.4, -1, 3])
+    assert logits_form(smoothed, activations.softmax).keywords["label_smoothing"] == 0.1
+    assert logits_form(smoothed, activations.sigmoid) is None
+    assert logits_form("huber", None) is None
+    assert takes_logits(partial(smoothed, from_logits=True))
+    assert not takes_logits(smoothed)
+    probabilities = logits_head(BINARY_LOGITS)([0.2, 0.4, -1, 3])
     assert metrics.accuracy([1, 1, 0, 1], probabilities).item() == 1
 
 
@@ -211,9 +213,9 @@ BAD = [
     (lambda: CTC([1], P), "batch, time, classes"),
     (lambda: CTC([[1]], P[None], blank=3), "blank 3"),
     (lambda: CTC([[1]], P[None], input_lengths=[3]), "input length 3"),
-    (lambda: losses.logits_form(BINARY_LOGITS, activations.sigmoid), "applied twice"),
-    (lambda: losses.mean_and_weight(lambda t, p: None, P, P), "must return a tensor"),
-    (lambda: losses.mean_and_weight(lambda t, p: p[0], P, P), r"returned shape \(3,\)"),
+    (lambda: logits_form(BINARY_LOGITS, activations.sigmoid), "applied twice"),
+    (lambda: mean_and_weight(lambda t, p: None, P, P), "must return a tensor"),
+    (lambda: mean_and_weight(lambda t, p: p[0], P, P), r"returned shape \(3,\)"),
 ]
 
 

@@ -10,6 +10,7 @@ from sklearn import metrics as sk
 import ranvier as rv
 from ranvier import nn
 from ranvier.nn import losses, metrics
+from ranvier.nn.losses.means import mean_and_weight
 
 pytestmark = pytest.mark.usefixtures("on_numpy")
 
@@ -66,7 +67,7 @@ LOSSES += [(CTC, LABELS[:, None], np.stack([SHARES, SHARES], axis=1), -100)]
 
 @pytest.mark.parametrize(("loss", "true", "pred", "junk"), LOSSES)
 def test_a_row_of_weight_zero_is_absent_from_a_loss_and_its_gradient(loss, true, pred, junk):
-    both = rv.value_and_grad(lambda *batch: losses.mean_and_weight(loss, *batch)[0], argnums=1)
+    both = rv.value_and_grad(lambda *batch: mean_and_weight(loss, *batch)[0], argnums=1)
     value, slope = both(spoiled(true, junk), spoiled(pred, np.nan), WEIGHTS)
     wanted, wanted_slope = both(true[KEPT], pred[KEPT], WEIGHTS[KEPT])
     assert value.item() == pytest.approx(wanted.item(), rel=1e-5)
@@ -155,7 +156,7 @@ def pinball(true, pred):
 def test_a_users_function_gets_targets_that_do_not_broadcast(function, true, pred, rows):
     true, pred = rv.tree.map(lambda x: x[:rows], (true, pred))
     wanted = sk.mean_squared_error(*(x.ravel() for x in rv.tree.leaves((true, pred))))
-    assert losses.mean_and_weight(function, true, pred)[0].item() == pytest.approx(wanted, 1e-5)
+    assert mean_and_weight(function, true, pred)[0].item() == pytest.approx(wanted, 1e-5)
 
 
 def test_a_users_weights_do_not_broadcast_either():

@@ -25,12 +25,3 @@ from ranvier.nn.losses.regression import poisson as poisson
 from ranvier.nn.losses.selection import get as get
 
 exports.publish(globals())
-
-# For the training loop, and not public.
-from ranvier.nn.losses.selection import logits_form as logits_form
-from ranvier.nn.losses.selection import logits_head as logits_head
-from ranvier.nn.losses.selection import mean_and_weight as mean_and_weight
-from ranvier.nn.losses.selection import missing_head as missing_head
-from ranvier.nn.losses.selection import name_of as name_of
-from ranvier.nn.losses.selection import takes_logits as takes_logits
-from ranvier.nn.losses.selection import takes_probabilities as takes_probabilities

@@ -1,23 +1,13 @@
 """What a training loop asks of a loss, be it a name, a function or a `functools.partial`."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
-from ranvier import ops, transforms
-from ranvier.core import dtypes, tree
-from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_name
-from ranvier.core.primitives import provided
-from ranvier.core.promotion import to_full_precision
-from ranvier.core.tensor import Tensor
+from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.nn import activations
 from ranvier.nn.losses import cross_entropy, ctc, margin, regression
 from ranvier.nn.losses.heads import applied_twice
-from ranvier.nn.losses.reduction import reduce_examples
-from ranvier.nn.sample_weights import examples_shape, one_by_one
-from ranvier.nn.sequences import by_step
-from ranvier.nn.targets import Operands, for_users, ratio, takes_weights
 
 Loss = Callable[..., Any]
 
@@ -137,81 +127,3 @@ def missing_head(loss: str | Loss) -> str | None:
 def logits_head(loss: str | Loss | None) -> activations.Activation | None:
     """The sigmoid or softmax that `loss` applies itself, if it takes logits."""
     return _HEADS[name_of(loss)] if loss is not None and takes_logits(loss) else None
-
-
-def mean_and_weight(
-    loss: str | Loss, y_true: Any, y_pred: Any, sample_weight: Any = None
-) -> tuple[Tensor, Tensor]:
-    """A batch's loss, and the float64 weight by which it counts in the mean of many batches.
-
-    A user's function may return the batch's mean, or a value for each example.
-    """
-    function, is_built_in = get(loss), built_in_name(loss) is not None
-    if is_ctc(loss):
-        function, y_true, y_pred = ctc.with_lengths(function, y_true, y_pred)
-    else:
-        y_true, y_pred, sample_weight = by_step(y_true, y_pred, sample_weight, is_built_in)
-    if not is_built_in:
-        return _users_mean_and_weight(function, y_true, y_pred, sample_weight)
-    weighting = {} if sample_weight is None else {"sample_weight": sample_weight}
-    value = function(y_true, y_pred, **weighting)
-    weight = function(y_true, y_pred, reduction="weight", **weighting)
-    if value.ndim:
-        value = ratio(ops.sum(value), ops.astype(weight, value.dtype))
-    return value, weight
-
-
-def _users_mean_and_weight(
-    function: Loss, y_true: Any, y_pred: Any, sample_weight: Any
-) -> tuple[Tensor, Tensor]:
-    operands = for_users(function, y_true, y_pred, sample_weight)
-    true, pred, weights = operands
-    shape = tree.leaves(pred)[0].shape
-    rows = shape[:1]
-    # A mean counts by its steps, as a built-in loss does, so batches weigh alike padded or not.
-    steps = math.prod(shape[1 if weights is None else len(examples_shape(weights)) : -1])
-    if weights is not None and takes_weights(function):
-        value = _checked(function, operands.passed_to(function), rows)
-        if value.ndim:
-            raise ShapeError(
-                f"{name_of(function)} takes sample_weight, so it must return the weighted mean, "
-                f"but it returned shape {value.shape}."
-            )
-        weight = ops.sum(ops.astype(weights, dtypes.float64))
-        return ops.where(weight == 0, 0, value), weight * steps
-    values = _checked(function, function(true, pred), rows)
-    if values.ndim:
-        return reduce_examples(values, "mean", weights), reduce_examples(values, "weight", weights)
-    if weights is None or not examples_shape(weights):
-        return values, ops.full((), math.prod(shape[:-1] or rows), dtype=dtypes.float64)
-    values = _example_by_example(function, operands, values)
-    weight = reduce_examples(values, "weight", weights)
-    return reduce_examples(values, "mean", weights), weight * steps
-
-
-def _checked(loss: str | Loss, result: Any, rows: tuple[int, ...]) -> Tensor:
-    if result is None or isinstance(result, tuple | dict):
-        raise DTypeError(f"{name_of(loss)} must return a tensor, but returned {type(result)}.")
-    values = to_full_precision(result)
-    if values.ndim and values.shape[:1] != rows:
-        raise ShapeError(
-            f"{name_of(loss)} must return a scalar, or a value for each example, {rows}, "
-            f"but returned shape {values.shape}."
-        )
-    return values
-
-
-def _example_by_example(function: Loss, operands: Operands, mean: Tensor) -> Tensor:
-    """The loss of each example, from a function that only gives the batch's `mean`."""
-    true, pred, weights = operands
-    assert weights is not None
-    examples = examples_shape(weights)
-    values = to_full_precision(transforms.vmap(function)(*one_by_one((true, pred), examples)))
-    # A root or a ratio of sums is another function when it is taken of one example at a time.
-    slack = 1e-3 * ops.mean(ops.abs(values)) + 1e-6
-    is_mean = ~ops.isfinite(mean) | (ops.abs(ops.mean(values) - mean) <= slack)
-    message = (
-        f"{name_of(function)} is not a mean over examples, so sample weights cannot be applied to "
-        "it. Return a value for each example, or give it a sample_weight argument and weigh them."
-    )
-    return ops.reshape(provided(is_mean, values, message), examples)

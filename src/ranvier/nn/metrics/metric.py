@@ -12,8 +12,8 @@ from ranvier.core.frozen import Frozen
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.nn import losses
 from ranvier.nn.layer import snake_case
+from ranvier.nn.losses.means import mean_and_weight
 from ranvier.nn.losses.selection import built_in_name
 from ranvier.nn.sample_weights import examples_shape, one_by_one, spread_weights, zero_where_absent
 from ranvier.nn.targets import for_users, matched, takes_weights
@@ -191,7 +191,7 @@ class FunctionMean(WeightedMean, Frozen):
         return built_in_name(self.function) is not None
 
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
-        mean, weight = losses.mean_and_weight(self.function, y_true, y_pred, sample_weight)
+        mean, weight = mean_and_weight(self.function, y_true, y_pred, sample_weight)
         # The function may pick or threshold, which would make a class of a NaN.
         outputs = [y_pred] if isinstance(y_pred, list) else tree.leaves(y_pred)
         return ops.astype(mean, dtypes.float64) * weight + nan_if_any(

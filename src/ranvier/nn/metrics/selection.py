@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
-from ranvier.nn import losses
 from ranvier.nn.losses.selection import BY_NAME as LOSSES
-from ranvier.nn.losses.selection import built_in_name, unwrap
+from ranvier.nn.losses.selection import built_in_name, name_of, takes_probabilities, unwrap
 from ranvier.nn.metrics import confusion, correctness, ranking, regression
 from ranvier.nn.metrics.metric import FunctionMean, Metric
 
@@ -63,8 +62,8 @@ def get(
         return _with_options(running, options, loss)
     name = built_in_name(metric)
     if name is None:
-        return FunctionMean(metric, losses.name_of(metric).strip("<>"), None, False)
-    return FunctionMean(metric, name, "min", losses.takes_probabilities(metric))
+        return FunctionMean(metric, name_of(metric).strip("<>"), None, False)
+    return FunctionMean(metric, name, "min", takes_probabilities(metric))
 
 
 def _with_options(running: Any, options: dict[str, Any], loss: Any) -> Metric:

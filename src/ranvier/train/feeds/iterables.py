@@ -15,6 +15,7 @@ from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.data.collation import narrowed, with_lists_padded
+from ranvier.data.streams import is_one_shot, open_epoch
 from ranvier.storage.arrays import host_tensor
 from ranvier.train.feeds.base import BatchTypes, Feed, Source
 from ranvier.train.feeds.ledger import Ledger
@@ -50,7 +51,7 @@ class IterableFeed(Feed):
         self.source = source
         #: What notes each batch that is used, in a run with checkpoints.
         self.ledger: Ledger | None = None
-        self.one_shot = data.is_one_shot(source)
+        self.one_shot = is_one_shot(source)
         self._cursor = _Cursor()
         if self.one_shot:
             try:
@@ -81,7 +82,7 @@ class IterableFeed(Feed):
             self.ledger.open(epoch, iteration, position)
 
     def _read(self, epoch: int, start: int) -> Generator[Tree, None, None]:
-        return data.open_epoch(self.source, epoch, start)
+        return open_epoch(self.source, epoch, start)
 
     def ready(self, iteration: int) -> int:
         cursor, is_like_last = self._cursor, False

@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterable
 from ranvier import data
 from ranvier.core.errors import DTypeError, Error
 from ranvier.data.matching import Matcher
+from ranvier.data.streams import open_epoch
 from ranvier.train.errors import WAY_ON, NonFiniteError
 from ranvier.train.events import OPENED
 from ranvier.train.feeds.base import Source
@@ -27,7 +28,7 @@ class Validation(Handler):
             raise DTypeError(f"The name of a validation pass is a string, not {name!r}.")
         # Opening reads nothing, and refuses what is no source now and not an epoch from now.
         if not callable(batches) and not isinstance(batches, data.Batches):
-            data.open_epoch(batches, 0).close()
+            open_epoch(batches, 0).close()
         self.batches = batches
         self.name = name
         self._matcher: Matcher | None = None

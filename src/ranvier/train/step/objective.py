@@ -22,6 +22,8 @@ from ranvier.nn import Model, Weights, activations, losses
 from ranvier.nn.graph.execution import ForwardResult, forward
 from ranvier.nn.graph.structure import Pack
 from ranvier.nn.losses import auxiliary
+from ranvier.nn.losses.means import mean_and_weight
+from ranvier.nn.losses.selection import logits_form, missing_head, name_of, takes_probabilities
 from ranvier.nn.sample_weights import rows_present, usable_features
 from ranvier.nn.scope import Logits
 from ranvier.nn.sequences import plain, with_values
@@ -92,14 +94,9 @@ def check_heads(model: Model, terms: tuple[Term, ...], learns: bool) -> None:
         step = steps[-1 if output is None else sources.get(output, -1)]
         while step.layer.rearranges:
             step = steps[step.inputs[0]]
-        layer, head = step.layer, losses.missing_head(loss)
-        what, name = f"output {output!r}" if output else "model", losses.name_of(loss)
-        if (
-            learns
-            and isinstance(layer, _DROPOUTS)
-            and layer.rate
-            and losses.takes_probabilities(loss)
-        ):
+        layer, head = step.layer, missing_head(loss)
+        what, name = f"output {output!r}" if output else "model", name_of(loss)
+        if learns and isinstance(layer, _DROPOUTS) and layer.rate and takes_probabilities(loss):
             raise ArgumentError(
                 f"The {what} ends in a {type(layer).__name__}, but {name} takes probabilities, "
                 "which dropping and rescaling spoil. Put the dropout before the last layer."
@@ -180,12 +177,12 @@ def score(
                     raise unknown_name("output among the sample weights", name, result.output)
                 weighting = sample_weight.get(output)
         if isinstance(logits, Logits):
-            if logits.activation == "log_softmax" and losses.takes_probabilities(loss):
+            if logits.activation == "log_softmax" and takes_probabilities(loss):
                 logs = LogProbabilities(y_pred)
                 measured = logs if output is None else {**measured, output: logs}
                 y_pred = with_values(y_pred, ops.exp(plain(y_pred)))
             loss, y_pred = _through_head(loss, y_pred, logits)
-        value, weight = losses.mean_and_weight(loss, target, y_pred, weighting)
+        value, weight = mean_and_weight(loss, target, y_pred, weighting)
         if output is not None:
             by_output[figure_name("loss", output)] = Means((value,), (weight,))
         values.append(value if factor == 1 else value * factor)
@@ -219,7 +216,7 @@ def _through_head(loss: Any, y_pred: Any, logits: Logits) -> tuple[Any, Any]:
             f"The model ends in a {logits.activation} of one output, which is the same for every "
             "input. Use sigmoid for a yes or no, or give the layer an output for each class."
         )
-    exact = losses.logits_form(loss, activations.get(logits.activation))
+    exact = logits_form(loss, activations.get(logits.activation))
     return (loss, y_pred) if exact is None else (exact, with_values(y_pred, logits.values))
 
 

@@ -20,6 +20,7 @@ from ranvier.nn.losses.selection import measures_distance
 from ranvier.optim.accumulation import gathered_without_update
 from ranvier.optim.coverage import require_all_stepped
 from ranvier.optim.quasi_newton import Lbfgs
+from ranvier.optim.transform import as_transform
 from ranvier.train import carry as carries
 from ranvier.train.errors import NonFiniteError
 from ranvier.train.step import loss_scaling, remainders
@@ -165,7 +166,7 @@ class Training(Evaluation):
         super().__init__(model, loss, loss_weights, seed)
         if not self._terms:
             raise ArgumentError("A trainer needs a loss, such as 'mean_squared_error'.")
-        self._optimizer = optim.as_transform(optimizer)
+        self._optimizer = as_transform(optimizer)
         self._dtype = dtypes.as_dtype(dtype)
         dtypes.require("Training", self._dtype, "f")
 

@@ -15,8 +15,8 @@ from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.nn import Metric, activations, losses
-from ranvier.nn.losses.selection import is_ctc
+from ranvier.nn import Metric, activations
+from ranvier.nn.losses.selection import is_ctc, logits_head
 from ranvier.nn.sequences import by_step
 from ranvier.train import carry as carries
 from ranvier.train.placement import Placement
@@ -271,7 +271,7 @@ def _operands(watch: Watch, outputs: Mapping[str, Any]) -> tuple[Metric, Any, An
             )
         y_true, y_pred = y_true[watch.output], y_pred[watch.output]
         weight = weight.get(watch.output) if isinstance(weight, dict) else weight
-    metric, head = watch.metric, losses.logits_head(watch.loss)
+    metric, head = watch.metric, logits_head(watch.loss)
     if isinstance(y_pred, LogProbabilities):
         y_pred, head = y_pred.values, activations.softmax
     # CTC pairs no steps, so a metric beside it gets whole sequences.
