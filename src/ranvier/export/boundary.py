@@ -15,21 +15,21 @@ def units(b: Builder, length: Length) -> str:
         count = b.op("Div", b.op("Add", count, integers(length.unit - 1)), integers(length.unit))
     if length.is_masked:
         count = b.op("Max", count, integers(length.least))
-    if is_limited(length):
+    if _is_limited(length):
         too_long = b.op("Greater", count, integers(length.most or 2**62))
         is_outside = b.op("Or", b.op("Less", count, integers(length.least)), too_long)
         count = b.op("Gather", count, b.cast(is_outside, dtypes.int64))
     return count
 
 
-def is_limited(length: Length) -> bool:
+def _is_limited(length: Length) -> bool:
     """Whether there are lengths at which the model has no result."""
     return length.most is not None or (length.least > 1 and not length.is_masked)
 
 
 def lengthened(b: Builder, name: str, rank: int, length: Length) -> str:
     """An input with zeros after its steps, up to the size that the program has for them."""
-    if not (length.is_masked or is_limited(length)):
+    if not (length.is_masked or _is_limited(length)):
         return name
     more = b.op("Sub", b.vector([length.size]), _steps(b, length))
     edges = b.op("Concat", integers([0] * (rank + 1)), more, integers([0] * (rank - 2)), axis=0)

@@ -107,6 +107,14 @@ class Builder:
         wide = carrier(dtype)
         return name if wide == dtype else self.cast(self.cast(name, dtype), wide)
 
+    def wrapped(self, name: str, dtype: DType) -> str:
+        """`narrowed` for integers, which overflow. A float keeps the digits of its carrier."""
+        return self.narrowed(name, dtype) if dtypes.is_integer(dtype) else name
+
+    def range(self, count: Size) -> str:
+        """The numbers below `count`, as int64."""
+        return self.op("Range", integers(0), self.number(count, dtypes.int64), integers(1))
+
     def known(self, array: NDArray[Any], label: str = "") -> Value:
         """A constant. It enters the file only if a node uses it."""
         name = self._constant(array, label)

@@ -12,7 +12,7 @@ from ranvier.export.program import GeneralGraph
 from ranvier.export.rules.layout import flipped, reshaped
 from ranvier.export.sizes import Shape, Size
 
-Lower = Callable[[Builder, GeneralGraph, Sequence[Value]], list[Value]]
+_Lower = Callable[[Builder, GeneralGraph, Sequence[Value]], list[Value]]
 
 
 def _outputs(b: Builder, values: Sequence[Value]) -> list[Declared]:
@@ -33,7 +33,7 @@ def _loop_body(
 
 
 def scan(
-    lower: Lower,
+    lower: _Lower,
     b: Builder,
     shapes: Sequence[Shape],
     *operands: Value,
@@ -68,7 +68,7 @@ def scan(
 
 
 def while_(
-    lower: Lower,
+    lower: _Lower,
     b: Builder,
     shapes: Sequence[Shape],
     *operands: Value,
@@ -87,7 +87,7 @@ def while_(
 
 
 def cond(
-    lower: Lower,
+    lower: _Lower,
     b: Builder,
     shapes: Sequence[Shape],
     pred: Value,
@@ -103,7 +103,7 @@ def cond(
 
 
 def call(
-    lower: Lower,
+    lower: _Lower,
     b: Builder,
     _shapes: Sequence[Shape],
     *operands: Value,

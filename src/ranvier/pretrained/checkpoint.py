@@ -47,42 +47,42 @@ def read_weights(
     needs = survey(plan, specs_of(plan, network.example), dtypes.float32, debug=False).needs
     quantized = [path for path in needs["params"] if is_quantized(tensors, path)]
     if quantized:
-        homes = _own_homes(network, needs, tensors, new_head)
+        places = _quantized_places(network, needs, tensors, new_head)
     else:
         _rename(network, tensors, new_head)
         _drop_copies(network, tensors, origin)
-        homes = {path: _home(network, path) for group in needs.values() for path in group}
+        places = {path: _place_of(network, path) for group in needs.values() for path in group}
     fresh = {
         path
-        for path, home in homes.items()
-        if new_head and _under(path, ["head", *network.optional * (home.name not in tensors)])
+        for path, place in places.items()
+        if new_head and _under(path, ["head", *network.optional * (place.name not in tensors)])
     }
-    homes = {path: home for path, home in homes.items() if path not in fresh}
-    uses = collections.Counter(home.name for home in homes.values())
+    places = {path: place for path, place in places.items() if path not in fresh}
+    uses = collections.Counter(place.name for place in places.values())
     spare = {}
     for name in [name for name in tensors if name not in uses]:
         if _matches(name, network.redundant):
             del tensors[name]
         elif _matches(name, network.spare):
             spare[name] = tensors.pop(name)
-    _check(homes, needs["params"] | needs["buffers"], tensors, origin)
+    _check(places, needs["params"] | needs["buffers"], tensors, origin)
 
     to_draw = {kind: {p: n for p, n in needs[kind].items() if p in fresh} for kind in needs}
     drawn = initial_weights(plan, to_draw, 0, dtypes.float32)
     values = by_path(drawn.params) | by_path(drawn.buffers)
-    for path, home in homes.items():
-        uses[home.name] -= 1
-        stored = tensors[home.name] if uses[home.name] else tensors.pop(home.name)
-        values[path] = _ours(stored, home)
+    for path, place in places.items():
+        uses[place.name] -= 1
+        stored = tensors[place.name] if uses[place.name] else tensors.pop(place.name)
+        values[path] = _in_our_order(stored, place)
     params, buffers = (nest({p: values[p] for p in needs[kind]}) for kind in ("params", "buffers"))
     fixed = [path + end for path in quantized if path not in fresh for end in ("", SCALE)]
     return Weights(params, buffers, tuple(sorted(fixed))), spare
 
 
-def _own_homes(
+def _quantized_places(
     network: Network, needs: dict[str, dict[str, Need]], tensors: dict[str, Tensor], new_head: bool
 ) -> dict[str, Stored]:
-    """The homes in a quantized checkpoint. Its scales join `needs`, and a replaced head goes."""
+    """Where a quantized checkpoint has each. Its scales join `needs`, and a replaced head goes."""
     for name in list(tensors) if new_head else ():
         is_wanted = any(name.removesuffix(SCALE) in group for group in needs.values())
         if _under(name, ["head"]) or not (is_wanted or name.startswith(network.prefix)):
@@ -93,7 +93,7 @@ def _own_homes(
             needs["params"][path + SCALE] = Need(fitting, init)
     # A new head may use a tensor that was spare, and so has kept its first name.
     paths = [path for group in needs.values() for path in group]
-    return {path: Stored(path) if path in tensors else _home(network, path) for path in paths}
+    return {path: Stored(path) if path in tensors else _place_of(network, path) for path in paths}
 
 
 def stored_arrays(
@@ -105,21 +105,21 @@ def stored_arrays(
         return {name: np.asarray(value) for name, value in {**spare, **values}.items()}
     pieces = collections.defaultdict(list)
     for path, value in values.items():
-        home = _home(network, path)
-        pieces[home.name].append((home, np.asarray(value)))
+        place = _place_of(network, path)
+        pieces[place.name].append((place, np.asarray(value)))
     arrays = {name: np.asarray(value) for name, value in spare.items()}
     for name, parts in pieces.items():
-        homes, ordered = zip(*sorted(parts, key=lambda part: part[0].part), strict=True)
-        whole = ordered[0] if homes[0].part[1] == 1 else np.concatenate(ordered, axis=-1)
-        turned = whole.transpose(np.argsort(homes[0].axes)) if homes[0].axes else whole
-        arrays[name] = turned[(None,) * homes[0].leading]
+        places, ordered = zip(*sorted(parts, key=lambda part: part[0].part), strict=True)
+        whole = ordered[0] if places[0].part[1] == 1 else np.concatenate(ordered, axis=-1)
+        turned = whole.transpose(np.argsort(places[0].axes)) if places[0].axes else whole
+        arrays[name] = turned[(None,) * places[0].leading]
     # A body alone has no prefix. A head that is tied is there, though it stores nothing.
     if all(name.startswith(network.prefix) for name in [*arrays, *network.copies]):
         return {name.removeprefix(network.prefix): array for name, array in arrays.items()}
     return arrays
 
 
-def _home(network: Network, path: str) -> Stored:
+def _place_of(network: Network, path: str) -> Stored:
     """Where the tensor at `path` is stored."""
     segments = path.split("/")
     numbers = [segment for segment in segments if segment.isdigit()]
@@ -157,14 +157,14 @@ def _drop_copies(network: Network, tensors: dict[str, Tensor], origin: str) -> N
 
 
 def _check(
-    homes: Mapping[str, Stored],
+    places: Mapping[str, Stored],
     needs: Mapping[str, Need],
     tensors: Mapping[str, Tensor],
     origin: str,
 ) -> None:
     faults = Faults()
     faults.extra = {name: tensor.shape for name, tensor in tensors.items()}
-    for path, (name, axes, (_, parts), leading) in homes.items():
+    for path, (name, axes, (_, parts), leading) in places.items():
         *others, last = needs[path].shape
         shape = (*others, last * parts)
         shape = (1,) * leading + (tuple(shape[a] for a in np.argsort(axes)) if axes else shape)
@@ -173,7 +173,7 @@ def _check(
             faults.missing[name] = shape
         elif tensors[name].shape != shape:
             faults.misshapen[name] = (tensors[name].shape, shape, "")
-        elif not (dtypes.is_floating(tensors[name].dtype) or name + SCALE in homes):
+        elif not (dtypes.is_floating(tensors[name].dtype) or name + SCALE in places):
             raise DTypeError(
                 f"The tensor {printable(name)} of {quoted(origin)} is {tensors[name].dtype}. Use a "
                 "copy of the model in float32, float16 or bfloat16."
@@ -182,10 +182,10 @@ def _check(
         raise faults.error(f"The tensors of {quoted(origin)} do not fit its config.json.")
 
 
-def _ours(stored: Tensor, home: Stored) -> Tensor:
-    array = np.asarray(stored)[(0,) * home.leading]
-    index, parts = home.part
-    turned = array.transpose(home.axes) if home.axes else array
+def _in_our_order(stored: Tensor, place: Stored) -> Tensor:
+    array = np.asarray(stored)[(0,) * place.leading]
+    index, parts = place.part
+    turned = array.transpose(place.axes) if place.axes else array
     return host_tensor(np.ascontiguousarray(np.split(turned, parts, axis=-1)[index]))
 
 

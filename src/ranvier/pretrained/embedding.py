@@ -129,8 +129,7 @@ def _modules(files: Files) -> tuple[Config, list[nn.Layer]]:
 
 def _options(files: Files, folder: str) -> Config:
     """Those of a module that must have some."""
-    files.text(name := f"{folder}/config.json")
-    return files.config(name)
+    return files.config(f"{folder}/config.json", required=True)
 
 
 def _dense(files: Files, folder: str) -> nn.Layer:

@@ -67,12 +67,12 @@ class Pretrained:
             return self.embed([texts_or_images], prompt=prompt).reshape(-1)
         start = embedding.prompt_text(self._source.files, prompt)
         if self._source.network.vision is not None:
-            return self._see("Embedding", self.embedder(start), texts_or_images)
+            return self._rows_of_images("Embedding", self.embedder(start), texts_or_images)
         texts: list[Text] = [
             start + text if isinstance(text, str) else (start + text[0], text[1])
             for text in as_texts(texts_or_images)
         ]
-        return self._read("Embedding", self.embedder(start), texts, truncate=True)
+        return self._rows_of_texts("Embedding", self.embedder(start), texts, truncate=True)
 
     def classify(self, texts_or_images: Any, *, truncate: bool = False) -> Any:
         """For each text, pair of texts or image, a dict from label to probability, likeliest first.
@@ -83,9 +83,11 @@ class Pretrained:
         if self._is_one(texts_or_images):
             return self.classify([texts_or_images], truncate=truncate)[0]
         if self._source.network.vision is not None:
-            scores = self._see("Classifying", self.scorer, texts_or_images)
+            scores = self._rows_of_images("Classifying", self.scorer, texts_or_images)
         else:
-            scores = self._read("Classifying", self.scorer, as_texts(texts_or_images), truncate)
+            scores = self._rows_of_texts(
+                "Classifying", self.scorer, as_texts(texts_or_images), truncate
+            )
         return classifying.ranked(self._source, scores)
 
     def generate(
@@ -208,8 +210,7 @@ class Pretrained:
         takes_texts = self._source.network.vision is None
         return isinstance(given, str) if takes_texts else imaging.is_one_image(given)
 
-    def _see(self, description: str, model: Model, images: Any) -> NDArray[np.float32]:
-        """The row that `model` gives for each image."""
+    def _rows_of_images(self, description: str, model: Model, images: Any) -> NDArray[np.float32]:
         return imaging.rows(description, self._source, model, self.weights, images)
 
     def _inputs(self, texts: list[Text], truncate: bool, first: int = 0) -> Any:
@@ -217,10 +218,9 @@ class Pretrained:
         has_segments = "segments" in self.model.plan.inputs and tuple in map(type, texts)
         return found if has_segments else found["ids"]
 
-    def _read(
+    def _rows_of_texts(
         self, description: str, model: Model, texts: list[Text], truncate: bool
     ) -> NDArray[np.float32]:
-        """The row that `model` gives for each text."""
         if not texts:
             return model.predict(self.weights, [[0]])[:0].astype(np.float32)  # type: ignore[no-any-return]
         parts = []

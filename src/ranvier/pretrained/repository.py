@@ -19,7 +19,7 @@ from ranvier.pretrained.progress import download_bars
 from ranvier.storage.errors import StrPath, accessing, interpreting, quoted, regular_mode
 
 WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+_INDEX = "model.safetensors.index.json"
 
 #: Globs for all that is read besides the weights.
 DESCRIPTIONS = (
@@ -60,9 +60,9 @@ class Files:
         with interpreting(self.path(name)):
             return json.loads(self.text(name))
 
-    def config(self, name: str) -> Config:
-        """The options in a JSON file. A file that is absent has none."""
-        options = self.json(name) if name in self else {}
+    def config(self, name: str, *, required: bool = False) -> Config:
+        """The options in a JSON file. One that is absent has none, unless it is `required`."""
+        options = self.json(name) if required or name in self else {}
         if not isinstance(options, dict):
             raise FormatError(f"{quoted(self.path(name))} must hold a JSON object of options.")
         return Config(quoted(self.path(name)), options)
@@ -86,7 +86,7 @@ class Repository:
         self._name = os.fspath(name_or_folder)
         self._is_local = _is_path(name_or_folder)
         if not self._is_local:
-            self._folder = self._download(revision, *DESCRIPTIONS, _MODULE_WEIGHTS, INDEX)
+            self._folder = self._download(revision, *DESCRIPTIONS, _MODULE_WEIGHTS, _INDEX)
         elif revision is not None:
             raise ArgumentError(f"{quoted(self._name)} is a folder, which has no revisions.")
         else:
@@ -101,9 +101,9 @@ class Repository:
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor of the checkpoint, by name."""
         if not self._is_local:  # The folder is named after the commit, which a branch may leave.
-            is_sharded = (self._folder / INDEX).exists()
+            is_sharded = (self._folder / _INDEX).exists()
             self._download(self._folder.name, *(self._shards() if is_sharded else [WEIGHTS]))
-        for name in (WEIGHTS, INDEX):
+        for name in (WEIGHTS, _INDEX):
             if (path := self._folder / name).exists():
                 return _read_tensors(path)
         raise MissingFileError(
@@ -113,8 +113,8 @@ class Repository:
         )
 
     def _shards(self) -> list[str]:
-        with interpreting(self._folder / INDEX):
-            index = json.loads((self._folder / INDEX).read_bytes())
+        with interpreting(self._folder / _INDEX):
+            index = json.loads((self._folder / _INDEX).read_bytes())
             names = set(index["weight_map"].values())
             return sorted(name for name in names if name.endswith(".safetensors"))
 

@@ -43,6 +43,6 @@ class Source:
         if self.network.vision is None:
             raise UnsupportedError(f"{quoted(self.files.origin)} takes no images. Use tokenize.")
         require_pillow("Giving images to a pretrained model")
-        self.files.text(name := "preprocessor_config.json")  # It must be there.
+        config = self.files.config("preprocessor_config.json", required=True)
         channels = self.network.example.shape[-1]
-        return read_preprocessor(self.files.config(name), self.network.vision.processor, channels)
+        return read_preprocessor(config, self.network.vision.processor, channels)

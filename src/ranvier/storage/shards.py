@@ -26,18 +26,20 @@ def read_index(
             f"{quoted(path)} is JSON, but no index of shards: it has no 'weight_map'. Load the "
             ".safetensors or .safetensors.index.json file, or read this one with json.load."
         )
-    homes = {name: beside(path, shard) for name, shard in index["weight_map"].items()}
+    shard_of = {name: beside(path, shard) for name, shard in index["weight_map"].items()}
     arrays: dict[str, Array] = {}
-    for shard in dict.fromkeys(homes.values()):
+    for shard in dict.fromkeys(shard_of.values()):
         for name, array in read_shard(shard).items():
-            if homes.get(name, shard) != shard:
+            if shard_of.get(name, shard) != shard:
                 continue
             if name in arrays:
                 raise _mismatch(path, f"does not say which shard's {name[:200]!r} is meant")
             arrays[name] = array
     arrays = with_tied(arrays, index.get("metadata") or {})
-    if missing := next((name for name in homes if name not in arrays), None):
-        raise _mismatch(path, f"puts {missing[:200]!r} in {quoted(homes[missing])}, which lacks it")
+    if missing := next((name for name in shard_of if name not in arrays), None):
+        raise _mismatch(
+            path, f"puts {missing[:200]!r} in {quoted(shard_of[missing])}, which lacks it"
+        )
     return arrays
 
 

@@ -14,6 +14,7 @@ from ranvier.export.rules import (
     layout,
     reductions,
     sliding,
+    sorting,
     transcendental,
 )
 
@@ -23,5 +24,6 @@ RULES: dict[str, Callable[..., Any]] = {
     **layout.RULES,
     **reductions.RULES,
     **sliding.RULES,
+    **sorting.RULES,
     **transcendental.RULES,
 }

@@ -98,7 +98,7 @@ def _check_index(
     count, name = b.number(size, dtypes.int64), b.dense(index)
     if not wrap:
         name = b.op("Where", b.op("Less", name, integers(0)), count, name)
-    return b.op("Gather", b.op("Range", integers(0), count, integers(1)), name)
+    return b.op("Gather", b.range(size), name)
 
 
 RULES: dict[str, Callable[..., Any]] = {

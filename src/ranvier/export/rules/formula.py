@@ -32,8 +32,8 @@ def as_rule(
     def rule(b: Builder, shape: Shape, *operands: Value, **params: Any) -> Value:
         dtype = operands[-1].dtype
         name = formula(Formula(b, dtype), *[operand.name for operand in operands], **params)
-        if wraps and dtypes.is_integer(dtype):
-            name = b.narrowed(name, dtype)
+        if wraps:
+            name = b.wrapped(name, dtype)
         stored = common_shape(*[operand.stored for operand in operands])
         return Value(name, params.get("dtype", result or dtype), shape, stored)
 

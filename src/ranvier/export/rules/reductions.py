@@ -10,14 +10,11 @@ from ranvier.core.primitives.reductions import identity
 from ranvier.export.builder import Builder, Declared, Value, integers
 from ranvier.export.rules.elementwise import RULES as ELEMENTWISE
 from ranvier.export.rules.formula import common_shape
-from ranvier.export.rules.layout import along, fixed, padded, reshaped, top
+from ranvier.export.rules.layout import along, fixed, padded, reshaped
+from ranvier.export.rules.sorting import top
 from ranvier.export.sizes import Shape
 
 _REDUCERS = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
-
-
-def _wrapped(b: Builder, name: str, x: Value) -> str:
-    return b.narrowed(name, x.dtype) if dtypes.is_integer(x.dtype) else name
 
 
 def _reduce(
@@ -75,7 +72,7 @@ def _product(b: Builder, name: str, shape: Shape, axis: int) -> str:
 
 def _cumulative(b: Builder, shape: Shape, x: Value, *, op: str, axis: int) -> str | Value:
     if op == "add":
-        return _wrapped(b, b.op("CumSum", b.dense(x), integers(axis)), x)
+        return b.wrapped(b.op("CumSum", b.dense(x), integers(axis)), x.dtype)
     # ONNX has no other running totals. Each round doubles the reach (Hillis and Steele).
     (length,) = fixed(f"a cumulative {op}", [shape[axis]])
     fill = b.number(identity(op, x.dtype), x.dtype)
@@ -95,7 +92,7 @@ def dot(b: Builder, shape: Shape, x: Value, y: Value) -> Value:
     )
     stored = common_shape(x.stored[:-2], y.stored[:-2]) + shape[-2:]
     if x.dtype != dtypes.float64:
-        return Value(_wrapped(b, b.op("MatMul", x.name, y.name), x), x.dtype, shape, stored)
+        return Value(b.wrapped(b.op("MatMul", x.name, y.name), x.dtype), x.dtype, shape, stored)
     # ONNX Runtime 1.22 folds a Transpose into a MatMul beside it, and then has no kernel for
     # float64. It cannot move one past a Reshape that adds an axis.
     product = b.op("MatMul", *[reshaped(b, v.name, (1, *v.stored)) for v in (x, y)])

@@ -28,8 +28,7 @@ def channels_last(b: Builder, name: str, like: Value) -> str:
 def _places(b: Builder, width: Any, count: Any, stride: int, gap: int) -> str:
     """Where each element of each window lies along an axis, with the shape `(width, count)`."""
     within, between = (
-        b.op("Mul", b.op("Range", integers(0), b.number(n, dtypes.int64), integers(1)), integers(s))
-        for n, s in ((width, gap), (count, stride))
+        b.op("Mul", b.range(n), integers(s)) for n, s in ((width, gap), (count, stride))
     )
     return b.op("Add", b.op("Unsqueeze", within, integers([1])), between)
 
@@ -63,7 +62,7 @@ def overlap_add(
         matrix = scattered(b, b.op("Flatten", zeros, axis=1), places, name, 2, "add")
         merged = reshaped(b, matrix, [size, *rest])
         name, sizes = permuted(b, merged, [*range(1, len(rest) + 1), 0]), [*rest, size]
-    return b.narrowed(name, x.dtype) if dtypes.is_integer(x.dtype) else name
+    return b.wrapped(name, x.dtype)
 
 
 def is_pool(dtype: dtypes.DType, op: str, window: Shape, strides: Shape, dilation: Shape) -> bool:

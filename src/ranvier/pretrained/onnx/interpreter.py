@@ -21,7 +21,16 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn import Scope
 from ranvier.pretrained.onnx.folding import needed_early
 from ranvier.pretrained.onnx.graph import Graph, Node, label
-from ranvier.pretrained.onnx.rules import Call, Held, Known, Layout, Rule, Tensors, Wished, rule_for
+from ranvier.pretrained.onnx.rules import (
+    Channels,
+    Held,
+    Known,
+    NodeCall,
+    Rule,
+    Tensors,
+    Wished,
+    rule_for,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +83,7 @@ class Interpreter:
             arguments = _arguments(rule, inputs, kinds, rank)
             if rule.takes_call:
                 dtypes = [x.dtype for x in inputs if isinstance(x, np.ndarray)]
-                call = Call(node, self._scope, dtypes, training, self._buffers, rank > 0, run)
+                call = NodeCall(node, self._scope, dtypes, training, self._buffers, rank > 0, run)
                 arguments.insert(0, call)
             given = rule.function(*arguments, **node["attributes"], **node["graphs"])
             return list(given) if isinstance(given, tuple) else [given]
@@ -92,13 +101,13 @@ class Interpreter:
 
 def _channels_last_rank(rule: Rule, inputs: list[Any], kinds: list[Any]) -> int:
     """The rank of a node's inputs if it is to run channels-last, and else 0."""
-    if rule.layout is Layout.FILE:
+    if rule.channels is Channels.SECOND:
         return 0
     data = [x for x, k in zip(inputs, kinds, strict=True) if x is not None and k is not Spec]
-    data = data if rule.layout is Layout.ANY else data[:1]
+    data = data if rule.channels is Channels.ANY else data[:1]
     rank = max(len(_spec(x).shape) for x in data)
     is_so = any(isinstance(x, ChannelsLast) and x.tensor.ndim == rank for x in data)
-    return rank if is_so or (rule.layout is Layout.LAST and rank > 2) else 0
+    return rank if is_so or (rule.channels is Channels.LAST and rank > 2) else 0
 
 
 def _arguments(rule: Rule, inputs: list[Any], kinds: list[Any], rank: int) -> list[Any]:
@@ -119,7 +128,7 @@ def _arguments(rule: Rule, inputs: list[Any], kinds: list[Any], rank: int) -> li
             arguments.append(value.tolist())
         elif kind == Tensors:
             arguments.append([_tensor(item) for item in _sequence(value)])
-        elif rank and (index == 0 or rule.layout is not Layout.LAST):
+        elif rank and (index == 0 or rule.channels is not Channels.LAST):
             arguments.append(_channels_last(value, rank))
         else:
             arguments.append(_tensor(value))

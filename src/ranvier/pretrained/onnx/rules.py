@@ -20,7 +20,7 @@ from ranvier.nn import Scope
 from ranvier.pretrained.onnx.graph import Graph, Node, label
 
 #: The newest opset whose operators these rules have been checked against.
-NEWEST_OPSET = 29
+_NEWEST_OPSET = 29
 
 #: An input that must be worked out while tracing. It arrives as Python's numbers, in lists.
 Known: TypeAlias = Annotated[Any, "known"]
@@ -34,20 +34,20 @@ Tensors: TypeAlias = Annotated[list[Tensor], "sequence"]
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-class Layout(enum.Enum):
+class Channels(enum.Enum):
     """Where a rule wants its channels. A file has them second, and convolutions last."""
 
     #: As in the file.
-    FILE = enum.auto()
+    SECOND = enum.auto()
     #: Last, in its first input and its first result.
     LAST = enum.auto()
     #: Anywhere, as long as its inputs broadcast together.
     ANY = enum.auto()
-    #: Where its first input has them. It finds its axes with `Call.axis`.
+    #: Where its first input has them. It finds its axes with `NodeCall.axis`.
     FIRST_INPUT = enum.auto()
 
 
-class Call(NamedTuple):
+class NodeCall(NamedTuple):
     """What a rule that starts with a parameter `call` learns about the use of it."""
 
     node: Node
@@ -77,7 +77,7 @@ class Rule(NamedTuple):
     """An operator, from some opset on."""
 
     function: Callable[..., Any]
-    layout: Layout
+    channels: Channels
     since: int
     takes_call: bool
     #: Without `call`.
@@ -92,13 +92,13 @@ class Rule(NamedTuple):
 RULES: dict[str, list[Rule]] = {}
 
 
-def operator(name: str, layout: Layout = Layout.FILE, since: int = 1) -> Callable[[_F], _F]:
+def operator(name: str, channels: Channels = Channels.SECOND, since: int = 1) -> Callable[[_F], _F]:
     """Declare a function as the rule for `name`, from opset `since` until that of a later rule."""
 
     def declare(function: _F) -> _F:
         parameters = inspect.signature(function).parameters
         signature = inspect.Signature([p for p in parameters.values() if p.name != "call"])
-        rule = Rule(function, layout, since, "call" in parameters, signature)
+        rule = Rule(function, channels, since, "call" in parameters, signature)
         RULES[name] = sorted([*RULES.get(name, ()), rule], key=lambda each: -each.since)
         return function
 
@@ -117,9 +117,9 @@ def check(nodes: Sequence[Node], opset: int) -> None:
             f"Ranvier does not have the ONNX operators {unknown}. Export the model without them, "
             "and without a runtime's own fused operators."
         )
-    if opset > NEWEST_OPSET:
+    if opset > _NEWEST_OPSET:
         raise UnsupportedError(
-            f"The model has ONNX opset {opset}, and Ranvier knows those up to {NEWEST_OPSET}. "
+            f"The model has ONNX opset {opset}, and Ranvier knows those up to {_NEWEST_OPSET}. "
             "Export it with an older opset, or upgrade Ranvier."
         )
     for node in nodes:

@@ -9,67 +9,67 @@ from ranvier.core.errors import UnsupportedError
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations, functional
-from ranvier.pretrained.onnx.rules import Call, Known, Layout, from_start, operator
+from ranvier.pretrained.onnx.rules import Channels, Known, NodeCall, from_start, operator
 from ranvier.transforms import stop_gradient
 
 
-@operator("LeakyRelu", Layout.ANY)
+@operator("LeakyRelu", Channels.ANY)
 def leaky_relu(x: Tensor, /, *, alpha: float = 0.01) -> Tensor:
     return activations.leaky_relu(x, alpha)
 
 
-@operator("PRelu", Layout.ANY, since=7)
+@operator("PRelu", Channels.ANY, since=7)
 def parametric_relu(x: Tensor, slope: Tensor, /) -> Tensor:
     return ops.where(x < 0, x * slope, x)
 
 
-@operator("ThresholdedRelu", Layout.ANY)
+@operator("ThresholdedRelu", Channels.ANY)
 def thresholded_relu(x: Tensor, /, *, alpha: float = 1.0) -> Tensor:
     return ops.where(x > alpha, x, 0)
 
 
-@operator("Elu", Layout.ANY)
+@operator("Elu", Channels.ANY)
 def elu(x: Tensor, /, *, alpha: float = 1.0) -> Tensor:
     return activations.elu(x, alpha)
 
 
-@operator("Celu", Layout.ANY)
+@operator("Celu", Channels.ANY)
 def celu(x: Tensor, /, *, alpha: float = 1.0) -> Tensor:
     return activations.celu(x, alpha)
 
 
-@operator("Selu", Layout.ANY, since=6)
+@operator("Selu", Channels.ANY, since=6)
 def selu(x: Tensor, /, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221) -> Tensor:
     return gamma * activations.elu(x, alpha)
 
 
-@operator("Gelu", Layout.ANY)
+@operator("Gelu", Channels.ANY)
 def gelu(x: Tensor, /, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     return activations.gelu(x, approximate == "tanh")
 
 
-@operator("Swish", Layout.ANY)
+@operator("Swish", Channels.ANY)
 def swish(x: Tensor, /, *, alpha: float = 1.0) -> Tensor:
     return x * ops.sigmoid(alpha * x)
 
 
-@operator("HardSigmoid", Layout.ANY)
+@operator("HardSigmoid", Channels.ANY)
 def hard_sigmoid(x: Tensor, /, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return ops.clip(alpha * x + beta, 0, 1)
 
 
-@operator("Shrink", Layout.ANY)
+@operator("Shrink", Channels.ANY)
 def shrink(x: Tensor, /, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     shrunk = ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0))
     return ops.astype(shrunk, x.dtype)
 
 
-@operator("Sigmoid", Layout.ANY)
-def sigmoid(call: Call, x: Tensor, /) -> Tensor:
+@operator("Sigmoid", Channels.ANY)
+def sigmoid(call: NodeCall, x: Tensor, /) -> Tensor:
     return call.scope.made_from(ops.sigmoid(x), "sigmoid", x)
 
 
-def _along_last(call: Call, x: Tensor) -> Tensor:
+def _along_last(call: NodeCall, x: Tensor) -> Tensor:
     match call.node["operator"]:
         case "Softmax":
             return call.scope.made_from(_softmax(x), "softmax", x)
@@ -95,10 +95,10 @@ def _log_softmax(x: Tensor) -> Tensor:
     return ops.astype(shifted - ops.log1p(rest + (ops.sum(tops, -1, keepdims=True) - 1)), x.dtype)
 
 
-@operator("Softmax", Layout.FIRST_INPUT, since=13)
-@operator("LogSoftmax", Layout.FIRST_INPUT, since=13)
-@operator("Hardmax", Layout.FIRST_INPUT, since=13)
-def along_axis(call: Call, x: Tensor, /, *, axis: int = -1) -> Tensor:
+@operator("Softmax", Channels.FIRST_INPUT, since=13)
+@operator("LogSoftmax", Channels.FIRST_INPUT, since=13)
+@operator("Hardmax", Channels.FIRST_INPUT, since=13)
+def along_axis(call: NodeCall, x: Tensor, /, *, axis: int = -1) -> Tensor:
     axis = call.axis(axis, x.ndim)
     if axis == x.ndim - 1:
         return _along_last(call, x)
@@ -108,16 +108,22 @@ def along_axis(call: Call, x: Tensor, /, *, axis: int = -1) -> Tensor:
 @operator("Softmax")
 @operator("LogSoftmax")
 @operator("Hardmax")
-def from_axis_on(call: Call, x: Tensor, /, *, axis: int = 1) -> Tensor:
+def from_axis_on(call: NodeCall, x: Tensor, /, *, axis: int = 1) -> Tensor:
     axis = from_start(axis, x.ndim)
     if axis == x.ndim - 1:
         return _along_last(call, x)
     return _along_last(call, x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(x.shape)
 
 
-@operator("Dropout", Layout.ANY, since=7)
+@operator("Dropout", Channels.ANY, since=7)
 def dropout(
-    call: Call, x: Tensor, /, ratio: Known = None, training_mode: Known = False, *, seed: int = 0
+    call: NodeCall,
+    x: Tensor,
+    /,
+    ratio: Known = None,
+    training_mode: Known = False,
+    *,
+    seed: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """It drops in training alone, by the trainer's seed."""
     rate = 0.5 if ratio is None else ratio

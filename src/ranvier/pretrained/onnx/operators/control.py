@@ -12,12 +12,12 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.pretrained.onnx.graph import Array, Graph
 from ranvier.pretrained.onnx.operators.shapes import cut
-from ranvier.pretrained.onnx.rules import Call, Known, Tensors, Wished, operator
+from ranvier.pretrained.onnx.rules import Known, NodeCall, Tensors, Wished, operator
 
 
 @operator("If")
 def branch(
-    call: Call, condition: Wished, /, *, then_branch: Graph, else_branch: Graph
+    call: NodeCall, condition: Wished, /, *, then_branch: Graph, else_branch: Graph
 ) -> tuple[Any, ...]:
     """A condition on shapes picks its branch while tracing, so the two may differ in shape."""
     if isinstance(condition, np.ndarray):
@@ -32,7 +32,7 @@ def branch(
 
 @operator("Loop")
 def loop(
-    call: Call, most: Wished = None, condition: Wished = None, /, *start: Tensor, body: Graph
+    call: NodeCall, most: Wished = None, condition: Wished = None, /, *start: Tensor, body: Graph
 ) -> tuple[Tensor, ...]:
     """A fixed count of rounds is a `scan`, which can be trained. Any other is a `while_loop`."""
     count = len(start)
@@ -75,7 +75,7 @@ def _stays_true(body: Graph) -> bool:
 
 @operator("Scan", since=9)
 def scan(
-    call: Call,
+    call: NodeCall,
     /,
     *inputs: Tensor,
     body: Graph,

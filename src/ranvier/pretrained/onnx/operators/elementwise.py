@@ -12,7 +12,7 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations
 from ranvier.pretrained.onnx.graph import dtype_of
-from ranvier.pretrained.onnx.rules import Layout, Wished, operator
+from ranvier.pretrained.onnx.rules import Channels, Wished, operator
 
 _UNARY: dict[str, Callable[..., Tensor]] = {
     "Abs": ops.abs,
@@ -67,36 +67,36 @@ _BINARY: dict[str, Callable[..., Tensor]] = {
 }
 
 for _name, _function in (_UNARY | _BINARY | {"Where": ops.where}).items():
-    operator(_name, Layout.ANY)(_function)
+    operator(_name, Channels.ANY)(_function)
 
 
-@operator("Max", Layout.ANY)
+@operator("Max", Channels.ANY)
 def greatest(first: Tensor, /, *others: Tensor) -> Tensor:
     return functools.reduce(ops.maximum, others, first)
 
 
-@operator("Min", Layout.ANY)
+@operator("Min", Channels.ANY)
 def least(first: Tensor, /, *others: Tensor) -> Tensor:
     return functools.reduce(ops.minimum, others, first)
 
 
-@operator("Sum", Layout.ANY)
+@operator("Sum", Channels.ANY)
 def total(first: Tensor, /, *others: Tensor) -> Tensor:
     return functools.reduce(ops.add, others, first)
 
 
-@operator("Mean", Layout.ANY)
+@operator("Mean", Channels.ANY)
 def mean(first: Tensor, /, *others: Tensor) -> Tensor:
     return total(first, *others) / (1 + len(others))
 
 
-@operator("Div", Layout.ANY)
+@operator("Div", Channels.ANY)
 def divide(x: Tensor, y: Tensor, /) -> Tensor:
     """Integers round toward zero."""
     return x / y if dtypes.is_floating(x.dtype) else (x - modulo(x, y, fmod=1)) // y
 
 
-@operator("Mod", Layout.ANY)
+@operator("Mod", Channels.ANY)
 def modulo(x: Tensor, y: Tensor, /, *, fmod: Literal[0, 1] = 0) -> Tensor:
     """The result has the sign of `y`, or with `fmod` that of `x`."""
     if fmod and dtypes.is_floating(x.dtype):
@@ -105,7 +105,7 @@ def modulo(x: Tensor, y: Tensor, /, *, fmod: Literal[0, 1] = 0) -> Tensor:
     return ops.where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest) if fmod else rest
 
 
-@operator("Pow", Layout.ANY)
+@operator("Pow", Channels.ANY)
 def power(x: Tensor, exponent: Wished, /) -> Tensor:
     if isinstance(exponent, np.ndarray):
         if exponent.item() in (2, 3) and exponent.ndim <= x.ndim:
@@ -116,17 +116,17 @@ def power(x: Tensor, exponent: Wished, /) -> Tensor:
     return ops.astype(ops.astype(x, wide) ** ops.astype(exponent, wide), x.dtype)
 
 
-@operator("BitShift", Layout.ANY)
+@operator("BitShift", Channels.ANY)
 def shift(x: Tensor, y: Tensor, /, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
     return x << y if direction == "LEFT" else x >> y
 
 
-@operator("IsInf", Layout.ANY)
+@operator("IsInf", Channels.ANY)
 def is_infinite(x: Tensor, /, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     return ops.isinf(x) & ops.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
-@operator("Clip", Layout.ANY)
+@operator("Clip", Channels.ANY)
 def clip(x: Tensor, /, min: Any = None, max: Any = None) -> Tensor:
     """`max` wins where the bounds cross. A value on a bound passes its whole gradient."""
     x = x if min is None else ops.where(x < min, min, x)
@@ -134,11 +134,11 @@ def clip(x: Tensor, /, min: Any = None, max: Any = None) -> Tensor:
 
 
 # `saturate` and `round_mode` concern only types of 8 bits or fewer, which `dtype_of` refuses.
-@operator("Cast", Layout.ANY, since=6)
+@operator("Cast", Channels.ANY, since=6)
 def cast(x: Tensor, /, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return ops.astype(x, dtype_of(to))
 
 
-@operator("CastLike", Layout.ANY)
+@operator("CastLike", Channels.ANY)
 def cast_like(x: Tensor, like: Spec, /, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return ops.astype(x, like.dtype)

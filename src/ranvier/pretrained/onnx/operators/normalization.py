@@ -7,12 +7,12 @@ from ranvier import ops
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn import functional
-from ranvier.pretrained.onnx.rules import Call, Layout, from_start, operator
+from ranvier.pretrained.onnx.rules import Channels, NodeCall, from_start, operator
 
 
-@operator("BatchNormalization", Layout.LAST, since=7)
+@operator("BatchNormalization", Channels.LAST, since=7)
 def batch_norm(
-    call: Call,
+    call: NodeCall,
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
@@ -45,13 +45,13 @@ def batch_norm(
     return (y, *(ops.astype(value, mean.dtype) for value in running)) if training_mode else (y,)
 
 
-@operator("InstanceNormalization", Layout.LAST)
+@operator("InstanceNormalization", Channels.LAST)
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, /, *, epsilon: float = 1e-5) -> Tensor:
     return functional.group_norm(x, x.shape[-1], scale, bias, epsilon=epsilon)
 
 
 # Before opset 21, the scale and bias were by group.
-@operator("GroupNormalization", Layout.LAST, since=21)
+@operator("GroupNormalization", Channels.LAST, since=21)
 def group_norm(
     x: Tensor,
     scale: Tensor,
@@ -113,7 +113,7 @@ def standardize(
     return centred / (ops.std(x, tuple(axes), keepdims=True) + epsilon)
 
 
-@operator("LRN", Layout.LAST)
+@operator("LRN", Channels.LAST)
 def local_response(
     x: Tensor, /, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:

@@ -9,7 +9,7 @@ from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.pretrained.onnx.graph import dtype_of
 from ranvier.pretrained.onnx.operators.windows import AutoPad, Sizes, conv
-from ranvier.pretrained.onnx.rules import Layout, from_start, operator
+from ranvier.pretrained.onnx.rules import Channels, from_start, operator
 
 
 @operator("QuantizeLinear")
@@ -65,7 +65,7 @@ def matmul_integers(
     return _centred(a, by_row) @ _centred(b, b_zero)
 
 
-@operator("ConvInteger", Layout.LAST)
+@operator("ConvInteger", Channels.LAST)
 def conv_integers(
     x: Tensor,
     kernel: Tensor,

@@ -8,7 +8,7 @@ from ranvier import ops, transforms
 from ranvier.core.errors import UnsupportedError
 from ranvier.core.tensor import Tensor
 from ranvier.nn.activations import relu, softplus, softsign
-from ranvier.pretrained.onnx.rules import Call, operator
+from ranvier.pretrained.onnx.rules import NodeCall, operator
 
 State: TypeAlias = tuple[Tensor, ...]
 Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -70,7 +70,7 @@ class _Cell:
 @operator("GRU", since=7)
 @operator("LSTM", since=7)
 def recur(
-    call: Call,
+    call: NodeCall,
     x: Tensor,
     kernels: Tensor,
     recurrent_kernels: Tensor,

@@ -7,7 +7,7 @@ from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.primitives.reductions import identity
 from ranvier.core.tensor import Tensor
-from ranvier.pretrained.onnx.rules import Call, Known, Layout, from_start, operator
+from ranvier.pretrained.onnx.rules import Channels, Known, NodeCall, from_start, operator
 
 
 def _extreme(kind: Any, reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -37,7 +37,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 
 
 def reduce(
-    call: Call,
+    call: NodeCall,
     x: Tensor,
     /,
     axes: Known = None,
@@ -57,13 +57,13 @@ def reduce(
 
 
 for _name in _REDUCTIONS:
-    operator(_name, Layout.FIRST_INPUT)(reduce)
+    operator(_name, Channels.FIRST_INPUT)(reduce)
 
 
 @operator("ArgMax")
 @operator("ArgMin")
 def position(
-    call: Call, x: Tensor, /, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    call: NodeCall, x: Tensor, /, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
     find = ops.argmax if call.node["operator"] == "ArgMax" else ops.argmin
     found = find(ops.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
@@ -73,7 +73,7 @@ def position(
 @operator("CumSum")
 @operator("CumProd")
 def running(
-    call: Call, x: Tensor, axis: Known, /, *, exclusive: int = 0, reverse: int = 0
+    call: NodeCall, x: Tensor, axis: Known, /, *, exclusive: int = 0, reverse: int = 0
 ) -> Tensor:
     axis = from_start(_single(axis), x.ndim)
     scan = ops.cumulative_sum if call.node["operator"] == "CumSum" else ops.cumulative_prod

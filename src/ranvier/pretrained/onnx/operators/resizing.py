@@ -13,7 +13,7 @@ from ranvier.core.errors import UnsupportedError
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.pretrained.onnx.graph import Array
-from ranvier.pretrained.onnx.rules import Call, Known, Layout, operator
+from ranvier.pretrained.onnx.rules import Channels, Known, NodeCall, operator
 
 Mapping: TypeAlias = Literal[
     "half_pixel",
@@ -26,9 +26,9 @@ Mapping: TypeAlias = Literal[
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 
-@operator("Resize", Layout.FIRST_INPUT, since=11)
+@operator("Resize", Channels.FIRST_INPUT, since=11)
 def resize(
-    call: Call,
+    call: NodeCall,
     x: Tensor,
     roi: Known = None,
     scales: Known = None,
@@ -72,10 +72,10 @@ def resize(
     return x
 
 
-@operator("Resize", Layout.FIRST_INPUT, since=10)
-@operator("Upsample", Layout.FIRST_INPUT, since=7)
+@operator("Resize", Channels.FIRST_INPUT, since=10)
+@operator("Upsample", Channels.FIRST_INPUT, since=7)
 def upsample(
-    call: Call, x: Tensor, /, scales: Known, *, mode: Literal["nearest", "linear"] = "nearest"
+    call: NodeCall, x: Tensor, /, scales: Known, *, mode: Literal["nearest", "linear"] = "nearest"
 ) -> Tensor:
     if mode == "nearest" and min(scales) < 1:
         raise UnsupportedError("Before opset 11, ONNX does not say how 'nearest' shrinks an axis.")

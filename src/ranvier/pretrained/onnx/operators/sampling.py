@@ -8,10 +8,10 @@ from ranvier import ops
 from ranvier.core import dtypes
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
-from ranvier.pretrained.onnx.rules import Layout, operator
+from ranvier.pretrained.onnx.rules import Channels, operator
 
 
-@operator("GridSample", Layout.LAST)
+@operator("GridSample", Channels.LAST)
 def grid_sample(
     x: Tensor,
     grid: Tensor,

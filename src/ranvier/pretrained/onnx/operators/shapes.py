@@ -11,7 +11,7 @@ from ranvier.core.errors import ShapeError
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.pretrained.onnx.graph import Array, dtype_of
-from ranvier.pretrained.onnx.rules import Call, Held, Known, Layout, operator
+from ranvier.pretrained.onnx.rules import Channels, Held, Known, NodeCall, operator
 
 # Exporters write these for a slice with no end, and ONNX Runtime reads them so in both directions.
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
@@ -46,7 +46,7 @@ def eye_like(x: Spec, /, *, dtype: int | None = None, k: int = 0) -> Tensor:
 
 @operator("Range")
 def counting(
-    call: Call, start: Known, limit: Known, delta: Known, /, *, stash_type: Literal[1] = 1
+    call: NodeCall, start: Known, limit: Known, delta: Known, /, *, stash_type: Literal[1] = 1
 ) -> Tensor:
     first, last, step = (np.asarray(value).item() for value in (start, limit, delta))
     count = -((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step)
@@ -90,14 +90,20 @@ def tile(x: Tensor, repeats: Known, /) -> Tensor:
     return ops.tile(x, tuple(repeats))
 
 
-@operator("Concat", Layout.FIRST_INPUT)
-def concat(call: Call, /, *parts: Tensor, axis: int) -> Tensor:
+@operator("Concat", Channels.FIRST_INPUT)
+def concat(call: NodeCall, /, *parts: Tensor, axis: int) -> Tensor:
     return ops.concat(parts, call.axis(axis, parts[0].ndim))
 
 
-@operator("Split", Layout.FIRST_INPUT)
+@operator("Split", Channels.FIRST_INPUT)
 def parts_of(
-    call: Call, x: Tensor, /, split: Known = None, *, axis: int = 0, num_outputs: int | None = None
+    call: NodeCall,
+    x: Tensor,
+    /,
+    split: Known = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
 ) -> tuple[Tensor, ...]:
     axis, count = call.axis(axis, x.ndim), num_outputs or len(call.node["outputs"])
     if split is None:
@@ -113,9 +119,15 @@ def cut(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
     return list(ops.split(x, list(itertools.accumulate(sizes[:-1])), axis))
 
 
-@operator("Slice", Layout.FIRST_INPUT)
+@operator("Slice", Channels.FIRST_INPUT)
 def part_of(
-    call: Call, x: Tensor, /, starts: Known, ends: Known, axes: Known = None, steps: Known = None
+    call: NodeCall,
+    x: Tensor,
+    /,
+    starts: Known,
+    ends: Known,
+    axes: Known = None,
+    steps: Known = None,
 ) -> Tensor:
     index = [slice(None)] * x.ndim
     axes = range(len(starts)) if axes is None else axes
@@ -126,9 +138,9 @@ def part_of(
     return x[tuple(index)]
 
 
-@operator("Pad", Layout.FIRST_INPUT)
+@operator("Pad", Channels.FIRST_INPUT)
 def pad(
-    call: Call,
+    call: NodeCall,
     x: Tensor,
     /,
     pads: Known,

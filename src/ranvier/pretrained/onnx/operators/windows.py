@@ -11,7 +11,7 @@ from ranvier.core.errors import ShapeError, UnsupportedError
 from ranvier.core.tensor import Tensor
 from ranvier.ops.padding import reach_of, window_padding
 from ranvier.pretrained.onnx.operators.shapes import padded_or_cropped
-from ranvier.pretrained.onnx.rules import Call, Layout, operator
+from ranvier.pretrained.onnx.rules import Channels, NodeCall, operator
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes: TypeAlias = Sequence[int] | None
@@ -47,7 +47,7 @@ def _window_first(kernel: Tensor) -> Tensor:
     return ops.permute_dims(kernel, (*range(2, kernel.ndim), 1, 0))
 
 
-@operator("Conv", Layout.LAST)
+@operator("Conv", Channels.LAST)
 def conv(
     x: Tensor,
     kernel: Tensor,
@@ -67,7 +67,7 @@ def conv(
     return y if bias is None else y + bias
 
 
-@operator("ConvTranspose", Layout.LAST)
+@operator("ConvTranspose", Channels.LAST)
 def conv_transpose(
     x: Tensor,
     kernel: Tensor,
@@ -99,11 +99,11 @@ def conv_transpose(
     return y if bias is None else y + bias
 
 
-@operator("MaxPool", Layout.LAST)
-@operator("AveragePool", Layout.LAST)
-@operator("LpPool", Layout.LAST, since=2)
+@operator("MaxPool", Channels.LAST)
+@operator("AveragePool", Channels.LAST)
+@operator("LpPool", Channels.LAST, since=2)
 def pool(
-    call: Call,
+    call: NodeCall,
     x: Tensor,
     /,
     *,
@@ -152,16 +152,16 @@ def pool(
     return ops.window_sum(x, **how)[kept] / ops.asarray(sizes.astype(x.dtype))
 
 
-@operator("GlobalAveragePool", Layout.LAST)
+@operator("GlobalAveragePool", Channels.LAST)
 def global_average(x: Tensor, /) -> Tensor:
     return ops.mean(x, tuple(range(1, x.ndim - 1)), keepdims=True)
 
 
-@operator("GlobalMaxPool", Layout.LAST)
+@operator("GlobalMaxPool", Channels.LAST)
 def global_max(x: Tensor, /) -> Tensor:
     return ops.max(x, tuple(range(1, x.ndim - 1)), keepdims=True)
 
 
-@operator("GlobalLpPool", Layout.LAST, since=2)
+@operator("GlobalLpPool", Channels.LAST, since=2)
 def global_norm(x: Tensor, /, *, p: int = 2) -> Tensor:
     return ops.linalg.vector_norm(x, axis=tuple(range(1, x.ndim - 1)), keepdims=True, ord=p)
