@@ -87,7 +87,10 @@ def test_weights_that_go_wrong_before_the_loss_are_traced_to_their_step(backend,
 
 
 @pytest.mark.parametrize(("step", "place"), [(5, "at step 6,"), (12, "in steps 1 to 12,")])
-def test_a_stream_that_cannot_be_read_again_stops_with_a_sound_state(backend, step, place):
+def test_a_stream_that_cannot_be_read_again_stops_with_a_sound_state(
+    monkeypatch, backend, step, place
+):
+    monkeypatch.setattr("ranvier.train.run.guard._SECONDS_BETWEEN_COPIES", 1e6)
     with pytest.raises(train.NonFiniteError, match=place) as caught:
         quietly(adding(), iter(ones_but(step, np.nan)))
     assert caught.value.state.weights.item() == caught.value.state.step
