@@ -211,7 +211,7 @@ def test_bad_arguments(path, monkeypatch):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         rv.export.to_onnx(path / "inside", model, weights, example)
     monkeypatch.setitem(sys.modules, "onnx", None)
-    monkeypatch.delitem(sys.modules, "ranvier.export.assembly")
+    monkeypatch.delitem(sys.modules, "ranvier.export.writing.assembly")
     with pytest.raises(rv.Error, match="'onnx' extra"):
         rv.export.to_onnx(path, model, weights, example)
 

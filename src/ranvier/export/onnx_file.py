@@ -6,7 +6,7 @@ from typing import Any
 from ranvier import storage
 from ranvier.core import lazy
 from ranvier.core.errors import DTypeError, MissingExtraError, UnsupportedError
-from ranvier.export.inference import Inference
+from ranvier.export.tracing.inference import Inference
 from ranvier.nn import Model, Weights
 from ranvier.nn.graph.feeding import by_name
 from ranvier.nn.weights import abridge, quantized_paths
@@ -42,7 +42,7 @@ def to_onnx(
     """
     try:
         with lazy.importing():
-            from ranvier.export.assembly import assemble
+            from ranvier.export.writing.assembly import assemble
     except ImportError as error:
         raise MissingExtraError.of("export.to_onnx", "onnx") from error
     if not (isinstance(model, Model) and isinstance(weights, Weights)):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ranvier.core import primitives as p
 from ranvier.core.graph import Var
-from ranvier.export.program import GeneralEquation, GeneralGraph, advice, cannot_export
-from ranvier.export.sizes import Point, Shape, value_at
+from ranvier.export.tracing.program import GeneralEquation, GeneralGraph, advice, cannot_export
+from ranvier.export.tracing.sizes import Point, Shape, value_at
 
 _Sizes = tuple[int, ...]
 

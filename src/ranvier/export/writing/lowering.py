@@ -8,10 +8,10 @@ import numpy as np
 from ranvier.core import devices, primitives
 from ranvier.core.graph import Var
 from ranvier.core.primitives.reductions import identity
-from ranvier.export import control, patterns
-from ranvier.export.builder import Builder, Inexpressible, Value, carrier
-from ranvier.export.program import GeneralEquation, GeneralGraph, cannot_export
-from ranvier.export.rules import RULES
+from ranvier.export.tracing.program import GeneralEquation, GeneralGraph, cannot_export
+from ranvier.export.writing import control, patterns
+from ranvier.export.writing.builder import Builder, Inexpressible, Value, carrier
+from ranvier.export.writing.rules import RULES
 from ranvier.storage.arrays import host_tensor
 
 _FOLDED_ELEMENTS = 1 << 16

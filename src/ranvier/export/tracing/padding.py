@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from ranvier.core import devices, dtypes, tree
 from ranvier.core.ragged import Padded, Ragged, is_padded
 from ranvier.core.spec import Spec
-from ranvier.export.lengths import Length
-from ranvier.export.program import MODEL_FAILURES, cannot_export
+from ranvier.export.tracing.lengths import Length
+from ranvier.export.tracing.program import MODEL_FAILURES, cannot_export
 from ranvier.nn import Model, Weights
 from ranvier.nn.graph.execution import ForwardPass
 from ranvier.nn.graph.feeding import bind_inputs

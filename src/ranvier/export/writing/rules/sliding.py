@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ranvier.core import dtypes
-from ranvier.export.builder import Builder, Value, integers
-from ranvier.export.rules.formula import Formula
-from ranvier.export.rules.layout import fixed, permuted, reshaped, scattered
-from ranvier.export.sizes import Shape
+from ranvier.export.tracing.sizes import Shape
+from ranvier.export.writing.builder import Builder, Value, integers
+from ranvier.export.writing.rules.formula import Formula
+from ranvier.export.writing.rules.layout import fixed, permuted, reshaped, scattered
 
 _Axes = tuple[int, ...]
 

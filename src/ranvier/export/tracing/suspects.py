@@ -10,8 +10,8 @@ from types import CodeType
 
 import numpy as np
 
-from ranvier.export.program import GeneralGraph
-from ranvier.export.sizes import Point, Polynomial, Size, value_at
+from ranvier.export.tracing.program import GeneralGraph
+from ranvier.export.tracing.sizes import Point, Polynomial, Size, value_at
 from ranvier.nn import Model
 from ranvier.transforms.reads import reachable
 

@@ -14,9 +14,9 @@ from ranvier.core import primitives as p
 from ranvier.core.errors import UnsupportedError
 from ranvier.core.graph import Equation, Graph
 from ranvier.core.ragged import round_length
-from ranvier.export import sizes
-from ranvier.export.program import GeneralGraph, cannot_export
-from ranvier.export.sizes import Polynomial, Size
+from ranvier.export.tracing import sizes
+from ranvier.export.tracing.program import GeneralGraph, cannot_export
+from ranvier.export.tracing.sizes import Polynomial, Size
 
 #: Takes the steps of the inputs that differ from the example's. Gives the error if there is one.
 Trace = Callable[[Mapping[str, int]], Graph | UnsupportedError]

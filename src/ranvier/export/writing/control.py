@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 
 from ranvier.core import dtypes
-from ranvier.export.builder import Builder, Declared, Value, carrier, integers
-from ranvier.export.program import GeneralGraph
-from ranvier.export.rules.layout import flipped, reshaped
-from ranvier.export.sizes import Shape, Size
+from ranvier.export.tracing.program import GeneralGraph
+from ranvier.export.tracing.sizes import Shape, Size
+from ranvier.export.writing.builder import Builder, Declared, Value, carrier, integers
+from ranvier.export.writing.rules.layout import flipped, reshaped
 
 _Lower = Callable[[Builder, GeneralGraph, Sequence[Value]], list[Value]]
 

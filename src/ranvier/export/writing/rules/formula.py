@@ -7,8 +7,8 @@ import numpy as np
 
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType
-from ranvier.export.builder import Builder, Operand, Value, carrier
-from ranvier.export.sizes import Shape, Size
+from ranvier.export.tracing.sizes import Shape, Size
+from ranvier.export.writing.builder import Builder, Operand, Value, carrier
 
 
 class Formula:

@@ -7,12 +7,12 @@ import numpy as np
 
 from ranvier.core import dtypes
 from ranvier.core.primitives.reductions import identity
-from ranvier.export.builder import Builder, Declared, Value, integers
-from ranvier.export.rules.elementwise import RULES as ELEMENTWISE
-from ranvier.export.rules.formula import common_shape
-from ranvier.export.rules.layout import along, fixed, padded, reshaped
-from ranvier.export.rules.sorting import top
-from ranvier.export.sizes import Shape
+from ranvier.export.tracing.sizes import Shape
+from ranvier.export.writing.builder import Builder, Declared, Value, integers
+from ranvier.export.writing.rules.elementwise import RULES as ELEMENTWISE
+from ranvier.export.writing.rules.formula import common_shape
+from ranvier.export.writing.rules.layout import along, fixed, padded, reshaped
+from ranvier.export.writing.rules.sorting import top
 
 _REDUCERS = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
 

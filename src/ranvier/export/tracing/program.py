@@ -15,8 +15,8 @@ from ranvier.core.errors import Error, UnsupportedError
 from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.primitive import Primitive
 from ranvier.core.spec import Spec
-from ranvier.export import sizes
-from ranvier.export.sizes import BATCH, Grid, Shape
+from ranvier.export.tracing import sizes
+from ranvier.export.tracing.sizes import BATCH, Grid, Shape
 
 #: What a model's code raises for sizes that it cannot take.
 MODEL_FAILURES = (Error, ArithmeticError, AssertionError, LookupError, ValueError)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ranvier.core import dtypes
-from ranvier.export.builder import Builder, Operand, Value, integers
-from ranvier.export.lengths import Length
-from ranvier.export.rules.layout import reshaped
+from ranvier.export.tracing.lengths import Length
+from ranvier.export.writing.builder import Builder, Operand, Value, integers
+from ranvier.export.writing.rules.layout import reshaped
 
 
 def units(b: Builder, length: Length) -> str:

@@ -6,8 +6,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ranvier.core import dtypes
-from ranvier.export import boundary
-from ranvier.export.builder import (
+from ranvier.export.tracing.inference import Inference
+from ranvier.export.tracing.program import cannot_export
+from ranvier.export.tracing.sizes import BATCH, Polynomial, Shape, Size
+from ranvier.export.writing import boundary
+from ranvier.export.writing.builder import (
     Builder,
     Declared,
     Inexpressible,
@@ -16,10 +19,7 @@ from ranvier.export.builder import (
     carrier,
     integers,
 )
-from ranvier.export.inference import Inference
-from ranvier.export.lowering import lower
-from ranvier.export.program import cannot_export
-from ranvier.export.sizes import BATCH, Polynomial, Shape, Size
+from ranvier.export.writing.lowering import lower
 
 _OPSET = 19
 _IR_VERSION = 9

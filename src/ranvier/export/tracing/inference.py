@@ -15,9 +15,9 @@ from ranvier.core.ragged import Padded, Ragged, is_padded, round_length
 from ranvier.core.spec import Spec
 from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
-from ranvier.export import instances, lengths, padding, program, suspects
-from ranvier.export.program import MODEL_FAILURES, GeneralGraph, advice, cannot_export
-from ranvier.export.sizes import BATCH, Grid, Point, Polynomial
+from ranvier.export.tracing import instances, lengths, padding, program, suspects
+from ranvier.export.tracing.program import MODEL_FAILURES, GeneralGraph, advice, cannot_export
+from ranvier.export.tracing.sizes import BATCH, Grid, Point, Polynomial
 from ranvier.nn import Model, Weights
 from ranvier.nn.functional.masks import cleared
 from ranvier.nn.graph.feeding import wanted_columns

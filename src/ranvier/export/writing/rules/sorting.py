@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ranvier.core import dtypes
-from ranvier.export.builder import Builder, Value, integers
-from ranvier.export.rules.layout import padded
-from ranvier.export.sizes import Shape, Size
+from ranvier.export.tracing.sizes import Shape, Size
+from ranvier.export.writing.builder import Builder, Value, integers
+from ranvier.export.writing.rules.layout import padded
 
 _PAST_THE_END = 2**63 - 1
 

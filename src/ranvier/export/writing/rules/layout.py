@@ -7,9 +7,9 @@ import numpy as np
 
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType
-from ranvier.export.builder import Builder, Inexpressible, Operand, Value, carrier, integers
-from ranvier.export.program import advice
-from ranvier.export.sizes import BATCH, Polynomial, Power, Shape, Size
+from ranvier.export.tracing.program import advice
+from ranvier.export.tracing.sizes import BATCH, Polynomial, Power, Shape, Size
+from ranvier.export.writing.builder import Builder, Inexpressible, Operand, Value, carrier, integers
 
 _BEFORE_THE_START = -(2**63) + 1
 

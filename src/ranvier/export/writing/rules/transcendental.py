@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ranvier.core import dtypes
-from ranvier.export.builder import Builder, Value
-from ranvier.export.rules.formula import Formula, as_rule, is_negative, operator
+from ranvier.export.writing.builder import Builder, Value
+from ranvier.export.writing.rules.formula import Formula, as_rule, is_negative, operator
 
 _Function = Callable[[Formula, str], str]
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType
-from ranvier.export.builder import Builder, Value, carrier, integers
-from ranvier.export.rules.formula import Formula, as_rule, is_negative, operator
-from ranvier.export.sizes import Shape, Size
+from ranvier.export.tracing.sizes import Shape, Size
+from ranvier.export.writing.builder import Builder, Value, carrier, integers
+from ranvier.export.writing.rules.formula import Formula, as_rule, is_negative, operator
 
 
 def _comparison(kind: str) -> Callable[..., Value]:

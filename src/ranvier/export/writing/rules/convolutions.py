@@ -6,11 +6,11 @@ from typing import Any
 
 from ranvier.core import dtypes
 from ranvier.core.primitives import Geometry
-from ranvier.export.builder import Builder, Value, carrier, integers
-from ranvier.export.rules.layout import fixed, padded, permuted, reshaped
-from ranvier.export.rules.reductions import dot
-from ranvier.export.rules.sliding import channels_first, channels_last, overlap_add, windows
-from ranvier.export.sizes import Shape, product
+from ranvier.export.tracing.sizes import Shape, product
+from ranvier.export.writing.builder import Builder, Value, carrier, integers
+from ranvier.export.writing.rules.layout import fixed, padded, permuted, reshaped
+from ranvier.export.writing.rules.reductions import dot
+from ranvier.export.writing.rules.sliding import channels_first, channels_last, overlap_add, windows
 
 
 def _kernel(b: Builder, kernel: Value) -> str:

@@ -13,7 +13,7 @@ from onnx import helper
 
 from ranvier.core import dtypes
 from ranvier.core.dtypes import DType
-from ranvier.export.sizes import BATCH, Polynomial, Power, Shape, Size
+from ranvier.export.tracing.sizes import BATCH, Polynomial, Power, Shape, Size
 
 
 class Inexpressible(Exception):

@@ -9,9 +9,9 @@ from ranvier.core import dtypes
 from ranvier.core import primitives as p
 from ranvier.core.graph import Var
 from ranvier.core.primitive import Primitive
-from ranvier.export.builder import Builder, Value
-from ranvier.export.program import GeneralEquation, GeneralGraph
-from ranvier.export.rules import elementwise, sliding, transcendental
+from ranvier.export.tracing.program import GeneralEquation, GeneralGraph
+from ranvier.export.writing.builder import Builder, Value
+from ranvier.export.writing.rules import elementwise, sliding, transcendental
 
 
 class Match(NamedTuple):

@@ -1,0 +1,1 @@
+"""From a model to one program for any batch size and length, by tracing it at several."""

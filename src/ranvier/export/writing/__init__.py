@@ -1,0 +1,1 @@
+"""From a program for any sizes to an ONNX model. Only this half imports `onnx`."""
