@@ -36,6 +36,11 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
+def pytest_make_parametrize_id(val, argname):
+    """A test's name goes into a variable of the environment, whose length Windows limits."""
+    return argname if isinstance(val, str | bytes) and len(val) > 1000 else None
+
+
 @pytest.fixture(params=["numpy", "native", "xla"])
 def backend(request):
     """Run the test once with each backend as the default."""

@@ -20,12 +20,13 @@ export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree=;mshtml=;winedbg.exe="
 export WINEPREFIX=$folder/prefix WINEDEBUG=-all WINEPATH=$root/Library/bin
 
 if [ ! -e "$folder/ready" ]; then
-    micromamba create --yes --quiet --prefix "$root" --platform win-64 -c conda-forge python=3.12
+    # Later Pythons copy files and name the system by functions that Wine 8 lacks.
+    micromamba create --yes --quiet --prefix "$root" --platform win-64 -c conda-forge python=3.11
     "$linux" -m pip install --quiet --no-compile --target "$root/Lib/site-packages" \
-        --platform win_amd64 --python-version 3.12 --only-binary :all: \
-        --constraint "$project/constraints.txt" "${project}[serve]" colorama pytest safetensors
+        --platform win_amd64 --python-version 3.11 --only-binary :all: \
+        --constraint "$project/constraints.txt" "${project}[serve,tensorboard]" \
+        colorama mpmath pytest safetensors
     rm -r "$root/Lib/site-packages/ranvier"  # The checkout takes its place.
-    rm "$root/DLLs/_wmi.pyd"  # It stops Wine 8, and the module `platform` does without it.
     "$linux" "$project/scripts/wine_random.py" "$root/bcryptprimitives.dll"
     wine wineboot --init
     touch "$folder/ready"

@@ -154,6 +154,7 @@ def test_a_step_that_fails_leaves_a_whole_state(backend, tmp_path):
     )
 
 
+@needs_posix("way to delete the folder of an open lock")
 def test_an_error_keeps_its_own_state_and_outranks_a_failed_save(tmp_path):
     error = Crash()
     error.state = "Ohio"

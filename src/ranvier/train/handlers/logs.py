@@ -21,6 +21,7 @@ from ranvier.core import lazy
 from ranvier.core.errors import ArgumentError, MissingExtraError
 from ranvier.storage.atomic import write_atomically
 from ranvier.storage.errors import accessing, interpreting, quoted
+from ranvier.system.files import delete_unless_open
 from ranvier.train.events import OPENED
 from ranvier.train.handlers.base import Handler, Listener, Rank, RunContext, at_epoch_end
 from ranvier.train.record import StateRecord
@@ -200,7 +201,7 @@ class TensorBoardFolder(LogFile):
         start = [{"file_version": "brain.Event:2"}, {"step": 0, "session_log": self._restart}]
         self._write([*start, *(e for pair in enumerate(history, 1) for e in self._events(*pair))])
         for path in old:
-            path.unlink()
+            delete_unless_open(path)  # That TensorBoard may still have it.
 
     def append(self, state: StateRecord) -> None:
         self._write(self._events(state.epoch, state.metrics))
