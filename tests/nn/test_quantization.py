@@ -84,11 +84,36 @@ def test_ragged_rows_and_decoded_steps_have_the_bits_of_whole_sequences():
 
 
 def test_a_ragged_convolution_reads_no_padding():
-    rows = [RANDOM.normal(size=(n, 3)).astype(np.float32) for n in (4, 9)]
-    model = nn.Input("x") >> nn.Conv(4, 3, padding="same") >> nn.Conv(2, 2, padding="causal")
+    rows = [RANDOM.normal(size=(n, 6)).astype(np.float32) for n in (4, 9)]
+    model = nn.Input("x") >> nn.Conv(5, 3, padding="same") >> nn.Conv(2, 2, padding="causal")
     model, weights = nn.quantize(model, model.init(rows))
     for found, row in zip(model.predict(weights, rows), rows, strict=True):
         np.testing.assert_allclose(found, model.predict(weights, row[None])[0], atol=1e-6)
+
+
+def test_layers_that_int8_would_hurt_stay_floating():
+    price = RANDOM.normal(5e4, 2e4, (50, 1))
+    table = np.hstack([price, RANDOM.normal(size=(50, 3))]).astype(np.float32)
+    model = nn.Input("x") >> nn.Dropout(0.1) >> nn.Dense(16, "tanh") >> nn.Dense(8)
+    even = model.init(table)
+    fitted = np.asarray(even.params["dense_0"]["kernel"]) / [[5e4], [1], [1], [1]]
+    _, narrow = nn.quantize(model, weights := even.merge(params={"dense_0/kernel": fitted}))
+    assert narrow.frozen == ("dense_1/kernel", "dense_1/kernel_scale")
+    assert error_of(model.predict(narrow, table), model.predict(weights, table)) < 0.02
+    assert "dense_0/kernel" in nn.quantize(model, even)[1].frozen
+    model = nn.Input("x") >> nn.Conv(8, 3) >> nn.Conv(8, 3)
+    _, narrow = nn.quantize(model, model.init(IMAGES[..., :3]))
+    assert narrow.frozen == ("conv_1/kernel", "conv_1/kernel_scale")
+
+
+def test_sums_past_int32_and_rows_of_zeros_or_nan():
+    x = np.ones((3, 140_000), np.float32) * [[1], [0], [1]]
+    x[2, -1] = np.inf
+    model = nn.Input("x") >> nn.Dense(1, kernel_initializer="ones")
+    _, weights = nn.quantize(model, model.init(x))
+    with rv.use_backend("native"):
+        found = model.predict(weights, x)
+    np.testing.assert_allclose(found[:, 0], [140_000, 0, np.nan], rtol=1e-4)
 
 
 def test_it_saves_pickles_and_is_quantized_only_once(tmp_path):

@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ranvier import ops
 from ranvier.core import dtypes
@@ -18,6 +20,11 @@ from ranvier.nn.weights import SCALE, Weights, abridge, by_path, matching, nest
 
 _KERNELS = ("kernel", "depthwise_kernel", "pointwise_kernel")
 _PRODUCTS = (Dense, Conv, ConvTranspose, SeparableConv)
+_THIN_CHANNELS = 4
+# The relative error of one input channel's weights, past which a first layer is not rounded.
+_MOST_LOST = 0.1
+
+_Array: TypeAlias = NDArray[Any]
 
 
 def quantize(
@@ -29,7 +36,8 @@ def quantize(
     channel, or for each row of a table. Both are frozen. Products then round their inputs to int8
     too, with a scale for every 64 channels of each row, so they need no calibration and an example
     does not depend on its batch. `keep` has patterns, as for `Weights.freeze`, of layers to leave
-    in floating point.
+    in floating point. A convolution of up to four channels stays so anyway, and so does a first
+    layer whose inputs are on very different scales.
 
     >>> model = nn.Input("x") >> nn.Dense(32, "relu") >> nn.Dense(2, name="head")
     >>> model, weights = nn.quantize(model, model.init(np.zeros((1, 8))), "int8", keep="head")
@@ -50,10 +58,20 @@ def quantize(
             "embedding or convolution layer of this model."
         )
     kept, frozen = _kept(list(kernels), keep), set(weights.frozen)
+    first = _first_layers(model, weights)
     for path, axes in kernels.items():
-        if path not in kept and dtypes.is_floating(params[path].dtype):
-            params[path], params[path + SCALE] = _rounded(path, params[path], axes)
-            frozen |= {path, path + SCALE}
+        kernel, layer = params[path], layers.get(owner := path.rpartition("/")[0])
+        if path in kept or not dtypes.is_floating(kernel.dtype) or _is_thin(layer, kernel):
+            continue
+        values, scale = _rounded(path, kernel, axes)
+        if (
+            owner in first
+            and not isinstance(layer, Embedding)
+            and _loses_a_channel(kernel, values, scale)
+        ):
+            continue
+        params[path], params[path + SCALE] = ops.asarray(values), ops.asarray(scale)
+        frozen |= {path, path + SCALE}
     return model, dataclasses.replace(weights, params=nest(params), frozen=tuple(sorted(frozen)))
 
 
@@ -94,7 +112,37 @@ def _kept(paths: list[str], keep: str | Sequence[str]) -> set[str]:
     return {path for pattern in patterns for path in matching(paths, pattern)}
 
 
-def _rounded(path: str, kernel: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def _is_thin(layer: Layer | None, kernel: Tensor) -> bool:
+    """Whether rounding each pixel would take longer than the few products that it speeds up."""
+    return isinstance(layer, Conv) and layer.groups == 1 and kernel.shape[-2] <= _THIN_CHANNELS
+
+
+def _first_layers(model: Model, weights: Weights) -> set[str]:
+    """The layers that some input reaches in its own units, past no weights that could scale it."""
+    paths = [*by_path(weights.params), *by_path(weights.buffers)]
+    owners = {owner for path in paths for owner in ancestors(path)}
+    raw, first = set[int](), set[str]()
+    for index, step in enumerate(model.plan.steps):
+        if step.path in model.plan.inputs or not raw.isdisjoint(step.inputs):
+            if step.path in owners:
+                first.add(step.path)
+            else:
+                raw.add(index)
+    return first
+
+
+def _loses_a_channel(kernel: Tensor, values: _Array, scale: _Array) -> bool:
+    """Whether some channel's weights are too small for int8, as those of a price beside an age are.
+
+    That channel is then likely to be so large that rounding the input would lose the others too.
+    """
+    exact = np.asarray(kernel).astype(np.float64)
+    others = (*range(exact.ndim - 2), -1)
+    lost, whole = (np.square(x).sum(others) for x in (exact - values * scale, exact))
+    return bool((lost > _MOST_LOST**2 * whole).any())
+
+
+def _rounded(path: str, kernel: Tensor, axes: tuple[int, ...]) -> tuple[_Array, _Array]:
     """The values and the scale. NumPy rounds each of these steps alike on every CPU."""
     with np.errstate(all="ignore"):
         wide = np.asarray(kernel).astype(np.float32)
@@ -106,4 +154,4 @@ def _rounded(path: str, kernel: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, 
             )
         scale = peaks / np.float32(LEVELS)
         values = np.rint(np.divide(wide, scale, out=wide), out=wide).astype(np.int8, order="C")
-    return ops.asarray(values), ops.asarray(scale)
+    return values, scale
