@@ -27,6 +27,17 @@ def attending(**options):
     return nn.Decoder(model, weights, **options), model.predict(weights, TEXT)
 
 
+def test_a_cache_shrinks_once_its_long_row_has_left():
+    decoder, whole = attending(capacity=4)
+    both = decoder.prefill([TEXT[0, :20], TEXT[1, :5]])[1]
+    other = decoder.prefill(TEXT[2:, :3])[1]
+    assert decoder.gathered([(other, 0), (both, 0)]).capacity == 32
+    short = decoder.gathered([(other, 0), (both, 1), (other, 0)])
+    assert short.capacity == 8
+    places = [2, 1, 2], [3, 5, 3]
+    assert_close(decoder.step(TEXT[places], short)[0], whole[places])
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_cached_step_has_the_bits_of_the_recomputed_one(seed):
     causal_models.check(seed)

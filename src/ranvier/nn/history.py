@@ -41,9 +41,11 @@ class Memory(NamedTuple):
         return next((keys.shape[2] for keys, *_ in self.cached.values()), 0)
 
     def with_capacity(self, capacity: int) -> Memory:
-        """This, with room in its cache for `capacity` steps."""
+        """This, with room in its cache for `capacity` steps, which no row may have passed."""
         if not (more := capacity - self.capacity):
             return self
+        if more < 0:
+            return self._replace(cached=tree.map(lambda x: x[:, :, :capacity], self.cached))
         widths = (0, 0), (0, 0), (0, more), (0, 0)
         return self._replace(cached=tree.map(lambda x: ops.pad(x, widths), self.cached))
 

@@ -103,6 +103,19 @@ def checked_state(state: object) -> DecoderState:
     return state
 
 
+def regrouped(rows: Sequence[tuple[DecoderState, int]], capacity: int) -> DecoderState:
+    """These rows of one decoder's states, in one copy where a join and a take would make two."""
+
+    def part(state: DecoderState, row: int) -> tuple[Memory, Context]:
+        memory, context = state._memory, state._context
+        if len(state) > 1:
+            memory, context = tree.map(lambda x: x[row : row + 1], (memory, context))
+        return memory.with_capacity(capacity), context
+
+    memory, context = tree.map(lambda *xs: ops.concat(xs), *(part(*each) for each in rows))
+    return DecoderState(memory, context, rows[0][0]._kind)
+
+
 def following(state: DecoderState, memory: Memory) -> DecoderState:
     """The state after `state`, which is used up even if its memory had to be copied."""
     ownership.give_up(state._held.positions)

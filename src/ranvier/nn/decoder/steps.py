@@ -18,7 +18,7 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_n
 from ranvier.core.ragged import Indices, Padded, Ragged, require_steps
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.nn.decoder.state import DecoderState, Kind, checked_state, following
+from ranvier.nn.decoder.state import DecoderState, Kind, checked_state, following, regrouped
 from ranvier.nn.graph import causality, execution
 from ranvier.nn.graph.decoding import compile_decoding
 from ranvier.nn.graph.feeding import by_name, encoders_of
@@ -100,6 +100,14 @@ class Decoder:
         start, sequences, lengths = self._opened(x, None)
         memory, _ = self._in_pieces(start, sequences, lengths, False, False)
         return DecoderState(memory, start._context, start._kind)
+
+    def gathered(self, rows: Sequence[tuple[DecoderState, int]]) -> DecoderState:
+        """One state of these rows of several, with the least cache that their next step needs.
+
+        :meta private:
+        """
+        longest = max(int(state.positions[row]) for state, row in rows)
+        return regrouped(rows, _doubled(self._capacity, longest + 1))
 
     def step(self, x: Any, state: DecoderState) -> tuple[Any, DecoderState]:
         """Read one more step of each row: `x` is `(batch, ...)`. Gives `(output, state)`."""
@@ -194,10 +202,7 @@ class Decoder:
             )
 
     def _with_room(self, state: DecoderState, steps: int) -> Memory:
-        capacity = state.capacity or self._capacity
-        while capacity < steps:
-            capacity *= 2
-        return state._memory.with_capacity(capacity)
+        return state._memory.with_capacity(_doubled(state.capacity or self._capacity, steps))
 
     def _run(
         self, memory: Memory, state: DecoderState, steps: _Arrays, counts: Any, gives_output: bool
@@ -211,6 +216,12 @@ class Decoder:
         leaves, structure = tree.flatten(output)
         pairs = zip(map(np.array, leaves), state._kind.has_steps, strict=True)
         return memory, structure.unflatten([y[:, 0] if has_steps else y for y, has_steps in pairs])
+
+
+def _doubled(capacity: int, steps: int) -> int:
+    while capacity < steps:
+        capacity *= 2
+    return capacity
 
 
 def _of_any_length(plan: Plan, sequences: Mapping[str, Spec]) -> Plan:

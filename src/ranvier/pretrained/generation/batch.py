@@ -106,13 +106,11 @@ class Batch:
         count, size = len(self._members), len(rows)
         if not count <= size < 4 * count:
             size = 1 << (count - 1).bit_length()
-        if joining:
-            state = state.join(*(other for other, _ in joining))
-            rows = [row for _, part in self._parts for row in part]
-        if size == len(rows) and set(rows) == set(self._members):
+        if not joining and size == len(rows) and set(rows) == set(self._members):
             return state, rows
+        places = {each: (part, i) for part, own in self._parts for i, each in enumerate(own)}
         wanted = self._members + self._members[:1] * (size - count)
-        return state.take([rows.index(each) for each in wanted]), wanted
+        return self._decoder.gathered([places[each] for each in wanted]), wanted
 
 
 def write(
