@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 
@@ -114,6 +115,7 @@ def test_rows_that_mix_meet_no_strangers_and_have_a_limit(interpreted):
     weights, parts = model.init(X), [X[i : i + 1 + i % 8] for i in range(20)]
     with running((model, weights)) as client:
         traces = rv.compile_stats().traces
+        assert client.ports("outputs") == {"output": ("FP32", [-1, 3])}
         assert "rows among [1, 2, 3, 4, 5, 6, 7, 8]" in client.send({"x": X[:9]}).error
         answers = crowd(client, [{"x": x} for x in parts])
         assert rv.compile_stats().traces == traces
@@ -125,7 +127,6 @@ def test_rows_that_mix_meet_no_strangers_and_have_a_limit(interpreted):
 
 def test_no_request_changes_what_a_later_one_gets(interpreted, tmp_path):
     """A file with its own mask is not padded by the server, so it has a few lengths."""
-    onnx = pytest.importorskip("onnx")
     graph = """<ir_version: 8, opset_import: ["": 17]>
     masked (float[n, t] x, int64[n, t] mask) => (float[n] total) <int64[1] axes = {1}> {
         kept = Cast<to = 1>(mask)

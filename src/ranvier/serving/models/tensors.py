@@ -155,7 +155,15 @@ class Tensors(Served):
                 x[name] = [row[:length] for row, length in zip(x[name], lengths, strict=True)]
             with contextlib.suppress(Error):  # Zeros may be no valid input, or a table may end.
                 sample = self._naming.finished(self._predict(form, x))
-                self.outputs = self.outputs or self._naming.ports(form, sample)
+                for name, port in self._naming.ports(form, sample).items():
+                    self.outputs[name] = _either(self.outputs.get(name, port), port)
+
+
+def _either(a: Port, b: Port) -> Port:
+    """The port of an output that has had both of these."""
+    if len(a.shape) != len(b.shape):
+        return a
+    return Port(a.dtype, tuple(m if m == n else -1 for m, n in zip(a.shape, b.shape, strict=True)))
 
 
 def _doubling(longest: int) -> list[int]:

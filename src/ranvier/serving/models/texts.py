@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.pretrained import Pretrained
 from ranvier.pretrained.tokenizing import Text
+from ranvier.serving import limits
 from ranvier.serving.models.heads import Head
 from ranvier.serving.models.sequences import as_ragged, lengths_to_warm
 from ranvier.serving.models.served import (
@@ -40,7 +41,7 @@ class Texts(Served):
         tokenizer = loaded.source.tokenizer
         self._vocabulary = tokenizer.backend.get_vocab_size()
         self._markers: list[int] = loaded.tokenize([""])[0]
-        self._longest = min(filter(None, [tokenizer.limit, context]))
+        self._longest = min(filter(None, [tokenizer.limit, context or limits.STEPS]))
         # Pairs have shapes of their own, and only a classifier is usually given them.
         has_pairs = self.head.labels and "segments" in loaded.model.plan.inputs
         for names in [["ids"], ["ids", "segments"]][: 2 if has_pairs else 1]:
@@ -101,7 +102,7 @@ class Texts(Served):
             if len(ids) > self._longest:
                 raise ShapeError(
                     f"Text {index} has {len(ids)} tokens, but this server reads at most "
-                    f"{self._longest}. Split it."
+                    f"{self._longest}. Split it, or start the server with a larger --context."
                 )
         answer = await self._answer(Piece(tuple(rows), rows), _PIECE)
         return answer["rows"], sum(map(len, rows["ids"]))
