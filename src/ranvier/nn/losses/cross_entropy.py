@@ -19,6 +19,7 @@ from ranvier.nn.targets import (
     probabilities,
     ratio,
 )
+from ranvier.transforms import stop_gradient
 
 ClassWeight = Mapping[int, float] | Sequence[float] | Tensor | None
 
@@ -84,22 +85,22 @@ def categorical_cross_entropy(
     """
     pred = class_scores(y_pred, sample_weight)
     classes = pred.shape[-1]
-    labels = class_shares(matched(y_true, y_pred, sample_weight), pred, sample_weight)
+    given = ops.asarray(matched(y_true, y_pred, sample_weight))
+    labels = class_shares(given, pred, sample_weight)
     true = _smoothed(labels, label_smoothing, classes)
     if from_logits:
         require_logits(pred, "softmax", "categorical_cross_entropy")
-        logs = log_softmax(pred)
-        # A class that is masked with -inf and is not the label costs nothing, rather than NaN.
-        logs = ops.where((logs == -math.inf) & (true == 0), 0, logs)
+        is_one_hot = given.shape != pred.shape and not label_smoothing
+        likelihood = _log_of_label(true > 0, pred) if is_one_hot else _expected_log(true, pred)
     else:
         remedy = _REMEDY.format("softmax")
         pred = probabilities(pred, sample_weight, "categorical_cross_entropy", remedy, labels)
         scaled = ratio(pred, ops.sum(pred, axis=-1, keepdims=True))
-        logs = ops.log(ops.clip(scaled, EPSILON, 1 - EPSILON))
+        likelihood = ops.sum(true * ops.log(ops.clip(scaled, EPSILON, 1 - EPSILON)), axis=-1)
     weights = None
     if class_weight is not None:
         weights = ops.sum(labels * _weight_table(class_weight, classes, pred.dtype), axis=-1)
-    return reduce_examples(-ops.sum(true * logs, axis=-1), reduction, sample_weight, weights)
+    return reduce_examples(-likelihood, reduction, sample_weight, weights)
 
 
 def kl_divergence(
@@ -119,6 +120,19 @@ def kl_divergence(
     true = ops.clip(labels, EPSILON, 1.0)
     terms = true * ops.log(true / ops.clip(pred, EPSILON, 1.0))
     return reduce_examples(ops.sum(terms, axis=-1), reduction, sample_weight)
+
+
+def _expected_log(shares: Tensor, logits: Tensor) -> Tensor:
+    logs = log_softmax(logits)
+    # A class that is masked with -inf and is not the label costs nothing, rather than NaN.
+    return ops.sum(shares * ops.where((logs == -math.inf) & (shares == 0), 0, logs), axis=-1)
+
+
+def _log_of_label(is_label: Tensor, logits: Tensor) -> Tensor:
+    """`_expected_log` for one label a row, in half the passes over a wide vocabulary."""
+    top = ops.max(stop_gradient(logits), axis=-1)
+    total = ops.sum(ops.exp(logits - top[..., None]), axis=-1)
+    return ops.sum(ops.where(is_label, logits, 0), axis=-1) - top - ops.log(total)
 
 
 def _smoothed(labels: Tensor, smoothing: float, classes: int) -> Tensor:

@@ -15,6 +15,8 @@ from ranvier.core.spec import Shape, Spec
 
 Block: TypeAlias = "list[Instruction]"
 
+_MANY_REPEATS = 8
+
 
 class Place(NamedTuple):
     """Where a row-major tensor starts: a buffer, and an offset in bytes."""
@@ -308,12 +310,26 @@ def copies_in(instruction: Instruction) -> list[tuple[Buffer, Buffer]]:
     return [ends for kernel in kernels if (ends := kernel.copied)]
 
 
+def _without_repeats(lines: list[str]) -> Iterator[str]:
+    """`lines`, with each stretch that runs for many pieces of a chunk given once."""
+    while lines:
+        stretch = lines[: lines.index(lines[0], 1)] if lines[0] in lines[1:] else lines
+        size, count = len(stretch), 1
+        while lines[count * size : (count + 1) * size] == stretch:
+            count += 1
+        if count < _MANY_REPEATS:
+            yield lines.pop(0)
+        else:
+            yield from (f"{count} times", *[f"  {line}" for line in stretch])
+            del lines[: count * size]
+
+
 def _lines(block: Block) -> Iterator[str]:
     for instruction in block:
         scope = instruction.scope if isinstance(instruction, Kernel) else ""
         yield f"{instruction}  # {scope}" if scope else str(instruction)
         if isinstance(instruction, Region):
-            yield from (f"  {line}" for line in _lines(list(instruction.stages)))
+            yield from (f"  {line}" for line in _without_repeats([*_lines([*instruction.stages])]))
         elif isinstance(instruction, Nest):
             first, second = instruction.blocks
             yield from (f"  {line}" for line in _lines(first))

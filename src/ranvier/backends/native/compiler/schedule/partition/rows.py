@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ranvier.backends.native.compiler.schedule.formula import views_of
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.partition import cost
 from ranvier.backends.native.compiler.schedule.partition.cost import CORE_BYTES, VECTOR
@@ -33,6 +35,10 @@ _CACHED_BYTES = 192 << 10  # What one kernel should touch in one chunk.
 _DOT_ROWS = 64
 _AMPLE_DOT_ROWS = 128
 _MOST_STAGES = 64
+_MOST_PIECES = 32
+# The least that a chunk has of two kernels between products, if it goes through them in pieces.
+_ROWS_TO_DIVIDE = 8
+_BYTES_TO_DIVIDE = 2 * CORE_BYTES
 
 
 class Setting(NamedTuple):
@@ -60,6 +66,8 @@ class Run:
         """Add `kernel`, if it can run chunk by chunk with the others."""
         if len(self.kernels) == _MOST_STAGES or not kernel.shape or 0 in kernel.ordered:
             return False
+        if _is_flat(kernel) and kernel.reduction and kernel.reduction.is_quantized:
+            return False  # A chunk could be one column, and only tiles multiply bytes.
         units, cycles = math.gcd(self.units, kernel.shape[0]), self.setting.weigh(kernel)
         # Whichever side has more work must keep enough units for the threads.
         needed = kernel.shape[0] if cycles > self.cycles else self.units
@@ -91,13 +99,60 @@ class Run:
         for buffer, span in self._private.items():
             buffer.is_private, buffer.size = True, span // self.units * size
 
-        def stages(units: int) -> list[Kernel]:
-            steps = [[(0, self._shape(kernel, size)[0])] for kernel in self.kernels]
-            pairs = zip(self.kernels, steps, strict=True)
-            return [chunk_of(k, step, self._shape(k, units)) for k, step in pairs if units]
+        stages: list[Kernel] = []
+        last: list[Kernel] = []
+        for _, group in itertools.groupby(self.kernels, lambda k: self._is_divisible(k, size)):
+            stretch = list(group)
+            pieces, inner = self._pieces(stretch, size), self._only_in(stretch)
+            for buffer in inner:
+                buffer.size //= pieces
+            for chunk, units in ((stages, size), (last, self.units % size)):
+                chunk += [
+                    self._piece(kernel, size, units, (number, pieces), inner)
+                    for number in range(pieces if units else 0)
+                    for kernel in stretch
+                ]
+        return [Region((math.ceil(self.units / size),), stages, last, self.is_self_contained)]
 
-        grid = (math.ceil(self.units / size),)
-        return [Region(grid, stages(size), stages(self.units % size), self.is_self_contained)]
+    def _is_divisible(self, kernel: Kernel, size: int) -> bool:
+        """Whether it has many rows in a chunk, is no product, and writes them to new memory."""
+        if kernel.is_dot or self._shape(kernel, size)[0] < _ROWS_TO_DIVIDE:
+            return False
+        written = [view.buffer for view in views_of(kernel.stores) if view.buffer]
+        return all(b is b.whole and not b.is_state and self.spans[b] for b in written)
+
+    def _pieces(self, stretch: list[Kernel], size: int) -> int:
+        """In how many pieces a chunk goes through kernels that lie between products.
+
+        A product wants tall chunks, however wide they are. A softmax of its results does not.
+        """
+        touched = sorted(kernel.bytes * size // self.units for kernel in stretch)[-2:]
+        is_large = len(stretch) > 1 and touched[0] >= _BYTES_TO_DIVIDE
+        if not (is_large and self._is_divisible(stretch[0], size)):
+            return 1
+        most = min(_MOST_PIECES, touched[1] // _CACHED_BYTES)
+        common = math.gcd(*[self._shape(k, math.gcd(size, self.units))[0] for k in stretch])
+        return max(count for count in range(1, most + 1) if common % count == 0)
+
+    def _piece(
+        self, kernel: Kernel, size: int, units: int, piece: tuple[int, int], inner: set[Buffer]
+    ) -> Kernel:
+        """`kernel` for one of some pieces of a chunk, which all use the same `inner` buffers."""
+        (number, pieces), (rows, *others) = piece, self._shape(kernel, units)
+        shape = (rows // pieces, *others)
+
+        def moved(view: View) -> View:
+            if view.buffer is not None and view.buffer.storage in inner:
+                return view
+            return view._replace(offset=view.offset + number * shape[0] * view.strides[0])
+
+        kernel, step = kernel.map_views(moved) if number else kernel, self._shape(kernel, size)[0]
+        return chunk_of(kernel, [(0, step)], shape)
+
+    def _only_in(self, stretch: list[Kernel]) -> set[Buffer]:
+        """The private buffers that no kernel outside `stretch` touches."""
+        inside = collections.Counter(b for k in stretch for b in k.reads | k.writes)
+        return {b for b in inside if b in self._private and inside[b] == self.setting.users[b]}
 
     def plan(self, size: int, repeats: int = 1) -> Plan:
         """`build`, with its cost. If its chunks are repeated, they are handed over only once."""
