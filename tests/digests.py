@@ -23,6 +23,7 @@ DIGESTS = {
     "lstm": "70652d708097f06e4101a4c9",
     "encoder": "f1fc6ae97e5634eeeda7c2f7",
 }
+MIXED_DIGESTS = {"mixed-bfloat16": "f3b883b69a16a22bb08ebf59"}
 INFERENCE_DIGESTS = {
     "embed-float32": "2176f46df9f6ffe29c3f7908",
     "embed-int8": "6db195729e23e2bd84443212",
@@ -41,7 +42,9 @@ def digest(name):
     """The hash of what the job or the model of this name gives."""
     with rv.use_backend("native"):
         task, _, precision = name.partition("-")
-        run = {"embed": _embedded, "generate": _generated, "systems": _solved}.get(task)
+        run = {"embed": _embedded, "generate": _generated, "mixed": _mixed, "systems": _solved}.get(
+            task
+        )
         values = run(precision) if run else _trained(name)
     return hashlib.sha256(b"".join(np.asarray(v).tobytes() for v in values)).hexdigest()[:24]
 
@@ -90,6 +93,17 @@ def _solved(precision):
     return rv.tree.leaves(rv.jit(rv.value_and_grad(results, has_aux=True))(a))
 
 
+def _mixed(precision):
+    """Two steps and a prediction in mixed precision, with odd sizes and several blocks of terms."""
+    model = nn.Input("x") >> nn.Dense(401, "gelu") >> nn.Dense(130, "softmax")
+    model = model.mixed_precision(precision)
+    x = rv.random.normal(rv.random.key(1), (38, 70))
+    y = rv.random.randint(rv.random.key(2), (38,), 0, 130)
+    loop = rv.train.trainer(model, "categorical_cross_entropy", rv.optim.adam(1e-2))
+    weights = loop.run(rv.data.batches((x, y), 19), progress=False).weights
+    return [*rv.tree.leaves(weights), model.predict(weights, x)]
+
+
 def _trained(name):
     """The weights and the loss after two shuffled steps."""
     job = JOBS[name]
@@ -102,7 +116,7 @@ def _trained(name):
 
 
 if __name__ == "__main__":
-    wrong, recorded = 0, DIGESTS | INFERENCE_DIGESTS | SYSTEM_DIGESTS
+    wrong, recorded = 0, DIGESTS | MIXED_DIGESTS | INFERENCE_DIGESTS | SYSTEM_DIGESTS
     for name in sys.argv[1:] or recorded:
         found = digest(name)
         wrong += found != recorded[name]

@@ -1,13 +1,14 @@
 """Random graphs of every primitive, and the checks made on them.
 
 `python -m tests.backends.native.random_graphs 0 20000` checks that many seeds, and with
-`4 12000 40` only those that end in convolutional layers.
+`4 12000 40` only those that end in convolutional layers, or with `14 6000 20` in dense ones.
 
 Each graph is checked in two ways. Compiled whole, it must give the same bits as when compiled one
 primitive at a time for another CPU and thread count, even if its outputs overwrite its inputs. And
 each primitive's result must match what NumPy makes of the very same operands, so that rounding
 differences cannot grow along a chain. Some graphs have a product with a narrow weight, and must
-keep their bits when that is a constant, and so is packed.
+keep their bits when that is a constant, and so is packed. Half of the graphs multiply bfloat16
+in words, with a model of the instruction.
 """
 
 import contextlib
@@ -37,7 +38,7 @@ from ranvier.core.graph import Graph, Roles
 from ranvier.core.primitive import PRIMITIVES
 from ranvier.core.primitives.elementwise import Elementwise
 from ranvier.core.primitives.sliding import window_counts
-from tests.backends.native import random_convolutions
+from tests.backends.native import random_convolutions, random_products
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 13, 15, 16, 17, 31, 32, 33, 64, 67, 131]
 LONG = [257, 331, 700, 1300, 2053, 4100]
@@ -63,6 +64,7 @@ def eagerly_cut():
     with (
         mock.patch.dict(partition.__globals__, LEAST_CYCLES=8),
         mock.patch.multiple(rows, LEAST_CYCLES=8, _CACHED_BYTES=512, _DOT_ROWS=2),
+        mock.patch.multiple(rows, _ROWS_TO_DIVIDE=2, _BYTES_TO_DIVIDE=1024),
         mock.patch.multiple(cost, hand_over=lambda *_: 0, CLAIM_CYCLES=0, _CALL_CYCLES=0),
         mock.patch.multiple(cost, _TRANSPOSE_CYCLES=999, _COPY_CYCLES=999, _FAR_ELEMENTS=8),
         mock.patch.object(grid, "_best_chunk", grid._best_chunk.__wrapped__),
@@ -430,6 +432,7 @@ def random_graph(seed):
             generator.do_elementwise(ELEMENTWISE[seed % len(ELEMENTWISE)]),
         ]
         kept += [x for x in generator.pool if generator.random.random() < 0.2]
+        kept += random_products.layer(generator) if seed % 20 == 14 else []
         return kept + (random_convolutions.layers(generator) if seed % 40 == 4 else [])
 
     return tracing.trace(build, [])
@@ -495,6 +498,8 @@ def assert_same_bits(actual, expected, what):
 @np.errstate(all="ignore")
 def assert_matches_numpy(equation, operands, results):
     primitive, params, name = equation.primitive, equation.params, equation.primitive.name
+    if name == "dot" and operands[0].dtype == dtypes.bfloat16:
+        operands = [*map(random_products.without_tiny, operands)]
     for actual, expected in zip(
         results, NumpyBackend().run(primitive, operands, params, ""), strict=True
     ):
@@ -541,6 +546,8 @@ def check(seed):
     thrifty = {"_LARGE_BYTES": 1 << seed % 7, "_LEAST_SAVING": 1} if seed % 7 else {}
     with (
         cutting,
+        random_products.in_words() if seed // 20 % 2 else contextlib.nullcontext(),
+        random_products.with_small_caches() if seed % 7 < 3 else contextlib.nullcontext(),
         mock.patch.dict(vars(recompute), thrifty),
         mock.patch.object(remake, "_LARGE", 1 << seed % 7 * 3),
         mock.patch.object(lower_layout, "_FRAMED_SIZE", 1 << seed % 11),

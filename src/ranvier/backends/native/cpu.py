@@ -8,7 +8,7 @@ import ctypes
 import functools
 from typing import NamedTuple
 
-from ranvier.backends.native import disk
+from ranvier.backends.native import disk, pairs_check
 from ranvier.backends.native.library import Library
 from ranvier.core import lazy
 from ranvier.core.errors import BackendError
@@ -62,6 +62,8 @@ def _ask_llvm() -> disk.Entry:
         features = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # Some systems do not tell, and then the CPU's name has to do.
         features = {}
+    if features.get("avx512bf16"):
+        features["avx512bf16"] = pairs_check.follows_definition(pairs_check.run_instruction())
     return disk.Entry(b"", {"name": str(llvm.get_host_cpu_name()), "features": features})
 
 

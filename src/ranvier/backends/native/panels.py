@@ -11,7 +11,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ranvier.backends.native import winograd
+from ranvier.backends.native import pairs, winograd
 from ranvier.backends.native.convolution import convolve, image_gradient
 from ranvier.backends.native.quantized import in_integers
 from ranvier.backends.native.target import Target
@@ -42,6 +42,7 @@ class _PanelProduct(Primitive):
 
 
 panel_dot, panel_conv = _PanelProduct(p.dot), _PanelProduct(p.conv)
+panel_paired_dot = _PanelProduct(pairs.paired_dot)
 
 
 def with_packing(equation: Equation, is_constant: Sequence[bool], target: Target) -> Graph | None:
@@ -75,10 +76,25 @@ def with_packing(equation: Equation, is_constant: Sequence[bool], target: Target
     multiply = functools.partial(product, **params)
 
     def packed_product(x: Tensor, weight: Tensor) -> list[Tensor]:
-        result = multiply(p.cast(x, dtype), _packed(p.cast(weight, stored), width))
+        if pairs.is_paired(equation):
+            result = _paired_product(x, weight, width, target.sums_pairs)
+        else:
+            result = multiply(p.cast(x, dtype), _packed(p.cast(weight, stored), width))
         return [p.cast(p.slice_axis(result, result.ndim - 1, 0, weight.shape[-1]), x.dtype)]
 
     return tracing.trace(packed_product, [var.spec for var in inputs]).graph
+
+
+def _paired_product(x: Tensor, weight: Tensor, width: int, in_words: bool) -> Tensor:
+    """The weight stays bfloat16. `in_words`, the two terms of each pair lie side by side."""
+    x, weight = pairs.evened(pairs.flushed(x, in_words), 1), pairs.flushed(weight, True)
+    weight = pairs.evened(weight, 0)
+    if not in_words:
+        return panel_paired_dot(x, _packed(weight, width))
+    depth, columns = weight.shape
+    paired = p.matrix_transpose(p.reshape_to(weight, (depth // 2, 2, columns)))
+    panels = _packed(p.reshape_to(paired, (depth // 2, 2 * columns)), 2 * width)
+    return panel_paired_dot(x, p.reshape_to(panels, (panels.shape[0], depth, width)))
 
 
 def _spelt_out(equation: Equation, wide: Spec) -> Graph | None:

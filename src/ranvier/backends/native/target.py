@@ -65,6 +65,11 @@ class Target(NamedTuple):
         """Whether one instruction sums products of unsigned and signed bytes, in whole vectors."""
         return self.has("avx512vnni") or (self.has("avxvnni") and self.vector_bytes <= 32)
 
+    @property
+    def sums_pairs(self) -> bool:
+        """Whether `vdpbf16ps` multiplies bfloat16. Cores with AMX run it slower than two FMAs."""
+        return self.has("avx512bf16") and not self.has("amx-bf16")
+
     def has(self, feature: str) -> bool:
         """Whether code may use the instructions that LLVM knows by this name."""
         return f"+{feature}" in self.features.split(",")
@@ -91,6 +96,8 @@ def make_target(cpu: str | None, threads: int) -> Target:
                 f"RANVIER_CPU={cpu} needs {', '.join(missing)}, which this {host} lacks. "
                 "Name an older CPU, or unset the variable."
             )
+        if cpu in ("znver4", "znver5") and features.get("avx512bf16"):
+            usable.add("avx512bf16")
     # Whatever the name implies, LLVM is told not to use a feature that the host lacks.
     flags = [f"+{name}" for name in sorted(usable)]
     flags += [f"-{name}" for name, present in sorted(features.items()) if not present]

@@ -22,7 +22,9 @@ def compile_graph(
 
     With `timed`, it fills the counters that a profile reads.
     """
-    program = schedule(graph, target.threads, overwrites=overwrites, fused=fused)
+    program = schedule(
+        graph, target.threads, overwrites=overwrites, fused=fused, in_words=target.sums_pairs
+    )
     code = ProgramCode(program, target, timed=timed)
     rows: dict[object, int] = {}
     counters = []
@@ -43,5 +45,5 @@ def compile_graph(
 def explain(graph: Graph, target: Target, *, overwrites: Overwrites = ()) -> str:
     """The program for `graph`, for people to read."""
     threads = f"{target.threads} thread{'s' * (target.threads > 1)}"
-    program = schedule(graph, target.threads, overwrites=overwrites)
+    program = schedule(graph, target.threads, overwrites=overwrites, in_words=target.sums_pairs)
     return f"native code for {target.cpu} on {threads}, with an {program}"

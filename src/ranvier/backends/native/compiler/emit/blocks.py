@@ -43,6 +43,19 @@ class TermBlock(NamedTuple):
                 place = place * extent + position
             yield index, place
 
+    def chain(
+        self, reduction: Reduction, changing: Sequence[Variable]
+    ) -> Iterator[tuple[list[Index], Index]]:
+        """`terms` in the order of their sum. It yields once for each term of the loop's body."""
+        if not reduction.is_odd_first:
+            with self.terms(changing) as term:
+                yield term
+            return
+        (start,), (extent,) = self.start, self.extents
+        with self.function.loop(extent, step=2, changing=changing) as even:
+            for place in (even + 1, even):
+                yield [place + start], place
+
 
 def longest_block(reduction: Reduction) -> int:
     """The most terms that one block has."""

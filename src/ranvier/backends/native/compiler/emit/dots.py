@@ -40,6 +40,7 @@ from ranvier.backends.native.compiler.schedule.views import along
 from ranvier.backends.native.target import Target
 from ranvier.core.dtypes import float32, int64
 
+_ROOM_BYTES = 512 << 10  # Of the workspace, what stays in a core's cache.
 _LINE = 16  # In elements.
 _BAND = 64
 # The rows of a stack, where stored panels are so small that all stays in the nearest cache, and
@@ -83,7 +84,7 @@ class Dots:
             is_small = whole.columns * whole.terms <= _SMALL_PANEL
             rows = even_parts(whole.rows, _SHORT_STACK if is_small else _TALL_STACK, 2)
         else:
-            room = WORKSPACE_BYTES // (self.reduction.dots * float32.itemsize) - 3 * _LINE
+            room = _ROOM_BYTES // (self.reduction.dots * float32.itemsize) - 3 * _LINE
             tallest = (room - terms * _BAND) // (_BAND + terms + _LINE)
             heights = [min(whole.rows, n) for n in range(_LINE, tallest + 1, _LINE)]
             # Each stack computes the panels again, which costs about as much as four more rows.

@@ -46,9 +46,19 @@ def narrow(x: Value, dtype: DType) -> Value:
     return cast(select(x == x, finite, 0x7E00) | ((bits >> 16) & 0x8000), uint16)
 
 
+def nearest_bfloat16(x: Value) -> Value:
+    """`widen(narrow(x))` for a float32, without moving between lanes of two sizes."""
+    bits = _carried(bitcast(x, uint32), 16) & 0xFFFF0000
+    return bitcast(select(x == x, bits, 0x7FC00000), float32)
+
+
 def _rounded_shift(bits: Value, distance: int) -> Value:
     """`bits >> distance`, rounded to nearest, with ties going to even."""
-    return (bits + ((bits >> distance) & 1) + ((1 << (distance - 1)) - 1)) >> distance
+    return _carried(bits, distance) >> distance
+
+
+def _carried(bits: Value, distance: int) -> Value:
+    return bits + ((bits >> distance) & 1) + ((1 << (distance - 1)) - 1)
 
 
 def _round_to_odd(x: Value) -> Value:

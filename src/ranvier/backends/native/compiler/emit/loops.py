@@ -8,6 +8,7 @@ from ranvier.backends.native.compiler.emit.arithmetic import OPERATIONS
 from ranvier.backends.native.compiler.emit.blocks import blocks, longest_block
 from ranvier.backends.native.compiler.emit.polling import PIECE_CYCLES
 from ranvier.backends.native.compiler.emit.steps import KernelFunction, Lanes, MakeLoop, vectors
+from ranvier.backends.native.compiler.emit.terms import add_term
 from ranvier.backends.native.compiler.ir import Index, Value, Variable
 from ranvier.backends.native.compiler.schedule.formula import Steps
 from ranvier.backends.native.compiler.schedule.kernel import LANES, Kernel, Reduction
@@ -74,22 +75,23 @@ def _dot_rows(
     """Each lane takes its terms in order, from squares that are transposed in registers."""
     function, dtype, (length,) = code.function, reduction.steps[-1].dtype, reduction.shape
     rows = [code.elements(f, index).along(lanes.axis, lanes.count) for f in reduction.factors]
-    chain, rest = Variable(_identity(code, reduction).spread(lanes.width)), length % lanes.width
+    side = max(2, lanes.width)  # A square holds whole pairs of terms.
+    chain, rest = Variable(_identity(code, reduction).spread(side)), length % side
 
     def add(first: Index, count: int) -> None:
         a, b = (
-            ir.load_transposed([row.at(first, dtype) for row in side], dtype, count, lanes.width)
-            for side in rows
+            ir.load_transposed([row.at(first, dtype) for row in factor], dtype, count, side)
+            for factor in rows
         )
-        for pair in zip(a, b, strict=True):
-            chain.value = ir.fma(*pair, chain.value)
+        for term in (place ^ reduction.is_odd_first for place in range(count)):
+            chain.value = add_term(reduction, a[term], b[term], chain.value)
 
     if length > rest:
-        with function.loop(length - rest, step=lanes.width, changing=[chain]) as first:
-            add(first, lanes.width)
+        with function.loop(length - rest, step=side, changing=[chain]) as first:
+            add(first, side)
     if rest:
         add(length - rest, rest)
-    return _identity(code, reduction) + chain.value
+    return _identity(code, reduction) + ir.shuffle(chain.value, chain.value, range(lanes.width))
 
 
 def _reduce(code: KernelFunction, reduction: Reduction, index: list[Index], lanes: Lanes) -> Value:
@@ -99,11 +101,11 @@ def _reduce(code: KernelFunction, reduction: Reduction, index: list[Index], lane
     total = Variable(start)
     with blocks(code.function, reduction, [total]) as block:
         chain = Variable(start)
-        with block.terms([chain]) as (place, _):
+        for place, _ in block.chain(reduction, [chain]):
             if reduction.op == "dot":
                 values = code.run(reduction.steps[:-1], [*index, *place], lanes)
                 a, b = (values[operand] for operand in reduction.steps[-1].operands)
-                chain.value = ir.fma(a, b, chain.value)
+                chain.value = add_term(reduction, a, b, chain.value)
             else:
                 term = code.run(reduction.steps, [*index, *place], lanes)[-1]
                 chain.value = OPERATIONS[reduction.op](chain.value, term)

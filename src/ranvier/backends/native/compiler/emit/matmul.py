@@ -27,6 +27,7 @@ from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.target import Target
 
 _UNCACHED_BYTES = 64 << 10
+_SHARED_BYTES = 1 << 20
 _UNROLLED_COST = 8  # An epilogue of more instructions is a loop, which compiles sooner.
 
 
@@ -91,7 +92,7 @@ class Product:
     def _packed_scalars(self, tile: Index, term: Index) -> Pointer:
         plan = self.plan
         start = self.code.workspace.at(plan.scalars_offset).at(tile * plan.scalars_bytes)
-        return start.at(term * plan.pitch, plan.dtype)
+        return start.at(term * plan.tile.rows, plan.dtype)
 
     def _pack_scalars(self, index: list[Index], stack: _Part, block: TermBlock) -> None:
         """Copy a block of transposed scalars so that each tile's lie together."""
@@ -114,8 +115,6 @@ class Product:
             corner, height = plan.corner(index, stack.first + place)
             slot = number * plan.stack + place if plan.reduction.block else 0
             sums = self.code.workspace.at(slot * (plan.tile.rows * plan.strip), plan.dtype)
-            with block.when_last(), function.loop(height) as row:
-                self._prefetch_epilogue(stepped(corner, plan.row_axis, row), columns)
             turn = index[plan.column] // plan.strip * plan.stack + place
             ahead = stream(self.code, plan, index, block, turn)
             left = plan.shape[plan.row_axis] - corner[plan.row_axis]
@@ -123,19 +122,32 @@ class Product:
                 for rows in self._heights(corner):
                     multiply(plan, block, operands, sums, (rows, columns), left, ahead)
             with block.when_last(), function.loop(height) as row:
+                following = self._following(index, stack, place)
+                self._prefetch_epilogue(stepped(following, plan.row_axis, row), columns)
                 row_sums = sums.at(row * plan.strip, plan.dtype)
                 self._epilogue(stepped(corner, plan.row_axis, row), columns, row_sums)
 
+    def _following(self, index: list[Index], stack: _Part, tile: Index) -> list[Index]:
+        """The corner of the stack's next tile, which after its last is in the next strip."""
+        plan, after = self.plan, self.function.index(tile) + 1
+        wraps = after >= stack.length
+        index = stepped(index, plan.column, ir.select(wraps, after.like(plan.strip), 0))
+        return plan.corner(index, stack.first + ir.select(wraps, 0, after))[0]
+
     def _prefetch_epilogue(self, index: list[Index], columns: int) -> None:
-        """Fetch what the epilogue will touch, so that the wait overlaps with the tile's work."""
+        """Fetch what a row of the next epilogue will touch, while a row of this one computes.
+
+        A core can wait for only a dozen lines at once, so asking for a whole tile's would stall it.
+        """
         touched = {step.view: step.dtype for step in self.kernel.steps if not step.is_indirect}
         for view, dtype in touched.items():
             if view and view.buffer and view.buffer.storage.size >= _UNCACHED_BYTES:
                 start = self.code.address(view, dtype, index)
-                # Another core may hold a copy of a weight, which must go before it is written.
-                to_write = view.buffer.storage in self.kernel.writes
+                # Another core may hold a small weight, and must give it up before it is written.
+                storage = view.buffer.storage
+                to_write = storage in self.kernel.writes and storage.size < _SHARED_BYTES
                 for offset in range(0, columns * view.strides[-1] * dtype.itemsize, LINE_BYTES):
-                    start.at(offset).prefetch(to_write=to_write)
+                    start.at(offset).prefetch(to_write=to_write, level=2)
 
     def _operands(
         self, corner: list[Index], tile: Index, block: TermBlock

@@ -6,17 +6,17 @@ from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 from ranvier.backends.native.compiler import ir
-from ranvier.backends.native.compiler.emit import arithmetic
+from ranvier.backends.native.compiler.emit import arithmetic, halves
 from ranvier.backends.native.compiler.emit.factors import Elements, moved
 from ranvier.backends.native.compiler.emit.polling import Poll
 from ranvier.backends.native.compiler.ir import Function, Index, Pointer, Value
 from ranvier.backends.native.compiler.schedule.formula import Step, Steps
 from ranvier.backends.native.compiler.schedule.kernel import Factor, Kernel
 from ranvier.backends.native.compiler.schedule.views import View
-from ranvier.core.dtypes import DType, int64
+from ranvier.core.dtypes import DType, bfloat16, float32, int64
 
 # Each thread's room for a kernel's own use. A thread's stack may be smaller than this.
-WORKSPACE_BYTES = 512 << 10
+WORKSPACE_BYTES = 1152 << 10
 
 # `Function.loop`, or one like it.
 MakeLoop: TypeAlias = Callable[..., AbstractContextManager[Index]]
@@ -65,6 +65,16 @@ def pieces(function: Function, total: int, size: int) -> Iterator[tuple[Index, i
     return ((start, lanes.count) for start, lanes in vectors(function, 0, total, size))
 
 
+def _converted(steps: Steps, step: Step, values: list[Value]) -> Value:
+    """The value of a conversion. In bfloat16 most only round the result of the step before."""
+    source = steps[step.operands[0]]
+    if (source.op, source.dtype, step.dtype) == ("convert", bfloat16, float32):
+        (origin,) = source.operands
+        if steps[origin].dtype == float32:
+            return halves.nearest_bfloat16(values[origin])
+    return arithmetic.convert(values[step.operands[0]], source.dtype, step.dtype)
+
+
 class KernelFunction:
     """The function of one kernel: `(*buffers in order of first use, workspace, *chunk)`.
 
@@ -110,8 +120,7 @@ class KernelFunction:
             elif step.op == "constant":
                 values.append(arithmetic.constant(self.function, step.bits, step.dtype))
             elif step.op == "convert":
-                source = steps[step.operands[0]].dtype
-                values.append(arithmetic.convert(operands[0], source, step.dtype))
+                values.append(_converted(steps, step, values))
             elif step.op == "bitcast":
                 values.append(ir.bitcast(operands[0], arithmetic.register_dtype(step.dtype)))
             else:

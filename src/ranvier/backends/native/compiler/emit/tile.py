@@ -9,6 +9,7 @@ from ranvier.backends.native.compiler.emit.blocks import TermBlock
 from ranvier.backends.native.compiler.emit.factors import Elements, stepped
 from ranvier.backends.native.compiler.emit.quantized_tile import QuantizedTile
 from ranvier.backends.native.compiler.emit.streaming import Stream
+from ranvier.backends.native.compiler.emit.terms import add_term
 from ranvier.backends.native.compiler.emit.tiling import Tiling
 from ranvier.backends.native.compiler.ir import Function, Index, Pointer, Value, Variable
 
@@ -74,7 +75,7 @@ class _Tile:
         if plan.rows_jump:
             # This loads the rows' offsets, and the loop then reuses those read-only loads.
             self.scalars.along(self.axis, self.rows)
-        with block.terms(list(totals.values())) as (term, place):
+        for term, place in block.chain(plan.reduction, list(totals.values())):
             self._prefetch(corner + term, place, rows_left)
             if stream is not None:
                 stream.fetch(place)
@@ -85,7 +86,8 @@ class _Tile:
             for row, source in enumerate(self.scalars.along(self.axis, self.rows, corner + term)):
                 scalar = source.load(dtype)
                 for start, vector in zip(starts, vectors, strict=True):
-                    totals[row, start].value = ir.fma(scalar, vector, totals[row, start].value)
+                    total = totals[row, start]
+                    total.value = add_term(plan.reduction, scalar, vector, total.value)
         for (row, start), total in totals.items():
             if early := start - spans[start][0]:
                 total.value = ir.shuffle(total.value, zero, range(early, early + width))
@@ -117,7 +119,8 @@ class _Tile:
         plan, factor = self.plan, self.scalars.factor
         if plan.rows_jump:
             # Each term takes its turn at one of the next tile's rows.
-            row = self.rows + (self.block.function.index(place) & (plan.pitch - 1))
+            turn = self.block.function.index(place) & (ir.lanes_for(plan.tile.rows) - 1)
+            row = self.rows + turn
             self.scalars.at(stepped(index, self.axis, ir.minimum(row, rows_left - 1))).prefetch()
         elif plan.is_far(factor) and not (plan.packs_scalars or factor.jumps_along(-1)):
             last = self.scalars.at(stepped(index, self.axis, self.rows - 1))

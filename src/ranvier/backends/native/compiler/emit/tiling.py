@@ -22,13 +22,16 @@ from ranvier.backends.native.target import Target
 
 LINE_BYTES = 64
 
-_SUMS_BYTES = 128 << 10  # For the sums of one stack in one band.
-_SCALARS_BYTES = 160 << 10  # For one block of a stack's scalars.
+_SUMS_BYTES = 128 << 10  # For the sums of one stack in one strip.
+_BAND_BYTES = 512 << 10  # For those in one band.
+# For one block of a stack's scalars. Each further stack reads the whole panel from memory again.
+_SCALARS_BYTES = 420 << 10
 _FAR_BYTES = 1024
 _CROWDED_BYTES = 2048  # Terms a multiple of this apart all fall into one or two sets of a cache.
 _CROWDED_BLOCK_BYTES = 128 << 10  # Closer terms share more sets, but a long block still fills them.
 _ROWS_TO_PACK = 48
-_COLUMNS_TO_PACK = 64
+_COLUMNS_TO_PACK = 64  # For scalars that crowd the cache.
+_COLUMNS_TO_PACK_FAR = 256  # For those that only lie far apart.
 _TILES_TO_WIDEN_ONCE = 3
 
 
@@ -89,28 +92,31 @@ class Tiling:
         #: Whether a short last vector starts early, over columns that another has. Only AVX-512 has
         #: registers for masks: elsewhere one costs the tile a register, and its load is slower.
         self.overlaps = target.vector_bytes < 64 and kernel.shape[column] > self.width
+        is_crowded = self._is_crowded(self.scalars)
         self.packs_scalars = (
             not self.reduction.is_quantized
             and self.scalars.view.strides[self.row_axis] == 1
-            and self._is_crowded(self.scalars)
-            and kernel.shape[column] >= _COLUMNS_TO_PACK
+            and (is_crowded or self.is_far(self.scalars))
+            and kernel.shape[column] >= (_COLUMNS_TO_PACK if is_crowded else _COLUMNS_TO_PACK_FAR)
         )
         self._plan_workspace()
 
     def _plan_workspace(self) -> None:
         size, terms = self.dtype.itemsize, longest_block(self.reduction)
         tile_bytes = self.tile.rows * self.strip * size
-        #: The elements from one term to the next in packed scalars, and the bytes between tiles.
-        self.pitch = ir.lanes_for(self.tile.rows)
-        self.scalars_bytes = _in_lines(terms * self.pitch * size) + LINE_BYTES
+        #: The bytes between tiles in packed scalars. The last term's vector may run over.
+        self.scalars_bytes = _in_lines(terms * self.tile.rows * size) + LINE_BYTES
         # With one block, a tile's sums are used at once, and all tiles can share one place.
-        kept = _SUMS_BYTES // tile_bytes if self.reduction.block else self.tiles * self.strips
+        is_long = self.reduction.block is not None
+        tallest = _SUMS_BYTES // tile_bytes if is_long else self.tiles
         if self.packs_scalars:
-            self.stack = _even_parts(self.tiles, min(kept, _SCALARS_BYTES // self.scalars_bytes))
-            self.band = _even_parts(self.strips, kept // self.stack)
-        else:
-            self.stack, self.band = _even_parts(self.tiles, kept), 1
-        sums = self.stack * self.band if self.reduction.block else 1
+            tallest = min(tallest, _SCALARS_BYTES // self.scalars_bytes)
+        self.stack = _even_parts(self.tiles, tallest)
+        widest = _BAND_BYTES // tile_bytes // self.stack if is_long else self.strips
+        # A streamed panel is read in the order in which it lies.
+        has_bands = self.packs_scalars or (is_long and not self.reduction.streams)
+        self.band = _even_parts(self.strips, widest) if has_bands else 1
+        sums = self.stack * self.band if is_long else 1
         self.panel_offset = _in_lines(sums * tile_bytes)
         panel_bytes = (self.packs_panel or self.widens_once) * terms * self.strip * size
         self.scalars_offset = self.panel_offset + _in_lines(panel_bytes)
@@ -120,7 +126,7 @@ class Tiling:
     @property
     def packed_scalars(self) -> Factor:
         """The strides of one tile's block of scalars, once it is packed."""
-        return self._packed(self.row_axis, self.pitch)
+        return self._packed(self.row_axis, self.tile.rows)
 
     @property
     def packed_panel(self) -> Factor:

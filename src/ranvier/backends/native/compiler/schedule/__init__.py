@@ -33,7 +33,12 @@ from ranvier.core.graph import Graph
 
 
 def schedule(
-    graph: Graph, threads: int, *, overwrites: Overwrites = (), fused: bool = True
+    graph: Graph,
+    threads: int,
+    *,
+    overwrites: Overwrites = (),
+    fused: bool = True,
+    in_words: bool = False,
 ) -> Program:
     """The program that computes `graph`.
 
@@ -43,8 +48,10 @@ def schedule(
 
     Unless `fused`, each primitive is a kernel of its own, on one thread, and nothing is written in
     place. That is the reference that tests hold the other stages to.
+
+    `in_words` is for a CPU that multiplies pairs of bfloat16. It changes no order.
     """
-    program = lower(simplify(graph), overwrites, fused=fused)
+    program = lower(simplify(graph, in_words), overwrites, fused=fused)
     for stage in _stages(program, threads, fused):
         if os.environ.get("RANVIER_VERIFY"):
             verify(program, stage)

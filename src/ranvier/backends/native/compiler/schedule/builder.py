@@ -11,7 +11,7 @@ from ranvier.backends.native.compiler.schedule.formula import (
 )
 from ranvier.backends.native.compiler.schedule.kernel import Kernel, Reduction
 from ranvier.backends.native.compiler.schedule.program import Block, Place
-from ranvier.backends.native.compiler.schedule.views import Buffer, View, dense
+from ranvier.backends.native.compiler.schedule.views import Buffer, View, along, dense
 from ranvier.core import dtypes
 from ranvier.core.spec import Shape, Spec
 
@@ -83,6 +83,26 @@ class BlockBuilder:
         return value.reshape(shape) or in_buffer(
             buffer_of(self.copy(value)), Spec(shape, value.dtype)
         )
+
+    def in_words(self, value: Formula, axis: int) -> Formula:
+        """Each pair of bfloat16 along `axis` as the bits of one float32, in memory."""
+        value = self.in_memory(value)
+        buffer, offset, strides, _ = view_of(value)
+        shape = tuple(size // 2 if a == axis else size for a, size in enumerate(value.shape))
+        axes = [(a, 2 if a == axis else 1) for a in range(len(shape))]
+        even, odd = (value.reindex(shape, axes, [0] * axis + [first]) for first in (0, 1))
+        steps = view_of(even).strides
+        if strides[axis] == 1 and not any(step % 2 for step in (offset, *steps)):
+            words = View(buffer, offset // 2, tuple(step // 2 for step in steps))
+            return loaded(words, Spec(shape, dtypes.float32))
+        low = apply("convert", dtypes.uint32, apply("bitcast", dtypes.uint16, even))
+        high = apply("bitcast", dtypes.uint32, apply("convert", dtypes.float32, odd))
+        joined = apply("bitcast", dtypes.float32, apply("or", dtypes.uint32, low, high))
+        # The copy keeps the order in memory, and does not repeat what is broadcast.
+        order = sorted((a for a, step in enumerate(steps) if step), key=lambda a: -abs(steps[a]))
+        stored = self.copy(joined.reindex(tuple(shape[a] for a in order), along(*order)))
+        places = [order.index(a) if a in order else None for a in range(len(shape))]
+        return stored.reindex(shape, along(*places))
 
     def place(self, value: Formula) -> Place:
         """Where `value` lies in row-major order."""

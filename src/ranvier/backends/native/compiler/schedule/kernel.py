@@ -50,6 +50,8 @@ class Reduction(NamedTuple):
     The views of `steps` have the kernel's axes and then these. An `op` of "dot" adds a product of
     two loads, which may be widened first, with one rounding. If its last step is "int8_dot", the
     two are words of bytes, and further operands scale their sums: see `emit/quantized_tile`.
+    Products of bfloat16 (see `pairs`) end in "paired_mul", whose terms run as 1, 0, 3, 2 and so on,
+    or in "word_mul", whose loads are pairs of bfloat16 that travel as one float32.
     """
 
     op: str
@@ -82,6 +84,14 @@ class Reduction(NamedTuple):
     @property
     def is_quantized(self) -> bool:
         return self.steps[-1].op == "int8_dot"
+
+    @property
+    def is_odd_first(self) -> bool:
+        return self.steps[-1].op == "paired_mul"
+
+    @property
+    def is_in_words(self) -> bool:
+        return self.steps[-1].op == "word_mul"
 
     def _factor(self, load: Step) -> Factor:
         while load.op != "load":
@@ -174,6 +184,8 @@ class Kernel:
         terms = self.size * math.prod(self.reduction.shape) if self.reduction else 0
         if self.reduction and self.reduction.is_quantized:
             return counts[-1] + 8 * terms  # A term is four products and their sums.
+        if self.reduction and self.reduction.is_in_words:
+            return counts[-1] + 4 * terms
         if self.reduction and self.reduction.dots > 1:
             return counts[-1] + 2 * self.reduction.dots * terms
         return sum(counts) + terms
@@ -247,6 +259,9 @@ class Kernel:
             before = reduction.steps[:-1] if self.is_dot else reduction.steps
             words += _words(before)
             kind = "int8_" if reduction.is_quantized else "" if self.is_dot else "reduce_"
+            kind = (
+                "paired_" if reduction.is_odd_first else "word_" if reduction.is_in_words else kind
+            )
             words.append(f"{kind}{reduction.op}{list(reduction.shape)}")
         words += _words(self.steps)
         dtype = NAMES[self.stores[0].dtype]

@@ -9,7 +9,8 @@ So zeros at the end change no bit.
 - No partial result takes more than `_CHAIN` terms: longer reductions are cut into blocks, whose
   results are reduced in the same way.
 - A dot or convolution adds blocks of at most `_DOT_CHAIN` products with fused multiply-adds,
-  starting each from zero, and then adds the blocks in order.
+  starting each from zero, and then adds the blocks in order. One of bfloat16 takes the
+  odd term of each pair first.
 """
 
 import functools
@@ -41,9 +42,6 @@ _SHORT_SUM_STEPS = 32
 
 _FEW_RESULTS = 1 << 16
 _LONG_DOT = 1280
-
-# From this many rows on, a transposed right-hand side is worth copying once for all chunks.
-_MANY_ROWS = 512
 
 # Shorter gathered rows share cache lines with others, and are better copied together.
 _LONG_ROW_BYTES = 256
@@ -151,13 +149,19 @@ def _cumulative(builder: BlockBuilder, out: Spec, x: Formula, *, op: str, axis: 
 
 
 def _contract(
-    builder: BlockBuilder, a: Formula, b: Formula, target: Formula, *, b_is_weight: bool = False
+    builder: BlockBuilder,
+    a: Formula,
+    b: Formula,
+    target: Formula,
+    op: str = "mul",
+    *,
+    b_is_weight: bool = False,
 ) -> None:
     """Store the sum of `a * b` over the axes that they have beyond those of `target`."""
-    rank, terms = len(target.shape), apply("mul", a.dtype, a, b)
+    rank, terms = len(target.shape), apply(op, a.dtype, a, b)
     if not terms.size:
         builder.store(constant(0, target.spec), target)
-    elif (block := _dot_block(terms.shape[rank:])) is None:
+    elif (block := _dot_block(terms.shape[rank:], op)) is None:
         builder.store_total(_reduction("dot", terms, rank), target)
     elif _shares_blocks(b, target, block, b_is_weight):
         _add_shared_blocks(builder, terms, target, *block)
@@ -197,11 +201,12 @@ def _shares_blocks(b: Formula, target: Formula, block: tuple[int, int], b_is_wei
     return target.size <= _FEW_RESULTS and (math.prod(reduced) >= _LONG_DOT or is_lighter)
 
 
-def _dot_block(reduced: Shape) -> tuple[int, int] | None:
+def _dot_block(reduced: Shape, op: str) -> tuple[int, int] | None:
     """The axis along which a sum of products is cut and the size of its pieces, if it is long."""
+    chain = _DOT_CHAIN // 2 if op == "word_mul" else _DOT_CHAIN
     for axis in reversed(range(len(reduced))):
-        if math.prod(reduced[axis:]) > _DOT_CHAIN:
-            return axis, _DOT_CHAIN // math.prod(reduced[axis + 1 :])
+        if math.prod(reduced[axis:]) > chain:
+            return axis, chain // math.prod(reduced[axis + 1 :])
     return None
 
 
@@ -217,34 +222,53 @@ def reads_in_place(builder: BlockBuilder, a: Formula) -> bool:
     return source.walked(a.shape) * a.dtype.itemsize >= _LONG_ROW_BYTES
 
 
-def _dot(builder: BlockBuilder, out: Spec, a: Formula, b: Formula) -> Formula:
+def _dot(builder: BlockBuilder, out: Spec, a: Formula, b: Formula, op: str = "mul") -> Formula:
     a = a if reads_in_place(builder, a) else builder.in_memory(a)
     b, result = builder.in_memory(b), builder.result(out)
     strides = view_of(b).strides
     is_shared = not any(b.shape[axis] > 1 for axis in range(out.ndim - 2))
     # What a recurrent loop leaves unchanged stays in every core's cache, so it does not count.
     is_weight = is_shared and buffer_of(b) not in builder.invariant
-    if strides[-1] > 1 and out.shape[-2] > 1:
-        if builder.outer is not None and buffer_of(b) in builder.invariant:
-            b = builder.outer.copy(b)
-        elif is_shared and out.shape[-2] >= _MANY_ROWS:
-            b = builder.copy(b)
+    if (
+        strides[-1] > 1
+        and out.shape[-2] > 1
+        and builder.outer
+        and buffer_of(b) in builder.invariant
+    ):
+        b = builder.outer.copy(b)
     batch, row, column = range(out.ndim - 2), out.ndim - 2, out.ndim - 1
     shape = (*out.shape, a.shape[-1])
     a = a.reindex(shape, along(*batch, row, None, column))
     b = b.reindex(shape, along(*batch, None, column, row))
-    _contract(builder, a, b, result, b_is_weight=is_weight)
+    _contract(builder, a, b, result, op, b_is_weight=is_weight)
     return result
 
 
-def _panel_dot(builder: BlockBuilder, out: Spec, a: Formula, panels: Formula) -> Formula:
+def _paired_dot(builder: BlockBuilder, out: Spec, a: Formula, b: Formula) -> Formula:
+    if a.dtype == out.dtype or not a.size:
+        return _dot(builder, out, a, b, "paired_mul")
+    a, b = builder.in_words(a, out.ndim - 1), builder.in_words(b, out.ndim - 2)
+    return _dot(builder, out, a, b, "word_mul")
+
+
+def _panel_paired_dot(builder: BlockBuilder, out: Spec, a: Formula, panels: Formula) -> Formula:
+    if a.dtype == out.dtype:
+        return _panel_dot(builder, out, a, panels, "paired_mul")
+    count, depth, width = panels.shape
+    panels = builder.in_words(builder.reshaped(panels, (count, depth // 2, 2 * width)), 2)
+    return _panel_dot(builder, out, builder.in_words(a, 1), panels, "word_mul")
+
+
+def _panel_dot(
+    builder: BlockBuilder, out: Spec, a: Formula, panels: Formula, op: str = "mul"
+) -> Formula:
     result, (count, depth, width) = builder.result(out), panels.shape
     shape = (out.shape[0], count, width, depth)
     a = builder.in_memory(a).reindex(shape, along(0, None, None, 1))
     panels = builder.in_memory(panels).reindex(shape, along(None, 0, 2, 1))
     if panels.dtype != a.dtype:
         panels = apply("convert", a.dtype, panels)
-    steps, block = apply("mul", a.dtype, a, panels).steps, _dot_block((depth,))
+    steps, block = apply(op, a.dtype, a, panels).steps, _dot_block((depth,), op)
     reduction = Reduction(
         "dot", (depth,), steps, block=block, streams=True, is_cached=builder.is_cached
     )
@@ -316,6 +340,8 @@ RULES: dict[str, Callable[..., Formula]] = {
     "reduce": _reduce,
     "cumulative": _cumulative,
     "dot": _dot,
+    "paired_dot": _paired_dot,
+    "panel_paired_dot": _panel_paired_dot,
     "conv": _conv,
     "panel_dot": _panel_dot,
     "panel_conv": _panel_conv,

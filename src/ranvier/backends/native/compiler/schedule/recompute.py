@@ -15,7 +15,7 @@ from ranvier.core.primitives import control
 
 PRODUCTS = frozenset(
     {"dot", "conv", "conv_kernel_grad", "panel_dot", "panel_conv", "panel_quantized"}
-    | {"winograd_conv", "winograd_kernel_grad"}
+    | {"winograd_conv", "winograd_kernel_grad", "paired_dot", "panel_paired_dot"}
 )
 _VIEWS = frozenset({"reshape", "permute", "broadcast", "full"})
 _CHEAP = frozenset({"add", "sub", "mul", "neg", "max", "select", "convert", "lt", "le", "and"})
@@ -23,7 +23,7 @@ _CHEAP = frozenset({"add", "sub", "mul", "neg", "max", "select", "convert", "lt"
 _DEFERRED = _VIEWS | _CHEAP | {"div", "exp"}
 
 # Computing these takes about as long as storing them and reading them back.
-_AFFORDABLE = _CHEAP | {"exp", "erfc"}
+_AFFORDABLE = _CHEAP | {"exp"}
 # So does a batched product that adds up this few terms, such as attention's scores.
 _MOST_TERMS = 64
 
