@@ -8,9 +8,8 @@ from ranvier import optim
 from ranvier.core import tree
 from ranvier.core.backend import Tensors
 from ranvier.core.conversion import scalar_type, to_tensor
-from ranvier.core.dtypes import is_half
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
-from ranvier.core.promotion import to_full_precision
+from ranvier.core.promotion import widened
 from ranvier.core.spec import Spec
 from ranvier.core.structure import Structure, path_text
 from ranvier.core.tensor import Tensor
@@ -64,6 +63,11 @@ def flatten(value: Tree, what: str) -> Flat:
     return tensors, structure
 
 
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    """The size of all of `tensors`."""
+    return sum(tensor.spec.nbytes for tensor in tensors)
+
+
 def weights_in(carry: Tree) -> Any:
     """The weights of a carry that is a `Weights` or a dict with the key "weights"; else None."""
     if isinstance(carry, Weights):
@@ -85,7 +89,7 @@ def with_wide_buffers(carry: Tree) -> Tree:
     """`carry` with its weights' half-precision buffers in float32, as a step gives them."""
 
     def widen(x: Any) -> Any:
-        return to_full_precision(x) if isinstance(x, Tensor) and is_half(x.dtype) else x
+        return widened(x) if isinstance(x, Tensor) else x
 
     def visit(node: Any) -> Any:
         if not isinstance(node, Weights):

@@ -4,6 +4,7 @@ The kernel `(*window, in, out)` becomes `(panels, *window, runs, words, width, 4
 are neighbouring channels of one column, which is what one lane of `vpdpbusd` or `sdot` takes.
 """
 
+from ranvier.backends.native.convolution import padded
 from ranvier.backends.native.target import Target
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
@@ -44,10 +45,7 @@ def in_integers(
     columns = kernel.shape[-1]
     if not (x.size and kernel.size):
         return p.filled(0, x.spec.with_shape((x.shape[0], *geometry.positions, columns)))
-    if geometry.padded != geometry.size:
-        widths = ((0, 0, 0), *[(low, high, 0) for low, high in geometry.padding], (0, 0, 0))
-        x = p.pad(x, widths=widths, value=0)
-    geometry = geometry._replace(size=geometry.padded, padding=((0, 0),) * len(geometry.size))
+    x, geometry = padded(x, geometry)
     runs, scales = _rounded(in_runs(x))
     lanes = _WIDEST_LANES if target is None else target.vector_bytes // 4
     panels, starts = _packed(kernel, _width(columns, lanes)), []
@@ -84,7 +82,7 @@ def _width(columns: int, lanes: int) -> int:
 
 def _packed(kernel: Tensor, width: int) -> Tensor:
     if short := -kernel.shape[-1] % width:
-        kernel = p.pad(kernel, widths=(*[(0, 0, 0)] * (kernel.ndim - 1), (0, short, 0)), value=0)
+        kernel = p.pad_axis(kernel, kernel.ndim - 1, 0, short)
     *outer, length, columns = (runs := in_runs(kernel, -2)).shape
     cut, words = p.reshape_to(runs, (*outer, length // 4, 4, columns // width, width)), len(outer)
     return p.permute_to(cut, (words + 2, *range(words + 1), words + 3, words + 1))

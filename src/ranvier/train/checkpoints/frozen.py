@@ -22,6 +22,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn import Weights
 from ranvier.nn.weights import by_path
 from ranvier.storage.errors import StrPath, accessing, quoted
+from ranvier.train.carry import bytes_of
 from ranvier.train.step.model_text import digest_of
 
 _KIND = "frozen"
@@ -54,7 +55,7 @@ class FrozenFiles:
 
         def take_out(weights: Weights) -> Weights:
             tensors = _frozen_in(weights)
-            if sum(tensor.spec.nbytes for tensor in tensors.values()) < _LEAST_BYTES:
+            if bytes_of(tensors.values()) < _LEAST_BYTES:
                 return weights
             name = _name_for(tensors, self._named | named)
             named[name] = tensors

@@ -17,6 +17,7 @@ from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError, Error, unknown_name
 from ranvier.core.structure import Path, path_text
 from ranvier.core.tensor import Tensor
+from ranvier.train.carry import bytes_of
 from ranvier.train.errors import WAY_ON, NonFiniteError
 from ranvier.train.feeds.base import Feed
 from ranvier.train.record import StateRecord
@@ -56,7 +57,7 @@ class Guard:
         self._next_reading = start.step + _STEPS_BETWEEN_READINGS
         #: The last state that was shown. No call has used up its memory.
         self.shown = start
-        size = sum(leaf.spec.nbytes for leaf in start.leaves)
+        size = bytes_of(start.leaves)
         self._keeps_for = max(_SECONDS_BETWEEN_COPIES, size / _COPIED_BYTES_A_SECOND)
         self._kept_until = math.inf
         self._clock = stepper.placement.clock
@@ -225,7 +226,7 @@ def _advice(way_on: str) -> str:
 
 def _floats(state: StateRecord) -> Iterator[tuple[Path, Tensor]]:
     leaves = zip(state.structure.paths(), state.leaves, strict=True)
-    return ((path, leaf) for path, leaf in leaves if dtypes.KINDS[leaf.dtype] in "fc")
+    return ((path, leaf) for path, leaf in leaves if dtypes.is_inexact(leaf.dtype))
 
 
 def _is_finite(leaf: Tensor) -> bool:

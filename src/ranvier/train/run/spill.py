@@ -12,7 +12,8 @@ from ranvier.core import lazy, ownership
 from ranvier.core.backend import Tensors
 from ranvier.core.contents import host_values, placement_of
 from ranvier.core.tensor import Tensor
-from ranvier.train.carry import SplitCarry
+from ranvier.storage.arrays import memory_of
+from ranvier.train.carry import SplitCarry, bytes_of
 from ranvier.train.record import StateRecord
 
 # A smaller state stays in memory, and its run never touches the disk.
@@ -22,7 +23,7 @@ _ALIGNMENT = 64
 
 def is_large(leaves: Tensors) -> bool:
     """Whether these are worth moving to the disk."""
-    return sum(leaf.spec.nbytes for leaf in leaves) >= _LEAST_BYTES
+    return bytes_of(leaves) >= _LEAST_BYTES
 
 
 def spilled(state: StateRecord) -> tuple[StateRecord, StateRecord] | None:
@@ -56,7 +57,7 @@ def _on_disk(tensors: list[Tensor]) -> list[Tensor]:
         for tensor in tensors:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             offsets.append(file.tell())
-            file.write(np.ravel(host_values(tensor)).view(np.uint8).data)
+            file.write(memory_of(np.ravel(host_values(tensor))))
         file.flush()
         pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return [

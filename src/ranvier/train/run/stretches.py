@@ -14,7 +14,7 @@ from ranvier.train.record import StateRecord
 from ranvier.train.run.guard import Guard
 from ranvier.train.run.listeners import Listeners
 from ranvier.train.run.pacer import Pacer
-from ranvier.train.step.stepper import Log, Stepper, steps_in_time
+from ranvier.train.step.stepper import CallLog, Stepper, steps_in_time
 
 
 class Stretches:
@@ -78,11 +78,11 @@ class Stretches:
 
     def _run(
         self, feed: ArrayFeed, state: StateRecord, epochs: int
-    ) -> tuple[StateRecord, list[Log]]:
+    ) -> tuple[StateRecord, list[CallLog]]:
         """Make all the calls, and wait for none. Of the state, the epoch is left as it was."""
         stepper, length = self._stepper, self._pacer.epoch_length
         epoch, end = state.epoch, state.epoch + epochs
-        logs: list[Log] = []
+        logs: list[CallLog] = []
         alike = min(feed.ready(0), length)
         while epoch < end:
             count = feed.go_through(epoch, end - epoch if alike == length else 1, stepper.placement)

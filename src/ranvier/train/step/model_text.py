@@ -19,6 +19,7 @@ from ranvier.nn import Layer, Model
 from ranvier.nn.graph.description import is_built_in
 from ranvier.nn.initializers import Initializer
 from ranvier.nn.layer import options_of
+from ranvier.storage.arrays import memory_of
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, slice, range)
 
@@ -83,7 +84,7 @@ def digest_of(arrays: Iterable[Any]) -> str:
     for array in map(np.asarray, arrays):
         digest.update(f"{array.dtype.name}{array.shape}".encode())
         if array.nbytes and not array.dtype.hasobject:
-            digest.update(np.ravel(array).view(np.uint8).data)  # `tobytes` would copy it.
+            digest.update(memory_of(np.ravel(array)))
     return digest.hexdigest()
 
 

@@ -51,7 +51,7 @@ def steps_in_time(steps: int, started: float) -> int:
     return int(steps * SECONDS_PER_CALL / max(time.perf_counter() - started, 1e-7))
 
 
-class Log(NamedTuple):
+class CallLog(NamedTuple):
     """The log of a call, as `traced` describes it."""
 
     readout: Readout
@@ -138,9 +138,9 @@ class Stepper:
             self.select(state)
         return self._take(state, count, spent, epochs, not self.feed.first_row)
 
-    def log(self, epochs: int) -> Log:
+    def log(self, epochs: int) -> CallLog:
         """What the last call noted of the `epochs` that it ended."""
-        return Log(self._call.readout, self._results[-1], epochs)
+        return CallLog(self._call.readout, self._results[-1], epochs)
 
     def has_used_up(self, state: StateRecord) -> bool:
         """Whether a call has begun to write over the carry of `state`, which came from another."""

@@ -247,7 +247,7 @@ class TracedStep:
 
     def _gather(self, data: list[Tensor], first_row: Tensor) -> list[Tensor]:
         *arrays, order = data
-        offsets = primitives.iota(spec=Spec(self._batch[0].shape[:1], dtypes.int64), axis=0)
+        offsets = primitives.count_to(self._batch[0].shape[0])
         rows = primitives.gather(order, first_row + offsets)
         return [primitives.gather(array, rows) for array in arrays]
 
@@ -260,7 +260,7 @@ def _is_loss(name: str) -> bool:
 
 
 def _with_carry_checked(at: _Place, check: Tensor) -> _Place:
-    if not (floats := [leaf for leaf in at.moving if dtypes.KINDS[leaf.dtype] in "fc"]):
+    if not (floats := [leaf for leaf in at.moving if dtypes.is_inexact(leaf.dtype)]):
         return at
     is_due = (check == CHECK_CARRY_TOO) & (at.verdict == 0)
     verdict = transforms.cond(is_due, lambda: _verdict_on(floats), lambda: at.verdict)

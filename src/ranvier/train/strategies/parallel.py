@@ -22,6 +22,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.data.batching import share_positions
 from ranvier.nn.graph.description import describe
+from ranvier.train.carry import bytes_of
 from ranvier.train.feeds.arrays import ArrayFeed
 from ranvier.train.feeds.base import BatchTypes, Feed, Source
 from ranvier.train.feeds.iterables import IterableFeed
@@ -49,7 +50,7 @@ class DataParallel(Strategy):
 
     def feed(self, source: Source) -> Feed:
         feed = super().feed(source)
-        if isinstance(feed, ArrayFeed) and _bytes_of(feed.tensors()) <= _MOST_BYTES_KEPT:
+        if isinstance(feed, ArrayFeed) and bytes_of(feed.tensors()) <= _MOST_BYTES_KEPT:
             return feed
         # A map sees whole batches, so that its randomness is the same on any number of processes.
         can_read_share = isinstance(source, data.Batches) and not source.is_mapped
@@ -213,10 +214,6 @@ class _ShareFeed(_MeshFeed):
         # The first carry may depend on the values, and must be the same in every process.
         with contextlib.closing(self.source.epoch(self._epoch, self._iteration)) as batches:
             return next(batches)
-
-
-def _bytes_of(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.spec.nbytes for tensor in tensors)
 
 
 def _divided(batch: Sequence[Spec]) -> list[int]:

@@ -269,10 +269,10 @@ def _scan(
     count: int, step: _Step, carry: Sequence[Tensor], xs: Sequence[Tensor] = ()
 ) -> list[Tensor]:
     """The carry after `step(number, *carry, *rows of xs)` for each number, then its results."""
-    rows = [x.spec.with_shape(x.shape[1:]) for x in xs]
+    rows = [p.row_of(x) for x in xs]
     specs = [*[x.spec for x in carry], *rows, _NUMBER]
     body, consts = tracing.trace(lambda *inputs: step(inputs[-1], *inputs[:-1]), specs)
-    numbers = p.iota(spec=_NUMBER.with_shape((count,)), axis=0)
+    numbers = p.count_to(count)
     counts = {"length": count, "consts": len(consts), "carries": len(carry)}
     operands = [*consts, *carry, *xs, numbers]
     return control.scan.bind(operands, {"body": body, "reverse": False, **counts})

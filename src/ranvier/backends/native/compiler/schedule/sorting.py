@@ -36,16 +36,14 @@ def _top_k(x: Tensor, *, k: int) -> Tensor:
     size = 1 << round(math.log2(length / k) / 2)
     count = -(-length // size)
     if spare := count * size - length:  # Ties go to the first, so the padding is never chosen.
-        widths = ((0, 0, 0),) * last + ((0, spare, 0),)
-        x = p.pad(x, widths=widths, value=dtypes.limits(x.dtype)[0])
+        x = p.pad_axis(x, last, 0, spare, dtypes.limits(x.dtype)[0])
     blocks = p.reshape_to(x, (*rows, count, size))
     chosen = _top_k(p.reduce(blocks, op="max", axes=(last + 1,)), k=k)
     chosen = p.take_along(chosen, p.argsort(_keys(chosen)), last)
     candidates = p.gather(blocks, *[p.iota(spec=chosen.spec, axis=a) for a in range(last)], chosen)
     places = _top_k(p.reshape_to(candidates, (*rows, k * size)), k=k)
-    return p.take_along(chosen, places >> (size.bit_length() - 1), last) * size + (
-        places & size - 1
-    )
+    starts = p.take_along(chosen, places >> (size.bit_length() - 1), last) * size
+    return starts + (places & size - 1)
 
 
 REWRITES: dict[Primitive, Callable[..., Tensor]] = {

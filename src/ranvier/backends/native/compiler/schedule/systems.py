@@ -20,7 +20,7 @@ from ranvier.core.tensor import Tensor
 _SAFE_LOGARITHM = 700
 
 
-class _Factor(Primitive):
+class _FactorSlabs(Primitive):
     """The results of a `Factoring`. Only this backend's graphs hold one."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class _Factor(Primitive):
         return factor_results(slabs, layout, is_cholesky)
 
 
-class _Substitute(Primitive):
+class _SubstituteSlabs(Primitive):
     """The result of a `Substitution`. Only this backend's graphs hold one."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class _Substitute(Primitive):
         return sides
 
 
-_factor, _substitute = _Factor(), _Substitute()
+_factor, _substitute = _FactorSlabs(), _SubstituteSlabs()
 
 
 def factor_results(slabs: Spec, layout: Slabs, is_cholesky: bool) -> list[Spec]:
