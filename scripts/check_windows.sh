@@ -25,7 +25,7 @@ if [ ! -e "$folder/ready" ]; then
     "$linux" -m pip install --quiet --no-compile --target "$root/Lib/site-packages" \
         --platform win_amd64 --python-version 3.11 --only-binary :all: \
         --constraint "$project/constraints.txt" "${project}[serve,tensorboard]" \
-        colorama mpmath pytest safetensors
+        colorama mpmath pytest safetensors scipy
     rm -r "$root/Lib/site-packages/ranvier"  # The checkout takes its place.
     "$linux" "$project/scripts/wine_random.py" "$root/bcryptprimitives.dll"
     wine wineboot --init
