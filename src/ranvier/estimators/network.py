@@ -14,7 +14,7 @@ from ranvier import nn, ops
 from ranvier.core import dtypes
 from ranvier.core.tensor import Tensor
 from ranvier.nn.layers.features import embedded
-from ranvier.nn.tabular.fields import Layout
+from ranvier.nn.tabular.fields import RowFormat
 from ranvier.nn.weights import by_path, nest
 
 #: The names of the input, and of the first layer and the last.
@@ -26,7 +26,7 @@ _PREDICTED_ROWS = 128
 
 
 class EncodedRows(nn.Layer):
-    """`Features` for any table of one layout."""
+    """`Features` for any table of one row format."""
 
     numbers: int
     slots: tuple[int, ...]
@@ -34,7 +34,7 @@ class EncodedRows(nn.Layer):
     width: int
 
     def apply(self, scope: nn.Scope, x: Tensor) -> Tensor:
-        return embedded(scope, x, Layout(self.numbers, self.slots, self.rows), self.width)
+        return embedded(scope, x, RowFormat(self.numbers, self.slots, self.rows), self.width)
 
 
 class TunedDropout(nn.Layer):
@@ -63,7 +63,7 @@ def stand_in(model: nn.Model, rows: NDArray[Any], seed: int) -> tuple[nn.Model, 
             rates[f"{path}/rate"] = np.float32(layer.rate)
             return TunedDropout(name=layer.name)
         if isinstance(layer, nn.Features):
-            numbers, slots, needed = layer.encoder.layout
+            numbers, slots, needed = layer.encoder.row_format
             room = _LEAST_TABLE
             while room < needed:
                 room *= 4
@@ -80,7 +80,7 @@ def weights_for(model: nn.Model, trained: nn.Weights) -> nn.Weights:
     features = layers[FEATURES]
     assert isinstance(features, nn.Features)
     if (table := f"{FEATURES}/kernel") in params:
-        params[table] = ops.asarray(np.asarray(params[table])[: features.encoder.layout.rows])
+        params[table] = ops.asarray(np.asarray(params[table])[: features.encoder.row_format.rows])
     rates = {f"{path}/rate" for path, layer in layers.items() if type(layer) is nn.Dropout}
     buffers = {path: x for path, x in by_path(trained.buffers).items() if path not in rates}
     names = trained.names.filled(inputs={INPUT: features.input_columns})

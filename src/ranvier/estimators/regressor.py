@@ -13,7 +13,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.estimators.base import Estimator
 from ranvier.estimators.inputs import as_our_errors
 from ranvier.estimators.network import HEAD
-from ranvier.nn.tabular.fields import moments_of
+from ranvier.nn.tabular.fields import mean_and_deviation
 
 
 def root_mean_squared_error(y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> Tensor:
@@ -92,7 +92,7 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
         given = _quantities(y)
         self._is_flat, targets = given.ndim == 1, given.reshape(len(given), -1)
         present = self._present(targets, weights)
-        self._mean, self._deviation = np.transpose([*map(moments_of, targets[present].T)])
+        self._mean, self._deviation = np.transpose([*map(mean_and_deviation, targets[present].T)])
         scaled = np.zeros(targets.shape, np.float32)
         scaled[present] = (targets[present] - self._mean) / np.where(
             self._deviation, self._deviation, 1

@@ -16,7 +16,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.pretrained.configuration import Config
 from ranvier.pretrained.extra import library
 from ranvier.pretrained.progress import download_bars
-from ranvier.storage.errors import StrPath, accessing, interpreting, quoted, regular_mode
+from ranvier.storage.errors import StrPath, accessing, interpreting, quoted, require_regular_file
 
 WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -128,7 +128,7 @@ class Repository:
         for pattern in DESCRIPTIONS:
             for path in sorted(self._folder.glob(pattern)):
                 with accessing(path, "read"):
-                    regular_mode(path)
+                    require_regular_file(path)
                     contents[path.relative_to(self._folder).as_posix()] = path.read_bytes()
         if "config.json" not in contents:
             raise MissingFileError(

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from ranvier.storage.errors import StrPath, accessing, regular_mode
+from ranvier.storage.errors import StrPath, accessing, require_regular_file
 from ranvier.system import files
 
 Part = bytes | memoryview
@@ -47,7 +47,7 @@ def remove_leftovers(folder: StrPath) -> None:
 
 def _is_there(target: str) -> bool:
     try:
-        regular_mode(target)
+        require_regular_file(target)
     except FileNotFoundError:
         return False
     return True

@@ -82,14 +82,13 @@ def accessing(path: StrPath, verb: str) -> Iterator[None]:
         raise kind(error.errno or errno.EIO, message) from error
 
 
-def regular_mode(path: StrPath) -> int:
-    """The mode of a regular file. A pipe could keep a read waiting, and a save would destroy it."""
+def require_regular_file(path: StrPath) -> None:
+    """Refuse anything else. A pipe could keep a read waiting, and a save would destroy it."""
     mode = os.stat(path).st_mode
     if stat.S_ISDIR(mode):
         raise IsADirectoryError(errno.EISDIR, "it is a folder; name a file inside it")
     if not stat.S_ISREG(mode):
         raise OSError(errno.EINVAL, "it is not a regular file")
-    return mode
 
 
 def beside(path: StrPath, name: str) -> Path:

@@ -16,7 +16,7 @@ from ranvier.storage.errors import (
     accessing,
     interpreting,
     quoted,
-    regular_mode,
+    require_regular_file,
 )
 
 _LOADERS = {"tree": "rv.load", "model": "nn.load", "state": "train.load_state"}
@@ -127,7 +127,7 @@ def _open(
 def _parse(
     path: StrPath, max_bytes: int | None
 ) -> tuple[str, container.Document | None, dict[str, Array]]:
-    regular_mode(path)
+    require_regular_file(path)
     with open(path, "rb") as file, interpreting(path):
         match file_format := _format(path, file):
             case "npy":
@@ -141,7 +141,7 @@ def _parse(
 
 def _read_shard(path: StrPath) -> dict[str, Array]:
     with accessing(path, "read the shard"):
-        regular_mode(path)
+        require_regular_file(path)
         with open(path, "rb") as file, interpreting(path):
             if _format(path, file) != "safetensors":
                 raise FormatError(

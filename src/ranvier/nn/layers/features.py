@@ -18,7 +18,7 @@ from ranvier.core.tracing import Tracer
 from ranvier.nn import checks, functional, initializers
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Scope
-from ranvier.nn.tabular.fields import Encoder, Field, Layout, fields_of
+from ranvier.nn.tabular.fields import Encoder, Field, RowFormat, fields_of
 from ranvier.nn.tabular.kinds import KINDS
 
 _SMALL = initializers.normal(0.05)
@@ -101,8 +101,7 @@ class Features(Layer):
         :meta private:
         """
         if isinstance(value, Spec) and value.shape[1:] == (len(self.fields),):
-            layout = self.encoder.layout
-            return Spec((value.shape[0], 1, layout.numbers + sum(layout.slots)), dtypes.float64)
+            return Spec((value.shape[0], 1, self.encoder.row_format.cells), dtypes.float64)
         if isinstance(value, Spec | Tracer) or getattr(value, "ndim", None) == 3:
             return value
         if isinstance(value, Mapping) and any(isinstance(x, Tracer) for x in value.values()):
@@ -121,7 +120,7 @@ class Features(Layer):
         return Encoder([Field(*each) for each in self.fields])
 
     def apply(self, scope: Scope, x: Tensor) -> Tensor:
-        return embedded(scope, x, self.encoder.layout, self.width)
+        return embedded(scope, x, self.encoder.row_format, self.width)
 
     def __repr__(self) -> str:
         named = "" if self.name is None else f", name={self.name!r}"
@@ -131,9 +130,9 @@ class Features(Layer):
         return {name: value for name, value in vars(self).items() if name != "encoder"}
 
 
-def embedded(scope: Scope, x: Tensor, layout: Layout, width: int) -> Tensor:
+def embedded(scope: Scope, x: Tensor, row_format: RowFormat, width: int) -> Tensor:
     """The encoded rows `x` with a vector in place of each column's ids."""
-    cells = layout.numbers + sum(layout.slots)
+    cells = row_format.cells
     if x.shape[1:] != (1, cells):
         raise ShapeError(
             "Features reads a table before any compiled code runs, so apply it straight to an "
@@ -141,11 +140,11 @@ def embedded(scope: Scope, x: Tensor, layout: Layout, width: int) -> Tensor:
             f"features.encode(frame), of shape (rows, 1, {cells})."
         )
     x = ops.reshape(x, (x.shape[0], cells))
-    if not layout.slots:
+    if not row_format.slots:
         return scope.floating(x)
-    kernel = scope.param("kernel", (layout.rows, width), _SMALL)
-    parts, start = [scope.floating(x[:, : layout.numbers])], layout.numbers
-    for slots in layout.slots:
+    kernel = scope.param("kernel", (row_format.rows, width), _SMALL)
+    parts, start = [scope.floating(x[:, : row_format.numbers])], row_format.numbers
+    for slots in row_format.slots:
         ids = ops.astype(x[:, start : start + slots], dtypes.int32)
         is_known = ops.expand_dims(ids > 0, axis=-1)
         total = ops.sum(ops.where(is_known, functional.embedding(ids, kernel), 0), axis=1)

@@ -46,7 +46,7 @@ class Field(NamedTuple):
     is_wordy: bool = False
 
 
-class Layout(NamedTuple):
+class RowFormat(NamedTuple):
     """All that compiled code knows of a table: an encoded row is its numbers and then its ids."""
 
     numbers: int
@@ -54,6 +54,11 @@ class Layout(NamedTuple):
     slots: tuple[int, ...]
     #: The rows of the one table that all ids point into.
     rows: int
+
+    @property
+    def cells(self) -> int:
+        """The length of an encoded row."""
+        return self.numbers + sum(self.slots)
 
 
 def fields_of(table: Any, where: str, kinds: Mapping[str, str] | None) -> list[Field]:
@@ -91,7 +96,9 @@ class Encoder:
         self._has_flags = any(field.has_gaps for field in self._scaled)
         waves = 2 * len(_PERIODS) * sum(field.kind == "date" for field in fields)
         numbers = len(self._scaled) * (1 + self._has_flags) + waves
-        self.layout = Layout(numbers, tuple(field.slots for field in fields if field.slots), count)
+        self.row_format = RowFormat(
+            numbers, tuple(field.slots for field in fields if field.slots), count
+        )
 
     def encode(self, table: Any, where: str) -> Floats:
         """`table` as `(rows, numbers + ids)`."""
@@ -113,7 +120,7 @@ class Encoder:
         return np.column_stack(parts).astype(np.float64, copy=False)
 
 
-def moments_of(values: Floats) -> tuple[float, float]:
+def mean_and_deviation(values: Floats) -> tuple[float, float]:
     """The mean and deviation of finite `values`. One that is only rounding noise is 0."""
     # In units of a power of two no square overflows, and from the first value a constant is exact.
     exponent = math.frexp(np.abs(values).max())[1]
@@ -138,7 +145,7 @@ def _learnt(field: Field, column: Column) -> Field:
     if not present.any():
         return field
     has_gaps, values = not present.all(), values[present]
-    mean, deviation = moments_of(values)
+    mean, deviation = mean_and_deviation(values)
     periods = [
         period
         for period in (_PERIODS if field.kind == "date" else ())

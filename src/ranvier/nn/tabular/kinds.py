@@ -33,7 +33,7 @@ _DAYS = (
 _MOST, _MOST_IF_WHOLE = 0.6, 0.9
 
 
-class _Spelling(NamedTuple):
+class _Notation(NamedTuple):
     kind: str
     read: Callable[[Any], object]
     #: Text that a person would take for this kind, in any country's habits.
@@ -41,14 +41,14 @@ class _Spelling(NamedTuple):
     advice: str
 
 
-_SPELLINGS = (
-    _Spelling(
+_NOTATIONS = (
+    _Notation(
         "date",
         as_moment,
         rf"([a-z]{{3,9}},? )?({'|'.join(_DAYS)})(,?[T ]\d\d?:.{{2,30}})?",
         "not a date spelt as 2024-01-31. Parse the column, as with pd.to_datetime(..., format=...)",
     ),
-    _Spelling(
+    _Notation(
         "number",
         as_number,
         _SIGNS + _DIGITS + _UNIT + _SIGNS,
@@ -75,7 +75,7 @@ def kind_of(column: Column, name: str) -> str:
     # A zero in front, as in a postcode, says that the digits are no quantity.
     if any(isinstance(value, str) and _CODE.fullmatch(value) for value in present.values()):
         return "category"
-    for kind, read, looks, advice in _SPELLINGS:
+    for kind, read, looks, advice in _NOTATIONS:
         unread = [place for place, value in present.items() if read(value) is None]
         if not unread:
             return kind

@@ -11,7 +11,7 @@ from onnx import AttributeProto, TensorProto
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import UnsupportedError
 from ranvier.pretrained.onnx.graph import Array, Graph, Node, dtype_of, free_names, pruned
-from ranvier.storage.errors import StrPath, accessing, beside, interpreting, regular_mode
+from ranvier.storage.errors import StrPath, accessing, beside, interpreting, require_regular_file
 
 _STANDARD = ("", "ai.onnx")
 _CONSTANTS = {"value": None, "value_float": np.float32, "value_floats": np.float32}
@@ -38,7 +38,7 @@ class Contents(NamedTuple):
 def read(path: StrPath) -> Contents:
     """The contents of the ONNX file at `path`, with its external data."""
     with accessing(path, "read"), interpreting(path):
-        regular_mode(path)
+        require_regular_file(path)
         model = onnx.load_model_from_string(Path(path).read_bytes())
         if not model.graph.output or not model.opset_import:
             raise ValueError("it holds no ONNX model with outputs and an opset")
@@ -137,7 +137,7 @@ def _external(tensor: TensorProto, dtype: DType, path: StrPath) -> Array:
     source, offset = beside(path, entries["location"]), int(entries.get("offset", 0))
     size = int(np.prod(tensor.dims, dtype=object)) * dtype.itemsize
     with accessing(source, "read"):
-        regular_mode(source)
+        require_regular_file(source)
         if int(entries.get("length", size)) != size or offset + size > source.stat().st_size:
             raise ValueError(f"{entries['location']!r} lacks the data of {tensor.name!r}")
         return np.fromfile(source, np.uint8, size, offset=offset).view(dtype)
