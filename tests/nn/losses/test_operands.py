@@ -115,6 +115,9 @@ def test_a_function_that_is_no_mean_is_not_weighed_row_by_row():
 
     with pytest.raises(rv.Error, match="root is not a mean over examples"):
         metrics.get(root)(BITS, CHANCES[:, 0], np.ones(7))
+    root.__name__ = "root_{k}"  # Braces in a name are only text.
+    with pytest.raises(rv.Error, match=r"root_\{k\} is not a mean"):
+        metrics.get(root)(BITS, CHANCES[:, 0], np.ones(7))
 
 
 def own_accuracy(true, pred):

@@ -173,7 +173,8 @@ def provided(is_valid: Tensor | bool, x: Tensor, message: str) -> Tensor:
         if not is_valid:
             raise ArgumentError(message)
         return x
-    zero = check_index(cast(not_(is_valid), dtypes.int64), size=1, wrap=False, what=message)
+    what = message.replace("{", "{{").replace("}", "}}")  # It may quote a user's name.
+    zero = check_index(cast(not_(is_valid), dtypes.int64), size=1, wrap=False, what=what)
     # The check stays in a graph only if its result is used.
     return select(broadcast_to(zero == 0, x.shape), x, filled(0, x.spec))
 

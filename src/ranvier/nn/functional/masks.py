@@ -89,12 +89,11 @@ def each_provided(is_valid: Tensor, examples: Tensor | None, x: Tensor, message:
         return x
     numbers = ops.arange(is_valid.size, dtype=dtypes.int64) if examples is None else examples
     first = ops.min(ops.where(is_valid, ops.max(numbers) + 1, numbers))
-    before, _, after = (
-        part.replace("{", "{{").replace("}", "}}") for part in message.partition("{}")
-    )
+    before, _, after = message.partition("{}")
+    what = "{}".join(part.replace("{", "{{").replace("}", "}}") for part in (before, after))
     # A check reports the number that it refuses, but lets 0 pass, which so needs one of its own.
     stray = ops.where(ops.all(is_valid), 0, first)
-    zero = primitives.check_index(stray, size=1, wrap=False, what=before + "{}" + after)
+    zero = primitives.check_index(stray, size=1, wrap=False, what=what)
     return primitives.provided(first != zero, x, f"{before}0{after}")
 
 

@@ -95,8 +95,7 @@ class BatchNorm(_Shifted):
             count = ops.count_nonzero(1 if kept is None else step_mask(kept, x, x.ndim - 1))
         if count is not None and self.momentum < 1:
             has_learnt = ops.any((old_mean != 0) | (old_variance != 1))
-            complaint = _ONE_VALUE.format(scope.path).replace("{", "{{").replace("}", "}}")
-            count = provided(has_learnt | (count != 1), count, complaint)
+            count = provided(has_learnt | (count != 1), count, _ONE_VALUE.format(scope.path))
 
         def learn(name: str, old: Tensor, found: Tensor) -> Tensor:
             new = self.momentum * old + (1 - self.momentum) * found

@@ -64,5 +64,4 @@ def _as_declared(x: Tensor, name: str, declared: str, rank: int | None) -> Tenso
     if dtypes.is_floating(dtype) or np.can_cast(x.dtype, dtype):
         return cast
     fits = (ops.astype(cast, x.dtype) == x) & ((cast < 0) == (x < 0))
-    quoted = repr(name).replace("{", "{{").replace("}", "}}")
-    return provided(ops.all(fits), cast, f"Input {quoted} has a value that is no {dtype}.")
+    return provided(ops.all(fits), cast, f"Input {name!r} has a value that is no {dtype}.")
