@@ -1,4 +1,4 @@
-"""Rewrites of a graph that change no result."""
+"""Walks of a graph, and rewrites of it that change no result."""
 
 from collections.abc import Container, Iterable, Sequence
 
@@ -20,6 +20,15 @@ def needed_equations(
             needed.append(equation)
             live.update([var for var in equation.inputs if var not in known])
     return needed[::-1]
+
+
+def dependents(equations: Iterable[Equation], sources: Iterable[Var]) -> set[Var]:
+    """`sources`, and every value that `equations` make from any of them."""
+    found = set(sources)
+    for equation in equations:
+        if not found.isdisjoint(equation.inputs):
+            found.update(equation.outputs)
+    return found
 
 
 def prune(graph: Graph) -> Graph:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranvier import ops, transforms
-from ranvier.core import dtypes, tree
+from ranvier.core import dtypes, passes, tree
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from ranvier.core.tensor import Tensor
@@ -278,11 +278,8 @@ class Scope:
 def _depends_on(result: Tensor, inputs: Sequence[Tensor]) -> bool:
     if not isinstance(result, Tracer):
         return False
-    reached = set(map(result.trace.var_of, inputs))
-    for equation in result.trace.equations:
-        if not reached.isdisjoint(equation.inputs):
-            reached.update(equation.outputs)
-    return result.variable in reached
+    trace = result.trace
+    return result.variable in passes.dependents(trace.equations, map(trace.var_of, inputs))
 
 
 def _leading(x: Tensor) -> tuple[int, ...]:

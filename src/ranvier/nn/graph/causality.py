@@ -10,7 +10,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,7 +191,7 @@ def _fault(plan: Plan, small: _Trial, large: _Trial, end: int) -> str | None:
         found = mixing.follow(own.graph, inputs)
     except MixingError as error:
         return f"it reads other steps or rows, or counts the steps, in {error}"
-    seen_last = _dependents(own.graph, lasts)
+    seen_last = passes.dependents(own.graph.equations, lasts)
     roles += [_Role.ANY] * len(lasts)
     for role, y, twin, axes in zip(
         roles, own.graph.outputs, other.graph.outputs, found, strict=True
@@ -264,14 +264,6 @@ def _takes_last_step(own: Equation, other: Equation) -> bool:
         start == twin if size == larger else (size - start, larger - twin) == (1, 1)
         for size, larger, start, twin in axes
     )
-
-
-def _dependents(graph: Graph, sources: Iterable[Var]) -> set[Var]:
-    found = set(sources)
-    for equation in graph.equations:
-        if not found.isdisjoint(equation.inputs):
-            found.update(equation.outputs)
-    return found
 
 
 def _owner(plan: Plan, path: str) -> int:

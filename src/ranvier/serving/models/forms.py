@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ranvier.core import tree
+from ranvier.core import passes, tree
 from ranvier.core.errors import Error, ShapeError
 from ranvier.core.ragged import Padded, is_padded
 from ranvier.core.spec import Spec
@@ -154,10 +154,7 @@ class Forms:
         except Exception as error:  # A user's layer may raise anything at a shape that it lacks.
             shapes = {name: x.shape for name, x in specs.items()}
             raise ShapeError(f"The model cannot take the shapes {shapes}: {error}") from error
-        reached = set(graph.inputs[len(captured) :])
-        for equation in graph.equations:
-            if not reached.isdisjoint(equation.inputs):
-                reached.update(equation.outputs)
+        reached = passes.dependents(graph.equations, graph.inputs[len(captured) :])
         sizes = [math.prod(x.spec.shape) * x.spec.dtype.itemsize for x in reached]
         return _Trial(returned.unflatten(graph.output_specs), max(sizes, default=0))
 
