@@ -17,15 +17,13 @@ from ranvier.serving.worker import Worker
 
 
 @dataclasses.dataclass(eq=False)
-class Request:
-    """An example that waits, and the future of its result."""
-
+class _Request:
     example: Any
     arrival: float = dataclasses.field(default_factory=time.monotonic)
     future: Future[Any] = dataclasses.field(default_factory=Future)
 
 
-class Serving(Worker[Request]):
+class Serving(Worker[_Request]):
     """Gathers examples from threads and asyncio into batches for `fn`.
 
     `fn` maps a list of at most `batch_size` examples to as many results, and never runs twice at
@@ -65,7 +63,7 @@ class Serving(Worker[Request]):
 
     def submit(self, example: Any) -> Future[Any]:
         """Queue one example. Its future can be cancelled until its batch starts."""
-        request = Request(example)
+        request = _Request(example)
         self._accept([request])
         # The future must not keep the example alive, so it finds its request by a weak link.
         link = weakref.ref(request)
@@ -103,7 +101,7 @@ class Serving(Worker[Request]):
         )
         return self._batch_size
 
-    def _answer(self, batch: list[Request]) -> None:
+    def _answer(self, batch: list[_Request]) -> None:
         self._count("batches")
         try:
             results = _listed(self._fn([each.example for each in batch]), len(batch))

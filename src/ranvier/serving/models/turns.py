@@ -13,7 +13,7 @@ import numpy as np
 from ranvier.nn.graph.pieces import STEPS_IN_A_CALL
 from ranvier.nn.graph.seating import seatings
 from ranvier.serving import limits
-from ranvier.serving.batching import Request, Serving
+from ranvier.serving.batching import Serving
 
 _MOST_PIECES = 64
 # A call with no more padding than this counts as full.
@@ -21,6 +21,7 @@ _SPARE_STEPS = STEPS_IN_A_CALL // 8
 # The longest wait for company, as a share of the time that the last batch took.
 _PATIENCE = 0.5
 _MOST_CALLS = 8
+_MOST_TRIES = 16
 
 
 class Piece(NamedTuple):
@@ -49,7 +50,8 @@ class Turns(Serving):
 
     def __init__(self, fn: Callable[[list[Piece]], list[Any]]) -> None:
         # A piece that was cancelled may linger for a moment after its request's place is free.
-        super().__init__(fn, _MOST_PIECES, max_queue=2 * limits.REQUESTS)
+        super().__init__(self._timed, _MOST_PIECES, max_queue=2 * limits.REQUESTS)
+        self._run_pieces = fn
         #: How many pieces to wait for, unless fewer fill a call, and until when.
         self._crowd, self._deadline = 0, 0.0
 
@@ -65,15 +67,17 @@ class Turns(Serving):
         return (
             self._is_closed
             or len(self._waiting) >= self._crowd
-            or _steps(self._waiting) >= STEPS_IN_A_CALL + _SPARE_STEPS
+            or _steps(each.example for each in self._waiting) >= STEPS_IN_A_CALL + _SPARE_STEPS
         )
 
-    def _answer(self, batch: list[Request]) -> None:
-        is_full = _steps(batch) >= STEPS_IN_A_CALL - _SPARE_STEPS
-        self._crowd = min(len(batch) + self.stats.waiting, _MOST_PIECES) * is_full
+    def _timed(self, pieces: list[Piece]) -> list[Any]:
+        """The crowd is counted before any of these is answered, so that no client counts twice."""
         start = time.monotonic()
-        super()._answer(batch)
+        results = self._run_pieces(pieces)
+        is_full = _steps(pieces) >= STEPS_IN_A_CALL - _SPARE_STEPS
+        self._crowd = min(len(pieces) + self.stats.waiting, _MOST_PIECES) * is_full
         self._deadline = (end := time.monotonic()) + (end - start) * _PATIENCE
+        return results
 
 
 def filling(pieces: Sequence[list[int]]) -> list[int]:
@@ -91,14 +95,14 @@ def filling(pieces: Sequence[list[int]]) -> list[int]:
             return False
         return sum(len(row) for call in seatings(lengths) for row in call.rows) == len(lengths)
 
-    most = max(bisect.bisect(totals, room) - 1, 1)
-    counts = (count for count in range(most, 0, -1) if totals[count] >= room - _SPARE_STEPS)
-    chosen = list(range(next((count for count in counts if fit(range(count))), most)))
-    for place in range(len(chosen), len(pieces)):
+    first = list(range(max(bisect.bisect(totals, room) - 1, 1)))
+    but_one = ([*first[:place], *first[place + 1 :]] for place in first[:0:-1][:_MOST_TRIES])
+    chosen = next(filter(fit, itertools.chain([first], but_one)), first)
+    for place in range(len(first), len(pieces)):
         if fit([*chosen, place]):
             chosen.append(place)
     return chosen
 
 
-def _steps(requests: Iterable[Request]) -> int:
-    return sum(sum(each.example.lengths) for each in requests)
+def _steps(pieces: Iterable[Piece]) -> int:
+    return sum(sum(each.lengths) for each in pieces)
