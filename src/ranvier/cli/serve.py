@@ -1,10 +1,12 @@
 """`ranvier serve`: a model over HTTP."""
 
+import gc
 import sys
 from typing import Literal
 
 from ranvier.core import lazy
 from ranvier.core.errors import ArgumentError, printable
+from ranvier.system import pages
 
 
 def serve(
@@ -45,6 +47,9 @@ def serve(
         made = application.app(
             model, name=name, quantize=quantize, context=context, shapes=shapes, public=is_public
         )
+        # Compiling, and any weights from before quantizing, leave much freed memory behind.
+        gc.collect()
+        pages.return_freed()
         server = web.server(made)
         with web.draining(server):
             web.listen(socket)

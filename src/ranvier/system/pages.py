@@ -32,6 +32,9 @@ if sys.platform == "win32":
         windows.call("FlushInstructionCache", windows.THIS_PROCESS, start, len(code))
         return owner, start
 
+    def return_freed() -> None:
+        """Windows's heap gives freed pages back by itself."""
+
 else:
     _process = ctypes.CDLL(None, use_errno=True)
 
@@ -51,3 +54,8 @@ else:
         if sys.platform == "darwin":
             _process.sys_icache_invalidate(*span)
         return pages, start
+
+    def return_freed() -> None:
+        """Give back the freed pages that lie between blocks in use, which glibc would keep."""
+        if hasattr(_process, "malloc_trim"):
+            _process.malloc_trim(ctypes.c_size_t(0))
