@@ -45,7 +45,7 @@ def install(packages):
     changed = max((PROJECT / n).stat().st_mtime for n in ("pyproject.toml", "constraints.txt"))
     if stamp.exists() and stamp.stat().st_mtime >= changed:
         return
-    if not any(VENV.glob("*-ready")):  # A first attempt may have been cut short.
+    if not any(PROGRAMS.glob("pip*")):  # It comes last, so an attempt that was cut short has none.
         venv.create(VENV, symlinks=os.name != "nt", with_pip=True)
     options = "--quiet", "--disable-pip-version-check", "-c", "constraints.txt"
     run("python", "-m", "pip", "install", *options, *PACKAGES[packages])

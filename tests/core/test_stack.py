@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+from tests.systems import needs_posix
+
 PROGRAM = """
 import threading
 import numpy as np
@@ -37,6 +39,7 @@ on_thread(lambda: rv.linalg.svd(square(x[:100, :100])))
 """
 
 
+@needs_posix("small stacks for Python's threads")
 def test_small_stacks_are_refused_and_our_own_threads_get_large_ones(tmp_path, monkeypatch):
     monkeypatch.setenv("RANVIER_CACHE_DIR", str(tmp_path))
     lines = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True).split()

@@ -23,7 +23,7 @@ class Placement:
         #: Equal for placements that can share compiled calls.
         self.key: Hashable = self.device
         #: The time in seconds, which every process of the run reads alike.
-        self.clock: Callable[[], float] = time.monotonic
+        self.clock: Callable[[], float] = time.perf_counter
         #: What results are labelled with. Host data that nobody placed stays unplaced.
         self.label = placed if self.on_host else self.device
 

@@ -1,5 +1,6 @@
 """A training loop gives its state's buffers to the next call, and nobody can tell."""
 
+import gc
 import math
 import signal
 
@@ -10,6 +11,7 @@ import ranvier as rv
 from ranvier import data, train
 from ranvier.train.run import guard, spill
 from ranvier.train.step.stepper import Stepper
+from tests.systems import IS_WINDOWS
 from tests.train.loops import bits, digest, examples, quietly, small_trainer
 
 
@@ -114,6 +116,9 @@ def test_a_spoilt_large_state_is_found_again(monkeypatch, tmp_path, has_room):
         quietly(loop, [1.0, 2.0, 3.0, math.nan, 1.0, 1.0])
     assert caught.value.state.step == 3
     np.testing.assert_array_equal(caught.value.state.carry["params"], 4.25)
+    if IS_WINDOWS:  # There the file keeps its name for as long as it is mapped.
+        del caught
+        gc.collect()
     assert not list(tmp_path.iterdir())
 
 

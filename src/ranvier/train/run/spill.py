@@ -1,7 +1,7 @@
 """Moving the state that a run falls back on out of memory, where it doubles what is held.
 
-That state is written once and hardly ever read. It goes to a temporary file with no name, which the
-system removes however the process ends, and is mapped from there, so it needs no memory until then.
+That state is written once and hardly ever read. It goes to a temporary file, which the system
+removes however the process ends, and is mapped from there, so it needs no memory until then.
 """
 
 import mmap
