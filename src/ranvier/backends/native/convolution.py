@@ -19,13 +19,13 @@ _MANY_SHARES = 1024
 
 
 def convolve(image: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> Tensor:
-    """`p.conv` by tiles, or else with its padding written out."""
+    """`p.conv` by tiles, or else with its padding written out.
+
+    Every convolution is made here. What is spelt out for a constant kernel is rewritten a second
+    time, and that must change no bit.
+    """
     if image.shape[0] and all(geometry.positions) and winograd.applies(geometry, kernel.spec):
         return winograd.conv(image, kernel, geometry)
-    return _directly(image, kernel, geometry)
-
-
-def _directly(image: Tensor, kernel: Tensor, geometry: p.Geometry) -> Tensor:
     image, geometry = padded(image, geometry)
     return p.conv(image, kernel, geometry=geometry)
 
@@ -46,9 +46,8 @@ def image_gradient(output: Tensor, kernel: Tensor, *, geometry: p.Geometry) -> T
     keeps_size = all(sum(padding) >= (window - 1) * gap for window, gap, padding in axes)
     multiplies_few_zeros = stride == 1 and keeps_size and channels >= _WIDE_CHANNELS
     most_overlap = _MOST_OVERLAP if taps * channels > _MANY_SHARES else _MOST_NARROW_OVERLAP
-    if output.size and all(geometry.size) and winograd.applies(geometry, kernel.spec):
-        return winograd.conv(*_as_convolution(output, kernel, geometry))
-    if output.size and (multiplies_few_zeros or taps > most_overlap * stride):
+    is_tiled = all(geometry.size) and winograd.applies(geometry, kernel.spec)
+    if output.size and (is_tiled or multiplies_few_zeros or taps > most_overlap * stride):
         return _in_phases(output, kernel, geometry)
     return _share_out(output, kernel, geometry)
 
@@ -58,7 +57,8 @@ def _in_phases(output: Tensor, kernel: Tensor, geometry: p.Geometry) -> Tensor:
     axes = enumerate(zip(geometry.window, geometry.strides, geometry.dilation, strict=True))
     axis = next((n for n, (window, stride, gap) in axes if gap == 1 < stride <= window), None)
     if axis is None:
-        return _directly(*_as_convolution(output, kernel, geometry))
+        spaced, flipped, plain = _as_convolution(output, kernel, geometry)
+        return convolve(spaced, flipped, geometry=plain)
 
     def along(values: tuple[_T, ...], value: _T) -> tuple[_T, ...]:
         return (*values[:axis], value, *values[axis + 1 :])
