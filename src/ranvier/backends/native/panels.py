@@ -48,7 +48,7 @@ panel_paired_dot = _PanelProduct(pairs.paired_dot)
 def with_packing(equation: Equation, is_constant: Sequence[bool], target: Target) -> Graph | None:
     """`equation` as a product with panels, if it is one with a constant weight that gains by it."""
     primitive, inputs, outputs, params, _ = equation
-    if primitive in (p.conv, p.conv_image_grad):
+    if primitive in (p.conv, p.conv_image_grad) and outputs[0].spec.size:
         kernel = inputs[1].spec
         wide = Spec(kernel.shape, dtypes.float32) if dtypes.is_half(kernel.dtype) else kernel
         is_tiled = winograd.applies(params["geometry"], wide)
