@@ -9,9 +9,10 @@ import torch
 import ranvier as rv
 from ranvier import nn
 from ranvier.backends.native.compiler.schedule import schedule
-from ranvier.backends.native.compiler.schedule.program import Region
+from ranvier.backends.native.compiler.schedule.kernel import Kernel
+from ranvier.backends.native.compiler.schedule.program import Region, walk
 from ranvier.core import primitives as p
-from tests.backends.native.random_graphs import SHAPES, shaped_like
+from tests.backends.native.random_graphs import SHAPES, assert_same_bits, run, shaped_like
 from tests.backends.native.targets import TARGETS, compiled_for
 
 F = nn.functional
@@ -104,6 +105,99 @@ def test_a_constant_kernel_is_transformed_once_with_the_same_bits(dtype):
     free = rv.jit(rv.conv, backend="native")
     assert "mul" in free.explain(image, kernel) and "mul" not in bound.explain(image)
     assert np.asarray(bound(image)).tobytes() == np.asarray(free(image, kernel)).tobytes()
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 4, 16), (2, 2, 4, 16)])
+def test_a_constant_kernel_takes_an_image_with_no_output(shape):
+    geometry, kernel = geometry_of(shape[1:3], 0), rv.asarray(normal(3, 3, 16, 16))
+    bound = rv.jit(lambda x: p.conv(x, kernel, geometry=geometry), backend="native")
+    assert bound(np.zeros(shape, np.float32)).shape == (shape[0], shape[1] - 2, 2, 16)
+
+
+def test_the_phases_of_a_stride_have_the_same_bits_with_a_constant_kernel():
+    image, kernel = normal(1, 2, 2, 64), rv.asarray(normal(6, 6, 64, 64))
+    spread = partial(rv.conv_transpose, strides=2)
+    bound = rv.jit(lambda x: spread(x, kernel), backend="native")
+    free = rv.jit(spread, backend="native")
+    assert np.asarray(bound(image)).tobytes() == np.asarray(free(image, kernel)).tobytes()
+
+
+def passes_over(image, graph):
+    """The kernels of `graph` with no product that write as many elements as `image` has."""
+    body = walk(schedule(graph, 1).body)
+    kernels = [k for each in body for k in (each.stages if isinstance(each, Region) else [each])]
+    return [k for k in kernels if isinstance(k, Kernel) and not k.is_dot and k.size >= image.size]
+
+
+def assert_fusing_moves_no_bit(graph, arguments):
+    arguments = list(map(rv.asarray, arguments))
+    fused = run(graph, arguments, shaped_like(SHAPES[2], 3))
+    for actual, expected in zip(fused, run(graph, arguments, TARGETS[0], False), strict=True):
+        assert_same_bits(actual, expected, "fused")
+
+
+@pytest.mark.parametrize(("window", "groups", "channels"), [(3, 1, 17), (3, 17, 1), (2, 1, 17)])
+def test_a_layer_writes_straight_into_the_padded_image_of_the_next(window, groups, channels):
+    def layers(x, kernel, bias):
+        hidden = nn.activations.relu(rv.conv(x, kernel, groups=groups) + bias)
+        return rv.conv(hidden, kernel, padding=((1, 1), (2, 2)), groups=groups)
+
+    size = 15 + window
+    arguments = normal(1, size, size, 17), normal(window, window, channels, 17), normal(17)
+    graph = rv.make_graph(layers)(*arguments)
+    assert not passes_over(np.empty((16, 16, 17)), graph)
+    assert_fusing_moves_no_bit(graph, arguments)
+
+
+def test_tiles_read_a_padded_argument_where_it_lies():
+    geometry = p.Geometry((5, 1), (3, 3), (1, 1), ((0, 3), (2, 1)), (2, 1), 1)
+    arguments = operands(normal, 9, geometry, 33, 17)
+    arguments[0][0, 0, 0, 0], arguments[0][1, -1, 0, 1] = np.nan, np.inf
+    graph = rv.make_graph(partial(three_views, geometry))(*arguments)
+    assert not passes_over(
+        arguments[0], rv.make_graph(partial(p.conv, geometry=geometry))(*arguments[:2])
+    )
+    assert_fusing_moves_no_bit(graph, arguments)
+
+
+def test_padding_of_another_kind_is_not_taken_for_a_border_of_zeros():
+    def padded(x, kernel):
+        rim, none = (1, 1, 0), (0, 0, 0)
+        ways = [
+            ((none, rim, rim, none), 1),
+            ((rim, rim, rim, none), 0),
+            ((none, (1, 0, 1), rim, none), 0),
+        ]
+        return [rv.conv(p.pad(x, widths=widths, value=value), kernel) for widths, value in ways]
+
+    arguments = normal(1, 2, 2, 16), normal(3, 3, 16, 16)
+    assert_fusing_moves_no_bit(rv.make_graph(padded)(*arguments), arguments)
+
+
+def test_a_concatenation_is_made_inside_its_padding():
+    def joined(a, b):
+        return rv.pad(rv.concat([a + 1, b * 2], axis=-1), ((0, 0), (1, 2), (1, 1), (0, 1)))
+
+    arguments = normal(2, 16, 16, 5), normal(2, 16, 16, 4)
+    graph = rv.make_graph(joined)(*arguments)
+    assert not passes_over(np.empty((2, 16, 16, 9)), graph)
+    assert_fusing_moves_no_bit(graph, arguments)
+
+
+def test_tiles_keep_their_bits_whatever_reads_them():
+    def readers(x, kernel):
+        y = rv.conv(x, kernel, dilation=(2, 1), groups=2)
+        rows = rv.reshape(y, (-1, 12))
+        return [
+            y * rv.arange(4.0)[:, None, None],
+            rv.permute_dims(y, (0, 2, 1, 3)) > 0,
+            rv.permute_dims(y, (0, 3, 1, 2)) + 1,
+            y + rv.flip(y, axis=1),
+            rows * rows[0],
+        ]
+
+    arguments = normal(2, 8, 8, 32), normal(3, 3, 16, 36)
+    assert_fusing_moves_no_bit(rv.make_graph(readers)(*arguments), arguments)
 
 
 def test_a_decoder_keeps_its_steps_in_their_places_in_the_tiles():

@@ -25,6 +25,7 @@ from ranvier.backends.native.compiler.schedule.program import (
     can_fail,
     copies_in,
 )
+from ranvier.backends.native.compiler.schedule.tile_epilogue import with_epilogue
 from ranvier.backends.native.compiler.schedule.views import Buffer, View, along
 from ranvier.core.spec import Shape
 
@@ -128,7 +129,7 @@ class _Order:
         first, second = earlier.instruction, node.instruction
         if not (isinstance(first, Kernel) and isinstance(second, Kernel)):
             return False
-        if first.size != second.size:
+        if first.size != second.size and not _has_tiles(first):
             return False
         if second.reduction and second.size == 1:
             return False  # Scalars that others need would have to wait for this reduction.
@@ -176,6 +177,8 @@ def _holds_much(kernel: Kernel) -> bool:
 
 def _merge(first: Kernel, second: Kernel) -> Kernel | None:
     """One kernel that does the work of both, if `second` reads each element as it is written."""
+    if _has_tiles(first):
+        return with_epilogue(first, second)
     if (
         not (_is_regular(first) and _is_regular(second))
         or (first.reduction and second.reduction)
@@ -216,9 +219,14 @@ def _passes_state(kernel: Kernel) -> bool:
     return kernel.copied is not None and kernel.copied[1].is_state
 
 
+def _has_tiles(kernel: Kernel) -> bool:
+    """Whether each index has several dots, and stores several results."""
+    return kernel.reduction is not None and kernel.reduction.dots > 1
+
+
 def _is_regular(kernel: Kernel) -> bool:
     """Whether each index writes a place of its own, known in advance, and just once."""
-    if kernel.reduction and kernel.reduction.dots > 1:
+    if _has_tiles(kernel):
         return False
     return not kernel.ordered and not any(store.is_indirect for store in kernel.stores)
 

@@ -252,9 +252,9 @@ class Kernel:
     def __str__(self) -> str:
         words = []
         if self.reduction and self.reduction.dots > 1:
-            return (
-                f"float32{list(self.shape)} {self.reduction.dots} x dot{list(self.reduction.shape)}"
-            )
+            dots = f"{self.reduction.dots} x dot{list(self.reduction.shape)}"
+            once_each = dict.fromkeys(_words(self.steps))
+            return f"float32{list(self.shape)} {dots} {' '.join(once_each)}"
         if reduction := self.reduction:
             before = reduction.steps[:-1] if self.is_dot else reduction.steps
             words += _words(before)

@@ -120,7 +120,9 @@ class _Lowering:
         self.builder = builder
         self.builder.is_cached = sum(spec.nbytes for spec in graph.input_specs) <= _CACHED_BYTES
         self.fused = fused
-        graph = with_remade_images(graph) if fused else graph
+        if fused:
+            graph = with_remade_images(lower_winograd.with_masked_borders(graph))
+            graph = lower_layout.with_padded_joins(graph)
         uses = _count_uses(graph)
         self.graph = with_less_kept(graph, uses) if fused else graph
         self.uses = uses if self.graph is graph else _count_uses(self.graph)

@@ -1,13 +1,17 @@
 """Lowering the primitives that move elements. Most only change a view, and cost nothing."""
 
+import collections
 from collections.abc import Callable, Iterator
 
 from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of
 from ranvier.backends.native.compiler.schedule.formula import Formula, apply, constant, index_along
 from ranvier.backends.native.compiler.schedule.program import Sort
+from ranvier.backends.native.compiler.schedule.simplify import runs_on_host
 from ranvier.backends.native.compiler.schedule.views import Buffer, along
-from ranvier.core import dtypes
+from ranvier.core import dtypes, passes
+from ranvier.core import primitives as p
 from ranvier.core.dtypes import Scalar
+from ranvier.core.graph import Graph
 from ranvier.core.primitives.layout import Axes, offsets
 from ranvier.core.spec import Shape, Spec
 
@@ -45,15 +49,48 @@ def _windows(
     return x.reindex(out.shape, [*enumerate(dilation), *enumerate(strides)])
 
 
+def with_padded_joins(graph: Graph) -> Graph:
+    """`graph` in which a pad takes the parts and the axis of a concatenation that only it reads.
+
+    Such an equation is for `_pad` alone, and can no longer be traced or run.
+    """
+    readers = collections.Counter(var for each in graph.equations for var in each.inputs)
+    readers.update(graph.outputs)
+    joins = {
+        each.outputs[0]: each
+        for each in graph.equations
+        if each.primitive is p.concatenate and readers[each.outputs[0]] == 1
+        if not runs_on_host(each)
+    }
+    equations = []
+    for each in graph.equations:
+        if each.primitive is p.pad and (join := joins.get(each.inputs[0])):
+            params = {**each.params, **join.params}
+            each = each._replace(inputs=join.inputs, params=params)
+        equations.append(each)
+    joined = Graph(graph.inputs, equations, graph.outputs, graph.constants)
+    return passes.prune(joined) if joins else graph
+
+
 def _pad(
-    builder: BlockBuilder, out: Spec, x: Formula, *, widths: tuple[Axes, ...], value: Scalar
+    builder: BlockBuilder,
+    out: Spec,
+    *parts: Formula,
+    widths: tuple[Axes, ...],
+    value: Scalar,
+    axis: int = 0,
 ) -> Formula:
-    result = builder.result(out)
-    is_framed = x.size >= _FRAMED_SIZE and not any(gap for _, _, gap in widths)
-    if out.size > x.size and not is_framed:
+    """`parts`, joined along `axis`, are each computed in their place inside the padding."""
+    result, size = builder.result(out), sum(part.size for part in parts)
+    is_framed = size >= _FRAMED_SIZE and not any(gap for _, _, gap in widths)
+    if out.size > size and not is_framed:
         builder.store(constant(value, out), result)
-    steps = [(axis, gap + 1) for axis, (_, _, gap) in enumerate(widths)]
-    builder.store(x, result.reindex(x.shape, steps, [low for low, _, _ in widths]))
+    steps = [(each, gap + 1) for each, (_, _, gap) in enumerate(widths)]
+    start = [low for low, _, _ in widths]
+    for part in parts:
+        builder.store(part, result.reindex(part.shape, steps, start))
+        if start:
+            start[axis] += part.shape[axis] * steps[axis][1]
     # Coming second, the borders join the run of kernels that makes and reads the inside.
     for border in _borders(result, widths) if is_framed else ():
         builder.store(constant(value, border.spec), border)

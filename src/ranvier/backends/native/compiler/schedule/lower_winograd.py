@@ -22,15 +22,20 @@ from ranvier.backends.native.compiler.schedule.formula import (
     Steps,
     apply,
     constant,
+    index_along,
 )
 from ranvier.backends.native.compiler.schedule.kernel import Kernel, Reduction
 from ranvier.backends.native.compiler.schedule.views import AxisMap, along
-from ranvier.backends.native.winograd import POINTS
-from ranvier.core import dtypes
+from ranvier.backends.native.winograd import POINTS, winograd_conv, winograd_kernel_grad
+from ranvier.core import dtypes, passes
+from ranvier.core import primitives as p
+from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.spec import Shape, Spec
 
 # A small square of formulas, in row-major order.
 _Square: TypeAlias = list[Formula]
+# The zeros before and after an image's rows, and its columns.
+_Padding: TypeAlias = Sequence[tuple[int, int]]
 
 # The products in a block. With few pairs of channels, a shorter one stays in the nearest cache.
 _CHANNELS_CHAIN, _TILES_CHAIN, _SHORT_TILES_CHAIN = 64, 32, 16
@@ -111,6 +116,69 @@ def _channels_together(builder: BlockBuilder, image: Formula) -> Formula:
     return image if image.view and image.view.strides[-1] == 1 else builder.copy(image)
 
 
+def with_masked_borders(graph: Graph) -> Graph:
+    """`graph` in which tiles read a padded input where it lies, and are told its `padding`.
+
+    An image that the graph makes needs none of this, as it is written inside its border.
+    """
+    inputs = set(graph.inputs)
+    pads = {each.outputs[0]: each for each in graph.equations if _frames_input(each, inputs)}
+    equations = []
+    for each in graph.equations:
+        if _gains_by_masks(each) and (pad := pads.get(each.inputs[0])):
+            params = {**each.params, "padding": [pair[:2] for pair in pad.params["widths"][1:3]]}
+            each = each._replace(inputs=(*pad.inputs, each.inputs[1]), params=params)
+        equations.append(each)
+    masked = Graph(graph.inputs, equations, graph.outputs, graph.constants)
+    return passes.prune(masked) if pads else graph
+
+
+def _frames_input(equation: Equation, inputs: set[Var]) -> bool:
+    """Whether it puts a border of +0 around the rows and columns of one of `inputs`."""
+    if equation.primitive is not p.pad or equation.inputs[0] not in inputs:
+        return False
+    image, widths = equation.inputs[0].spec, equation.params["widths"]
+    if image.ndim != 4 or image.dtype != dtypes.float32 or not image.size:
+        return False
+    is_zero = constant(equation.params["value"], image) == constant(0, image)
+    return is_zero and not any([*widths[0], widths[1][2], widths[2][2], *widths[3]])
+
+
+def _gains_by_masks(equation: Equation) -> bool:
+    if equation.primitive is winograd_kernel_grad:
+        *_, inputs, outputs = equation.outputs[0].spec.shape
+        return bool(inputs * outputs // equation.params["groups"] > _FEW_PAIRS)
+    return equation.primitive is winograd_conv
+
+
+def _padded(builder: BlockBuilder, image: Formula, padding: _Padding) -> Formula:
+    """`image` with its border, where a load takes the nearest pixel and then clears its bits."""
+    image = _channels_together(builder, image)
+    if not padding:
+        return image
+    batch, *sizes, channels = image.shape
+    plane = tuple(size + sum(pair) for size, pair in zip(sizes, padding, strict=True))
+    spec, shape, view = Spec(plane, dtypes.int64), (batch, *plane, channels), view_of(image)
+
+    def whole(op: str, *operands: Formula | int) -> Formula:
+        formulas = [constant(x, spec) if isinstance(x, int) else x for x in operands]
+        return apply(op, spec.dtype, *formulas)
+
+    offset, mask = constant(0, spec), constant(-1, spec)
+    for axis, (size, (low, _)) in enumerate(zip(sizes, padding, strict=True)):
+        place = whole("sub", index_along(axis, spec), low)
+        nearest = whole("min", whole("max", place, 0), size - 1)
+        offset = whole("add", offset, whole("mul", nearest, view.strides[axis + 1]))
+        mask = whole("select", apply("eq", dtypes.bool_, nearest, place), mask, 0)
+    offsets, masks = (
+        builder.copy(table).reindex(shape, along(None, 0, 1, None))
+        for table in (offset, apply("convert", dtypes.int32, mask))
+    )
+    pixels = apply("load", image.dtype, offsets, view=view.reindex(shape, along(0, None, None, 3)))
+    kept = apply("and", dtypes.int32, apply("bitcast", dtypes.int32, pixels), masks)
+    return apply("bitcast", image.dtype, kept)
+
+
 def _kernel(builder: BlockBuilder, out: Spec, kernel: Formula, *, groups: int) -> Formula:
     result, (_, panels, _, _, inputs, width) = builder.result(out), out.shape
     shape, axes = (groups, panels, inputs, width), [(3, panels * width), (3, width), *along(2, 3)]
@@ -128,13 +196,19 @@ def _tiles(output: Shape, dilation: Shape) -> tuple[Shape, AxisMap]:
 
 
 def _conv(
-    builder: BlockBuilder, out: Spec, image: Formula, kernel: Formula, *, dilation: Shape
+    builder: BlockBuilder,
+    out: Spec,
+    image: Formula,
+    kernel: Formula,
+    *,
+    dilation: Shape,
+    padding: _Padding = (),
 ) -> Formula:
     result, (groups, panels, _, _, inputs, width) = builder.result(out), kernel.shape
     tiles, tile_axes = _tiles(out.shape, dilation)
     shape = (out.shape[0], *tiles, groups, panels, width, inputs)
     image_axes = [(0, 1), *tile_axes, (3, inputs), *along(None, None, 3)]
-    pixels = _square(_channels_together(builder, image), shape, image_axes, POINTS, 1, dilation)
+    pixels = _square(_padded(builder, image, padding), shape, image_axes, POINTS, 1, dilation)
     taps = _square(builder.in_memory(kernel), shape, along(*[None] * 5, 0, 1, 5, 4), POINTS, 2)
     output_axes = [(0, 1), *tile_axes, (3, panels * width), (3, width), (3, 1)]
     targets = _square(result, shape[:-1], output_axes, 2, 1, dilation)
@@ -151,6 +225,7 @@ def _kernel_grad(
     dilation: Shape,
     groups: int,
     part: Shape,
+    padding: _Padding = (),
 ) -> Formula:
     result, inputs, outputs = builder.result(out), out.shape[-2], out.shape[-1] // groups
     tiles, tile_axes = _tiles(output.shape, dilation)
@@ -159,11 +234,17 @@ def _kernel_grad(
 
     def square(x: Formula, channel_axes: AxisMap, side: int) -> _Square:
         axes = [(0, part[0]), (1, part[1] * 2 * dilation[0]), *channel_axes, (0, 1), *tile_axes]
-        return _square(_channels_together(builder, x), shape, axes, side, 1, dilation)
+        return _square(x, shape, axes, side, 1, dilation)
 
     factors = [
-        _both_ways(_pixels, square(image, [(3, inputs), *along(3, None)], POINTS)),
-        _both_ways(_outputs_transposed, square(output, [(3, outputs), *along(None, 3)], 2)),
+        _both_ways(
+            _pixels,
+            square(_padded(builder, image, padding), [(3, inputs), *along(3, None)], POINTS),
+        ),
+        _both_ways(
+            _outputs_transposed,
+            square(_channels_together(builder, output), [(3, outputs), *along(None, 3)], 2),
+        ),
     ]
     targets = _square(result, kept, [*along(0, 1), (5, outputs), *along(4, 5)], 3, 2)
     chain = _SHORT_TILES_CHAIN if inputs * outputs <= _FEW_PAIRS else _TILES_CHAIN
