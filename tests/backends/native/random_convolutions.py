@@ -6,11 +6,10 @@ Their shapes reach Winograd's tiles, the depthwise kernels, and the images that 
 import numpy as np
 
 import ranvier as rv
-from ranvier.backends.native import winograd
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
-from ranvier.core.spec import Spec
+from tests.backends.native import reference_sums
 
 
 def layers(generator):
@@ -19,6 +18,7 @@ def layers(generator):
     dtype = choice([dtypes.float32] * 6 + [dtypes.bfloat16, dtypes.float64])
     size = choice([1, 2, 3, 8, 13, 32]), choice([1, 4, 7, 16, 34])
     padding = tuple((choice([0, 1, 1, 2]), choice([0, 1, 1])) for _ in size)
+    padding = choice([padding, ((1, 1), (1, 1))])
     if choice([True, True, False]):
         inputs, outputs = (choice([16, 16, 17, 32, 48, 70, 96, 130]) for _ in "io")
         window, stride = choice([(3, 1)] * 8 + [(3, 2), (5, 2), (7, 3)])
@@ -26,23 +26,22 @@ def layers(generator):
     else:
         inputs = outputs = 1
         window, stride, groups = choice([2, 3, 3, 5, 9]), choice([1, 2]), choice([3, 16, 41, 520])
-    dilation = tuple(choice([1, 1, 1, 2, 3]) for _ in size)
+    dilation = choice([(1, 1), tuple(choice([1, 1, 2, 3]) for _ in size)])
     geometry = p.Geometry(size, (window,) * 2, (stride,) * 2, padding, dilation, groups)
     most = max(1, 300_000 // (size[0] * size[1] * groups * max(inputs, outputs)))
     image = like((min(most, choice([1, 2, 3, 8, 12])), *size, groups * inputs), dtype)
     kernel, kept = like((window, window, inputs, groups * outputs), dtype), []
     if choice([True, False]):
-        total = image
-        for axis in (2, 1, 0):  # NumPy's sum of them all at once is too rough a reference.
-            total = p.reduce(total, op="add", axes=(axis,))
-        image = image - total * 2.0**-8
+        image = image - p.reduce(image, op="add", axes=(0, 1, 2)) * 2.0**-8
         image = rv.where(image <= 0, 0, image * like(image.shape[-1:], dtype))
         kept += [image] * choice([0, 0, 1])
     output = p.conv(image, kernel, geometry=geometry)
     cotangent = choice([output, like(output.shape, dtype)])
-    if output.size > 64 * output.shape[-1]:
-        # In a long sum of equal terms, every rounding leans the same way.
-        cotangent *= generator.fresh((*output.shape[:-1], 1), dtype)
+    if choice([True, False]):  # As far as the padded image of a next layer.
+        hidden = output + like(output.shape[-1:], dtype)
+        hidden = rv.where(hidden <= 0, 0, hidden)
+        parts = choice([[hidden], [hidden], [hidden, like(output.shape, dtype)]])
+        kept += [rv.pad(rv.concat(parts, axis=choice([1, 3])), ((0, 0), *padding, (0, 0)))]
     image_gradient = p.conv_image_grad(cotangent, kernel, geometry=geometry)
     return [
         *kept,
@@ -64,11 +63,12 @@ def error_scale(equation, sizes):
     def every_tap(taps):
         return np.broadcast_to(taps.sum((0, 1)), taps.shape)
 
-    if "geometry" not in equation.params:
+    if "geometry" not in equation.params or not _goes_by_tiles(equation):
         return run(*sizes)
     is_kernel = equation.primitive is p.conv_kernel_grad
-    kernel = (equation.outputs[0] if is_kernel else equation.inputs[1]).spec
-    dtype = dtypes.float32 if dtypes.is_half(kernel.dtype) else kernel.dtype
-    if not winograd.applies(equation.params["geometry"], Spec(kernel.shape, dtype)):
-        return run(*sizes)
     return every_tap(run(*sizes)) if is_kernel else run(sizes[0], every_tap(sizes[1]))
+
+
+def _goes_by_tiles(equation):
+    steps = reference_sums.simplified(equation).equations
+    return any(each.primitive.name.startswith("winograd") for each in steps)

@@ -1,22 +1,27 @@
 """Random graphs of every primitive, and the checks made on them.
 
 `python -m tests.backends.native.random_graphs 0 20000` checks that many seeds, and with
-`4 12000 40` only those that end in convolutional layers, or with `14 6000 20` in dense ones.
+`4 6000 20` only those that end in convolutional layers, or with `14 6000 20` in dense ones.
 
 Each graph is checked in two ways. Compiled whole, it must give the same bits as when compiled one
 primitive at a time for another CPU and thread count, even if its outputs overwrite its inputs. And
 each primitive's result must match what NumPy makes of the very same operands, so that rounding
-differences cannot grow along a chain. Some graphs have a product with a narrow weight, and must
-keep their bits when that is a constant, and so is packed. Half of the graphs multiply bfloat16
-in words, with a model of the instruction.
+differences cannot grow along a chain. A sum is held to `reference_sums` instead. Some graphs have a
+convolution or a product with a narrow weight, and must keep their bits when that is a constant, and
+so is packed. Half of the graphs multiply bfloat16 in words, with a model of the instruction.
 """
 
+import collections
 import contextlib
 import functools
+import gc
 import math
+import multiprocessing
 import os
 import random
 import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -29,7 +34,7 @@ from ranvier.backends.native.compiler.schedule.regroup import regroup
 from ranvier.backends.native.compiler.schedule.simplify import has_kernel
 from ranvier.backends.native.panels import with_packing
 from ranvier.backends.native.runtime.executable import NativeExecutable
-from ranvier.backends.native.target import make_target
+from ranvier.backends.native.target import current_target, make_target
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.bench.cases import case_for
 from ranvier.core import dtypes, hoisting, tracing
@@ -38,7 +43,12 @@ from ranvier.core.graph import Graph, Roles
 from ranvier.core.primitive import PRIMITIVES
 from ranvier.core.primitives.elementwise import Elementwise
 from ranvier.core.primitives.sliding import window_counts
-from tests.backends.native import random_convolutions, random_products
+from tests.backends.native import (
+    paths_reached,
+    random_convolutions,
+    random_products,
+    reference_sums,
+)
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 13, 15, 16, 17, 31, 32, 33, 64, 67, 131]
 LONG = [257, 331, 700, 1300, 2053, 4100]
@@ -48,8 +58,8 @@ ELEMENTWISE = [each for each in PRIMITIVES.values() if isinstance(each, Elementw
 LOOPS = {"scan", "while", "cond"}
 KERNELLESS = sorted({name for name, each in PRIMITIVES.items() if not has_kernel(each)} - LOOPS)
 COMMON = [p.add, p.sub, p.mul, p.max_, p.neg]
-PRODUCTS = {"dot", "conv", "conv_image_grad", "conv_kernel_grad"}
-SUMS = PRODUCTS | {"reduce", "cumulative", "overlap_add", "scatter", "quantized_product"}
+SUMS = reference_sums.PRODUCTS | {"reduce", "cumulative", "overlap_add", "scatter"}
+SUMS |= {"quantized_product"}
 ROUNDED = {"exp", "expm1", "log", "log1p", "log2", "log10", "sigmoid", "cbrt", "pow", "atan2"}
 ROUNDED |= {"sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc", "erfinv"}
 ROUNDED |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
@@ -433,7 +443,7 @@ def random_graph(seed):
         ]
         kept += [x for x in generator.pool if generator.random.random() < 0.2]
         kept += random_products.layer(generator) if seed % 20 == 14 else []
-        return kept + (random_convolutions.layers(generator) if seed % 40 == 4 else [])
+        return kept + (random_convolutions.layers(generator) if seed % 20 == 4 else [])
 
     return tracing.trace(build, [])
 
@@ -457,9 +467,10 @@ def run_in_place(graph, arguments, target, overwrites, copy=True):
 
 
 def run_packed(graph, arguments, target):
-    """The results, where the narrow inputs are constants."""
+    """The results, where the narrow inputs and the kernels of convolutions are constants."""
     given = dict(zip(graph.inputs, arguments, strict=True))
-    constants = [var for var in graph.inputs if var.spec.dtype in NARROW]
+    kernels = {e.inputs[1] for e in graph.equations if e.primitive in (p.conv, p.conv_image_grad)}
+    constants = [var for var in graph.inputs if var.spec.dtype in NARROW or var in kernels]
     fresh = [var for var in graph.inputs if var not in constants]
     graph = Graph(constants + fresh, graph.equations, graph.outputs, roles=Roles(len(constants), 0))
     parts = hoisting.split(graph, functools.partial(with_packing, target=target))
@@ -511,13 +522,8 @@ def assert_matches_numpy(equation, operands, results):
         info = rv.finfo(actual.dtype)
         wide = np.complex128 if dtypes.is_complex(actual.dtype) else np.float64
         actual, expected = actual.astype(wide), expected.astype(wide)
-        if name in PRODUCTS and not is_complex:
-            # In the operands' own precision, BLAS can be further from the true sum than `native`.
-            if name == "dot" and operands[0].dtype == np.float64:
-                expected = np.matmul(*[x.astype(np.longdouble) for x in operands])
-            else:
-                precise = [x.astype(np.float64) for x in operands]
-                (expected,) = NumpyBackend().run(primitive, precise, params, "")
+        truth = None if is_complex else reference_sums.true_value(equation, operands)
+        expected = expected if truth is None else truth
         scale = np.abs(expected)
         if is_sum:  # The error of a sum goes with the sizes of its terms.
             sizes = [x if x.dtype == np.int64 else np.abs(x.astype(wide)) for x in operands]
@@ -530,6 +536,10 @@ def assert_matches_numpy(equation, operands, results):
             close |= np.isnan(actual)  # Which pixels such a kernel spoils is unspecified.
         overflows = ~(scale < info.max / 2) & (is_sum or is_complex)
         good = close | (actual == expected) | (np.isnan(actual) & np.isnan(expected)) | overflows
+        if not good.all() and truth is not None:
+            worst = reference_sums.LONGEST_CHAIN * info.eps * scale
+            stated = reference_sums.in_stated_order(equation, operands)
+            good |= (actual == stated) & (np.abs(actual - expected) <= worst)
         assert good.all(), f"{name}: {actual[~good][:4]} against {expected[~good][:4]}"
 
 
@@ -578,14 +588,32 @@ def _rounds_its_own_way(equation):
     return is_inexact and equation.primitive.name in SUMS | ROUNDED
 
 
-if __name__ == "__main__":
-    os.environ["RANVIER_VERIFY"] = "1"
-    seeds, failed = range(*map(int, sys.argv[1:])), 0
-    for seed in seeds:
+def _outcome(seed):
+    """What went wrong, if anything, the paths that the seed reached, and its CPU-seconds."""
+    start, fault = time.process_time(), None
+    with paths_reached.recording() as paths:
         try:
             check(seed)
         except Exception as error:
-            failed += 1
-            print(f"seed {seed}: {error!r:.300}", flush=True)
-    print(f"{len(seeds) - failed} passed, {failed} failed")
-    sys.exit(bool(failed))
+            fault = f"seed {seed}: {error!r:.300}"
+    return fault, paths, time.process_time() - start
+
+
+def main(seeds):
+    """Check `seeds` in a process for each core, and give the number that fail."""
+    os.environ.update(RANVIER_VERIFY="1", OPENBLAS_NUM_THREADS="1")
+    failed, seconds, reached = 0, 0.0, collections.Counter()
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(current_target().threads, spawn, gc.freeze) as processes:
+        for fault, paths, spent in processes.map(_outcome, seeds, chunksize=10):
+            failed, seconds = failed + bool(fault), seconds + spent
+            reached.update(paths)
+            if fault:
+                print(fault, flush=True)
+    print(*[f"{count} reached {path}" for path, count in reached.most_common()], sep="\n")
+    print(f"{len(seeds) - failed} passed, {failed} failed, in {seconds:.0f} CPU-seconds")
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(bool(main(range(*map(int, sys.argv[1:])))))
