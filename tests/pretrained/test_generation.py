@@ -257,7 +257,7 @@ def test_an_endless_template_is_stopped_and_the_next_works(template, monkeypatch
 
 def test_a_sandbox_that_cannot_start_is_not_taken_for_a_slow_template(monkeypatch):
     monkeypatch.setattr(chat, "_idle", {})
-    monkeypatch.setenv("PYTHONHOME", "absent")
+    monkeypatch.setenv("PYTHONIOENCODING", "absent")  # Python stops as it starts.
     with pytest.raises(rv.FormatError, match=r"the process that renders it.*stopped"):
         chat.render(Files("here", {"chat_template.jinja": b"x"}, {}), CHAT)
 

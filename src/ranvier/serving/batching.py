@@ -19,7 +19,7 @@ from ranvier.serving.worker import Worker
 @dataclasses.dataclass(eq=False)
 class _Request:
     example: Any
-    arrival: float = dataclasses.field(default_factory=time.monotonic)
+    arrival: float = dataclasses.field(default_factory=time.perf_counter)
     future: Future[Any] = dataclasses.field(default_factory=Future)
 
 
@@ -97,7 +97,7 @@ class Serving(Worker[_Request]):
         """Wait for company, and tell how many of the first requests make the batch."""
         self._changed.wait_for(
             lambda: len(self._waiting) >= self._batch_size or self._is_closed,
-            next(iter(self._waiting)).arrival + self._timeout - time.monotonic(),
+            next(iter(self._waiting)).arrival + self._timeout - time.perf_counter(),
         )
         return self._batch_size
 
