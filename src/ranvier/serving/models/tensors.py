@@ -113,7 +113,7 @@ class Tensors(Served):
             try:
                 self._warm(ports)
             except Error as error:
-                faults.append(f" With {_shapes(ports)}: {error}")
+                faults.append(f" It first tried {_shapes(ports)}: {error}")
             else:
                 return ports
         raise ArgumentError(
