@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 
-from ranvier.nn.graph.pieces import STEPS_IN_A_CALL
-from ranvier.nn.graph.seating import seatings
+from ranvier.nn.graph.prediction.pieces import STEPS_IN_A_CALL
+from ranvier.nn.graph.prediction.seating import seatings
 from ranvier.serving.models import turns
 
 

@@ -79,7 +79,7 @@ class History:
         """`y`, which the layer `path` made in a causal way that its graph does not show.
 
         That holds if what it `reads` has steps, and what is `fixed` depends on none. `y` has steps
-        too, or is the result after the `last`. `graph.causality` checks all this.
+        too, or is the result after the `last`. `decoder.causality` checks all this.
         """
         return y
 

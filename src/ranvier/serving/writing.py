@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranvier.nn import Decoder, DecoderState
-from ranvier.nn.graph.pieces import PREFILL_STEPS
+from ranvier.nn.decoder.prefill import PREFILL_STEPS
 from ranvier.pretrained.generation.batch import Batch, Completion
 from ranvier.serving import limits
 from ranvier.serving.worker import Worker

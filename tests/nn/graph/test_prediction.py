@@ -6,8 +6,9 @@ import pytest
 import ranvier as rv
 from ranvier import data, nn
 from ranvier.core.cache import BoundedCache
-from ranvier.nn.graph import pieces, traces
-from ranvier.nn.graph.independence import Independence
+from ranvier.nn.graph import traces
+from ranvier.nn.graph.prediction import pieces
+from ranvier.nn.graph.prediction.independence import Independence
 from tests.nn.graph import random_sequences
 
 X, Y = nn.Input("x"), nn.Input("y")

@@ -7,9 +7,10 @@ import ranvier as rv
 from ranvier import nn
 from ranvier.core.cache import BoundedCache
 from ranvier.core.ragged import round_length
-from ranvier.nn.graph import seating, traces
-from ranvier.nn.graph.pieces import groups_by_length
-from ranvier.nn.graph.shared_rows import SharedRows
+from ranvier.nn.graph import traces
+from ranvier.nn.graph.prediction import seating
+from ranvier.nn.graph.prediction.pieces import groups_by_length
+from ranvier.nn.graph.prediction.shared_rows import SharedRows
 from ranvier.serving.models.sequences import lengths_to_warm
 from tests.nn.layers.harness import assert_close, random_weights
 

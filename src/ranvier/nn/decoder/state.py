@@ -12,7 +12,7 @@ from ranvier import ops
 from ranvier.core import ownership, tree
 from ranvier.core.errors import ArgumentError, DonatedError, DTypeError, ShapeError
 from ranvier.core.tensor import Tensor
-from ranvier.nn.graph.decoding import Context
+from ranvier.nn.decoder.passes import Context
 from ranvier.nn.history import Memory
 
 

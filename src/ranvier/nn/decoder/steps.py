@@ -18,11 +18,12 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_n
 from ranvier.core.ragged import Indices, Padded, Ragged, require_steps
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
+from ranvier.nn.decoder import causality
+from ranvier.nn.decoder.passes import compile_decoding
+from ranvier.nn.decoder.prefill import prefill_pieces
 from ranvier.nn.decoder.state import DecoderState, Kind, checked_state, following, regrouped
-from ranvier.nn.graph import causality, execution
-from ranvier.nn.graph.decoding import compile_decoding
+from ranvier.nn.graph import execution
 from ranvier.nn.graph.feeding import by_name, encoders_of
-from ranvier.nn.graph.pieces import prefill_pieces
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.history import Memory

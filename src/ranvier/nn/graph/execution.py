@@ -21,7 +21,7 @@ from ranvier.core.tracing import Tracer, named_scope
 from ranvier.nn.graph import narrowing
 from ranvier.nn.graph.feeding import bind_inputs
 from ranvier.nn.graph.hooks import watch
-from ranvier.nn.graph.masking import Masks
+from ranvier.nn.graph.masking.tracking import Masks
 from ranvier.nn.graph.plan import Plan, ancestors, make_plan
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.history import History

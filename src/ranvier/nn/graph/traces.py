@@ -12,7 +12,7 @@ from ranvier.core.spec import Spec
 from ranvier.nn.graph.execution import Survey, survey
 from ranvier.nn.graph.feeding import by_name
 from ranvier.nn.graph.plan import Plan
-from ranvier.nn.graph.prediction import Predictor
+from ranvier.nn.graph.prediction.predictor import Predictor
 from ranvier.transforms.reads import Reads, watching
 
 _shared: BoundedCache[Hashable, Traces] = BoundedCache(32)

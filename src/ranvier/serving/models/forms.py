@@ -19,7 +19,7 @@ from ranvier.core.errors import Error, ShapeError
 from ranvier.core.ragged import Padded, is_padded
 from ranvier.core.spec import Spec
 from ranvier.nn import Model, Weights
-from ranvier.nn.graph.independence import Independence
+from ranvier.nn.graph.prediction.independence import Independence
 from ranvier.serving import limits
 from ranvier.serving.models.sequences import lengths_to_warm
 from ranvier.transforms import staging

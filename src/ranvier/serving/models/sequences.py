@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ranvier.core.ragged import Ragged, round_length
-from ranvier.nn.graph.pieces import groups_by_length
-from ranvier.nn.graph.seating import lengths_for_each_call
+from ranvier.nn.graph.prediction.pieces import groups_by_length
+from ranvier.nn.graph.prediction.seating import lengths_for_each_call
 
 _MORE_THAN_A_CALL = 64
 _LEAST_STEPS = 12  # A window may need a few.

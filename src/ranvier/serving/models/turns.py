@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ranvier.nn.graph.pieces import STEPS_IN_A_CALL
-from ranvier.nn.graph.seating import seatings
+from ranvier.nn.graph.prediction.pieces import STEPS_IN_A_CALL
+from ranvier.nn.graph.prediction.seating import seatings
 from ranvier.serving import limits
 from ranvier.serving.batching import Serving
 

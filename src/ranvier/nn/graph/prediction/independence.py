@@ -12,7 +12,7 @@ from ranvier.core.errors import UnsupportedError
 from ranvier.core.ragged import is_padded
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tracing import Traced
-from ranvier.nn.graph import growth, mixing
+from ranvier.nn.graph.analysis import growth, mixing
 from ranvier.nn.graph.execution import ForwardPass
 from ranvier.nn.graph.feeding import bind_inputs
 from ranvier.nn.graph.plan import Plan

@@ -23,11 +23,11 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Traced
 from ranvier.nn.functional.attention import attention_to_finite, heads_first
-from ranvier.nn.graph import growth, mixing
+from ranvier.nn.graph.analysis import growth, mixing
 from ranvier.nn.graph.execution import ForwardPass, check_weights, survey
 from ranvier.nn.graph.feeding import bind_inputs
 from ranvier.nn.graph.plan import Plan, PlanStep
-from ranvier.nn.graph.seating import SEATS, Seating
+from ranvier.nn.graph.prediction.seating import SEATS, Seating
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.history import History
 from ranvier.nn.weights import Weights

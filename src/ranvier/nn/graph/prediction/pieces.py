@@ -1,4 +1,4 @@
-"""Cutting the input of `predict` or a prefill into pieces of few shapes, for few compiles."""
+"""Cutting the input of `predict` into pieces of few shapes, for few compiles."""
 
 from collections.abc import Iterator
 
@@ -8,11 +8,6 @@ from ranvier.core.ragged import Indices, round_length
 
 #: Fewer steps than this in a call leave products too thin to run at full speed.
 STEPS_IN_A_CALL = 512
-
-#: The sizes of a prefill's pieces.
-PREFILL_STEPS = (16, 32, 64, 128, 256)
-# One more call reads the weights once more, which takes about as long as this many steps.
-_STEPS_FOR_A_CALL = 32
 
 
 def row_counts(rows: int, least: int, most: int) -> list[int]:
@@ -45,13 +40,3 @@ def groups_by_length(lengths: Indices, least: int, most: int) -> Iterator[Indice
             rows = next((n for n in choices if 10 * sum(padded[:n]) >= 7 * n * steps), least)
         yield order[np.minimum(np.arange(start, start + rows), len(order) - 1)]
         start += rows
-
-
-def prefill_pieces(lengths: Indices) -> Iterator[tuple[int, int, Indices]]:
-    """The start and the size of each piece of a prefill, and how many of its steps each row has."""
-    done = 0
-    while (left := int(lengths.max()) - done) > 0:
-        covering = [size for size in PREFILL_STEPS if left <= size < left + 2 * _STEPS_FOR_A_CALL]
-        size = covering[0] if covering else max(n for n in PREFILL_STEPS if n <= left)
-        yield done, size, np.clip(lengths - done, 0, size)
-        done += size

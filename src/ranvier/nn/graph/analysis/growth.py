@@ -15,8 +15,8 @@ from ranvier.core.graph import Equation, Graph, Var, nested_graphs, params_key
 from ranvier.core.primitives import control
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Traced, Tracer
-from ranvier.nn.graph import mixing
-from ranvier.nn.graph.mixing import MixingError
+from ranvier.nn.graph.analysis import mixing
+from ranvier.nn.graph.analysis.mixing import MixingError
 
 _CODE = "its Python code"
 _SIZES = ("shape", "spec", "size")

@@ -12,7 +12,7 @@ from ranvier.core.errors import UnsupportedError
 from ranvier.core.graph import Graph
 from ranvier.core.tensor import Tensor
 from ranvier.nn.functional.masks import cleared, extent, with_rank
-from ranvier.nn.graph import mixing
+from ranvier.nn.graph.analysis import mixing
 
 Join: TypeAlias = Callable[[Tensor | None, Tensor | None], Tensor | None]
 

@@ -15,8 +15,8 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Traced
 from ranvier.nn.functional.masks import any_in_row, both, each_provided
-from ranvier.nn.graph import growth
-from ranvier.nn.graph.mixing import MixingError
+from ranvier.nn.graph.analysis import growth
+from ranvier.nn.graph.analysis.mixing import MixingError
 
 
 def require_any_length(

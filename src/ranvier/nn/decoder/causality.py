@@ -25,12 +25,12 @@ from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Traced
 from ranvier.core.tree import Tree
+from ranvier.nn.decoder.passes import DecodingPass
+from ranvier.nn.decoder.prefill import PREFILL_STEPS
 from ranvier.nn.functional.masks import with_rank
-from ranvier.nn.graph import growth, mixing
-from ranvier.nn.graph.decoding import DecodingPass
+from ranvier.nn.graph.analysis import growth, mixing
+from ranvier.nn.graph.analysis.mixing import MixingError
 from ranvier.nn.graph.description import describe
-from ranvier.nn.graph.mixing import MixingError
-from ranvier.nn.graph.pieces import PREFILL_STEPS
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.history import History, Update
 from ranvier.nn.weights import Weights

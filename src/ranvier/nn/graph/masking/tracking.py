@@ -19,8 +19,8 @@ from ranvier.core.ragged import Padded
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn.functional.masks import as_mask, both, cleared, with_rank
-from ranvier.nn.graph import padding, positionwise
 from ranvier.nn.graph.description import describe, is_built_in
+from ranvier.nn.graph.masking import padding, positionwise
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.structure import InputLayer, Pack, Select
 from ranvier.nn.layer import Layer

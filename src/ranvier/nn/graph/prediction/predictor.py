@@ -25,12 +25,12 @@ from ranvier.core.ragged import Indices, Padded, Ragged, is_padded, round_length
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
-from ranvier.nn.graph import pieces, seating
 from ranvier.nn.graph.execution import check_type, forward
 from ranvier.nn.graph.feeding import by_name, given_lists, sole_input
-from ranvier.nn.graph.independence import Independence
 from ranvier.nn.graph.plan import Plan
-from ranvier.nn.graph.shared_rows import SharedRows
+from ranvier.nn.graph.prediction import pieces, seating
+from ranvier.nn.graph.prediction.independence import Independence
+from ranvier.nn.graph.prediction.shared_rows import SharedRows
 from ranvier.nn.weights import Weights
 from ranvier.transforms.compiled import Jitted
 

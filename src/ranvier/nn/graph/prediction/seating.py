@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranvier.core.ragged import Indices, round_length
-from ranvier.nn.graph.pieces import STEPS_IN_A_CALL
+from ranvier.nn.graph.prediction.pieces import STEPS_IN_A_CALL
 
 #: The most sequences in one row.
 SEATS = 8
