@@ -7,7 +7,7 @@ import pytest
 
 import ranvier as rv
 from ranvier import export, nn, optim, train
-from ranvier.nn.weights import by_path
+from ranvier.nn.paths import by_path
 from tests.nn.layers.harness import assert_close, normal, random_weights
 
 X = normal(4, 5, 8)

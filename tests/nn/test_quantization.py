@@ -8,7 +8,7 @@ import pytest
 
 import ranvier as rv
 from ranvier import nn
-from ranvier.nn.weights import by_path
+from ranvier.nn.paths import by_path
 
 LOSS = functools.partial(nn.losses.categorical_cross_entropy, from_logits=True)
 RANDOM = np.random.default_rng(0)

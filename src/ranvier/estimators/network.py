@@ -14,8 +14,8 @@ from ranvier import nn, ops
 from ranvier.core import dtypes
 from ranvier.core.tensor import Tensor
 from ranvier.nn.layers.features import embedded
+from ranvier.nn.paths import by_path, nest
 from ranvier.nn.tabular.fields import RowFormat
-from ranvier.nn.weights import by_path, nest
 
 #: The names of the input, and of the first layer and the last.
 INPUT, FEATURES, HEAD = "x", "features", "head"

@@ -9,7 +9,8 @@ from ranvier.core.errors import DTypeError, MissingExtraError, UnsupportedError
 from ranvier.export.tracing.inference import Inference
 from ranvier.nn import Model, Weights
 from ranvier.nn.graph.feeding import by_name
-from ranvier.nn.weights import abridge, quantized_paths
+from ranvier.nn.paths import abridge
+from ranvier.nn.weights import quantized_paths
 from ranvier.storage.errors import StrPath
 
 

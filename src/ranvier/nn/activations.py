@@ -39,11 +39,13 @@ __all__ = [
     "tanh",
 ]
 
-Activation = Callable[[Tensor], Tensor]
+Function = Callable[[Tensor], Tensor]
+#: What a layer takes as its activation.
+ActivationLike = str | Function | None
 
 # The fixed point of Klambauer et al., "Self-Normalizing Neural Networks" (2017).
-SELU_ALPHA = 1.6732632423543772
-SELU_SCALE = 1.0507009873554805
+_SELU_ALPHA = 1.6732632423543772
+_SELU_SCALE = 1.0507009873554805
 
 
 def linear(x: TensorLike) -> Tensor:
@@ -113,7 +115,7 @@ def selu(x: TensorLike) -> Tensor:
     >>> round(nn.activations.selu(1.0).item(), 4)
     1.0507
     """
-    return elu(x, SELU_ALPHA) * SELU_SCALE
+    return elu(x, _SELU_ALPHA) * _SELU_SCALE
 
 
 def exp(x: TensorLike) -> Tensor:
@@ -269,10 +271,10 @@ def _clamp(x: Tensor, low: int, high: int) -> Tensor:
     return ops.where(x <= low, low, ops.where(x >= high, high, x))
 
 
-BY_NAME: dict[str, Activation] = {name: globals()[name] for name in __all__ if name != "get"}
+BY_NAME: dict[str, Function] = {name: globals()[name] for name in __all__ if name != "get"}
 
 
-def get(activation: str | Activation | None) -> Activation:
+def get(activation: ActivationLike) -> Function:
     """The activation with this name. A function is returned as it is, and None gives `linear`.
 
     >>> nn.activations.get("relu") is nn.activations.relu

@@ -8,24 +8,16 @@ from ranvier.core.arguments import finite, whole_number
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.core.tensor import Tensor
+from ranvier.nn.casting import at_least_float32
 from ranvier.nn.functional.quantized import Quantized
 from ranvier.nn.graph.execution import Need
 from ranvier.nn.graph.initialization import initial_weights
-from ranvier.nn.graph.plan import Plan, ancestors
+from ranvier.nn.graph.plan import Plan
 from ranvier.nn.layers.linear import Dense, adapter_tensors
 from ranvier.nn.model import Model, from_plan
 from ranvier.nn.nodes import Adapter
-from ranvier.nn.scope import wide
-from ranvier.nn.weights import (
-    SCALE,
-    Faults,
-    Weights,
-    abridge,
-    by_path,
-    chosen_layers,
-    is_quantized,
-    nest,
-)
+from ranvier.nn.paths import abridge, ancestors, by_path, chosen_layers, nest
+from ranvier.nn.weights import SCALE, Faults, Weights, is_quantized
 
 
 def lora(
@@ -107,7 +99,9 @@ def merge_lora(model: Model, weights: Weights) -> tuple[Model, Weights]:
         down, up = params.pop(f"{path}/lora_a"), params.pop(f"{path}/lora_b")
         kernel = params[name := f"{path}/kernel"]
         if is_quantized(params, name):
-            kernel = Quantized(kernel, params.pop(name + SCALE), wide(weights.dtype)).restored()
+            kernel = Quantized(
+                kernel, params.pop(name + SCALE), at_least_float32(weights.dtype)
+            ).restored()
         params[name] = merge(kernel, down, up, scale)
     fixed = [path + end for path in params if is_quantized(params, path) for end in ("", SCALE)]
     merged = dataclasses.replace(weights, params=nest(params), frozen=tuple(sorted(fixed)))
@@ -124,7 +118,7 @@ def _with_adapters(model: Model, adapters: tuple[Adapter, ...]) -> Model:
 
 
 def _merged(dtype: DType, kernel: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    kernel, down, up = (ops.astype(x, wide(dtype)) for x in (kernel, down, up))
+    kernel, down, up = (ops.astype(x, at_least_float32(dtype)) for x in (kernel, down, up))
     return ops.astype(kernel + ops.matmul(down * scale, up), dtype)
 
 

@@ -37,6 +37,9 @@ __all__ = [
 ]
 
 
+#: What a layer takes as an initializer.
+InitializerLike = str | Callable[..., Tensor]
+
 _MODES = ("fan_in", "fan_out", "fan_avg")
 _DISTRIBUTIONS = ("truncated_normal", "normal", "uniform")
 # The standard deviation that is left of a unit normal cut at -2 and 2.

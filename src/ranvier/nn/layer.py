@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 from ranvier.core import habits
 from ranvier.core.errors import ArgumentError, DTypeError, UnsupportedError, unknown_name
 from ranvier.core.frozen import Frozen, declare, has_own_init
-from ranvier.nn.nodes import Node, Source
+from ranvier.nn.nodes import ModelBase, Node
 
 if TYPE_CHECKING:
     from ranvier.nn.model import Model
@@ -126,7 +126,7 @@ class Layer(Frozen, metaclass=_LayerType):
         first: object = inputs
         while isinstance(first, tuple | list) and first:
             first = first[0]
-        if not isinstance(first, Source):
+        if not isinstance(first, ModelBase):
             raise not_a_model(self, first)
         return first._grown(self, inputs, keywords)
 

@@ -13,21 +13,23 @@ from ranvier.core.errors import ArgumentError, DTypeError, unknown_name
 from ranvier.core.profile import Profile
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
+from ranvier.nn.casting import float_dtype
 from ranvier.nn.graph import execution, hooks, views
 from ranvier.nn.graph.description import Description, describe
-from ranvier.nn.graph.feeding import by_name, names_for
+from ranvier.nn.graph.feeding import by_name, names_for, specs_of
 from ranvier.nn.graph.initialization import initial_weights
 from ranvier.nn.graph.plan import Plan, cut, make_graph, make_plan
 from ranvier.nn.graph.structure import ConstantLayer, InputLayer, Pack, Select
-from ranvier.nn.graph.traces import Traces, specs_of, traces_for
+from ranvier.nn.graph.traces import Traces, traces_for
 from ranvier.nn.layer import Layer, not_a_model, require_layer
 from ranvier.nn.losses import auxiliary
-from ranvier.nn.nodes import Hook, Node, Source
-from ranvier.nn.weights import Weights, chosen_layers, float_dtype
+from ranvier.nn.nodes import Hook, ModelBase, Node
+from ranvier.nn.paths import chosen_layers, is_within
+from ranvier.nn.weights import Weights
 
 
 @habits.with_attribute_advice
-class Model(Source):
+class Model(ModelBase):
     """An immutable graph of layers, which holds no weights. Start one with `nn.Input`.
 
     >>> model = nn.Input("x") >> nn.Dense(8, "relu") >> nn.Dense(2)
@@ -125,7 +127,7 @@ class Model(Source):
             return (result.output, added(result)) if auxiliary_loss else result.output
 
         def train(weights: Weights, x: Any, key: Tensor | None = None) -> tuple[Any, ...]:
-            result = execution.forward(plan, weights, x, execution.check_key(key), debug=debug)
+            result = execution.forward(plan, weights, x, execution.checked_key(key), debug=debug)
             pair = result.output, result.weights
             return (*pair, added(result)) if auxiliary_loss else pair
 
@@ -138,7 +140,7 @@ class Model(Source):
 
     def check(self, weights: Weights, example: Any) -> None:
         """Raise unless `weights` fit inputs like `example`, listing every path that does not."""
-        inputs = by_name(self.plan, example, execution.check_type(weights).names)
+        inputs = by_name(self.plan, example, execution.checked_weights(weights).names)
         execution.check_weights(self.plan, weights, specs_of(self.plan, inputs))
 
     @property
@@ -158,7 +160,7 @@ class Model(Source):
         """
         plan, nodes = self._planned
         for step, node in zip(reversed(plan.steps), reversed(nodes), strict=True):
-            if f"{step.path}/".startswith(f"{name}/"):
+            if is_within(step.path, name):
                 return Model(cut(plan, node))
         raise unknown_name("layer", name, self.layers)
 

@@ -35,7 +35,7 @@ class Node:
         return Node(self.layer, (self,), {}, notes=notes)
 
 
-class Source:
+class ModelBase:
     """What a layer is applied to: a model, as seen by the layers that it is made of."""
 
     def __init__(self, node: Node) -> None:

@@ -12,11 +12,11 @@ from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError, DTypeError, printable, unknown_name
 from ranvier.core.primitives.quantized import LEAST_PEAK, LEVELS
 from ranvier.core.tensor import Tensor
-from ranvier.nn.graph.plan import ancestors
 from ranvier.nn.layer import Layer
 from ranvier.nn.layers import Conv, ConvTranspose, Dense, DepthwiseConv, Embedding, SeparableConv
 from ranvier.nn.model import Model
-from ranvier.nn.weights import SCALE, Weights, abridge, by_path, matching, nest
+from ranvier.nn.paths import abridge, ancestors, by_path, matching, nest
+from ranvier.nn.weights import SCALE, Weights
 
 _KERNELS = ("kernel", "depthwise_kernel", "pointwise_kernel")
 _PRODUCTS = (Dense, Conv, ConvTranspose, SeparableConv)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,22 +13,22 @@ from numpy.typing import NDArray
 from ranvier import ops, transforms
 from ranvier.core import dtypes, passes, tree
 from ranvier.core.dtypes import DType
-from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from ranvier.core.errors import ArgumentError, ShapeError, UnsupportedError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer
 from ranvier.nn import activations, checks, initializers
+from ranvier.nn.activations import ActivationLike
+from ranvier.nn.casting import at_least_float32, cast_floats, one_tensor, tensors_in, to_floating
 from ranvier.nn.functional.attention import attention
 from ranvier.nn.functional.masks import with_rank
 from ranvier.nn.functional.quantized import Quantized
 from ranvier.nn.history import Update, scan_steps, steps_kept
+from ranvier.nn.initializers import InitializerLike
 from ranvier.nn.nodes import Adapter
 
 if TYPE_CHECKING:
     from ranvier.nn.graph.execution import ForwardPass
     from ranvier.nn.layer import Layer
-
-Activation = str | Callable[[Tensor], Tensor] | None
-Initializer = str | Callable[..., Tensor]
 
 
 class Logits(NamedTuple):
@@ -66,7 +66,7 @@ class Scope:
         #: All that the layers of this pass have given to `add_loss`.
         self.losses = run.losses
 
-    def param(self, name: str, shape: Sequence[int], init: Initializer) -> Tensor:
+    def param(self, name: str, shape: Sequence[int], init: InitializerLike) -> Tensor:
         """The trained tensor `name`, which starts as `init(key, shape, dtype)`.
 
         One that `nn.quantize` stored as int8 comes in floating point all the same.
@@ -74,7 +74,7 @@ class Scope:
         value = self.stored(name, shape, init)
         return value.restored() if isinstance(value, Quantized) else value
 
-    def stored(self, name: str, shape: Sequence[int], init: Initializer) -> Tensor | Quantized:
+    def stored(self, name: str, shape: Sequence[int], init: InitializerLike) -> Tensor | Quantized:
         """`param`, but still as int8 if it is quantized.
 
         :meta private:
@@ -84,9 +84,11 @@ class Scope:
             return Quantized(value, scale, self.dtype)
         return transforms.stop_gradient(value) if self.is_frozen(name) else value
 
-    def buffer(self, name: str, shape: Sequence[int], init: Initializer) -> Tensor:
+    def buffer(self, name: str, shape: Sequence[int], init: InitializerLike) -> Tensor:
         """The untrained tensor `name`, which `update` changes. It is never of a half type."""
-        value: Tensor = cast_floats(self._weight("buffers", name, shape, init), wide(self.dtype))
+        value: Tensor = cast_floats(
+            self._weight("buffers", name, shape, init), at_least_float32(self.dtype)
+        )
         return value
 
     def update(self, name: str, value: Tensor) -> None:
@@ -120,8 +122,8 @@ class Scope:
         >>> apply(init(x), x)[1].item()
         1.0
         """
-        values = to_floating(ops.asarray(values), wide(self._run.dtype))
-        inputs = [x for x in tree.leaves(self._inputs) if isinstance(x, Tensor)]
+        values = to_floating(ops.asarray(values), at_least_float32(self._run.dtype))
+        inputs = tensors_in(self._inputs)
         if values.ndim and inputs and all(x.shape[:1] != values.shape[:1] for x in inputs):
             raise ShapeError(
                 f"add_loss takes a scalar, or values for each example, not shape {values.shape}. "
@@ -161,7 +163,7 @@ class Scope:
         """Apply another layer or block, which keeps its weights under `name` in this layer's."""
         return self._run.apply_within(self._path_of(name), layer, inputs, keywords)
 
-    def activate(self, activation: Activation, x: Tensor) -> Tensor:
+    def activate(self, activation: ActivationLike, x: Tensor) -> Tensor:
         """Apply an activation. If a softmax or sigmoid ends the model, losses get its input."""
         if activation is None:
             return x
@@ -267,7 +269,7 @@ class Scope:
             raise ArgumentError(f"A name must be a non-empty string without '/', not {name!r}.")
         return f"{self.path}/{name}"
 
-    def _weight(self, group: str, name: str, shape: Sequence[int], init: Initializer) -> Tensor:
+    def _weight(self, group: str, name: str, shape: Sequence[int], init: InitializerLike) -> Tensor:
         sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
         if not all(checks.is_integer(size) and size >= 0 for size in sizes):
             raise ShapeError(f"The shape of {name!r} must be a tuple of sizes, but is {shape!r}.")
@@ -292,11 +294,6 @@ def _shapes(values: Any) -> list[tuple[int, ...]]:
     return [each.shape for each in tree.leaves(values)]
 
 
-def wide(dtype: DType) -> DType:
-    """The dtype in which values of `dtype` add up. In a half type, small steps are lost."""
-    return dtypes.float32 if dtypes.is_half(dtype) else dtype
-
-
 def head_kind(function: object) -> str | None:
     """`"sigmoid"`, `"softmax"` or `"log_softmax"` if `function` is that, along the last axis."""
     if isinstance(function, functools.partial):
@@ -317,30 +314,3 @@ def digest_of(place: str) -> NDArray[np.uint32]:
     """
     digest = hashlib.sha256(place.encode("utf-8", "surrogatepass")).digest()
     return np.frombuffer(digest, "<u4", count=2).astype(np.uint32)
-
-
-def one_tensor(x: Any) -> Tensor:
-    """`x`, which must not be a tuple or dict of tensors."""
-    if not isinstance(x, Tensor):
-        raise DTypeError(
-            f"Expected one tensor, but got a {type(x).__name__}. If the layer before has several "
-            "outputs, pick one with model[index]."
-        )
-    return x
-
-
-def to_floating(x: Tensor, dtype: DType) -> Tensor:
-    """The real tensor `x` in `dtype`."""
-    if dtypes.is_complex(one_tensor(x).dtype):
-        raise DTypeError(f"Expected real numbers, but got {x.dtype}. Take the parts you need.")
-    return x if x.dtype == dtype else ops.astype(x, dtype)
-
-
-def cast_floats(values: Any, dtype: DType) -> Any:
-    """A tree with its floating tensors in `dtype`."""
-
-    def cast(x: Any) -> Any:
-        differs = isinstance(x, Tensor) and x.dtype != dtype and dtypes.is_floating(x.dtype)
-        return ops.astype(x, dtype) if differs else x
-
-    return cast(values) if isinstance(values, Tensor) else tree.map(cast, values)

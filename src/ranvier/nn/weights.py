@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import fnmatch
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,12 @@ from ranvier.core import dtypes, intake, tree
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, printable
 from ranvier.core.tensor import Tensor
+from ranvier.nn.casting import float_dtype
 from ranvier.nn.names import NO_NAMES, Names
+from ranvier.nn.paths import abridge, by_path, matching, nest
 
 #: What the name of a quantized parameter's scale has at its end.
 SCALE = "_scale"
-
-_MOST_LISTED = 12
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -241,33 +240,6 @@ class Faults:
         return ShapeError("\n  ".join([headline, *map(printable, lines)]))
 
 
-def by_path(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The leaves of nested dicts, by their `/`-joined paths."""
-    flat = {}
-    for key, value in nested.items():
-        if isinstance(value, Mapping):
-            flat.update(by_path(value, f"{prefix}{key}/"))
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
-
-
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The nested dicts that `by_path` flattened."""
-    nested: dict[str, Any] = {}
-    for path, value in flat.items():
-        *parents, last = path.split("/")
-        level = nested
-        for parent in parents:
-            level = level.setdefault(parent, {})
-            if not isinstance(level, dict):
-                break
-        if not isinstance(level, dict) or last in level:
-            raise ArgumentError(f"In {path!r}, one name stands for both a tensor and a layer.")
-        level[last] = value
-    return nested
-
-
 def is_quantized(flat: Mapping[str, Any], path: str) -> bool:
     """Whether the tensor at `path` is int8 with a scale, as `nn.quantize` leaves a kernel."""
     return path + SCALE in flat and getattr(flat.get(path), "dtype", None) == dtypes.int8
@@ -284,14 +256,6 @@ def scale_shape(shape: tuple[int, ...], found: tuple[int, ...]) -> tuple[int, ..
     return tuple(1 if found[axis : axis + 1] == (1,) else size for axis, size in enumerate(shape))
 
 
-def float_dtype(dtype: object) -> DType:
-    """The real floating dtype that `dtype` names."""
-    resolved = dtypes.as_dtype(dtype)
-    if not dtypes.is_floating(resolved):
-        raise DTypeError(f"A model computes in a floating dtype such as float32, not {resolved}.")
-    return resolved
-
-
 def _like(current: Tensor, value: Any, path: str) -> Tensor:
     if not isinstance(value, Tensor):
         # Python floats keep their precision until the cast.
@@ -300,38 +264,3 @@ def _like(current: Tensor, value: Any, path: str) -> Tensor:
     if dtypes.is_complex(tensor.dtype) and not dtypes.is_complex(current.dtype):
         raise DTypeError(f"The value for {path} is complex, but the weights are {current.dtype}.")
     return tensor if tensor.dtype == current.dtype else ops.astype(tensor, current.dtype)
-
-
-def matching(paths: list[str], pattern: str) -> list[str]:
-    """The paths that a pattern matches from their start, or else further in."""
-    return _match(paths, pattern) or _match(paths, f"*/{pattern}")
-
-
-def _match(paths: list[str], pattern: str) -> list[str]:
-    literal = [path for path in paths if f"{path}/".startswith(f"{pattern}/")]
-    return literal or [path for path in paths if fnmatch.fnmatchcase(f"{path}/", f"{pattern}/*")]
-
-
-def chosen_layers(paths: list[str], layers: str | Sequence[str], kind: str) -> list[str]:
-    """Those of `paths`, which are of one `kind` of layer, that the patterns `layers` choose."""
-    patterns = [layers] if isinstance(layers, str) else layers
-    if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
-        raise DTypeError(f"layers is a pattern or a list of them, as strings, not {layers!r}.")
-    if not patterns:
-        raise ArgumentError(f"layers is empty. Give a pattern, such as '*' for every {kind}.")
-    chosen: set[str] = set()
-    for pattern in patterns:
-        if not (found := matching(paths, pattern)):
-            raise ArgumentError(
-                f"{pattern!r} matches no {kind}. Choose layers= among those that the model "
-                f"has: {abridge(paths)}."
-            )
-        chosen.update(found)
-    return sorted(chosen)
-
-
-def abridge(names: Iterable[str]) -> str:
-    """The first of `names`, for a message."""
-    listed = list(names)
-    rest = f" and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
-    return printable(", ".join(listed[:_MOST_LISTED])) + rest if listed else "none"

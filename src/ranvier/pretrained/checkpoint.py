@@ -15,18 +15,10 @@ from ranvier.core import dtypes
 from ranvier.core.errors import DTypeError, FormatError, printable
 from ranvier.core.tensor import Tensor
 from ranvier.nn.graph.execution import Need, survey
+from ranvier.nn.graph.feeding import specs_of
 from ranvier.nn.graph.initialization import initial_weights
-from ranvier.nn.graph.traces import specs_of
-from ranvier.nn.weights import (
-    SCALE,
-    Faults,
-    Weights,
-    by_path,
-    is_quantized,
-    nest,
-    quantized_paths,
-    scale_shape,
-)
+from ranvier.nn.paths import by_path, nest
+from ranvier.nn.weights import SCALE, Faults, Weights, is_quantized, quantized_paths, scale_shape
 from ranvier.pretrained.network import Network, Stored
 from ranvier.storage.arrays import Array, host_tensor
 from ranvier.storage.errors import quoted

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import ranvier as rv
-from ranvier.nn.weights import by_path, nest
+from ranvier.nn.paths import by_path, nest
 
 
 def normal(*shape, seed=0):

@@ -7,7 +7,7 @@ import pytest
 from keras import layers as K
 
 from ranvier import nn
-from ranvier.nn.weights import by_path
+from ranvier.nn.paths import by_path
 from tests.nn.layers.harness import assert_close, normal, random_weights, run
 
 SIGNAL, IMAGE, VIDEO = (2, 7, 3), (2, 7, 6, 3), (2, 3, 5, 4, 2)

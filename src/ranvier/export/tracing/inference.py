@@ -20,8 +20,7 @@ from ranvier.export.tracing.program import MODEL_FAILURES, GeneralGraph, advice,
 from ranvier.export.tracing.sizes import BATCH, Grid, Point, Polynomial
 from ranvier.nn import Model, Weights
 from ranvier.nn.functional.masks import cleared
-from ranvier.nn.graph.feeding import wanted_columns
-from ranvier.nn.graph.traces import specs_of
+from ranvier.nn.graph.feeding import specs_of, wanted_columns
 
 _LARGE_BATCH = 1009
 _TRACES_KEPT = 32

@@ -98,7 +98,7 @@ def _resized(x: Padded, steps: int) -> Padded:
 def _results(model: Model, weights: Weights, inputs: Mapping[str, Any]) -> list[list[NDArray[Any]]]:
     """For each layer, its output's arrays. Each sequence is one, without its padding."""
     with devices.use_backend("numpy"):
-        run = ForwardPass(model.plan, weights, None, False)
+        run = ForwardPass(model.plan, weights)
         outputs = map(run.outputs, run.whole(model.plan, bind_inputs(model.plan, inputs)))
         return [
             [

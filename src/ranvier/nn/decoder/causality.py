@@ -25,15 +25,17 @@ from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Traced
 from ranvier.core.tree import Tree
+from ranvier.nn.casting import tensors_in
 from ranvier.nn.decoder.passes import DecodingPass
 from ranvier.nn.decoder.prefill import PREFILL_STEPS
 from ranvier.nn.functional.masks import with_rank
 from ranvier.nn.graph.analysis import growth, mixing
 from ranvier.nn.graph.analysis.mixing import MixingError
 from ranvier.nn.graph.description import describe
+from ranvier.nn.graph.execution import no_weights
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.history import History, Update
-from ranvier.nn.weights import Weights
+from ranvier.nn.paths import is_within
 
 _ROWS = 2
 # The long one shows code that treats long sequences otherwise. A layer may refuse it.
@@ -150,14 +152,14 @@ def _trial(
 
     def infer(*given: Tensor) -> list[Tensor]:
         history = _Rehearsal(given[-1])
-        run = DecodingPass(plan, Weights({}, {}, (), dtype), sequences, history)
+        run = DecodingPass(plan, no_weights(dtype), sequences, history)
         values = run.whole(plan, dict(zip(specs, given, strict=False)))
-        needs.update({k: need.shape for group in run.asked.values() for k, need in group.items()})
+        needs.update(run.shapes_asked())
         claims = [(_owner(plan, path), role, each) for path, role, each in history.claims]
         claims += [(index, _Role.ANY, value) for index, value in enumerate(values)]
         claims += [(len(values) - 1, _Role.OUTPUT, values[-1])]
-        found.extend((index, role, len(_tensors(each))) for index, role, each in claims)
-        return [x for *_, each in claims for x in _tensors(each)]
+        found.extend((index, role, len(tensors_in(each))) for index, role, each in claims)
+        return [x for *_, each in claims for x in tensors_in(each)]
 
     with tracing.suspended():
         traced = tracing.trace(infer, [*specs.values(), Spec((_ROWS, length), dtypes.int64)])
@@ -268,14 +270,10 @@ def _takes_last_step(own: Equation, other: Equation) -> bool:
 
 def _owner(plan: Plan, path: str) -> int:
     """The last step of the plan whose layer is at `path`, or holds what is."""
-    return max(i for i, step in enumerate(plan.steps) if f"{path}/".startswith(f"{step.path}/"))
+    return max(i for i, step in enumerate(plan.steps) if is_within(path, step.path))
 
 
 def _spread(places: Tensor, shape: Shape, dtype: DType) -> Tensor:
     if shape[: places.ndim] != places.shape:  # What it rests on is refused in any case.
         return ops.zeros(shape, dtype=dtype)
     return ops.broadcast_to(ops.astype(with_rank(places, len(shape)), dtype), shape)
-
-
-def _tensors(values: Tree) -> list[Tensor]:
-    return [x for x in tree.leaves(values) if isinstance(x, Tensor)]

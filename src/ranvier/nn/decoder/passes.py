@@ -9,12 +9,12 @@ from ranvier import ops
 from ranvier.core import dtypes, tree
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
+from ranvier.nn.casting import cast_floats
 from ranvier.nn.graph.execution import ForwardPass
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.history import History, Memory
 from ranvier.nn.layer import Layer
-from ranvier.nn.scope import cast_floats
 from ranvier.nn.weights import Weights
 from ranvier.transforms.compiled import Jitted
 
@@ -32,10 +32,10 @@ class DecodingPass(ForwardPass):
     def __init__(
         self, plan: Plan, weights: Weights, sequences: Collection[str], history: History
     ) -> None:
-        super().__init__(plan, weights, None, False)
+        super().__init__(plan, weights)
         self._shared = history
         self._stepping = _reached(plan, sequences)
-        read = {i for index in self._stepping for i in _sources(plan, index)}
+        read = {i for index in self._stepping for i in plan.steps[index].sources}
         self._constant = (read & _reached(plan, plan.inputs)) - self._stepping
         self._pending = (i for i, s in enumerate(plan.steps) if not isinstance(s.layer, InputLayer))
         self._is_inside = False
@@ -111,16 +111,11 @@ def _leading(steps: Mapping[str, Tensor]) -> Sequence[int]:
     return first.shape[:2]
 
 
-def _sources(plan: Plan, index: int) -> list[int]:
-    step = plan.steps[index]
-    return [*step.inputs, *(position for _, position in step.keywords)]
-
-
 def _reached(plan: Plan, inputs: Collection[str]) -> set[int]:
     """The steps of the plan that depend on these inputs."""
     reached: set[int] = set()
     for index, step in enumerate(plan.steps):
         is_one = isinstance(step.layer, InputLayer) and step.path in inputs
-        if is_one or not reached.isdisjoint(_sources(plan, index)):
+        if is_one or not reached.isdisjoint(step.sources):
             reached.add(index)
     return reached

@@ -59,7 +59,7 @@ class Decoder:
     ) -> None:
         if not isinstance(model, Model):
             raise DTypeError(f"A Decoder takes a Model first, not a {type(model).__name__}.")
-        self._plan, self._weights = model.plan, execution.check_type(weights)
+        self._plan, self._weights = model.plan, execution.checked_weights(weights)
         self._context = (context,) if isinstance(context, str) else tuple(context)
         for name in self._context:
             if name not in self._plan.inputs:

@@ -15,20 +15,22 @@ from ranvier.core.dtypes import DType, float32, is_half
 from ranvier.core.errors import ArgumentError, DTypeError, Error, ShapeError
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.ragged import is_padded
-from ranvier.core.spec import Spec
+from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer, named_scope
+from ranvier.nn.casting import cast_floats
 from ranvier.nn.graph import narrowing
 from ranvier.nn.graph.feeding import bind_inputs
 from ranvier.nn.graph.hooks import watch
 from ranvier.nn.graph.masking.tracking import Masks
-from ranvier.nn.graph.plan import Plan, ancestors, make_plan
+from ranvier.nn.graph.plan import Plan, make_plan
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.history import History
 from ranvier.nn.layer import Composite, Layer, require_layer
 from ranvier.nn.nodes import Node
-from ranvier.nn.scope import AddedLoss, Logits, Scope, cast_floats
-from ranvier.nn.weights import SCALE, Faults, Weights, by_path, is_quantized, nest, scale_shape
+from ranvier.nn.paths import ancestors, by_path, nest
+from ranvier.nn.scope import AddedLoss, Logits, Scope
+from ranvier.nn.weights import SCALE, Faults, Weights, is_quantized, scale_shape
 from ranvier.ops.random.keys import KEY
 
 _GROUPS = ("params", "buffers")
@@ -75,7 +77,7 @@ def forward(
 
     Only the rows where `present` is true count in statistics of the batch.
     """
-    run = ForwardPass(plan, check_type(weights), key, debug)
+    run = ForwardPass(plan, checked_weights(weights), key, debug)
     run.present = present
     inputs = bind_inputs(plan, x, weights.names)
     try:
@@ -94,7 +96,7 @@ def survey(plan: Plan, inputs: Mapping[str, Any], dtype: DType, debug: bool) -> 
     needs = {}
 
     def trace(inputs: dict[str, Any], key: Tensor) -> list[Any]:
-        run = ForwardPass(plan, Weights({}, {}, (), dtype), key, debug)
+        run = ForwardPass(plan, no_weights(dtype), key, debug)
         needs.update(run.asked)
         return run.whole(plan, bind_inputs(plan, inputs))
 
@@ -107,10 +109,17 @@ def check_weights(plan: Plan, weights: Weights, specs: Mapping[str, Spec]) -> No
     transforms.eval_shape(lambda x, key: forward(plan, weights, x, key).output, dict(specs), KEY)
 
 
+def no_weights(dtype: DType) -> Weights:
+    """For a pass that is only traced, in which zeros stand in for whatever a layer asks for."""
+    return Weights({}, {}, (), dtype)
+
+
 class ForwardPass:
     """The state of one pass, which scopes read and change."""
 
-    def __init__(self, plan: Plan, weights: Weights, key: Tensor | None, debug: bool) -> None:
+    def __init__(
+        self, plan: Plan, weights: Weights, key: Tensor | None = None, debug: bool = False
+    ) -> None:
         self._plan = plan
         self.key = key
         self.debug = debug
@@ -217,6 +226,10 @@ class ForwardPass:
             self.tensors[group][path] = value
         return value
 
+    def shapes_asked(self) -> list[tuple[str, Shape]]:
+        """The path and shape of each parameter and buffer that a layer has asked for."""
+        return [(path, need.shape) for group in self.asked.values() for path, need in group.items()]
+
     def scale_of(self, path: str) -> Tensor | None:
         """The scale of a parameter that has been asked for, if that is quantized."""
         params = self.tensors["params"]
@@ -234,7 +247,7 @@ class ForwardPass:
 
         def rehearsal(scope: Scope, training: bool) -> Scope:
             weights = Weights({}, {}, tuple(self.frozen), self.dtype)
-            run = ForwardPass(self._plan, weights, self.key if training else None, False)
+            run = ForwardPass(self._plan, weights, self.key if training else None)
             run.history = scope.history and History(scope.history.positions)
             return Scope(run, scope.path, scope.dtype, ())
 
@@ -332,7 +345,7 @@ def _locate(error: Exception, path: str, layer: Layer, inputs: Any, debug: bool)
         error.add_note(f"{place}.")
 
 
-def check_type(weights: object) -> Weights:
+def checked_weights(weights: object) -> Weights:
     """The weights that a pass was given."""
     if not isinstance(weights, Weights):
         raise DTypeError(
@@ -342,7 +355,7 @@ def check_type(weights: object) -> Weights:
     return weights
 
 
-def check_key(key: object) -> Tensor:
+def checked_key(key: object) -> Tensor:
     """The random key that a training pass was given."""
     if getattr(key, "shape", None) != (2,) or getattr(key, "dtype", None) != np.uint32:
         raise ArgumentError(f"Expected a key such as rv.random.key(0), but got {key!r}.")

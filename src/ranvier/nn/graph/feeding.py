@@ -47,6 +47,15 @@ def bind_inputs(plan: Plan, x: Any, names: Names = NO_NAMES) -> dict[str, Tensor
     return bound
 
 
+def specs_of(plan: Plan, example: Any) -> dict[str, Spec]:
+    """The type of each input in `example`. Sequences count as padded to the longest."""
+    specs = {}
+    for name, value in by_name(plan, example).items():
+        dtype = (value.values if isinstance(value, Padded | Ragged) else value).dtype
+        specs[name] = Spec(value.shape, dtype if dtype.isnative else dtype.newbyteorder())
+    return specs
+
+
 def given_lists(plan: Plan, x: Any) -> list[list[Any]]:
     """The inputs in `x` that are lists of examples."""
     return [value for value in _assigned(plan, x).values() if type(value) is list and value]
@@ -93,8 +102,7 @@ def encoders_of(plan: Plan) -> dict[str, Callable[[Any, str], Any]]:
         if encode is None or (source := plan.steps[step.inputs[0]].path) not in plan.inputs:
             continue
         for other in plan.steps:
-            read = (*other.inputs, *dict(other.keywords).values())
-            if step.inputs[0] in read and other.layer is not step.layer:
+            if step.inputs[0] in other.sources and other.layer is not step.layer:
                 raise ArgumentError(
                     f"Layer {step.path!r} reads {_where(source)} as a raw table, so {other.path!r} "
                     "cannot take it too. Branch after the first, or give the other its own Input."

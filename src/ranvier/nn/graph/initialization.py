@@ -24,11 +24,13 @@ from ranvier.core.dtypes import DType
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import initializers
+from ranvier.nn.casting import at_least_float32
 from ranvier.nn.graph.description import is_built_in
-from ranvier.nn.graph.execution import Need, check_key
+from ranvier.nn.graph.execution import Need, checked_key
 from ranvier.nn.graph.plan import Plan
-from ranvier.nn.scope import digest_of, wide
-from ranvier.nn.weights import Weights, nest
+from ranvier.nn.paths import nest
+from ranvier.nn.scope import digest_of
+from ranvier.nn.weights import Weights
 from ranvier.ops.random.keys import KEY
 from ranvier.transforms.debug import callback
 
@@ -43,7 +45,7 @@ def initial_weights(
     plan: Plan, needs: Mapping[str, Mapping[str, Need]], seed: int | Tensor, dtype: DType
 ) -> Weights:
     """The tensors that a survey of `plan` found it to need."""
-    root = check_key(seed) if getattr(seed, "shape", ()) else ops.random.key(seed)
+    root = checked_key(seed) if getattr(seed, "shape", ()) else ops.random.key(seed)
     host_root = None if tracing.is_tracing() else np.asarray(root)
     counts = collections.Counter(
         need for group in needs.values() for need in group.values() if _is_ours(need)
@@ -65,7 +67,7 @@ def initial_weights(
 
     params, buffers = (
         {path: draw(path, need, kind) for path, need in needs[group].items()}
-        for group, kind in (("params", dtype), ("buffers", wide(dtype)))
+        for group, kind in (("params", dtype), ("buffers", at_least_float32(dtype)))
     )
     for hook in plan.hooks:
         if hook.on == "initial":

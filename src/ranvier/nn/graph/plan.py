@@ -11,6 +11,7 @@ from ranvier.core.errors import ArgumentError
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.layer import Composite, Layer, options_of, require_layer, snake_case
 from ranvier.nn.nodes import Adapter, Hook, Node, Notes, in_order
+from ranvier.nn.paths import ancestors
 
 
 class PlanStep(NamedTuple):
@@ -20,6 +21,11 @@ class PlanStep(NamedTuple):
     path: str
     inputs: tuple[int, ...]
     keywords: tuple[tuple[str, int], ...]
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        """The steps that this one reads, as inputs or by keyword."""
+        return (*self.inputs, *(position for _, position in self.keywords))
 
 
 class Plan(NamedTuple):
@@ -167,11 +173,6 @@ def _assign_paths(nodes: list[Node], earlier: dict[int, str]) -> dict[int, str]:
             stem = prefix + snake_case(type(layer).__name__)
             paths[key] = names.claim(names.next_free(stem), layer)
     return paths
-
-
-def ancestors(path: str) -> Iterable[str]:
-    """The paths that hold this one: `a` and `a/b` for `a/b/c`."""
-    return (path[:end] for end, character in enumerate(path) if character == "/")
 
 
 class _Paths:

@@ -8,8 +8,9 @@ from typing import Any
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
+from ranvier.nn.casting import cast_floats
 from ranvier.nn.layer import Layer
-from ranvier.nn.scope import Scope, cast_floats
+from ranvier.nn.scope import Scope
 
 
 class InputLayer(Layer):

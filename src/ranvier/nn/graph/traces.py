@@ -7,10 +7,8 @@ from typing import Any
 
 from ranvier.core.cache import BoundedCache
 from ranvier.core.dtypes import DType
-from ranvier.core.ragged import Padded, Ragged
-from ranvier.core.spec import Spec
 from ranvier.nn.graph.execution import Survey, survey
-from ranvier.nn.graph.feeding import by_name
+from ranvier.nn.graph.feeding import specs_of
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.prediction.predictor import Predictor
 from ranvier.transforms.reads import Reads, watching
@@ -43,12 +41,3 @@ class Traces:
                 found = survey(self._plan, specs, dtype, debug=False), reads
             self._surveys.put(key, found)
         return found[0]
-
-
-def specs_of(plan: Plan, example: Any) -> dict[str, Spec]:
-    """The type of each input in `example`. Sequences count as padded to the longest."""
-    specs = {}
-    for name, value in by_name(plan, example).items():
-        dtype = (value.values if isinstance(value, Padded | Ragged) else value).dtype
-        specs[name] = Spec(value.shape, dtype if dtype.isnative else dtype.newbyteorder())
-    return specs

@@ -13,9 +13,10 @@ from ranvier.core import lazy, tree
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import printable
 from ranvier.nn.graph.execution import Survey
-from ranvier.nn.graph.plan import Plan, PlanStep, ancestors
+from ranvier.nn.graph.plan import Plan, PlanStep
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.layer import Layer
+from ranvier.nn.paths import ancestors
 
 _MARKUP = re.compile(
     r"""[^\w /=,.'()-]                 # Anything that is not known to be safe.

@@ -9,6 +9,7 @@ from ranvier import ops
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
+from ranvier.nn.activations import ActivationLike
 from ranvier.nn.functional.linear import add_bias
 from ranvier.nn.functional.masked_windows import align, enlarged
 from ranvier.nn.functional.masks import position_mask
@@ -16,7 +17,7 @@ from ranvier.nn.functional.quantized import Quantized
 from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, spatial_rank
 from ranvier.nn.history import causal_padding
 from ranvier.nn.layers.linear import Affine
-from ranvier.nn.scope import Activation, Scope
+from ranvier.nn.scope import Scope
 from ranvier.ops.padding import reach_of
 
 
@@ -25,7 +26,7 @@ class _Sliding(Affine):
     strides: Sizes = 1
     padding: Padding = "valid"
     dilation: Sizes = 1
-    activation: Activation = None
+    activation: ActivationLike = None
 
     keeps_positions = True
 

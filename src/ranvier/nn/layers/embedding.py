@@ -7,11 +7,13 @@ from ranvier.core import dtypes, tracing
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional, initializers
+from ranvier.nn.casting import one_tensor
 from ranvier.nn.functional.masks import each_provided, step_mask, with_rank
 from ranvier.nn.functional.quantized import Quantized
 from ranvier.nn.functional.shapes import require_axes
+from ranvier.nn.initializers import InitializerLike
 from ranvier.nn.layer import Layer
-from ranvier.nn.scope import Initializer, Scope, one_tensor
+from ranvier.nn.scope import Scope
 
 _SMALL = initializers.normal(0.02)
 
@@ -30,7 +32,7 @@ class Embedding(Layer):
     count: int
     width: int
     _: KW_ONLY
-    kernel_initializer: Initializer = _SMALL
+    kernel_initializer: InitializerLike = _SMALL
 
     # Only the rows that are used get cast, and their gradients add up in full precision.
     full_precision = True
@@ -78,7 +80,7 @@ class PositionEmbedding(Layer):
 
     length: int
     _: KW_ONLY
-    kernel_initializer: Initializer = _SMALL
+    kernel_initializer: InitializerLike = _SMALL
 
     keeps_positions = True
 
@@ -117,7 +119,7 @@ class ClassToken(Layer):
     """
 
     _: KW_ONLY
-    token_initializer: Initializer = _SMALL
+    token_initializer: InitializerLike = _SMALL
 
     def __post_init__(self) -> None:
         checks.initializer(self, "token_initializer")
@@ -142,7 +144,7 @@ class SegmentEmbedding(Layer):
 
     count: int
     _: KW_ONLY
-    kernel_initializer: Initializer = _SMALL
+    kernel_initializer: InitializerLike = _SMALL
 
     keeps_positions = True
     takes_absent = True

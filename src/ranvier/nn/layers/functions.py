@@ -9,15 +9,16 @@ from ranvier.core import dtypes, tree
 from ranvier.core.errors import DTypeError, ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
-from ranvier.nn import scope as scopes
+from ranvier.nn.activations import ActivationLike
+from ranvier.nn.functional.masks import with_rank
 from ranvier.nn.layer import Layer
-from ranvier.nn.scope import Scope
+from ranvier.nn.scope import Scope, head_kind
 
 
 class Activation(Layer):
     """Applies an activation: a name from `nn.activations`, or a function."""
 
-    activation: scopes.Activation
+    activation: ActivationLike
 
     keeps_positions = True
 
@@ -50,7 +51,7 @@ class Lambda(Layer):
         checks.function(self, "fn")
 
     def apply(self, scope: Scope, *inputs: Any) -> Any:
-        if len(inputs) == 1 and scopes.head_kind(self.fn):
+        if len(inputs) == 1 and head_kind(self.fn):
             return scope.activate(self.fn, *inputs)
         masks = {"mask": scope.mask_of(inputs[0])} if _wants_mask(self.fn, len(inputs)) else {}
         output = self.fn(*inputs, **masks)
@@ -90,7 +91,7 @@ class Cond(Layer):
                 raise ShapeError(
                     f"The predicate has shape {holds.shape}, which does not lead {a.shape}."
                 )
-            return ops.where(ops.reshape(holds, holds.shape + (1,) * (a.ndim - holds.ndim)), a, b)
+            return ops.where(with_rank(holds, a.ndim), a, b)
 
         return tree.map(choose, if_true, if_false)
 

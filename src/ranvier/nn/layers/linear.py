@@ -5,11 +5,13 @@ from dataclasses import KW_ONLY
 
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional, initializers
+from ranvier.nn.activations import ActivationLike
 from ranvier.nn.functional.linear import add_bias
 from ranvier.nn.functional.quantized import Quantized
 from ranvier.nn.functional.shapes import channels
+from ranvier.nn.initializers import InitializerLike
 from ranvier.nn.layer import Layer
-from ranvier.nn.scope import Activation, Initializer, Scope
+from ranvier.nn.scope import Scope
 
 
 class Affine(Layer):
@@ -17,8 +19,8 @@ class Affine(Layer):
 
     _: KW_ONLY
     use_bias: bool = True
-    kernel_initializer: Initializer = "glorot_uniform"
-    bias_initializer: Initializer = "zeros"
+    kernel_initializer: InitializerLike = "glorot_uniform"
+    bias_initializer: InitializerLike = "zeros"
 
     def __post_init__(self) -> None:
         checks.flags(self, "use_bias")
@@ -42,7 +44,7 @@ class Dense(Affine):
     """
 
     units: int
-    activation: Activation = None
+    activation: ActivationLike = None
 
     keeps_positions = True
 
@@ -84,7 +86,7 @@ class Bilinear(Affine):
     """
 
     units: int
-    activation: Activation = None
+    activation: ActivationLike = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,7 +104,7 @@ class Bias(Layer):
     """Adds a trained `bias` along the last axis."""
 
     _: KW_ONLY
-    bias_initializer: Initializer = "zeros"
+    bias_initializer: InitializerLike = "zeros"
 
     keeps_positions = True
 

@@ -10,8 +10,9 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
 from ranvier.nn.functional.masks import position_mask, step_mask
 from ranvier.nn.functional.shapes import channels, spatial_rank
+from ranvier.nn.initializers import InitializerLike
 from ranvier.nn.layer import Layer
-from ranvier.nn.scope import Initializer, Scope
+from ranvier.nn.scope import Scope
 
 _ONE_VALUE = (
     "The BatchNorm {!r} got one value for each channel, which has no variance, and it has no "
@@ -22,7 +23,7 @@ _ONE_VALUE = (
 class _Scaled(Layer):
     _: KW_ONLY
     use_scale: bool = True
-    scale_initializer: Initializer = "ones"
+    scale_initializer: InitializerLike = "ones"
 
     full_precision = True
     keeps_positions = True

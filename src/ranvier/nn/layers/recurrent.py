@@ -11,22 +11,25 @@ from ranvier.core.errors import ShapeError
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn import activations, checks, functional, initializers
+from ranvier.nn.activations import ActivationLike
+from ranvier.nn.casting import cast_floats
 from ranvier.nn.functional.masks import example_mask, step_mask
 from ranvier.nn.functional.recurrent import State, first_state, frame_rank
 from ranvier.nn.functional.shapes import Padding, Sizes, per_axis, require_axes
 from ranvier.nn.history import History, steps_kept
+from ranvier.nn.initializers import InitializerLike
 from ranvier.nn.layer import Layer
 from ranvier.nn.layers.linear import Affine
-from ranvier.nn.scope import Activation, Initializer, Scope, cast_floats
+from ranvier.nn.scope import Scope
 
 
 class Gates(Affine):
     """The options and kernels that recurrent layers share with their cells."""
 
     _: KW_ONLY
-    activation: Activation = "tanh"
-    recurrent_activation: Activation = "sigmoid"
-    recurrent_initializer: Initializer = "orthogonal"
+    activation: ActivationLike = "tanh"
+    recurrent_activation: ActivationLike = "sigmoid"
+    recurrent_initializer: InitializerLike = "orthogonal"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -10,12 +10,13 @@ from ranvier import ops
 from ranvier.core.errors import ShapeError, UnsupportedError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks, functional
+from ranvier.nn.casting import one_tensor
 from ranvier.nn.functional.masked_windows import enlarged
 from ranvier.nn.functional.masks import example_mask, position_mask
 from ranvier.nn.functional.resizing import CONVENTIONS, METHODS
 from ranvier.nn.functional.shapes import Sizes, spatial_rank
 from ranvier.nn.layer import Layer
-from ranvier.nn.scope import Scope, one_tensor
+from ranvier.nn.scope import Scope
 from ranvier.ops.padding import window_padding
 
 

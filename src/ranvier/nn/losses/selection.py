@@ -30,7 +30,7 @@ _BUILT_IN: tuple[Loss, ...] = (
 BY_NAME = {loss.__name__: loss for loss in _BUILT_IN}
 
 # The activation that turns each cross-entropy's logits into probabilities.
-_HEADS: dict[str, activations.Activation] = {
+_HEADS: dict[str, activations.Function] = {
     "binary_cross_entropy": activations.sigmoid,
     "categorical_cross_entropy": activations.softmax,
 }
@@ -124,6 +124,6 @@ def missing_head(loss: str | Loss) -> str | None:
     return name_of(_HEADS[name]) if name in _HEADS and not takes_logits(loss) else None
 
 
-def logits_head(loss: str | Loss | None) -> activations.Activation | None:
+def logits_head(loss: str | Loss | None) -> activations.Function | None:
     """The sigmoid or softmax that `loss` applies itself, if it takes logits."""
     return _HEADS[name_of(loss)] if loss is not None and takes_logits(loss) else None

@@ -15,10 +15,11 @@ from ranvier.core.errors import ShapeError
 from ranvier.core.spec import Shape, Spec
 from ranvier.nn import layers
 from ranvier.nn.graph.description import is_built_in
-from ranvier.nn.graph.plan import PlanStep, ancestors
+from ranvier.nn.graph.plan import PlanStep
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.layer import Layer
 from ranvier.nn.model import Model
+from ranvier.nn.paths import ancestors
 
 #: For each of Ranvier's features, its place among PyTorch's.
 Order: TypeAlias = NDArray[np.int64]
@@ -147,18 +148,17 @@ def _refuse(
 ) -> None:
     """Raise if a layer with loaded tensors is, or follows, one of the steps `doubts`."""
     behind: dict[int, int] = {}
-    for index, (_, path, inputs, keywords) in enumerate(steps):
-        sources = [*inputs, *(source for _, source in keywords)]
-        causes = [behind[i] for i in sources if i in behind] + [index] * (index in doubts)
+    for index, step in enumerate(steps):
+        causes = [behind[i] for i in step.sources if i in behind] + [index] * (index in doubts)
         if causes:
             behind[index] = causes[0]
-        if causes and path in owners:
+        if causes and step.path in owners:
             cause = steps[causes[0]]
             raise ShapeError(
                 f"Layer {cause.path!r} regroups features of shape {shapes[cause.inputs[0]]}, whose "
                 "channels PyTorch puts first and Ranvier last, so the order that the weights of "
-                f"{path!r} expect is not known. Put an nn.Transpose between the feature maps and "
-                "the reshape, with the axes as PyTorch has them at that point, such as "
+                f"{step.path!r} expect is not known. Put an nn.Transpose between the feature maps "
+                "and the reshape, with the axes as PyTorch has them at that point, such as "
                 "(0, 3, 1, 2); (0, 1, 2, 3) keeps the order here."
             )
 

@@ -15,8 +15,9 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError, unknown_n
 from ranvier.nn import layers
 from ranvier.nn.layer import Layer
 from ranvier.nn.model import Model
+from ranvier.nn.paths import by_path
 from ranvier.nn.porting.feature_order import NORMS, feature_orders
-from ranvier.nn.weights import Faults, Weights, by_path
+from ranvier.nn.weights import Faults, Weights
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ranvier import nn
 from ranvier.core import dtypes
 from ranvier.core.spec import Spec
-from ranvier.nn.scope import Activation
+from ranvier.nn.activations import ActivationLike
 from ranvier.pretrained.configuration import Config
 from ranvier.pretrained.network import Task
 
@@ -14,7 +14,7 @@ from ranvier.pretrained.network import Task
 TOKENS = Spec((1, 1), dtypes.int64)
 
 _TANH_GELU = functools.partial(nn.activations.gelu, approximate=True)
-_ACTIVATIONS: dict[str, Activation] = {
+_ACTIVATIONS: dict[str, ActivationLike] = {
     **{name: name for name in ("gelu", "linear", "mish", "relu", "relu6", "silu", "tanh")},
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"), _TANH_GELU),
     "gelu_python": "gelu",
@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def activation(config: Config, option: str, default: str) -> Activation:
+def activation(config: Config, option: str, default: str) -> ActivationLike:
     """The activation that an option names in the words of transformers."""
     return config.choice(option, default, _ACTIVATIONS)
 
@@ -32,7 +32,7 @@ def dropout(rate: float) -> nn.Layer:
     return nn.Dropout(rate) if rate else nn.Block([])
 
 
-def feed_forward(inner: int, width: int, function: Activation) -> nn.Layer:
+def feed_forward(inner: int, width: int, function: ActivationLike) -> nn.Layer:
     """The dense layers `up` and `down`, with an activation between them."""
     return nn.Dense(inner, function, name="up") >> nn.Dense(width, name="down")
 

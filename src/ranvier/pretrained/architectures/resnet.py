@@ -3,7 +3,7 @@
 from ranvier import nn
 from ranvier.core import dtypes
 from ranvier.core.spec import Spec
-from ranvier.nn.scope import Activation
+from ranvier.nn.activations import ActivationLike
 from ranvier.pretrained.architectures import blocks
 from ranvier.pretrained.configuration import Config
 from ranvier.pretrained.network import (
@@ -29,7 +29,9 @@ _NAMES: dict[str, Stored | str] = {
 }
 
 
-def _conv(name: str, width: int, size: int, stride: int, function: Activation = None) -> nn.Layer:
+def _conv(
+    name: str, width: int, size: int, stride: int, function: ActivationLike = None
+) -> nn.Layer:
     conv = nn.Conv(width, size, strides=stride, padding=size // 2, use_bias=False, name="conv")
     rest = [] if function is None else [nn.Activation(function, name="activation")]
     return nn.Block([conv, nn.BatchNorm(name="norm"), *rest], name=name)

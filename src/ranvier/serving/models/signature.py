@@ -15,7 +15,7 @@ from ranvier.core.spec import Spec
 from ranvier.nn.graph.feeding import wanted_columns
 from ranvier.nn.graph.plan import Plan, PlanStep
 from ranvier.nn.graph.structure import InputLayer
-from ranvier.nn.weights import by_path
+from ranvier.nn.paths import by_path
 from ranvier.pretrained.onnx.layer import OnnxGraph
 from ranvier.serving.models.served import Port
 

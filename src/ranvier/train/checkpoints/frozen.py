@@ -20,7 +20,7 @@ from ranvier import storage
 from ranvier.core.errors import FormatError, MissingFileError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import Weights
-from ranvier.nn.weights import by_path
+from ranvier.nn.paths import by_path
 from ranvier.storage.errors import StrPath, accessing, quoted
 from ranvier.train.carry import bytes_of
 from ranvier.train.step.model_text import digest_of

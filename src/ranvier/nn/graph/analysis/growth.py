@@ -29,6 +29,14 @@ def compare_rows(small: Traced, large: Traced) -> None:
     _Comparison(None).traces(small, large)
 
 
+def follow_rows(small: Traced, large: Traced, axes: int) -> tuple[Graph, list[mixing.Axes | None]]:
+    """After `compare_rows`: the large graph, and where its inputs' first `axes` lie in outputs."""
+    compare_rows(small, large)
+    graph = without_checks(large.graph)
+    inputs = graph.inputs[len(large.captured) :]
+    return graph, mixing.follow(graph, {x: mixing.leading_axes(x.spec.shape, axes) for x in inputs})
+
+
 def compare_steps(small: Traced, large: Traced, growth: set[int]) -> None:
     """Raise unless no step learns how many follow it. Inputs gained `growth` steps."""
     _Comparison(growth).traces(small, large)

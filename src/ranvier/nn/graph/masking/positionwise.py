@@ -30,11 +30,11 @@ class Route(NamedTuple):
 
 
 def prepared(
-    graph: Graph, inputs: Sequence[Tensor], masks: Sequence[Tensor | None], is_ours: bool
+    graph: Graph, inputs: Sequence[Tensor], masks: Sequence[Tensor | None], takes_zeros: bool
 ) -> tuple[list[Tensor], list[Route]]:
     """The last inputs of `graph` with nothing left of what lay under their masks, and the routes.
 
-    `is_ours` says that the layer runs no code of the user's, and so is finite at zeros.
+    `takes_zeros` says that zeros are safe under a mask. A user's code may divide by them.
     """
     clean, routes = list(inputs), []
     for index, mask in enumerate(masks):
@@ -53,7 +53,7 @@ def prepared(
             for axes in outputs
             for axis, size in zip(axes or (), mask.shape, strict=False)
         )
-        fill = cleared if is_ours and not picks else _with_ends
+        fill = cleared if takes_zeros and not picks else _with_ends
         clean[index] = fill(inputs[index], mask)
         # What is merged with a masked input may have no mask of its own, and hold anything.
         for other, x in enumerate(inputs):

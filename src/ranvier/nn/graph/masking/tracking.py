@@ -18,6 +18,7 @@ from ranvier.core.graph import Graph
 from ranvier.core.ragged import Padded
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
+from ranvier.nn.casting import tensors_in
 from ranvier.nn.functional.masks import as_mask, both, cleared, with_rank
 from ranvier.nn.graph.description import describe, is_built_in
 from ranvier.nn.graph.masking import padding, positionwise
@@ -176,7 +177,7 @@ class Masks:
             output = self._proven(call, scope, leaves, marks, graph, is_ours)
             if self.examples is not None and not (is_ours and layer.keeps_positions):
                 trace = functools.partial(self._inference, call, scope)
-                has_mask = [self.of(y) is not None for y in _tensors(output)]
+                has_mask = [self.of(y) is not None for y in tensors_in(output)]
                 padding.require_any_length(trace, [x.spec for x in leaves], masks, has_mask)
         return self._inherit(output, leaves, marks)
 
@@ -215,7 +216,7 @@ class Masks:
         specs = [x.spec for x in leaves]
 
         def results(*xs: Tensor) -> list[Tensor]:
-            return _tensors(call(stand_in, xs)) + [added.values for added in stand_in.losses]
+            return tensors_in(call(stand_in, xs)) + [added.values for added in stand_in.losses]
 
         try:
             graph, _ = tracing.trace(results, specs)
@@ -227,7 +228,7 @@ class Masks:
     def _inference(self, call: Any, scope: Scope, specs: Sequence[Spec]) -> tracing.Traced:
         """A layer's trace with no randomness, which may well depend on the padded length."""
         stand_in = self._rehearsal(scope, False)
-        return tracing.trace(lambda *xs: _tensors(call(stand_in, xs)), specs)
+        return tracing.trace(lambda *xs: tensors_in(call(stand_in, xs)), specs)
 
     def _require_steps(self, examples: Tensor, scope: Scope, mask: Tensor | None, y: Any) -> None:
         """Refuse a sequence that is shorter than a window, as it would be refused alone."""
@@ -249,7 +250,7 @@ class Masks:
         for index, (values, own) in enumerate(scope.losses[earlier:], earlier):
             if own is None and mask is not None and values.shape[: mask.ndim] == mask.shape:
                 scope.losses[index] = AddedLoss(values, mask)
-        for y in _tensors(output):
+        for y in tensors_in(output):
             is_new = id(y) not in self._marks and not any(y is x for x in leaves)
             if mask is not None and is_new and y.shape[: mask.ndim] == mask.shape:
                 self._set(y, mask if y.ndim > mask.ndim or mask.ndim == 1 else None)
@@ -274,7 +275,7 @@ class Masks:
         clean, routes = positionwise.prepared(graph, leaves, masks, takes_zeros)
         earlier = len(scope.losses)
         output = call(scope, clean)
-        for place, index in enumerate(range(earlier, len(scope.losses)), len(_tensors(output))):
+        for place, index in enumerate(range(earlier, len(scope.losses)), len(tensors_in(output))):
             values, own = scope.losses[index]
             values, mask = positionwise.masked(values, place, routes, join)
             scope.losses[index] = AddedLoss(values, both(own, mask))
@@ -295,7 +296,7 @@ class Masks:
         """Note which given masks lie behind an output."""
         origins = frozenset().union(*(mark.origins for mark in marks))
         spent = frozenset().union(*(mark.spent for mark in marks))
-        for y in _tensors(output):
+        for y in tensors_in(output):
             if any(y is x for x in inputs):
                 continue  # Other layers may read it too.
             mask = self.of(y)
@@ -306,10 +307,6 @@ class Masks:
             )
             self._marks[id(y)] = y, mark
         return output
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [x for x in tree.leaves(values) if isinstance(x, Tensor)]
 
 
 def _in_the_form_of(given: Tensor, mask: Tensor) -> Tensor:

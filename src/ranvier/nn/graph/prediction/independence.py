@@ -13,10 +13,9 @@ from ranvier.core.ragged import is_padded
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tracing import Traced
 from ranvier.nn.graph.analysis import growth, mixing
-from ranvier.nn.graph.execution import ForwardPass
+from ranvier.nn.graph.execution import ForwardPass, no_weights
 from ranvier.nn.graph.feeding import bind_inputs
 from ranvier.nn.graph.plan import Plan
-from ranvier.nn.weights import Weights
 from ranvier.transforms import staging
 from ranvier.transforms.reads import Reads, watching
 
@@ -68,10 +67,7 @@ class Independence:
     def _rows_agree(self, dtype: DType, specs: Any, rows: int) -> bool:
         try:
             small, large = self._trial(dtype, specs), self._trial(dtype, _with_rows(specs, rows))
-            growth.compare_rows(small.traced, large.traced)
-            graph = growth.without_checks(large.traced.graph)
-            inputs = graph.inputs[len(large.traced.captured) :]
-            found = mixing.follow(graph, {x: mixing.leading_axes(x.spec.shape, 1) for x in inputs})
+            graph, found = growth.follow_rows(small.traced, large.traced, 1)
         except Exception:  # If it is the model that is wrong, running it says so.
             return False
         return (
@@ -103,7 +99,7 @@ class Independence:
             return True
 
     def _trial(self, dtype: DType, specs: Any) -> _Trial:
-        run = ForwardPass(self._plan, Weights({}, {}, (), dtype), None, False)
+        run = ForwardPass(self._plan, no_weights(dtype))
 
         def infer(inputs: Mapping[str, Any]) -> Any:
             return run.outputs(run.whole(self._plan, bind_inputs(self._plan, inputs))[-1])
@@ -111,7 +107,7 @@ class Independence:
         leaves, structure = tree.flatten((specs,))
         with tracing.suspended():
             graph, captured, returned = staging.stage(infer, structure, leaves)
-        needs = [(path, need.shape) for group in run.asked.values() for path, need in group.items()]
+        needs = run.shapes_asked()
         return _Trial(Traced(graph, captured), returned.unflatten(graph.output_specs), needs)
 
 

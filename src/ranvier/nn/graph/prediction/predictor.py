@@ -25,7 +25,7 @@ from ranvier.core.ragged import Indices, Padded, Ragged, is_padded, round_length
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
-from ranvier.nn.graph.execution import check_type, forward
+from ranvier.nn.graph.execution import checked_weights, forward
 from ranvier.nn.graph.feeding import by_name, given_lists, sole_input
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.prediction import pieces, seating
@@ -69,7 +69,7 @@ class Predictor:
             if jitted is not None and x.dtype.kind in "biuf":
                 output = jitted(weights.params, weights.buffers, x)
                 return host_values(output).copy() if type(output) is Tensor else _to_numpy(output)
-        inputs = by_name(self._plan, x, check_type(weights).names)
+        inputs = by_name(self._plan, x, checked_weights(weights).names)
         if batch_size is not None and (not checks.is_integer(batch_size) or batch_size < 1):
             raise ArgumentError(
                 f"batch_size must be a positive integer or None, but is {batch_size!r}."
@@ -90,7 +90,7 @@ class Predictor:
 
     def profile(self, weights: Weights, x: Any) -> Profile:
         """The cost of `x` as one batch, in which sequences are padded to the longest."""
-        inputs = by_name(self._plan, x, check_type(weights).names)
+        inputs = by_name(self._plan, x, checked_weights(weights).names)
         if Ragged in map(type, inputs.values()):
             inputs = _padded(_on_host(inputs), np.arange(_require_rows(inputs)), rounded=False)
         jitted, x = self._prepared(weights, inputs)

@@ -24,7 +24,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Traced
 from ranvier.nn.functional.attention import attention_to_finite, heads_first
 from ranvier.nn.graph.analysis import growth, mixing
-from ranvier.nn.graph.execution import ForwardPass, check_weights, survey
+from ranvier.nn.graph.execution import ForwardPass, check_weights, no_weights, survey
 from ranvier.nn.graph.feeding import bind_inputs
 from ranvier.nn.graph.plan import Plan, PlanStep
 from ranvier.nn.graph.prediction.seating import SEATS, Seating
@@ -37,7 +37,7 @@ _STEPS_OF_THE_BODY = "#steps"
 _TRIALS = (2, 5), (3, 7)
 
 
-class _Layout(NamedTuple):
+class _SeatMap(NamedTuple):
     """Where the sequences of a call lie."""
 
     #: For each step of each row: which sequence it is of, and its position in that.
@@ -64,10 +64,7 @@ class SharedRows:
         try:
             body, head = _split(plan, steps, dtype)
             small, large = (_trial(body, steps, dtype, leading) for leading in _TRIALS)
-            growth.compare_rows(small, large)
-            graph = growth.without_checks(large.graph)
-            inputs = graph.inputs[len(large.captured) :]
-            found = mixing.follow(graph, {x: mixing.leading_axes(x.spec.shape, 2) for x in inputs})
+            graph, found = growth.follow_rows(small, large, 2)
         except (Error, mixing.MixingError):  # If it is the model that is wrong, running it says so.
             return None
         is_apart = all(
@@ -82,10 +79,10 @@ class SharedRows:
         That is so if one is refused, or is not finite and so would spoil its neighbours.
         """
         first = next(iter(inputs.values()))
-        layout, sources = _layout(first, seating)
+        seat_map, sources = _seat_map(first, seating)
         x = {name: each.values[sources] for name, each in inputs.items()}
         try:
-            output, is_finite = self._jitted(weights.params, weights.buffers, x, layout)
+            output, is_finite = self._jitted(weights.params, weights.buffers, x, seat_map)
         except Error:
             return None
         if not is_finite.item():
@@ -94,20 +91,20 @@ class SharedRows:
         if self._head is not None:
             return tree.map(lambda y: host_values(y)[:count], output)
         # As a `Padded`, since that is what the same sequences give in rows apart.
-        places, mask = _seats(np, layout, seating.steps)
+        places, mask = _seats(np, seat_map, seating.steps)
         steps = host_values(output).reshape(-1, *output.shape[2:])
         return Padded(steps[places[:count]], mask[:count])
 
-    def _infer(self, params: Any, buffers: Any, x: Any, layout: _Layout) -> tuple[Any, Tensor]:
+    def _infer(self, params: Any, buffers: Any, x: Any, seat_map: _SeatMap) -> tuple[Any, Tensor]:
         weights, inputs = Weights(params, buffers, (), self._dtype), bind_inputs(self._plan, x)
         one_step = {name: v.spec.with_shape((1, 1, *v.shape[2:])) for name, v in x.items()}
         check_weights(self._plan, weights, one_step)
-        run = ForwardPass(self._plan, weights, None, False)
-        run.history = _Neighbours(layout.positions, layout.owners)
+        run = ForwardPass(self._plan, weights)
+        run.history = _Neighbours(seat_map.positions, seat_map.owners)
         y = run.whole(self._body, inputs)[-1]
         is_finite, run.history = ops.all(ops.isfinite(y)), None
         if self._head is not None:
-            places, mask = _seats(ops, layout, y.shape[1])
+            places, mask = _seats(ops, seat_map, y.shape[1])
             apart = Padded(ops.reshape(y, (-1, *y.shape[2:]))[places], mask)
             y = run.whole(self._head, {_STEPS_OF_THE_BODY: apart})[-1]
         return run.outputs(y), is_finite
@@ -184,7 +181,7 @@ def _trial(body: Plan, steps: Mapping[str, Spec], dtype: DType, leading: tuple[i
     """The body's result and all that its attention reads, with zeros for weights."""
 
     def infer(positions: Tensor, *inputs: Tensor) -> list[Tensor]:
-        run = ForwardPass(body, Weights({}, {}, (), dtype), None, False)
+        run = ForwardPass(body, no_weights(dtype))
         run.history = history = _Rehearsal(positions)
         y = run.whole(body, dict(zip(steps, inputs, strict=True)))[-1]
         return [y, *history.read]
@@ -197,8 +194,8 @@ def _specs(steps: Mapping[str, Spec], leading: tuple[int, int]) -> dict[str, Spe
     return {name: x.with_shape((*leading, *x.shape)) for name, x in steps.items()}
 
 
-def _layout(sequences: Ragged, seating: Seating) -> tuple[_Layout, NDArray[np.int64]]:
-    """A call's layout, and for each step of each row its place in the sequences' values."""
+def _seat_map(sequences: Ragged, seating: Seating) -> tuple[_SeatMap, NDArray[np.int64]]:
+    """A call's seat map, and for each of its steps the index among the sequences' values."""
     shape, seats = (len(seating.rows), seating.steps), len(seating.rows) * SEATS
     # Padding is copies of a first step, which are sure to be valid. So are the empty seats.
     owners, positions = np.full(shape, -1, np.int32), np.zeros(shape, np.int64)
@@ -217,11 +214,11 @@ def _layout(sequences: Ragged, seating: Seating) -> tuple[_Layout, NDArray[np.in
             sources[own] = sequences.starts[example] + positions[own]
             starts[seat], lengths[seat] = row * seating.steps + used, length
             seat, used = seat + 1, used + length
-    return _Layout(owners, positions, starts, lengths), sources
+    return _SeatMap(owners, positions, starts, lengths), sources
 
 
-def _seats(library: Any, layout: _Layout, steps: int) -> tuple[Any, Any]:
+def _seats(library: Any, seat_map: _SeatMap, steps: int) -> tuple[Any, Any]:
     """For each step of each seat, its place among all the rows' steps, and whether it is real."""
     each = library.arange(steps)
-    mask = each < layout.lengths[:, None]
-    return layout.starts[:, None] + each * mask, mask
+    mask = each < seat_map.lengths[:, None]
+    return seat_map.starts[:, None] + each * mask, mask
