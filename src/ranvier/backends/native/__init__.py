@@ -1,4 +1,4 @@
-"""Compiled code for the CPU, made with LLVM. See docs/architecture.md for its stages."""
+"""Compiled code for the CPU, made with LLVM. See docs/compiler.md for its stages."""
 
 from collections.abc import Sequence
 
