@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ranvier import ops, transforms
 from ranvier.core.arguments import finite, whole_number
 from ranvier.core.dtypes import DType
-from ranvier.core.errors import ArgumentError, DTypeError
+from ranvier.core.errors import ArgumentError
 from ranvier.core.tensor import Tensor
 from ranvier.nn.casting import at_least_float32
 from ranvier.nn.functional.quantized import Quantized
@@ -14,10 +14,10 @@ from ranvier.nn.graph.execution import Need
 from ranvier.nn.graph.initialization import initial_weights
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.layers.linear import Dense, adapter_tensors
-from ranvier.nn.model import Model, from_plan
+from ranvier.nn.model import Model, from_plan, require_model_and_weights
 from ranvier.nn.nodes import Adapter
 from ranvier.nn.paths import abridge, ancestors, by_path, chosen_layers, nest
-from ranvier.nn.weights import SCALE, Faults, Weights, is_quantized
+from ranvier.nn.weights import SCALE, Faults, Weights, is_quantized, with_scales
 
 
 def lora(
@@ -41,7 +41,7 @@ def lora(
     >>> weights.unfreeze("head")
     Weights(379 parameters, 288 frozen, 0 buffered, float32)
     """
-    _check_types("lora", model, weights)
+    require_model_and_weights("nn.lora", model, weights)
     rank = whole_number("rank", rank, least=1)
     scale = 1.0 if alpha is None else finite("alpha", alpha) / rank
     if not scale > 0:
@@ -79,7 +79,7 @@ def merge_lora(model: Model, weights: Weights) -> tuple[Model, Weights]:
     >>> nn.merge_lora(tuned, weights)[0] == model
     True
     """
-    _check_types("merge_lora", model, weights)
+    require_model_and_weights("nn.merge_lora", model, weights)
     if not model.plan.adapters:
         raise ArgumentError("This model has no adapters. Give the model that nn.lora returned.")
     params, shapes, faults = by_path(weights.params), _dense_shapes(model, weights), Faults()
@@ -103,8 +103,8 @@ def merge_lora(model: Model, weights: Weights) -> tuple[Model, Weights]:
                 kernel, params.pop(name + SCALE), at_least_float32(weights.dtype)
             ).restored()
         params[name] = merge(kernel, down, up, scale)
-    fixed = [path + end for path in params if is_quantized(params, path) for end in ("", SCALE)]
-    merged = dataclasses.replace(weights, params=nest(params), frozen=tuple(sorted(fixed)))
+    fixed = with_scales(path for path in params if is_quantized(params, path))
+    merged = dataclasses.replace(weights, params=nest(params), frozen=fixed)
     return _with_adapters(model, ()), merged
 
 
@@ -137,11 +137,3 @@ def _dense_shapes(model: Model, weights: Weights) -> dict[str, tuple[int, int]]:
         if is_inner or isinstance(outer.get(path), Dense):
             shapes[path] = kernel.shape
     return shapes
-
-
-def _check_types(name: str, model: object, weights: object) -> None:
-    if not isinstance(model, Model) or not isinstance(weights, Weights):
-        raise DTypeError(
-            f"nn.{name} takes (model, weights), but got a {type(model).__name__} and a "
-            f"{type(weights).__name__}."
-        )

@@ -352,6 +352,15 @@ def outputs(models: Mapping[str, Model]) -> Model:
     return Pack(tuple(models))(*models.values())
 
 
+def require_model_and_weights(function: str, model: object, weights: object) -> None:
+    """Raise unless these are the first two arguments that `function` takes."""
+    if not isinstance(model, Model) or not isinstance(weights, Weights):
+        raise DTypeError(
+            f"{function} takes (model, weights), but got a {type(model).__name__} and a "
+            f"{type(weights).__name__}."
+        )
+
+
 def from_plan(plan: Plan) -> Model:
     """The model that has this plan."""
     return Model(make_graph(plan))

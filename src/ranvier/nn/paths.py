@@ -56,12 +56,17 @@ def _match(paths: list[str], pattern: str) -> list[str]:
     return literal or [path for path in paths if fnmatch.fnmatchcase(f"{path}/", f"{pattern}/*")]
 
 
+def as_patterns(argument: str, given: str | Sequence[str]) -> Sequence[str]:
+    """The patterns in an argument that takes one or several."""
+    patterns = [given] if isinstance(given, str) else given
+    if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
+        raise DTypeError(f"{argument} is a pattern or a list of them, as strings, not {given!r}.")
+    return patterns
+
+
 def chosen_layers(paths: list[str], layers: str | Sequence[str], kind: str) -> list[str]:
     """Those of `paths`, which are of one `kind` of layer, that the patterns `layers` choose."""
-    patterns = [layers] if isinstance(layers, str) else layers
-    if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
-        raise DTypeError(f"layers is a pattern or a list of them, as strings, not {layers!r}.")
-    if not patterns:
+    if not (patterns := as_patterns("layers", layers)):
         raise ArgumentError(f"layers is empty. Give a pattern, such as '*' for every {kind}.")
     chosen: set[str] = set()
     for pattern in patterns:

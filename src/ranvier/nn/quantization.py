@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from ranvier import ops
 from ranvier.core import dtypes
-from ranvier.core.errors import ArgumentError, DTypeError, printable, unknown_name
+from ranvier.core.errors import ArgumentError, printable, unknown_name
 from ranvier.core.primitives.quantized import LEAST_PEAK, LEVELS
 from ranvier.core.tensor import Tensor
 from ranvier.nn.layer import Layer
 from ranvier.nn.layers import Conv, ConvTranspose, Dense, DepthwiseConv, Embedding, SeparableConv
-from ranvier.nn.model import Model
-from ranvier.nn.paths import abridge, ancestors, by_path, matching, nest
+from ranvier.nn.model import Model, require_model_and_weights
+from ranvier.nn.paths import abridge, ancestors, as_patterns, by_path, matching, nest
 from ranvier.nn.weights import SCALE, Weights
 
 _KERNELS = ("kernel", "depthwise_kernel", "pointwise_kernel")
@@ -44,11 +44,7 @@ def quantize(
     >>> {name: (str(x.dtype), x.shape) for name, x in sorted(weights.params["dense_0"].items())}
     {'bias': ('float32', (32,)), 'kernel': ('int8', (8, 32)), 'kernel_scale': ('float32', (1, 32))}
     """
-    if not isinstance(model, Model) or not isinstance(weights, Weights):
-        raise DTypeError(
-            f"nn.quantize takes (model, weights), but got a {type(model).__name__} and a "
-            f"{type(weights).__name__}."
-        )
+    require_model_and_weights("nn.quantize", model, weights)
     _check_dtype(dtype)
     params, layers = by_path(weights.params), model.layers
     kernels = {path: axes for path in params if (axes := _shared_axes(path, params, layers))}
@@ -100,9 +96,7 @@ def _shared_axes(path: str, params: dict[str, Tensor], layers: dict[str, Layer])
 
 
 def _kept(paths: list[str], keep: str | Sequence[str]) -> set[str]:
-    patterns = [keep] if isinstance(keep, str) else keep
-    if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
-        raise DTypeError(f"keep is a pattern or a list of them, as strings, not {keep!r}.")
+    patterns = as_patterns("keep", keep)
     for pattern in patterns:
         if not matching(paths, pattern):
             raise ArgumentError(

@@ -93,10 +93,8 @@ def load(
             for name, rank, scale in graph.get("adapters", ())
         )
         model = from_plan(Plan(tuple(steps), frozenset(graph["spare"]), adapters=adapters))
-        model, precisions = (
-            model.mixed_precision(graph["compute_dtype"]),
-            graph.get("precisions", {}),
-        )
+        model = model.mixed_precision(graph["compute_dtype"])
+        precisions = graph.get("precisions", {})
         for dtype in dict.fromkeys(precisions.values()):
             names = [name for name, own in precisions.items() if own == dtype]
             model = model.mixed_precision(dtype, names)

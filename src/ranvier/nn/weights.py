@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -249,6 +249,11 @@ def quantized_paths(weights: Weights) -> list[str]:
     """The paths of the parameters that are quantized."""
     params = by_path(weights.params)
     return [path for path in params if is_quantized(params, path)]
+
+
+def with_scales(paths: Iterable[str]) -> tuple[str, ...]:
+    """The paths of quantized kernels and of their scales, in the form of `Weights.frozen`."""
+    return tuple(sorted(path + end for path in paths for end in ("", SCALE)))
 
 
 def scale_shape(shape: tuple[int, ...], found: tuple[int, ...]) -> tuple[int, ...]:

@@ -18,7 +18,15 @@ from ranvier.nn.graph.execution import Need, survey
 from ranvier.nn.graph.feeding import specs_of
 from ranvier.nn.graph.initialization import initial_weights
 from ranvier.nn.paths import by_path, nest
-from ranvier.nn.weights import SCALE, Faults, Weights, is_quantized, quantized_paths, scale_shape
+from ranvier.nn.weights import (
+    SCALE,
+    Faults,
+    Weights,
+    is_quantized,
+    quantized_paths,
+    scale_shape,
+    with_scales,
+)
 from ranvier.pretrained.network import Network, Stored
 from ranvier.storage.arrays import Array, host_tensor
 from ranvier.storage.errors import quoted
@@ -67,8 +75,8 @@ def read_weights(
         stored = tensors[place.name] if uses[place.name] else tensors.pop(place.name)
         values[path] = _in_our_order(stored, place)
     params, buffers = (nest({p: values[p] for p in needs[kind]}) for kind in ("params", "buffers"))
-    fixed = [path + end for path in quantized if path not in fresh for end in ("", SCALE)]
-    return Weights(params, buffers, tuple(sorted(fixed))), spare
+    fixed = with_scales(path for path in quantized if path not in fresh)
+    return Weights(params, buffers, fixed), spare
 
 
 def _quantized_places(
