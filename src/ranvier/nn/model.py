@@ -16,7 +16,7 @@ from ranvier.nn import checks
 from ranvier.nn.casting import float_dtype
 from ranvier.nn.graph import execution, hooks, views
 from ranvier.nn.graph.description import Description, describe
-from ranvier.nn.graph.feeding import by_name, names_for, specs_of
+from ranvier.nn.graph.feeding import by_name, checked_key, checked_weights, names_for, specs_of
 from ranvier.nn.graph.initialization import initial_weights
 from ranvier.nn.graph.plan import Plan, cut, make_graph, make_plan
 from ranvier.nn.graph.structure import ConstantLayer, InputLayer, Pack, Select
@@ -127,7 +127,7 @@ class Model(ModelBase):
             return (result.output, added(result)) if auxiliary_loss else result.output
 
         def train(weights: Weights, x: Any, key: Tensor | None = None) -> tuple[Any, ...]:
-            result = execution.forward(plan, weights, x, execution.checked_key(key), debug=debug)
+            result = execution.forward(plan, weights, x, checked_key(key), debug=debug)
             pair = result.output, result.weights
             return (*pair, added(result)) if auxiliary_loss else pair
 
@@ -140,7 +140,7 @@ class Model(ModelBase):
 
     def check(self, weights: Weights, example: Any) -> None:
         """Raise unless `weights` fit inputs like `example`, listing every path that does not."""
-        inputs = by_name(self.plan, example, execution.checked_weights(weights).names)
+        inputs = by_name(self.plan, example, checked_weights(weights).names)
         execution.check_weights(self.plan, weights, specs_of(self.plan, inputs))
 
     @property

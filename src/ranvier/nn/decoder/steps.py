@@ -23,7 +23,7 @@ from ranvier.nn.decoder.passes import compile_decoding
 from ranvier.nn.decoder.prefill import prefill_pieces
 from ranvier.nn.decoder.state import DecoderState, Kind, checked_state, following, regrouped
 from ranvier.nn.graph import execution
-from ranvier.nn.graph.feeding import by_name, encoders_of
+from ranvier.nn.graph.feeding import by_name, checked_weights, encoders_of
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.history import Memory
@@ -59,7 +59,7 @@ class Decoder:
     ) -> None:
         if not isinstance(model, Model):
             raise DTypeError(f"A Decoder takes a Model first, not a {type(model).__name__}.")
-        self._plan, self._weights = model.plan, execution.checked_weights(weights)
+        self._plan, self._weights = model.plan, checked_weights(weights)
         self._context = (context,) if isinstance(context, str) else tuple(context)
         for name in self._context:
             if name not in self._plan.inputs:

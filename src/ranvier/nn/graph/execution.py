@@ -12,7 +12,7 @@ import numpy as np
 from ranvier import ops, transforms
 from ranvier.core import tree
 from ranvier.core.dtypes import DType, float32, is_half
-from ranvier.core.errors import ArgumentError, DTypeError, Error, ShapeError
+from ranvier.core.errors import DTypeError, Error, ShapeError
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.ragged import is_padded
 from ranvier.core.spec import Shape, Spec
@@ -20,7 +20,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer, named_scope
 from ranvier.nn.casting import cast_floats
 from ranvier.nn.graph import narrowing
-from ranvier.nn.graph.feeding import bind_inputs
+from ranvier.nn.graph.feeding import bind_inputs, checked_weights
 from ranvier.nn.graph.hooks import watch
 from ranvier.nn.graph.masking.tracking import Masks
 from ranvier.nn.graph.plan import Plan, make_plan
@@ -343,20 +343,3 @@ def _locate(error: Exception, path: str, layer: Layer, inputs: Any, debug: bool)
         error.args = (f"{place}: {error.args[0]}",)
     else:
         error.add_note(f"{place}.")
-
-
-def checked_weights(weights: object) -> Weights:
-    """The weights that a pass was given."""
-    if not isinstance(weights, Weights):
-        raise DTypeError(
-            f"A model takes its Weights first, then the input, but got a {type(weights).__name__}. "
-            "Make weights with model.init(example), and change them with weights.merge(...)."
-        )
-    return weights
-
-
-def checked_key(key: object) -> Tensor:
-    """The random key that a training pass was given."""
-    if getattr(key, "shape", None) != (2,) or getattr(key, "dtype", None) != np.uint32:
-        raise ArgumentError(f"Expected a key such as rv.random.key(0), but got {key!r}.")
-    return ops.asarray(key)

@@ -1,4 +1,4 @@
-"""Matching what the caller gives to a model's inputs."""
+"""Matching what the caller gives to a model's inputs, and checking its weights and key."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.names import NO_NAMES, Names
+from ranvier.nn.weights import Weights
 
 _PLAIN = frozenset({np.ndarray, Tensor, Tracer, Spec, Padded, Ragged})
 _BARE = _PLAIN | {list}
@@ -54,6 +55,23 @@ def specs_of(plan: Plan, example: Any) -> dict[str, Spec]:
         dtype = (value.values if isinstance(value, Padded | Ragged) else value).dtype
         specs[name] = Spec(value.shape, dtype if dtype.isnative else dtype.newbyteorder())
     return specs
+
+
+def checked_weights(weights: object) -> Weights:
+    """The weights that a pass was given."""
+    if not isinstance(weights, Weights):
+        raise DTypeError(
+            f"A model takes its Weights first, then the input, but got a {type(weights).__name__}. "
+            "Make weights with model.init(example), and change them with weights.merge(...)."
+        )
+    return weights
+
+
+def checked_key(key: object) -> Tensor:
+    """The random key that a training pass was given."""
+    if getattr(key, "shape", None) != (2,) or getattr(key, "dtype", None) != np.uint32:
+        raise ArgumentError(f"Expected a key such as rv.random.key(0), but got {key!r}.")
+    return ops.asarray(key)
 
 
 def given_lists(plan: Plan, x: Any) -> list[list[Any]]:

@@ -26,7 +26,8 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn import initializers
 from ranvier.nn.casting import at_least_float32
 from ranvier.nn.graph.description import is_built_in
-from ranvier.nn.graph.execution import Need, checked_key
+from ranvier.nn.graph.execution import Need
+from ranvier.nn.graph.feeding import checked_key
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.paths import nest
 from ranvier.nn.scope import digest_of

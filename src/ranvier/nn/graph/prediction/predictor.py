@@ -25,8 +25,8 @@ from ranvier.core.ragged import Indices, Padded, Ragged, is_padded, round_length
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
-from ranvier.nn.graph.execution import checked_weights, forward
-from ranvier.nn.graph.feeding import by_name, given_lists, sole_input
+from ranvier.nn.graph.execution import forward
+from ranvier.nn.graph.feeding import by_name, checked_weights, given_lists, sole_input
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.prediction import pieces, seating
 from ranvier.nn.graph.prediction.independence import Independence
