@@ -56,7 +56,7 @@ class Turns(Serving):
         self._crowd, self._deadline = 0, 0.0
 
     def _gather(self) -> int:
-        self._changed.wait_for(self._has_company, self._deadline - time.monotonic())
+        self._changed.wait_for(self._has_company, self._deadline - time.perf_counter())
         first = list(itertools.islice(self._waiting, _MOST_PIECES))
         chosen = filling([each.example.lengths for each in first])
         for place in reversed(chosen):
@@ -72,11 +72,11 @@ class Turns(Serving):
 
     def _timed(self, pieces: list[Piece]) -> list[Any]:
         """The crowd is counted before any of these is answered, so that no client counts twice."""
-        start = time.monotonic()
+        start = time.perf_counter()
         results = self._run_pieces(pieces)
         is_full = _steps(pieces) >= STEPS_IN_A_CALL - _SPARE_STEPS
         self._crowd = min(len(pieces) + self.stats.waiting, _MOST_PIECES) * is_full
-        self._deadline = (end := time.monotonic()) + (end - start) * _PATIENCE
+        self._deadline = (end := time.perf_counter()) + (end - start) * _PATIENCE
         return results
 
 
