@@ -8,6 +8,7 @@ import pytest
 import ranvier as rv
 from ranvier import data, train
 from ranvier.data.draws import draws
+from ranvier.train.run.stretches import Stretches
 from ranvier.train.step.stepper import Stepper
 from tests.train.loops import COUNTER, digest, examples, quietly, small_trainer
 
@@ -24,6 +25,7 @@ def calls(monkeypatch):
         return take_all(self, state, count, spent, epochs)
 
     monkeypatch.setattr("ranvier.train.step.stepper.SECONDS_PER_CALL", 1e6)
+    monkeypatch.setattr("ranvier.train.run.stretches._MOST_SECONDS", 1e6)
     monkeypatch.setattr("ranvier.train.handlers.progress._SECONDS_BETWEEN_PLAIN_LINES", 1e6)
     monkeypatch.setattr(Stepper, "take_all", noting)
     return found
@@ -107,6 +109,35 @@ def test_a_stretch_sees_a_value_that_a_handler_has_changed(calls):
     assert calls == [2, 4]
 
 
+def test_a_metric_that_adds_up_an_array_has_the_same_bits_in_a_stretch(calls):
+    """With so many columns, XLA orders the sums one way in the step and another way outside it."""
+
+    def step(n, x, key):
+        return n + 1, {"y_true": x, "y_pred": x * rv.sin(n * 1.0) + 0.1}
+
+    loop = train.Loop(step, lambda x, key: 0).metric("r2")
+    batches = data.batches(np.random.default_rng(0).standard_normal((8, 8000), np.float32), 4)
+    with rv.use_backend("xla"):
+        one_by_one = quietly(watched(loop), batches, epochs=12)
+        assert quietly(loop, batches, epochs=12).history == one_by_one.history
+    assert calls == [1] * 11
+
+
+@pytest.mark.parametrize(("size", "passed"), [(4, [15, 15, 6]), (5, [0] * 38)])
+def test_a_stretch_that_proves_slow_is_cut_short(monkeypatch, size, passed):
+    def noting(self, last_epoch):
+        found.append(len(rows := take(self, last_epoch)))
+        return rows
+
+    found, take, batches = [], Stretches.take, data.batches(ROWS, size, shuffle=True)
+    with rv.use_backend("numpy"):
+        one_by_one = quietly(watched(COUNTER), batches, epochs=40)
+        monkeypatch.setattr("ranvier.train.run.stretches._MOST_SECONDS", 0)
+        monkeypatch.setattr(Stretches, "take", noting)
+        assert digest(quietly(COUNTER, batches, epochs=40)) == digest(one_by_one)
+    assert found[1 : 1 + len(passed)] == passed
+
+
 def _failing(carry, x, key):
     """Step 14 goes wrong in the way that the batch names. Each of them lasts for an epoch."""
     now = (carry["n"] >= 13) & (carry["n"] < 16)
@@ -148,6 +179,20 @@ def test_a_step_that_calls_back_is_never_taken_twice(calls):
     with pytest.raises(train.NonFiniteError):
         quietly(train.Loop(step, lambda x, key: 0), data.batches(ROWS, 12), epochs=9)
     assert (seen, calls) == (list(range(6)), [])
+
+
+def test_nor_is_one_that_calls_back_only_for_a_short_batch_that_has_yet_to_come(calls):
+    def step(n, x, key):
+        if len(x) < 8:
+            rv.debug.callback(lambda n: seen.append(n.item()), n)
+        return n + 1, {"loss": 1 / (n - 5.0)}
+
+    seen = []
+    loop = train.Loop(step, lambda x, key: 0)
+    loop = loop.on("iteration_completed", lambda state: state.halt_epoch(), once=1)
+    with rv.use_backend("numpy"), pytest.raises(train.NonFiniteError):
+        quietly(loop, data.batches(ROWS, 8), epochs=9)
+    assert (seen, calls) == ([2, 4], [])
 
 
 @pytest.mark.parametrize(("signals", "epoch"), [(1, 5), (2, 1)])

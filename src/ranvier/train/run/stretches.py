@@ -6,6 +6,7 @@ the same steps again. Those have the same bits, so the guard stops the run just 
 """
 
 import time
+from typing import NamedTuple
 
 from ranvier.core.errors import ArgumentError, OutOfRangeError
 from ranvier.train.events import EPOCH_ENDS
@@ -15,6 +16,15 @@ from ranvier.train.run.guard import Guard
 from ranvier.train.run.listeners import Listeners
 from ranvier.train.run.pacer import Pacer
 from ranvier.train.step.stepper import CallLog, Stepper, steps_in_time
+
+# A stretch is sized by the pace so far. If its steps are slower, it makes no call after this long.
+_MOST_SECONDS = 0.5
+
+
+class _Taken(NamedTuple):
+    #: Its epoch is still that of the stretch's start.
+    end: StateRecord
+    rows: list[dict[str, float]]
 
 
 class Stretches:
@@ -30,7 +40,7 @@ class Stretches:
         self._last = pacer.state.step, time.perf_counter()
 
     def take(self, last_epoch: int) -> list[dict[str, float]]:
-        """Go to the last step of a later epoch, if that can be done, up to `last_epoch`.
+        """Go to the last step of a coming epoch, if that can be done, up to `last_epoch`.
 
         Gives the figures of the epochs that were passed on the way, which are now in the history.
         """
@@ -39,25 +49,25 @@ class Stretches:
             return []
         if (epochs := self._epochs_to_take(last_epoch)) < 2:
             return []
-        feed.ready(0)
-        self._stepper.select(start)  # A handler may have changed a value that the step reads.
+        length = self._pacer.epoch_length
+        for iteration in (length - 1, 0):  # A short last batch has a trace of its own.
+            feed.ready(iteration)
+            self._stepper.select(start)  # A handler may have changed a value that the step reads.
         if not self._stepper.can_speculate:
             self._is_worth_trying = False
             return []
         self._stepper.interrupts.check()
         self._guard.keep(start)
         try:
-            end, logs = self._run(feed, start, epochs)
-            rows = [row for log in logs for row in log.figures() if self._guard.passes(row)]
+            taken = self._run(feed, start, epochs)
         except (ArgumentError, OutOfRangeError):  # What the checks in a step raise.
-            rows = []
-        if len(rows) < epochs:
+            taken = None
+        if taken is None:
             # If the run goes on, the cause is by design, such as an infinity in the carry.
             self._is_worth_trying = False
             return []
-        *passed, figures = rows
+        end, (*passed, figures) = taken
         start.rows.extend([start.metrics, *passed])
-        length = self._pacer.epoch_length
         self._pacer.state = end._replace(
             epoch=start.epoch + len(passed),
             iteration=length,
@@ -76,22 +86,33 @@ class Stretches:
         unwatched = self._listeners.epochs_unwatched(state, length)
         return self._stepper.placement.agreed(min(last_epoch - state.epoch, in_time, unwatched))
 
-    def _run(
-        self, feed: ArrayFeed, state: StateRecord, epochs: int
-    ) -> tuple[StateRecord, list[CallLog]]:
-        """Make all the calls, and wait for none. Of the state, the epoch is left as it was."""
+    def _run(self, feed: ArrayFeed, state: StateRecord, epochs: int) -> _Taken | None:
+        """Take `epochs`, or fewer if they prove slow. None if one of them needs a closer look.
+
+        Each log is read once the next call has been made, so a device always has work.
+        """
         stepper, length = self._stepper, self._pacer.epoch_length
         epoch, end = state.epoch, state.epoch + epochs
-        logs: list[CallLog] = []
         alike = min(feed.ready(0), length)
-        while epoch < end:
-            count = feed.go_through(epoch, end - epoch if alike == length else 1, stepper.placement)
+        has_several = alike == length and stepper.logs_figures()
+        deadline = stepper.placement.clock() + _MOST_SECONDS
+        rows: list[dict[str, float]] = []
+        log: CallLog | None = None
+
+        def read(log: CallLog) -> bool:
+            sound = list(filter(self._guard.passes, log.figures()))
+            rows.extend(sound)
+            return len(sound) == log.epochs
+
+        while log is None or (epoch < end and stepper.placement.clock() < deadline):
+            count = feed.go_through(epoch, end - epoch if has_several else 1, stepper.placement)
             feed.ready(0)
             if alike == length:
-                state = stepper.take_all(state, length, bool(logs), count)
+                state = stepper.take_all(state, length, log is not None, count)
             else:  # A short last batch has a call of its own.
-                state = stepper.take_all(state, alike, bool(logs))
+                state = stepper.take_all(state, alike, log is not None)
                 state = stepper.take_all(state, feed.ready(alike), True, count)
-            logs.append(stepper.log(count))
-            epoch += count
-        return state, logs
+            if log is not None and not read(log):
+                return None
+            log, epoch = stepper.log(count), epoch + count
+        return _Taken(state, rows) if read(log) else None

@@ -22,7 +22,7 @@ from ranvier.train.feeds.base import BatchTypes, Feed
 from ranvier.train.interrupts import Interrupts
 from ranvier.train.placement import Placement
 from ranvier.train.record import NOTHING_YET, StateRecord
-from ranvier.train.step.tally import CallSums, Readout
+from ranvier.train.step.tally import CallSums
 from ranvier.train.step.task import Stall
 from ranvier.train.step.traced import (
     CHECK_CARRY_TOO,
@@ -54,7 +54,8 @@ def steps_in_time(steps: int, started: float) -> int:
 class CallLog(NamedTuple):
     """The log of a call, as `traced` describes it."""
 
-    readout: Readout
+    #: Those of its last epoch. If the log lacks the metrics' results, that is its only one.
+    sums: CallSums
     rows: Tensor
     epochs: int
 
@@ -62,7 +63,10 @@ class CallLog(NamedTuple):
         """Those of each epoch before the first with a verdict. This waits for the device."""
         rows = host_values(self.rows)[: self.epochs].tolist()
         sound = itertools.takewhile(lambda row: not row.pop(), rows)
-        return list(map(self.readout.figures_from, sound))
+        readout = self.sums.readout
+        return [
+            readout.figures_from(x) if readout.is_logged else self.sums.figures() for x in sound
+        ]
 
 
 class Stepper:
@@ -138,9 +142,14 @@ class Stepper:
             self.select(state)
         return self._take(state, count, spent, epochs, not self.feed.first_row)
 
+    def logs_figures(self) -> bool:
+        """Whether a call logs all of an epoch's figures, and so may go on to the next epoch."""
+        return self._call.readout.is_logged
+
     def log(self, epochs: int) -> CallLog:
         """What the last call noted of the `epochs` that it ended."""
-        return CallLog(self._call.readout, self._results[-1], epochs)
+        *sums, rows = self._results
+        return CallLog(CallSums(self._call.readout, sums), rows, epochs)
 
     def has_used_up(self, state: StateRecord) -> bool:
         """Whether a call has begun to write over the carry of `state`, which came from another."""

@@ -44,8 +44,11 @@ class Readout:
         self._metrics = [name for name, _ in types[means:]]
         self._results = results
         self._placement = placement
-        #: How many numbers are behind the figures: totals and counts, then the metrics' results.
-        self.size = self._totals + len(self._metrics)
+        #: Whether a call works out the metrics' results for its log. It does only from scalars: XLA
+        #: may add up an array in another order there than in the program that `figures` runs.
+        self.is_logged = results is None or all(x.size == 1 for x in results[0].input_specs)
+        #: How many numbers a call logs: totals and counts, then the metrics' results.
+        self.size = self._totals + (len(self._metrics) if self.is_logged else 0)
 
     def by_name(self, tensors: list[Tensor]) -> dict[str, list[Tensor]]:
         """The sums behind each figure."""
@@ -67,9 +70,9 @@ class Readout:
         return self.figures_from(numbers)
 
     def numbers(self, sums: list[Tensor], are_wanted: Tensor, last: Tensor) -> Tensor:
-        """In a trace: the vector of the numbers behind the figures, with `last` after them."""
+        """In a trace: the vector of the numbers to log, with `last` after them."""
         results: Iterable[Tensor] = ()
-        if self._results is not None:
+        if self._results is not None and self.is_logged:
             graph, captured = self._results
             results = transforms.cond(
                 are_wanted,
