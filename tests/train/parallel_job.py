@@ -103,13 +103,15 @@ def main(port, process, folder, victim):
         except Exception as error:
             report["failed"] = str(error)
 
-        # Each process has its own clock, and only the first has the log's handler.
+        # Each process has its own clock, and only the first has the log and the handler.
         stepper.SECONDS_PER_CALL = (0.02, 100)[process]
         counting = train.Loop(lambda n, x, key: (n + rv.sum(x), {}), lambda x, key: 0)
         counting, rows = counting.data_parallel(), data.batches(np.arange(40), 4, shuffle=True)
+        watched = counting.on("iteration_completed", lambda state: None, every=37)
+        logged = counting.log_csv(f"{folder}/counted.csv")
         report["counted"] = [
             each.run(rows, epochs=30, progress=False).carry.item()
-            for each in (counting, counting.log_csv(f"{folder}/counted.csv"))
+            for each in (counting, logged, counting if process else watched)
         ]
 
         def preempt(state):

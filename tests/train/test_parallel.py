@@ -91,6 +91,7 @@ def test_a_call_takes_many_steps_in_place_and_its_code_is_kept_on_disk(monkeypat
 
     calls, take = [], Stepper._take
     monkeypatch.setattr("ranvier.train.step.stepper.SECONDS_PER_CALL", 1e6)
+    monkeypatch.setattr("ranvier.train.run.stretches._MOST_SECONDS", 1e6)
     monkeypatch.setattr("ranvier.train.run.guard._SECONDS_BETWEEN_COPIES", 1e6)
     monkeypatch.setattr(Stepper, "_take", noting)
     assert run() == 18 * 780
@@ -178,7 +179,7 @@ def test_two_processes_agree_with_one_and_resume_after_a_kill(reference, tmp_pat
         assert report["steps"] == list(range(7, 13))
         assert report["resumed"] == report["unbroken"] == reports[0]["unbroken"]
         assert_close(report["unbroken"], reference)
-        assert report["counted"] == [30 * 780] * 2
+        assert report["counted"] == [30 * 780] * 3
         assert_close(report["from a list"], one_epoch)
         for name in ("loop or data", "first batch", "metrics", "epochs or iterations"):
             assert f"differ in their {name}" in report[name]

@@ -64,7 +64,9 @@ class Pacer:
                 continue
             if not self._is_unseen:
                 guard.keep(state)
-                stepper.inspect_at = state.step + 1 if shows_all else self._next_showing(state)
+                showing = state.step + 1 if shows_all else self._next_showing(state)
+                # A handler that only one process has must end the others' calls too.
+                stepper.inspect_at = stepper.placement.agreed(showing)
                 if self.may_spill and stepper.inspect_at > state.step + 1:
                     state = self._with_fallback_on_disk()
             elif self._may_spend and guard.wants_a_state():
