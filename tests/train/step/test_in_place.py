@@ -3,6 +3,8 @@
 import gc
 import math
 import signal
+import tempfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -120,6 +122,16 @@ def test_a_spoilt_large_state_is_found_again(monkeypatch, tmp_path, has_room):
         del caught
         gc.collect()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("mebibytes_free", "files"), [(2, 0), (8, 1)])
+@pytest.mark.parametrize("with_ctrl_c", ["native"], indirect=True)
+def test_a_large_state_leaves_room_on_the_disk_for_checkpoints(monkeypatch, mebibytes_free, files):
+    monkeypatch.setattr(spill, "_LEAST_BYTES", 1)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: mock.Mock(free=mebibytes_free << 20))
+    with mock.patch("tempfile.TemporaryFile", wraps=tempfile.TemporaryFile) as opened:
+        state = quietly(wide_loop(), [1.0, 2.0, 3.0], epochs=2)
+    assert (opened.call_count, state.carry["params"][0].item()) == (files, 4.78125)
 
 
 @pytest.mark.parametrize("least_spilled", [1, math.inf])

@@ -18,6 +18,8 @@ from ranvier.train.record import StateRecord
 
 # A smaller state stays in memory, and its run never touches the disk.
 _LEAST_BYTES = 64 << 20
+# The disk must have room for this many copies, so that the file never crowds out a checkpoint.
+_COPIES_OF_ROOM = 4
 _ALIGNMENT = 64
 
 
@@ -39,7 +41,9 @@ def spilled(state: StateRecord) -> tuple[StateRecord, StateRecord] | None:
         return None
     try:
         stored = _on_disk(moved)
-    except OSError:  # With no room there, memory holds it.
+    except OSError:
+        stored = None
+    if stored is None:  # With no room there, memory holds it.
         return None
     kept, working = (
         state._replace(leaves=SplitCarry(carry.moves, carry.fixed, tensors))
@@ -48,10 +52,13 @@ def spilled(state: StateRecord) -> tuple[StateRecord, StateRecord] | None:
     return kept, working
 
 
-def _on_disk(tensors: list[Tensor]) -> list[Tensor]:
-    with lazy.importing():  # It is slow to import, and a small model never comes here.
+def _on_disk(tensors: list[Tensor]) -> list[Tensor] | None:
+    with lazy.importing():  # They are slow to import, and a small model never comes here.
+        import shutil
         import tempfile
 
+    if shutil.disk_usage(tempfile.gettempdir()).free < _COPIES_OF_ROOM * bytes_of(tensors):
+        return None
     offsets = []
     with tempfile.TemporaryFile() as file:
         for tensor in tensors:
