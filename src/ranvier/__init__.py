@@ -56,6 +56,6 @@ exports.publish(
         *(ops.data_types.FloatInfo, ops.data_types.IntegerInfo, ops.sorting.TopK),
         *(ops.heatmaps.Heatmap, ops.ranks.Mode),
         *(ops.sets.UniqueAll, ops.sets.UniqueCounts, ops.sets.UniqueInverse),
-        transforms.compiled.Jitted,
+        transforms.compiling.jitted.Jitted,
     ],
 )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier.transforms.patterns import Pattern
+from ranvier.transforms.compiling.patterns import Pattern
 
 Pair = collections.namedtuple("Pair", "a b")
 Name = enum.StrEnum("Name", ["a"])

@@ -29,6 +29,13 @@ MOVED = {
     "train.files.save_state": "train.save_state",
     "train.guard.NonFiniteError": "train.NonFiniteError",
     "train.plotting.plot": "train.plot",
+    "transforms.branches.cond": "cond",
+    "transforms.compiled.Jitted": "Jitted",
+    "transforms.compiled.eval_shape": "eval_shape",
+    "transforms.compiled.jit": "jit",
+    "transforms.compiled.make_graph": "make_graph",
+    "transforms.scans.scan": "scan",
+    "transforms.while_loops.while_loop": "while_loop",
 }
 
 

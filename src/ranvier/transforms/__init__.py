@@ -6,10 +6,12 @@ primitives. The result is ordinary operations, so transforms compose in any orde
 
 from ranvier.core import exports
 from ranvier.transforms import attention_rules  # noqa: F401  It adds its rules.
-from ranvier.transforms.branches import cond as cond
-from ranvier.transforms.compiled import eval_shape as eval_shape
-from ranvier.transforms.compiled import jit as jit
-from ranvier.transforms.compiled import make_graph as make_graph
+from ranvier.transforms.compiling.jitted import eval_shape as eval_shape
+from ranvier.transforms.compiling.jitted import jit as jit
+from ranvier.transforms.compiling.jitted import make_graph as make_graph
+from ranvier.transforms.control_flow.branches import cond as cond
+from ranvier.transforms.control_flow.scans import scan as scan
+from ranvier.transforms.control_flow.while_loops import while_loop as while_loop
 from ranvier.transforms.custom import custom_jvp as custom_jvp
 from ranvier.transforms.custom import custom_vjp as custom_vjp
 from ranvier.transforms.derivatives import grad as grad
@@ -20,8 +22,6 @@ from ranvier.transforms.derivatives import vjp as vjp
 from ranvier.transforms.jacobians import hessian as hessian
 from ranvier.transforms.jacobians import jacobian as jacobian
 from ranvier.transforms.recompute import remat as remat
-from ranvier.transforms.scans import scan as scan
 from ranvier.transforms.vectorize import vmap as vmap
-from ranvier.transforms.while_loops import while_loop as while_loop
 
 exports.collect(globals())

@@ -16,7 +16,7 @@ from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.history import History, Memory
 from ranvier.nn.layer import Layer
 from ranvier.nn.weights import Weights
-from ranvier.transforms.compiled import Jitted
+from ranvier.transforms.compiling.jitted import Jitted
 
 
 class Context(NamedTuple):

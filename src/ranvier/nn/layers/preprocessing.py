@@ -16,7 +16,7 @@ from ranvier.nn import checks, functional
 from ranvier.nn.graph import narrowing
 from ranvier.nn.layer import Layer
 from ranvier.nn.scope import Scope
-from ranvier.transforms.compiled import Jitted
+from ranvier.transforms.compiling.jitted import Jitted
 
 
 class Normalize(Layer):

@@ -15,7 +15,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.train import carry as carries
 from ranvier.train.step.tally import Watch
-from ranvier.transforms.compiled import Jitted
+from ranvier.transforms.compiling.jitted import Jitted
 
 Outputs: TypeAlias = Mapping[str, Any]
 StepFunction: TypeAlias = Callable[[Tree, Tree, Tensor], tuple[Tree, Outputs]]

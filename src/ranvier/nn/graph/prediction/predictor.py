@@ -32,7 +32,7 @@ from ranvier.nn.graph.prediction import pieces, seating
 from ranvier.nn.graph.prediction.independence import Independence
 from ranvier.nn.graph.prediction.shared_rows import SharedRows
 from ranvier.nn.weights import Weights
-from ranvier.transforms.compiled import Jitted
+from ranvier.transforms.compiling.jitted import Jitted
 
 Inputs: TypeAlias = dict[str, Any]
 

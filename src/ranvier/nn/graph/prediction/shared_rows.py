@@ -31,7 +31,7 @@ from ranvier.nn.graph.prediction.seating import SEATS, Seating
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.history import History
 from ranvier.nn.weights import Weights
-from ranvier.transforms.compiled import Jitted
+from ranvier.transforms.compiling.jitted import Jitted
 
 _STEPS_OF_THE_BODY = "#steps"
 _TRIALS = (2, 5), (3, 7)

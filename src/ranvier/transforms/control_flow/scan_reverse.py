@@ -15,11 +15,11 @@ from ranvier.core.graph import Equation, Graph, Var, has_effects
 from ranvier.core.primitive import Tangents
 from ranvier.core.tensor import Tensor
 from ranvier.transforms import flat, graphs
+from ranvier.transforms.control_flow.step_sums import StepSums
 from ranvier.transforms.flat import Tensors
 from ranvier.transforms.graphs import Mask, differentiably
 from ranvier.transforms.reverse import VIEWS, Sweeps
 from ranvier.transforms.rules import Params, dense
-from ranvier.transforms.step_sums import StepSums
 
 
 class ReversedScan:

@@ -9,12 +9,11 @@ import collections
 import contextlib
 import functools
 import itertools
-import operator
 import sys
 import types
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,35 +24,31 @@ from ranvier.core.exports import is_ours
 from ranvier.core.graph import Graph
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
-from ranvier.transforms.bytecode import Link, chains_in
+from ranvier.transforms.reads.bytecode import Link, chains_in
+from ranvier.transforms.reads.places import (
+    ABSENT,
+    SCALARS,
+    ArrayCopy,
+    Place,
+    attribute_of,
+    cell_contents,
+    container_contents,
+    first_items,
+    is_same,
+)
 
 # These keep a check within microseconds, however much data a function can reach.
 _MOST_ITEMS = 4096
 _WHOLE_ARRAY_BYTES = 1 << 18
-_SAMPLES = 1021
 # A larger array is compared whole if the trace's constants are at least a quarter of its size.
 # They may have come from it, and without `jit` each call would copy them, which costs as much.
 _CONSTANTS_MULTIPLE = 4
 _SLOW_ARRAY_BYTES = 1 << 24
 _LONGEST_NAME = 80
 
-_ABSENT = object()
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.number, np.bool_)
 _DICTS = (dict, collections.defaultdict, collections.OrderedDict)
 _CONTAINERS = (list, set, collections.deque, *_DICTS)
 _NEVER_TRACED = frozenset(["__init__", "__post_init__", "__new__", "__repr__", "__setattr__"])
-
-
-class _Place(NamedTuple):
-    """Somewhere that held `seen`, which `look(key, _ABSENT)` gives for as long as it does."""
-
-    look: Callable[[Any, Any], Any]
-    key: Any
-    seen: Any
-    name: str
-
-    def has_changed(self) -> bool:
-        return not _same(self.look(self.key, _ABSENT), self.seen)
 
 
 class Reads:
@@ -61,14 +56,14 @@ class Reads:
 
     def __init__(self) -> None:
         #: Empty for most functions, whose callers then have nothing to check.
-        self.places: list[_Place] = []
+        self.places: list[Place] = []
         #: How many elements the trace's constants have. The block that traces sets it.
         self.constant_size = 0
 
     def changed(self) -> str | None:
         """The name of a place that holds something else than it did, if there is one."""
         for look, key, seen, name in self.places:
-            if (now := look(key, _ABSENT)) is not seen and not _same(now, seen):
+            if (now := look(key, ABSENT)) is not seen and not is_same(now, seen):
                 return name
         return None
 
@@ -90,7 +85,7 @@ def watching(*roots: object) -> Iterator[Reads]:
         written = {
             where
             for where, place in before.places.items()
-            if place.seen is not None and place.seen is not _ABSENT and place.has_changed()
+            if place.seen is not None and place.seen is not ABSENT and place.has_changed()
         }
         after = _Search(roots, _CONSTANTS_MULTIPLE * reads.constant_size)
         reads.places = [place for where, place in after.places.items() if where not in written]
@@ -111,7 +106,7 @@ class _Search:
 
     def __init__(self, roots: Iterable[object], whole_size: int = 0) -> None:
         self._whole_size = whole_size
-        self.places: dict[Hashable, _Place] = {}
+        self.places: dict[Hashable, Place] = {}
         self.code: list[types.CodeType] = []
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
         self.met: dict[Hashable, object] = {}
@@ -142,7 +137,7 @@ class _Search:
         if is_fixed and not name and callable(value):
             self._packages.add(_package(_module_of(value)))
         if kind is types.FunctionType:
-            self._function(value, _ABSENT)
+            self._function(value, ABSENT)
         elif kind is types.MethodType:
             self._method(value.__func__, value.__self__)
         elif kind is types.BuiltinMethodType:
@@ -169,7 +164,7 @@ class _Search:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        self._watch(value, _ArrayCopy(value, is_whole).matches, value, name)
+        self._watch(value, ArrayCopy(value, is_whole).matches, value, name)
 
     def _contents(self, value: Any, name: str, is_fixed: bool) -> None:
         items: Iterable[object] = ()
@@ -177,10 +172,10 @@ class _Search:
             items = value
         elif issubclass(type(value), _CONTAINERS):
             if is_fixed:
-                items = _items(value, len(value))
+                items = first_items(value, len(value))
             elif (most := self._items_left) > 0:
                 self._items_left -= len(value) + 1
-                look = functools.partial(_container_contents, most)
+                look = functools.partial(container_contents, most)
                 items = self._watch(value, look, value, name)
         elif issubclass(type(value), Mapping | Sequence) and not is_fixed:
             items = _fields(value)
@@ -233,20 +228,20 @@ class _Search:
         if not self._is_users(function):
             if is_ours(_module_of(function)):
                 for cell in cells.values():
-                    self._meet(_cell_contents(cell, _ABSENT), "", is_fixed=True)
+                    self._meet(cell_contents(cell, ABSENT), "", is_fixed=True)
             self._meet(vars(function).get("__wrapped__"), "")
             return
         self.code.append(code)
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._meet(default, f"a default of {code.co_name}")
-        first = code.co_varnames[0] if code.co_argcount and owner is not _ABSENT else None
+        first = code.co_varnames[0] if code.co_argcount and owner is not ABSENT else None
         if first is None or "__class__" in cells:  # It goes into `*args`, or to `super()`.
             self._meet(owner, "self")
         for start, name, links in chains_in(code):
             if start == "global" and name in namespace:
                 value = self._watch(namespace, namespace.get, name, name)
             elif start == "variable" and name in cells:
-                value = self._watch(cells[name], _cell_contents, cells[name], name)
+                value = self._watch(cells[name], cell_contents, cells[name], name)
             elif start == "variable" and name == first:
                 value = owner
             elif start == "import":
@@ -289,7 +284,7 @@ class _Search:
         if not methods or (attribute in _instance_dict(owner) and not isinstance(owner, type)):
             if not definitions and attribute not in _instance_dict(owner):
                 self._meet(owner, name)  # Its `__getattr__` may read anything in it.
-            return self._watch(owner, functools.partial(_attribute_of, owner), attribute, label)
+            return self._watch(owner, functools.partial(attribute_of, owner), attribute, label)
         for cls, method in methods:
             if self._is_library(cls):
                 self._meet(owner, name)
@@ -300,14 +295,14 @@ class _Search:
             else:
                 inner = (getattr(method, part, None) for part in ("fget", "__func__", "func"))
                 self._method(next(filter(None, inner), method), owner)
-        return _ABSENT
+        return ABSENT
 
     def _watch(self, holder: object, look: Callable[[Any, Any], Any], key: Any, name: str) -> Any:
         """Note a place, and give what it holds. Nobody rebinds the `np` of `import numpy as np`."""
-        seen = look(key, _ABSENT)
+        seen = look(key, ABSENT)
         if not (type(seen) is types.ModuleType and self._is_library(seen)):
-            where = id(holder), _ABSENT if key is holder else key
-            self.places.setdefault(where, _Place(look, key, seen, name or "a captured value"))
+            where = id(holder), ABSENT if key is holder else key
+            self.places.setdefault(where, Place(look, key, seen, name or "a captured value"))
         return seen
 
     def _is_library(self, value: object) -> bool:
@@ -324,7 +319,7 @@ class _Search:
 
 
 _OPAQUE = (
-    *_SCALARS,
+    *SCALARS,
     np.dtype,
     Tensor,
     Spec,
@@ -356,7 +351,7 @@ def _has_own_attributes(value: object) -> bool:
     if type(value) is types.FunctionType or issubclass(type(value), type | types.ModuleType):
         return True
     is_data = issubclass(type(value), (*_OPAQUE, np.ndarray)) or type(value) in _CONTAINERS
-    return not is_data and value is not _ABSENT and not is_ours(_module_of(value))
+    return not is_data and value is not ABSENT and not is_ours(_module_of(value))
 
 
 def _instance_dict(value: object) -> Any:
@@ -381,63 +376,3 @@ def _is_method(definition: object) -> bool:
 def _fields(value: object) -> list[object]:
     slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
     return [*_instance_dict(value).values(), *[getattr(value, name, None) for name in slots]]
-
-
-def _attribute_of(owner: object, attribute: str, absent: object) -> object:
-    try:
-        return getattr(owner, attribute)
-    except Exception:  # A `__getattr__` may raise anything, in a branch that never runs.
-        return absent
-
-
-def _cell_contents(cell: types.CellType, absent: object) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return absent
-
-
-def _items(container: Any, most: int) -> tuple[object, ...]:
-    """Its first items, or keys and values. Each is read at once, whatever other threads do."""
-    values = dict.values(container) if isinstance(container, dict) else ()
-    return *itertools.islice(container, most), *itertools.islice(values, most)
-
-
-def _container_contents(most: int, container: Any, absent: object) -> tuple[object, ...]:
-    return len(container), *_items(container, most)
-
-
-class _ArrayCopy:
-    """The elements that an array has now: all of them, or some that are evenly spaced."""
-
-    def __init__(self, array: NDArray[Any], is_whole: bool) -> None:
-        self._is_whole = is_whole
-        self._type, self._bytes = (array.shape, array.dtype), self._elements(array).tobytes()
-
-    def matches(self, array: NDArray[Any], absent: object) -> bool:
-        """Whether `array` still has them."""
-        if (array.shape, array.dtype) != self._type:
-            return False
-        # Unlike `==`, this compares with an array's memory where it lies.
-        return self._bytes.startswith(self._elements(array))  # type: ignore[arg-type]
-
-    def _elements(self, array: NDArray[Any]) -> NDArray[Any]:
-        array = np.asarray(array)
-        if self._is_whole:
-            return array.ravel("K")
-        return array.flat[:: array.size // _SAMPLES | 1]
-
-
-def _same(now: Any, seen: Any) -> bool:
-    """Whether they are one object, or equal values that a trace cannot tell apart."""
-    kind = type(now)
-    if now is seen or kind is not type(seen):
-        return now is seen
-    if kind is tuple:
-        return len(now) == len(seen) and (
-            all(map(operator.is_, now, seen)) or all(map(_same, now, seen))
-        )
-    # Unlike `==`, `repr` tells 0.0 from -0.0, and finds NaN equal to itself.
-    if issubclass(kind, float | complex | np.inexact):
-        return repr(now) == repr(seen)
-    return issubclass(kind, _SCALARS) and bool(now == seen)

@@ -10,11 +10,12 @@ from ranvier.core.primitives import control
 from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree, flatten
-from ranvier.transforms import batching, carries, flat, forward, graphs, staging
+from ranvier.transforms import batching, flat, forward, graphs, staging
+from ranvier.transforms.control_flow import carries
+from ranvier.transforms.control_flow.scan_reverse import ReversedScan
 from ranvier.transforms.flat import Tensors
 from ranvier.transforms.graphs import Mask
 from ranvier.transforms.rules import RULES, Params, Pullback, Rules, dense, present
-from ranvier.transforms.scan_reverse import ReversedScan
 from ranvier.transforms.staging import Function
 
 

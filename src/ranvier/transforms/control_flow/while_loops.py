@@ -9,7 +9,8 @@ from ranvier.core.primitive import Tangents, batch_size
 from ranvier.core.primitives import control
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.transforms import batching, carries, flat, forward, graphs, staging
+from ranvier.transforms import batching, flat, forward, graphs, staging
+from ranvier.transforms.control_flow import carries
 from ranvier.transforms.flat import Tensors
 from ranvier.transforms.graphs import Mask
 from ranvier.transforms.rules import RULES, Params, Pullback, Rules, dense, present

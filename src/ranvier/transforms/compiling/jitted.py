@@ -18,14 +18,15 @@ from ranvier.core.spec import Spec
 from ranvier.core.structure import Structure
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
-from ranvier.transforms import retraces, staging
-from ranvier.transforms.calls import Caller
-from ranvier.transforms.patterns import Pattern, scalar_operand
+from ranvier.transforms import staging
+from ranvier.transforms.compiling import retraces
+from ranvier.transforms.compiling.calls import Caller
+from ranvier.transforms.compiling.patterns import Pattern, scalar_operand
+from ranvier.transforms.compiling.retraces import Signature
+from ranvier.transforms.compiling.static import Choice, ChosenArguments, snapshot
+from ranvier.transforms.compiling.trimming import trim
 from ranvier.transforms.reads import Reads, watching
-from ranvier.transforms.retraces import Signature
 from ranvier.transforms.staging import Function, LeafType, Staged
-from ranvier.transforms.static import Choice, ChosenArguments, snapshot
-from ranvier.transforms.trimming import trim
 
 _ARRAYS = frozenset({Tensor, np.ndarray})
 _TRACES_KEPT = 64

@@ -1,0 +1,1 @@
+"""`jit`: finding or making the trace for a call, and running it."""
