@@ -25,10 +25,17 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import numpy as np
+import scipy.linalg
 
 import ranvier as rv
 from ranvier.backends.native.compiler import compile_graph
-from ranvier.backends.native.compiler.schedule import lower_layout, prefetch, recompute, remake
+from ranvier.backends.native.compiler.schedule import (
+    lower_layout,
+    prefetch,
+    recompute,
+    remake,
+    systems,
+)
 from ranvier.backends.native.compiler.schedule.partition import cost, grid, partition, rows
 from ranvier.backends.native.compiler.schedule.regroup import regroup
 from ranvier.backends.native.compiler.schedule.simplify import has_kernel
@@ -56,7 +63,9 @@ MOST_ELEMENTS = 300_000
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 0.5, 2.5, 1e-40, 6e4, 3e9, -1e19]
 ELEMENTWISE = [each for each in PRIMITIVES.values() if isinstance(each, Elementwise)]
 LOOPS = {"scan", "while", "cond"}
-KERNELLESS = sorted({name for name, each in PRIMITIVES.items() if not has_kernel(each)} - LOOPS)
+SOLVERS = {each.name for each in systems.REWRITES}
+KERNELLESS = {name for name, each in PRIMITIVES.items() if not has_kernel(each)} - LOOPS
+FROM_CASES = sorted(KERNELLESS | SOLVERS)
 COMMON = [p.add, p.sub, p.mul, p.max_, p.neg]
 SUMS = reference_sums.PRODUCTS | {"reduce", "cumulative", "overlap_add", "scatter"}
 SUMS |= {"quantized_product"}
@@ -377,8 +386,8 @@ class Generator:
         geometry = p.Geometry(size, window, strides, padding, dilation, 1)
         return p.quantized_product(x, rv.asarray(kernel), geometry=geometry)
 
-    def kernelless(self, name):
-        """A call, barrier or NumPy's work, on well-conditioned operands that kernels make."""
+    def from_case(self, name):
+        """A call, barrier, solver or NumPy's work, on well-conditioned operands from kernels."""
         while (case := case_for(name, self.dtype())) is None:
             pass
         operands = [rv.asarray(x) for x in case.operands]
@@ -429,7 +438,7 @@ def random_graph(seed):
         generator.grow(generator.random.randint(3, 10))
         kept = []
         if seed % 10 == 9:
-            kept = generator.kernelless(KERNELLESS[seed // 10 % len(KERNELLESS)])
+            kept = generator.from_case(FROM_CASES[seed // 10 % len(FROM_CASES)])
             generator.pool += kept
             generator.grow(2)
         if seed % 10 == 4:
@@ -514,6 +523,12 @@ def assert_matches_numpy(equation, operands, results):
     for actual, expected in zip(
         results, NumpyBackend().run(primitive, operands, params, ""), strict=True
     ):
+        if name in SOLVERS and dtypes.is_inexact(actual.dtype):  # Each element rests on them all.
+            if name == "det" and actual.dtype == np.float64:
+                expected = scipy.linalg.det(*operands)  # NumPy's goes by way of logarithms.
+            most = 32 * rv.finfo(actual.dtype).eps * np.abs(expected).max(initial=0)
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=most, err_msg=name)
+            continue
         is_sum = name in SUMS and params.get("op") not in ("max", "min", "set")
         is_complex = any(dtypes.is_complex(x.dtype) for x in operands)
         if not (dtypes.is_inexact(actual.dtype) and (is_sum or name in ROUNDED or is_complex)):
