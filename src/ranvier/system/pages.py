@@ -1,5 +1,6 @@
 """Memory that comes straight from the system: for data, and for code."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -37,10 +38,17 @@ if sys.platform == "win32":
 
 else:
     _process = ctypes.CDLL(None, use_errno=True)
+    _HUGE_PAGE_BYTES = 2 << 20
 
     def for_data(size: int) -> mmap.mmap:
         """Pages of zeros that are this process's alone."""
-        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        # As NumPy does. Small pages are slow to touch and to free, and a product that walks down a
+        # weight's columns would miss the TLB at every row.
+        if sys.platform == "linux" and size >= _HUGE_PAGE_BYTES:
+            with contextlib.suppress(OSError):  # A kernel may have no huge pages.
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        return pages
 
     def for_code(code: bytes) -> tuple[object, int]:
         """A copy of `code` that can run but not be written: what keeps it, and its address."""
