@@ -9,13 +9,14 @@ they are widened once, and run as fast as any float32.
 """
 
 from ranvier.core import primitives as p
-from ranvier.core.dtypes import bfloat16, float32
+from ranvier.core.dtypes import bfloat16, float32, uint16
 from ranvier.core.graph import Equation
 from ranvier.core.primitive import Primitive
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 
-_LEAST_FACTOR = 2.0**-56
+_MAGNITUDE_BITS = 0x7FFF
+_LEAST_FACTOR_BITS = (127 - 56) << 7
 
 
 class _PairedDot(Primitive):
@@ -38,10 +39,10 @@ def is_paired(equation: Equation) -> bool:
 
 def flushed(x: Tensor, in_words: bool) -> Tensor:
     """A factor with zeros for its tiny elements. Unless `in_words`, it is float32."""
-    wide = p.cast(x, float32)
-    kept = x if in_words else wide
-    is_tiny = p.lt(p.abs_(wide), p.filled(_LEAST_FACTOR, wide.spec))
-    return p.select(is_tiny, p.filled(0, kept.spec), kept)
+    # To compare a widened `x` would share it with `x`'s other readers, and so store it wide.
+    is_tiny = (p.bitcast(x, dtype=uint16) & _MAGNITUDE_BITS) < _LEAST_FACTOR_BITS
+    kept = p.select(is_tiny, p.filled(0, x.spec), x)
+    return kept if in_words else p.cast(kept, float32)
 
 
 def evened(x: Tensor, axis: int) -> Tensor:
