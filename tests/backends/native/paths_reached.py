@@ -8,7 +8,7 @@ from ranvier.backends.native.compiler.emit.depthwise import is_depthwise
 from ranvier.backends.native.compiler.emit.tiling import is_tiled
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.partition.cost import has_few_rows
-from ranvier.backends.native.compiler.schedule.program import Region, walk
+from ranvier.backends.native.compiler.schedule.program import Program, Region, walk
 
 
 @contextlib.contextmanager
@@ -29,6 +29,7 @@ def paths_of(program):
     for each in walk(program.body):
         if isinstance(each, Region):
             yield from ["chunks on two axes"] * (len(each.grid) > 1)
+            yield from ["chunks in pieces"] * (" times" in str(Program([each], [], [], [])))
             yield from (path for kernel in each.stages for path in _paths(kernel))
         elif isinstance(each, Kernel):
             yield from _paths(each)
@@ -47,6 +48,8 @@ def _paths(kernel):
         "depthwise": is_plain and not is_tiled(kernel) and is_depthwise(kernel),
         "narrow panels": is_narrow and reduction.streams,
         "int8 products": reduction.is_quantized,
+        "bfloat16 by FMAs": reduction.is_odd_first,
+        "bfloat16 in words": reduction.is_in_words,
         "few rows": is_plain and is_tiled(kernel) and has_few_rows(kernel),
     }
     return [path for path, is_reached in paths.items() if is_reached]

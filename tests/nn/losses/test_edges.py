@@ -92,6 +92,21 @@ def test_other_impossible_labels_are_refused(fn, true, pred, jitted):
         (rv.jit(fn) if jitted else fn)(rv.asarray(true), rv.asarray(pred))
 
 
+def test_class_indices_give_the_bits_of_their_one_hot_rows():
+    logits = np.random.default_rng(0).normal(size=(5, 37)).astype(np.float32) * 9
+    logits[1, 5:], labels = -np.inf, np.array([0, 3, 36, 7, 7])
+
+    @partial(rv.jit, backend="native")
+    def scored(true):
+        loss = partial(losses.categorical_cross_entropy, true, from_logits=True)
+        return rv.value_and_grad(loss)(rv.asarray(logits))
+
+    one_hot = np.eye(37, dtype=np.float32)[labels]
+    for found, expected in zip(scored(labels), scored(one_hot), strict=True):
+        np.testing.assert_array_equal(found, expected)
+        assert np.isfinite(found).all()
+
+
 def test_a_saturated_output_keeps_its_loss_and_gradient(run):
     binary = logits_form("binary_cross_entropy", activations.sigmoid)
     value, slope = run(rv.value_and_grad(binary, argnums=1))(np.array([1]), np.float32([-40]))

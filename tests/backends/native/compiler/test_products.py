@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
+from ranvier.backends.native.compiler.schedule import schedule
 from ranvier.core import tracing
 from tests.backends.native.random_graphs import SHAPES, run, shaped_like
 
@@ -34,6 +35,28 @@ def test_transposed_factors_whose_terms_crowd_the_cache(registers, rows, terms, 
     for threads in (1, 3):
         (result,) = run(graph, arguments, shaped_like(registers, threads))
         np.testing.assert_array_equal(result, product(*(x.astype(float) for x in (a, b, bias))))
+
+
+def head_gradients(rows, depth, classes):
+    def loss(parameters, labels):
+        x, weight = parameters
+        return rv.nn.losses.categorical_cross_entropy(labels, x @ weight, from_logits=True)
+
+    shapes = ((rows, depth), (depth, classes))
+    parameters = [rv.Spec(shape, rv.float32) for shape in shapes]
+    return rv.make_graph(rv.value_and_grad(loss))(parameters, rv.Spec((rows,), rv.int64))
+
+
+def test_a_wide_cross_entropy_keeps_its_gradient_whole_and_little_else():
+    program = schedule(head_gradients(4096, 256, 8192), 2)
+    assert program.arena_size < 1.3 * 4096 * 8192 * 4
+    assert " times" in str(program)
+
+
+def test_no_transposed_weight_is_copied():
+    weight, gradient = rv.Spec((2048, 2048), rv.float32), rv.Spec((512, 2048), rv.float32)
+    program = schedule(rv.make_graph(lambda g, w: g @ w.T)(gradient, weight), 2)
+    assert "copy" not in str(program)
 
 
 def pattern(*shape, like):

@@ -119,6 +119,10 @@ def _reduce_in_lanes(code: KernelFunction, reduction: Reduction, index: list[Ind
     (length,), combine = reduction.shape, OPERATIONS[reduction.op]
     # Partial results that would get no term hold the identity, so leaving them out changes nothing.
     width = min(LANES, ir.lanes_for(length))
+    # An extreme is the same in any order, and one chain of them would wait on each comparison.
+    is_light = sum(step.cost for step in reduction.steps) <= _VECTORS_IN_FLIGHT
+    if reduction.op in ("max", "min") and is_light and length >= 2 * _VECTORS_IN_FLIGHT * LANES:
+        width *= _VECTORS_IN_FLIGHT
     neutral = _identity(code, reduction).spread(width)
     partial, rest = Variable(neutral), length % width
     with code.function.loop(length - rest, step=width, changing=[partial]) as position:

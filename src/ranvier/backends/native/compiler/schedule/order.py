@@ -7,6 +7,7 @@ it splits no run of kernels that threads could share.
 """
 
 import collections
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from ranvier.backends.native.compiler.schedule.simplify import runs_on_host
 from ranvier.core.graph import Equation, Graph, Var, has_effects, nested_graphs
 
 _VIEWS = ("reshape", "permute", "slice", "split", "broadcast", "windows")
-_PRODUCTS = ("dot", "conv", "panel_dot", "panel_conv", "winograd_conv", "panel_quantized")
+_PRODUCTS = {"dot", "conv", "panel_dot", "panel_conv", "winograd_conv", "panel_quantized"}
+_PRODUCTS |= {"paired_dot", "panel_paired_dot"}
 
 
 class _Update(NamedTuple):
@@ -67,7 +69,9 @@ def versions(graph: Graph, state: Iterable[Var]) -> set[Var]:
 def reorder(graph: Graph, state: Collection[Var]) -> Graph:
     """`graph` in such an order. `state` has every version of each piece of state."""
     equations = graph.equations
-    if not state and not any(map(_updates, equations)):
+    names = [each.primitive.name for each in equations]
+    checks_late = "check_index" in itertools.dropwhile(lambda name: name not in _PRODUCTS, names)
+    if not (state or checks_late or any(map(_updates, equations))):
         return graph
     fallible = dict.fromkeys(n for n, each in enumerate(equations) if _can_fail(each))
     readers = _readers(equations)

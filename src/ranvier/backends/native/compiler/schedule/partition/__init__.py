@@ -34,6 +34,8 @@ from ranvier.backends.native.compiler.schedule.views import Buffer, Row, along
 
 _CYCLES_PER_MOVED_BYTE = 2
 _STREAMED_BYTES_PER_CYCLE = 2
+# A kernel that takes this many times less than a thread's share of a run may as well run alone.
+_NEGLIGIBLE_RATIO = 512
 
 # The model is rough, so a plan of its own must take less than this share of the first one's time.
 _WORTHWHILE = 0.95
@@ -180,9 +182,10 @@ class _Group:
 
     def set_aside(self, kernel: Kernel) -> bool:
         """Move a small kernel, such as the loss's mean, out of the way so that the run goes on."""
-        if self.setting.weigh(kernel) >= LEAST_CYCLES // 8:
-            return False
         run = self.run
+        negligible = run.cycles // (run.threads * _NEGLIGIBLE_RATIO)
+        if self.setting.weigh(kernel) >= max(LEAST_CYCLES // 8, negligible):
+            return False
         is_free = run.written.isdisjoint(kernel.reads) and kernel.writes.isdisjoint(run.spans)
         if is_free and not self.after.must_precede(kernel):
             self.before.append(kernel)
