@@ -279,8 +279,9 @@ class _Lowering:
 
         def row_of(whole: Formula) -> Formula:
             _, offset, (stride, *strides), _ = view_of(whole)
-            step = stride * whole.dtype.itemsize
             is_dense = whole.view == dense(buffer_of(whole), whole.shape)
+            # A lone row has the stride 0, but still has its size.
+            step = whole.spec.nbytes // length if is_dense else stride * whole.dtype.itemsize
             rows.append(Row(buffer_of(whole), counter, step, is_dense))
             return loaded(
                 View(rows[-1], offset, tuple(strides)), Spec(whole.shape[1:], whole.dtype)
