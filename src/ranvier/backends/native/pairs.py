@@ -49,8 +49,7 @@ def evened(x: Tensor, axis: int) -> Tensor:
     """A factor with a zero after an odd number of terms."""
     if x.shape[axis] % 2 == 0:
         return x
-    widths = [(0, int(each == axis % x.ndim), 0) for each in range(x.ndim)]
-    return p.pad(x, widths=tuple(widths), value=0)
+    return p.pad_axis(x, axis % x.ndim, 0, 1)
 
 
 def in_pairs(a: Tensor, b: Tensor) -> Tensor:

@@ -113,6 +113,6 @@ def _spelt_out(equation: Equation, wide: Spec) -> Graph | None:
 def _packed(weight: Tensor, width: int) -> Tensor:
     *terms, columns = weight.shape
     if short := -columns % width:
-        weight = p.pad(weight, widths=(*[(0, 0, 0)] * len(terms), (0, short, 0)), value=0)
+        weight = p.pad_axis(weight, len(terms), 0, short)
     cut = p.reshape_to(weight, (*terms, (columns + short) // width, width))
     return p.move_axis(cut, len(terms), 0)

@@ -9,6 +9,7 @@ from ranvier.core.errors import ArgumentError, BackendError, unknown_name
 from ranvier.system.hardware import usable_cores
 
 MAX_THREADS = 256
+LINE_BYTES = 64  # Of a cache.
 
 _AVX2 = "avx avx2 fma f16c bmi bmi2"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"

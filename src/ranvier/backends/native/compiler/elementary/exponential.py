@@ -9,6 +9,7 @@ from ranvier.backends.native.compiler.elementary.floats import (
     polynomial,
     power_of_two,
     scale,
+    unless_tiny,
 )
 from ranvier.backends.native.compiler.elementary.pairs import (
     Pair,
@@ -65,11 +66,6 @@ def sinh(x: Value) -> Value:
 def cosh(x: Value) -> Value:
     """`(e ** x + e ** -x) / 2`."""
     return _half_sum(abs(x), 1)
-
-
-def unless_tiny(x: Value, y: Value) -> Value:
-    """`y`, the value of a function `x + O(x ** 3)`, or `x` where that is all that is left of it."""
-    return select(abs(x) < FORMATS[x.dtype].tiny, x, y)
 
 
 def _excess(x: Value, low: Value | None) -> tuple[Pair, Value]:

@@ -108,6 +108,11 @@ def decompose(x: Value) -> tuple[Value, Value]:
     return significand, select(is_subnormal, n - form.fraction_bits, n)
 
 
+def unless_tiny(x: Value, y: Value) -> Value:
+    """`y`, the value of a function `x + O(x ** 3)`, or `x` where that is all that is left of it."""
+    return select(abs(x) < FORMATS[x.dtype].tiny, x, y)
+
+
 def with_log_edges(y: Value, x: Value, pole: float) -> Value:
     """`y`, a logarithm of `x - pole`, with its values at and below the pole, infinity and NaN."""
     y = select(x < math.inf, y, x)

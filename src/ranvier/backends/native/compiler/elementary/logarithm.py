@@ -3,13 +3,13 @@
 import math
 
 from ranvier.backends.native.compiler.elementary import coefficients
-from ranvier.backends.native.compiler.elementary.exponential import unless_tiny
 from ranvier.backends.native.compiler.elementary.floats import (
     FORMATS,
     at_most,
     decompose,
     polynomial,
     power_of_two,
+    unless_tiny,
     with_log_edges,
 )
 from ranvier.backends.native.compiler.elementary.pairs import (

@@ -5,6 +5,7 @@ import math
 from ranvier.backends.native.compiler.elementary import coefficients
 from ranvier.backends.native.compiler.elementary.floats import (
     FORMATS,
+    at_most,
     bits_of,
     is_sign_set,
     polynomial,
@@ -69,8 +70,8 @@ def acos(x: Value) -> Value:
 
 def atan(x: Value) -> Value:
     """The inverse tangent."""
-    size, limit = abs(x), two_to(64)
-    return copysign(_angle(Pair.of(select(size > limit, limit, size)), Pair.of(x.like(1))), x)
+    size = at_most(abs(x), two_to(64))
+    return copysign(_angle(Pair.of(size), Pair.of(x.like(1))), x)
 
 
 def atan2(y: Value, x: Value) -> Value:

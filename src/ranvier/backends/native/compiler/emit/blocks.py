@@ -96,3 +96,9 @@ def unravel(number: Index, shape: Shape) -> list[Index]:
 def at_most(value: Index, limit: int) -> Index:
     """The lesser of two indices."""
     return min(value, limit) if isinstance(value, int) else ir.minimum(value, limit)
+
+
+def even_parts(total: int, most: int, unit: int = 1) -> int:
+    """The size of the fewest even parts of `total` that have at most `most`, in whole `unit`s."""
+    size = math.ceil(total / math.ceil(total / max(1, most)))
+    return min(total, size + -size % unit)

@@ -37,12 +37,13 @@ def add_products(total: Value, weights: Value, activations: Value, target: Targe
         signed = _call("x86.avx2.psign.b", int8, x, w) if lanes == 8 else ir.select(w < 0, -x, x)
         pairs = _call(f"x86.{of_bytes}", int16, abs(w), signed)
         return total + _call(f"x86.{of_pairs}", int32, pairs, pairs.like(1))
-    (w_low, w_high), (x_low, x_high) = _halves(_as(w, int16)), _halves(_as(x, int16))
-    low, high = _halves(_as(w_low * x_low + w_high * x_high, int32))
+    w_low, w_high = _low_and_high(_as(w, int16))
+    x_low, x_high = _low_and_high(_as(x, int16))
+    low, high = _low_and_high(_as(w_low * x_low + w_high * x_high, int32))
     return total + low + high
 
 
-def _halves(x: Value) -> tuple[Value, Value]:
+def _low_and_high(x: Value) -> tuple[Value, Value]:
     """The signed numbers in the low and the high half of each lane."""
     bits = 4 * x.dtype.itemsize
     return (x << bits) >> bits, x >> bits

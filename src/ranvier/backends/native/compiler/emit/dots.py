@@ -17,12 +17,11 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from ranvier.backends.native.compiler.emit.blocks import at_most, unravel
+from ranvier.backends.native.compiler.emit.blocks import at_most, even_parts, unravel
 from ranvier.backends.native.compiler.emit.dots_tiles import (
     Ahead,
     Matrices,
     Size,
-    even_parts,
     multiply,
     tile_shape,
 )
@@ -37,11 +36,11 @@ from ranvier.backends.native.compiler.ir import Index, lanes_for
 from ranvier.backends.native.compiler.schedule.formula import needed_steps, views_of
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.views import along
-from ranvier.backends.native.target import Target
+from ranvier.backends.native.target import LINE_BYTES, Target
 from ranvier.core.dtypes import float32, int64
 
 _ROOM_BYTES = 512 << 10  # Of the workspace, what stays in a core's cache.
-_LINE = 16  # In elements.
+_LINE = LINE_BYTES // float32.itemsize
 _BAND = 64
 # The rows of a stack, where stored panels are so small that all stays in the nearest cache, and
 # where they are not.

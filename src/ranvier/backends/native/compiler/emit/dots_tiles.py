@@ -9,14 +9,14 @@ import math
 from typing import NamedTuple
 
 from ranvier.backends.native.compiler import ir
+from ranvier.backends.native.compiler.emit.blocks import even_parts
 from ranvier.backends.native.compiler.emit.factors import moved
 from ranvier.backends.native.compiler.emit.steps import pieces
 from ranvier.backends.native.compiler.ir import Function, Index, Pointer, Value, Variable
-from ranvier.backends.native.target import Target
+from ranvier.backends.native.target import LINE_BYTES, Target
 from ranvier.core.dtypes import float32, int64
 
 _MOST_ROWS = 16
-_LINE_BYTES = 64
 
 
 class Matrices(NamedTuple):
@@ -52,7 +52,7 @@ class Ahead(NamedTuple):
         """Fetch one tile's share."""
         count = self.tiles.load(int64)
         for start, step in self.stretches:
-            for offset in range(0, step, _LINE_BYTES):
+            for offset in range(0, step, LINE_BYTES):
                 start.at(count * step).at(offset).prefetch(level=2)
         self.tiles.store(count + 1)
 
@@ -63,12 +63,6 @@ def tile_shape(size: Size, target: Target) -> tuple[int, int]:
     count = even_parts(math.ceil(size.columns / width), 4 if spare > 16 else 2)
     rows = even_parts(size.rows, min(_MOST_ROWS, spare // count - 1), 2 if count == 1 else 1)
     return rows, count * width
-
-
-def even_parts(total: int, most: int, unit: int = 1) -> int:
-    """The size of the fewest even parts of `total` that have at most `most`, in whole `unit`s."""
-    size = math.ceil(total / math.ceil(total / most))
-    return min(total, size + -size % unit)
 
 
 def multiply(

@@ -176,20 +176,22 @@ class _Caller:
         self.poll.count(uncounted)
         return 0
 
-    def kernel(self, kernel: Kernel, chunk: list[Index], row: Kernel) -> None:
+    def kernel(self, kernel: Kernel, chunk: list[Index], profile_row: Kernel) -> None:
         name, places = self.code.kernels.function_for(kernel)
         pointers = [self.address(buffer).at(offset) for buffer, offset in places]
-        self._call(name, [*pointers, self.workspace, *chunk[: grid_rank(kernel)]], kernel, row)
+        self._call(
+            name, [*pointers, self.workspace, *chunk[: grid_rank(kernel)]], kernel, profile_row
+        )
 
     def _call(
         self,
         name: str,
         arguments: Sequence[Pointer | Index],
         work: Kernel | Sort | Elimination,
-        row: Kernel | Routine,
+        profile_row: Kernel | Routine,
     ) -> None:
         extra = [self.arena, self.poll.countdown] if is_long(work) else []
-        with self._timing(work, row):
+        with self._timing(work, profile_row):
             self.function.call(name, *arguments, *extra)
         if extra:  # What it left unwritten may be offsets, which nothing may then follow.
             self._return_if_stopped()
@@ -248,8 +250,8 @@ class _Caller:
             rounds = self._counting(loop) if loop and stages else contextlib.nullcontext()
             with function.when(applies), rounds:
                 uncounted = 0
-                for stage, row in zip(stages, region.stages, strict=False):
-                    self.kernel(stage, place, row)
+                for stage, profile_row in zip(stages, region.stages, strict=False):
+                    self.kernel(stage, place, profile_row)
                     uncounted = self._count(stage, uncounted) if polls else 0
                 if uncounted:
                     self.poll.count(uncounted)
@@ -300,8 +302,8 @@ class _Caller:
         return inputs + [self.address(buffer) for buffer in call.outputs]
 
     @contextlib.contextmanager
-    def _timing(self, work: Kernel | Routine, row: Kernel | Routine) -> Iterator[None]:
-        """Count the time of `work`, which belongs to the profile's row for `row`."""
+    def _timing(self, work: Kernel | Routine, profile_row: Kernel | Routine) -> Iterator[None]:
+        """Count the time of `work`, which a profile lists under `profile_row`."""
         if not self.code.timed:
             yield
             return
@@ -311,7 +313,7 @@ class _Caller:
         counters = self.table.load_pointer(abi.COUNTERS).at(2 * len(self.code.timed_work), int64)
         counters.fetch_add(elapsed)
         counters.at(1, int64).fetch_add(1)
-        self.code.timed_work.append((work, row))
+        self.code.timed_work.append((work, profile_row))
 
 
 def _overwrites(instruction: Instruction, state: set[Buffer]) -> bool:

@@ -42,7 +42,7 @@ def chunk_function(kernels: Kernels, work: Elimination, look: str | None) -> str
     inputs = [function.pointer_parameter() for _ in work.inputs]
     outputs = [function.pointer_parameter() for _ in work.outputs]
     workspace, first = function.pointer_parameter(), function.index_parameter() * size
-    poll = Poll(look, function.pointer_parameter(), function.pointer_parameter()) if look else None
+    poll = Poll.from_parameters(function, look)
     tools = Tools(function, work.dtype, kernels, workspace, poll)
     with function.loop(ir.minimum(first + size, work.units), start=first) as index:
         unit = function.index(index)

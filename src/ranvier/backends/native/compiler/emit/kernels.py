@@ -11,9 +11,7 @@ from ranvier.backends.native.compiler.emit.steps import KernelFunction
 from ranvier.backends.native.compiler.emit.tiling import is_tiled
 from ranvier.backends.native.compiler.ir import Function, Module
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
-from ranvier.backends.native.compiler.schedule.program import (
-    Place,
-)
+from ranvier.backends.native.compiler.schedule.program import Place
 from ranvier.backends.native.compiler.schedule.views import Buffer, View
 from ranvier.backends.native.target import Target
 

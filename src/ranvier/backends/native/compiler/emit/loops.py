@@ -19,22 +19,23 @@ from ranvier.core.primitives.reductions import identity
 # A reduction keeps this many vectors of results going, to hide the latency of each addition.
 _VECTORS_IN_FLIGHT = 4
 _LIGHT_COST = 24  # With more instructions than this, a term hides that latency itself.
+_LIGHT_EXTREME_COST = 4  # The same for a maximum or a minimum whose lanes lie along its terms.
 
-# Dots that pair rows transpose squares of this side. Larger ones do not fit in the registers.
+# Dots of row by row transpose squares of this side. Larger ones do not fit in the registers.
 _ROWS_AT_ONCE = 8
 
 
 def emit_loops(code: KernelFunction, kernel: Kernel, target: Target) -> None:
     """Fill in the function of `kernel`."""
     vector_axis, width = _choose_vectors(kernel, target)
-    reduce = _dot_rows if _pairs_rows(kernel) else _reduce
+    reduce = _dot_rows if _is_row_by_row(kernel) else _reduce
     loops = _loops(code, kernel)
 
     def nest(index: list[Index], lanes: Lanes) -> None:
         axis = len(index)
         if axis == len(kernel.shape):
-            total = reduce(code, kernel.reduction, index, lanes) if kernel.reduction else None
-            code.run(kernel.steps, index, lanes, total)
+            totals = [reduce(code, kernel.reduction, index, lanes)] if kernel.reduction else []
+            code.run(kernel.steps, index, lanes, *totals)
         elif axis == vector_axis:
             parts = vectors(code.function, axis, kernel.shape[axis], width, loop=loops[axis])
             for position, part in parts:
@@ -58,7 +59,7 @@ def _loops(code: KernelFunction, kernel: Kernel) -> list[MakeLoop]:
     return loops
 
 
-def _pairs_rows(kernel: Kernel) -> bool:
+def _is_row_by_row(kernel: Kernel) -> bool:
     """Whether each result is the dot of two rows of its own, each of which lies in order."""
     reduction = kernel.reduction
     if not (reduction and kernel.is_dot and kernel.shape and kernel.shape[-1] > 1):
@@ -120,7 +121,7 @@ def _reduce_in_lanes(code: KernelFunction, reduction: Reduction, index: list[Ind
     # Partial results that would get no term hold the identity, so leaving them out changes nothing.
     width = min(LANES, ir.lanes_for(length))
     # An extreme is the same in any order, and one chain of them would wait on each comparison.
-    is_light = sum(step.cost for step in reduction.steps) <= _VECTORS_IN_FLIGHT
+    is_light = sum(step.cost for step in reduction.steps) <= _LIGHT_EXTREME_COST
     if reduction.op in ("max", "min") and is_light and length >= 2 * _VECTORS_IN_FLIGHT * LANES:
         width *= _VECTORS_IN_FLIGHT
     neutral = _identity(code, reduction).spread(width)
@@ -151,7 +152,7 @@ def _choose_vectors(kernel: Kernel, target: Target) -> tuple[int | None, int]:
     reduction = kernel.reduction
     if reduction is not None and reduction.in_lanes:
         return None, 1
-    if _pairs_rows(kernel):
+    if _is_row_by_row(kernel):
         return len(kernel.shape) - 1, _ROWS_AT_ONCE
     parts = [(kernel.steps, 1)]
     if reduction is not None:
@@ -187,9 +188,8 @@ def _cost(steps: Steps, lanes: Lanes) -> float:
         total += step.cost
         if step.op not in ("load", "store"):
             continue
-        if (
-            step.is_indirect and varies[step.operands[-1]]
-        ) or not 0 <= stride <= ir.SHUFFLED_STRIDE:
+        is_gathered = step.is_indirect and varies[step.operands[-1]]
+        if is_gathered or not 0 <= stride <= ir.SHUFFLED_STRIDE:
             total += 2 * lanes.count
         elif stride > 1:
             total += 2 * stride

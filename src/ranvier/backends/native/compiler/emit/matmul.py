@@ -21,10 +21,10 @@ from ranvier.backends.native.compiler.emit.packing import pack_panel
 from ranvier.backends.native.compiler.emit.steps import KernelFunction, Lanes, vectors
 from ranvier.backends.native.compiler.emit.streaming import stream
 from ranvier.backends.native.compiler.emit.tile import TERMS_AHEAD, multiply
-from ranvier.backends.native.compiler.emit.tiling import LINE_BYTES, Tiling
+from ranvier.backends.native.compiler.emit.tiling import Tiling
 from ranvier.backends.native.compiler.ir import Index, Pointer
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
-from ranvier.backends.native.target import Target
+from ranvier.backends.native.target import LINE_BYTES, Target
 
 _UNCACHED_BYTES = 64 << 10
 _SHARED_BYTES = 1 << 20

@@ -4,8 +4,9 @@ from ranvier.backends.native.compiler import ir
 from ranvier.backends.native.compiler.emit.blocks import TermBlock, longest_block
 from ranvier.backends.native.compiler.emit.factors import stepped
 from ranvier.backends.native.compiler.emit.steps import KernelFunction, vectors
-from ranvier.backends.native.compiler.emit.tiling import LINE_BYTES, Tiling
+from ranvier.backends.native.compiler.emit.tiling import Tiling
 from ranvier.backends.native.compiler.ir import Index, Value
+from ranvier.backends.native.target import LINE_BYTES
 
 _TERMS_AHEAD = 16
 

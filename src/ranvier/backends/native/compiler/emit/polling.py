@@ -33,7 +33,7 @@ from ranvier.core.dtypes import int64, uint64
 
 # Misses of the cache can make work a thousand times slower than its estimate, so these are small:
 # the cycles of long work, those between two looks, and the most that are counted at once.
-LONG_CYCLES = 1 << 20
+_LONG_CYCLES = 1 << 20
 _CYCLES_PER_LOOK = 1 << 18
 PIECE_CYCLES = 1 << 16
 
@@ -54,7 +54,7 @@ def cycles_of(work: Instruction | Block) -> int:
         case Region():
             return work.chunks * cycles_of(list(work.stages))
         case Loop(length=None):
-            return LONG_CYCLES
+            return _LONG_CYCLES
         case Loop():
             return (work.length or 0) * (1 + cycles_of(work.body))
         case Branch():
@@ -71,7 +71,7 @@ def cycles_of(work: Instruction | Block) -> int:
 
 def is_long(work: Instruction | Block) -> bool:
     """Whether `work` has to poll as it goes."""
-    return cycles_of(work) >= LONG_CYCLES
+    return cycles_of(work) >= _LONG_CYCLES
 
 
 def start(arena: Pointer) -> None:
@@ -89,9 +89,16 @@ class Poll:
         self.function, self.arena, self.countdown = arena.function, arena, countdown
         self._look = look
 
+    @classmethod
+    def from_parameters(cls, function: Function, look: str | None) -> Poll | None:
+        """With a `look`, take the arena and the countdown as the next parameters of `function`."""
+        if look is None:
+            return None
+        return cls(look, function.pointer_parameter(), function.pointer_parameter())
+
     def count(self, cycles: int) -> None:
         """Note work that has been done."""
-        left = self.countdown.load(int64) - max(1, min(cycles, LONG_CYCLES))
+        left = self.countdown.load(int64) - max(1, min(cycles, _LONG_CYCLES))
         self.countdown.store(left)
         with self.function.when(ir.bitcast(left, uint64) > _CYCLES_PER_LOOK):
             self.look()

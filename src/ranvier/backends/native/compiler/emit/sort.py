@@ -19,7 +19,7 @@ def sort_function(module: Module, rows: int, length: int, look: str | None) -> s
     """
     function = Function(module)
     all_keys, all_order, space = (function.pointer_parameter() for _ in range(3))
-    poll = Poll(look, function.pointer_parameter(), function.pointer_parameter()) if look else None
+    poll = Poll.from_parameters(function, look)
     with function.loop(rows) as row:
         keys, order = all_keys.at(row * length, uint64), all_order.at(row * length, int64)
         if length > _LONGEST_MERGED:

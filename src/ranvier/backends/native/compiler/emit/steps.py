@@ -36,12 +36,7 @@ class Lanes:
 
 
 def vectors(
-    function: Function,
-    axis: int,
-    extent: int,
-    width: int,
-    start: Index = 0,
-    loop: MakeLoop | None = None,
+    function: Function, axis: int, extent: int, width: int, loop: MakeLoop | None = None
 ) -> Iterator[tuple[Index, Lanes]]:
     """Cover `extent` elements: a loop over whole vectors, and then the rest.
 
@@ -50,9 +45,9 @@ def vectors(
     rest = extent % width
     if extent >= width:
         with (loop or function.loop)(extent - rest, step=width) as index:
-            yield start + index, Lanes(axis, width, width)
+            yield index, Lanes(axis, width, width)
     if rest:
-        yield start + (extent - rest), Lanes(axis, rest, ir.lanes_for(rest))
+        yield extent - rest, Lanes(axis, rest, ir.lanes_for(rest))
 
 
 def grid_rank(kernel: Kernel) -> int:
@@ -91,9 +86,7 @@ class KernelFunction:
         }
         self.workspace = function.pointer_parameter(unaliased=True)
         self._chunk = [function.index_parameter() for _ in range(grid_rank(kernel))]
-        self.poll = None
-        if look is not None:
-            self.poll = Poll(look, function.pointer_parameter(), function.pointer_parameter())
+        self.poll = Poll.from_parameters(function, look)
 
     def address(self, view: View, dtype: DType, index: Sequence[Index]) -> Pointer:
         """Where the element at `index` is. Axes beyond those given are at 0."""
@@ -107,14 +100,16 @@ class KernelFunction:
         return Elements(factor, self.address(factor.view, factor.dtype, index), offsets)
 
     def run(
-        self, steps: Steps, index: Sequence[Index], lanes: Lanes, *totals: Value | None
+        self, steps: Steps, index: Sequence[Index], lanes: Lanes, *totals: Value
     ) -> list[Value]:
         """The value of each step at `index`. Stores come last, as they may overwrite a load."""
         values: list[Value] = []
         for step in steps:
             operands = [values[place] for place in step.operands]
-            if step.op == "total" or step.op == "store":
-                values.append(operands[0] if operands else totals[step.bits])  # type: ignore[arg-type]
+            if step.op == "total":
+                values.append(totals[step.bits])
+            elif step.op == "store":
+                values.append(operands[0])
             elif step.view is not None:
                 values.append(self._read(step, step.view, index, lanes, operands))
             elif step.op == "constant":

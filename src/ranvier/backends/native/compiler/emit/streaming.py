@@ -14,8 +14,9 @@ from typing import NamedTuple
 from ranvier.backends.native.compiler import ir
 from ranvier.backends.native.compiler.emit.blocks import TermBlock, longest_block
 from ranvier.backends.native.compiler.emit.steps import KernelFunction
-from ranvier.backends.native.compiler.emit.tiling import LINE_BYTES, Tiling
+from ranvier.backends.native.compiler.emit.tiling import Tiling
 from ranvier.backends.native.compiler.ir import Function, Index, Pointer
+from ranvier.backends.native.target import LINE_BYTES
 from ranvier.core.dtypes import int64
 
 _PAGE_BYTES = 4096

@@ -51,11 +51,13 @@ def multiply(
         QuantizedTile(plan, block, operands, size).emit(sums, stream)
     else:
         (scalars, *panels), rows_left = operands, passed(rows_left if plan.rows_jump else 0)
-        _Tile(plan, block, scalars, *size).emit(panels, sums, rows_left, stream)
+        _FloatTile(plan, block, scalars, *size).emit(panels, sums, rows_left, stream)
     caller.call(function.module.define(function, "tile"), *arguments)
 
 
-class _Tile:
+class _FloatTile:
+    """`rows` by `columns` results of any product that is not quantized."""
+
     def __init__(
         self, plan: Tiling, block: TermBlock, scalars: Elements, rows: int, columns: int
     ) -> None:

@@ -12,15 +12,13 @@ import math
 from typing import NamedTuple
 
 from ranvier.backends.native.compiler import ir
-from ranvier.backends.native.compiler.emit.blocks import at_most, longest_block, unravel
+from ranvier.backends.native.compiler.emit.blocks import at_most, even_parts, longest_block, unravel
 from ranvier.backends.native.compiler.emit.byte_products import sums_bytes
 from ranvier.backends.native.compiler.emit.steps import WORKSPACE_BYTES
 from ranvier.backends.native.compiler.ir import Index
 from ranvier.backends.native.compiler.schedule.kernel import Factor, Kernel
 from ranvier.backends.native.compiler.schedule.views import View, dense
-from ranvier.backends.native.target import Target
-
-LINE_BYTES = 64
+from ranvier.backends.native.target import LINE_BYTES, Target
 
 _SUMS_BYTES = 128 << 10  # For the sums of one stack in one strip.
 _BAND_BYTES = 512 << 10  # For those in one band.
@@ -111,11 +109,11 @@ class Tiling:
         tallest = _SUMS_BYTES // tile_bytes if is_long else self.tiles
         if self.packs_scalars:
             tallest = min(tallest, _SCALARS_BYTES // self.scalars_bytes)
-        self.stack = _even_parts(self.tiles, tallest)
+        self.stack = even_parts(self.tiles, tallest)
         widest = _BAND_BYTES // tile_bytes // self.stack if is_long else self.strips
         # A streamed panel is read in the order in which it lies.
         has_bands = self.packs_scalars or (is_long and not self.reduction.streams)
-        self.band = _even_parts(self.strips, widest) if has_bands else 1
+        self.band = even_parts(self.strips, widest) if has_bands else 1
         sums = self.stack * self.band if is_long else 1
         self.panel_offset = _in_lines(sums * tile_bytes)
         panel_bytes = (self.packs_panel or self.widens_once) * terms * self.strip * size
@@ -205,11 +203,6 @@ class Tiling:
         corner[axis] *= rows
         extent = self.shape[axis]
         return corner, at_most(extent - corner[axis], rows) if extent % rows else rows
-
-
-def _even_parts(total: int, most: int) -> int:
-    """The size of the fewest even parts of `total` that have at most `most` each."""
-    return math.ceil(total / math.ceil(total / max(1, most)))
 
 
 def _in_lines(size: int) -> int:

@@ -11,6 +11,7 @@ The kernel's gradient is the transpose of all this.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -69,7 +70,7 @@ def _taps_transposed(a: Formula, b: Formula, c: Formula, d: Formula) -> list[For
 
 
 def _both_ways(transform: Callable[..., list[Formula]], square: _Square) -> _Square:
-    side = round(len(square) ** 0.5)
+    side = math.isqrt(len(square))
     rows = [transform(*square[start : start + side]) for start in range(0, len(square), side)]
     columns = [transform(*column) for column in zip(*rows, strict=True)]
     return [each for row in zip(*columns, strict=True) for each in row]
@@ -160,16 +161,16 @@ def _padded(builder: BlockBuilder, image: Formula, padding: _Padding) -> Formula
     plane = tuple(size + sum(pair) for size, pair in zip(sizes, padding, strict=True))
     spec, shape, view = Spec(plane, dtypes.int64), (batch, *plane, channels), view_of(image)
 
-    def whole(op: str, *operands: Formula | int) -> Formula:
+    def integer(op: str, *operands: Formula | int) -> Formula:
         formulas = [constant(x, spec) if isinstance(x, int) else x for x in operands]
         return apply(op, spec.dtype, *formulas)
 
     offset, mask = constant(0, spec), constant(-1, spec)
     for axis, (size, (low, _)) in enumerate(zip(sizes, padding, strict=True)):
-        place = whole("sub", index_along(axis, spec), low)
-        nearest = whole("min", whole("max", place, 0), size - 1)
-        offset = whole("add", offset, whole("mul", nearest, view.strides[axis + 1]))
-        mask = whole("select", apply("eq", dtypes.bool_, nearest, place), mask, 0)
+        place = integer("sub", index_along(axis, spec), low)
+        nearest = integer("min", integer("max", place, 0), size - 1)
+        offset = integer("add", offset, integer("mul", nearest, view.strides[axis + 1]))
+        mask = integer("select", apply("eq", dtypes.bool_, nearest, place), mask, 0)
     offsets, masks = (
         builder.copy(table).reindex(shape, along(None, 0, 1, None))
         for table in (offset, apply("convert", dtypes.int32, mask))
@@ -236,16 +237,9 @@ def _kernel_grad(
         axes = [(0, part[0]), (1, part[1] * 2 * dilation[0]), *channel_axes, (0, 1), *tile_axes]
         return _square(x, shape, axes, side, 1, dilation)
 
-    factors = [
-        _both_ways(
-            _pixels,
-            square(_padded(builder, image, padding), [(3, inputs), *along(3, None)], POINTS),
-        ),
-        _both_ways(
-            _outputs_transposed,
-            square(_channels_together(builder, output), [(3, outputs), *along(None, 3)], 2),
-        ),
-    ]
+    pixels = square(_padded(builder, image, padding), [(3, inputs), *along(3, None)], POINTS)
+    slopes = square(_channels_together(builder, output), [(3, outputs), *along(None, 3)], 2)
+    factors = [_both_ways(_pixels, pixels), _both_ways(_outputs_transposed, slopes)]
     targets = _square(result, kept, [*along(0, 1), (5, outputs), *along(4, 5)], 3, 2)
     chain = _SHORT_TILES_CHAIN if inputs * outputs <= _FEW_PAIRS else _TILES_CHAIN
     _store_dots(builder, factors, _taps_transposed, targets, chain)
