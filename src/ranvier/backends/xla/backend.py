@@ -39,7 +39,7 @@ class XlaBackend(Backend):
             for number, device in enumerate(devices):
                 placed = jax.device_put(np.zeros(0, np.uint8), device)
                 self._shardings[f"{platform}:{number}"] = placed.sharding
-        self._programs: BoundedCache[object, XlaCode] = BoundedCache(2048)
+        self._compiled: BoundedCache[object, XlaCode] = BoundedCache(2048)
 
     def devices(self) -> list[str]:
         return [f"{self.name}:{device}" for device in self._shardings]
@@ -81,11 +81,11 @@ class XlaBackend(Backend):
             return self.run(primitives.broadcast, [scalar], {"shape": spec.shape}, device)
         types = tuple([(buffer.shape, buffer.dtype) for buffer in buffers])
         key = (primitive, types, params_key(params), device)
-        program = self._programs.get(key)
-        if program is None:
+        code = self._compiled.get(key)
+        if code is None:
             graph = _graph_of(primitive, [Spec(*pair) for pair in types], params)
-            program = self._programs.put(key, XlaCode(graph, self._sharding(device)))
-        return program(buffers)
+            code = self._compiled.put(key, XlaCode(graph, self._sharding(device)))
+        return code(buffers)
 
     def compile(self, graph: Graph, device: str) -> Executable:
         return XlaExecutable(graph, device, self._sharding(device))

@@ -5,7 +5,15 @@ from functools import partial
 
 import jax.numpy as jnp
 
-from ranvier.backends.xla import elementwise, indexing, layout, linalg, reductions, sliding
+from ranvier.backends.xla import (
+    elementwise,
+    indexing,
+    layout,
+    linalg,
+    products,
+    reductions,
+    sliding,
+)
 from ranvier.backends.xla.callbacks import callback
 from ranvier.backends.xla.control import ControlFlow
 from ranvier.backends.xla.faults import Faults
@@ -18,6 +26,7 @@ RULES: dict[str, Rule] = {
     **indexing.RULES,
     **layout.RULES,
     **linalg.RULES,
+    **products.RULES,
     **reductions.RULES,
     **sliding.RULES,
 }

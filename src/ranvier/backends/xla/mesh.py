@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ranvier.backends.xla import disk_cache, indexing
 from ranvier.backends.xla.group import assemble, group_on, shardings_over
 from ranvier.backends.xla.lowering import RULES
-from ranvier.backends.xla.program import Prepared, State, XlaCode, from_host, identity
+from ranvier.backends.xla.program import LazyState, Prepared, XlaCode, copying_graph, from_host
 from ranvier.backends.xla.rule import Array
 from ranvier.core import devices
 from ranvier.core.backend import Bound, BoundFirst, Tensors
@@ -114,13 +114,13 @@ class MeshExecutable(BoundFirst):
             ]
             return unpadded, {**RULES, "gather": gather}
 
-        self.program, self.from_disk = mesh.compile(graph, inputs, prepare)
+        self.code, self.from_disk = mesh.compile(graph, inputs, prepare)
 
     def bind(self, constants: Sequence[Tensor]) -> Bound:
         return _MeshBound(self, constants)
 
     def explain(self) -> str:
-        text = self.program.compiled.as_text()
+        text = self.code.compiled.as_text()
         return f"Each of {self.mesh.size} devices runs this program on its rows:\n{text}"
 
 
@@ -146,18 +146,18 @@ class _MeshBound(Bound):
         # The host stays one call ahead and no more, so that it soon learns of a lost process.
         devices.wait(self._running)
         with mesh.group.shared_call():
-            outputs = executable.program(buffers)
+            outputs = executable.code(buffers)
         results = list(map(mesh.local, specs[count:], outputs[count:]))
         self._running = results[:1]
-        return State(mesh, specs[:count], outputs[:count], mesh.local), results
+        return LazyState(mesh, specs[:count], outputs[:count], mesh.local), results
 
     def has_used_up(self, state: Tensors) -> bool:
-        return any(array.is_deleted() for array in State.unseen_on(self.executable.mesh, state))
+        return any(array.is_deleted() for array in LazyState.unseen_on(self.executable.mesh, state))
 
     def _writable(self, state: Tensors, spent: bool) -> list[Array]:
         """The arrays of `state` or a copy of them, which needs no other process."""
         mesh = self.executable.mesh
-        unseen = State.unseen_on(mesh, state)
+        unseen = LazyState.unseen_on(mesh, state)
         if not state or (spent and unseen):
             return unseen
         copy = _copier(mesh, *self.executable.output_specs[: len(state)])
@@ -166,4 +166,4 @@ class _MeshBound(Bound):
 
 @functools.lru_cache(64)
 def _copier(mesh: Mesh, *specs: Spec) -> XlaCode:
-    return mesh.compile(identity(*specs))[0]
+    return mesh.compile(copying_graph(*specs))[0]

@@ -89,7 +89,7 @@ class XlaExecutable(BoundFirst):
 
     def __init__(self, graph: Graph, device: str, sharding: Sharding) -> None:
         build = functools.partial(XlaCode, graph, sharding)
-        self.program, self.from_disk = disk_cache.through(graph, build)
+        self.code, self.from_disk = disk_cache.through(graph, build)
         self.roles = graph.roles
         self.device = device
         self.output_specs = graph.output_specs
@@ -98,11 +98,11 @@ class XlaExecutable(BoundFirst):
         return _XlaBound(self, constants)
 
     def explain(self) -> str:
-        text = self.program.compiled.as_text()
+        text = self.code.compiled.as_text()
         return f"{self.device} runs this as one program, which XLA optimised to:\n{text}"
 
 
-class State:
+class LazyState:
     """The state that a call leaves on `where`. It becomes tensors only if it is looked at."""
 
     def __init__(
@@ -122,7 +122,7 @@ class State:
     @staticmethod
     def unseen_on(where: object, state: Tensors) -> list[Array]:
         """The arrays of `state`, if a call left it on `where` and nobody has looked at it."""
-        return state._arrays if type(state) is State and state._where == where else []
+        return state._arrays if type(state) is LazyState and state._where == where else []
 
     def __len__(self) -> int:
         return len(self._specs)
@@ -141,15 +141,17 @@ class _XlaBound(Bound):
         self, state: Tensors, fresh: Sequence[Tensor], placement: str | None, spent: bool = False
     ) -> tuple[Tensors, list[Tensor]]:
         executable, device = self.executable, self.executable.device
-        if not (spent and (arrays := State.unseen_on(device, state))):
+        if not (spent and (arrays := LazyState.unseen_on(device, state))):
             arrays = _buffers(self._writable(state, spent), device) if state else []
-        outputs = executable.program(
+        outputs = executable.code(
             [*_buffers(self.constants, device), *arrays, *_buffers(fresh, device)]
         )
         count, specs = len(arrays), executable.output_specs
         as_tensor = functools.partial(Tensor, placement=placement or device)
         results = list(map(as_tensor, specs[count:], outputs[count:]))
-        return State(device, specs[:count], outputs[:count], as_tensor) if count else [], results
+        return LazyState(
+            device, specs[:count], outputs[:count], as_tensor
+        ) if count else [], results
 
     def has_used_up(self, state: Tensors) -> bool:
         return any(isinstance(buffer_of(x), jax.Array) and buffer_of(x).is_deleted() for x in state)
@@ -164,14 +166,14 @@ class _XlaBound(Bound):
         ]
         if shared:
             originals = [tensors[place] for place in shared]
-            copy = compilation.executable_for(identity(*[x.spec for x in originals]), device)
+            copy = compilation.executable_for(copying_graph(*[x.spec for x in originals]), device)
             for place, copied in zip(shared, copy(originals, device), strict=True):
                 tensors[place] = copied
         return tensors
 
 
 @functools.lru_cache(64)
-def identity(*specs: Spec) -> Graph:
+def copying_graph(*specs: Spec) -> Graph:
     """The graph that copies tensors of these types."""
     inputs = [Var(spec) for spec in specs]
     return Graph(inputs, [], inputs)
