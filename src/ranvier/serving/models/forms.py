@@ -24,13 +24,14 @@ from ranvier.serving import limits
 from ranvier.serving.models.sequences import lengths_to_warm
 from ranvier.transforms import staging
 
-Specs: TypeAlias = Mapping[str, Spec]
+_Specs: TypeAlias = Mapping[str, Spec]
 
 _ROWS = (1, 4, 16, 64)
 # A call of more rows gains no speed once its values are this large.
 _ROOMY_BYTES = 64 << 20
 #: The length at which sequences are tried.
 TRIAL_STEPS = 16
+_TRIAL_ROWS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,14 +74,14 @@ class Forms:
         self._known: dict[Hashable, Form] = {}
         self._shapes_left = limits.SHAPES
 
-    def find(self, specs: Specs) -> Form | None:
+    def find(self, specs: _Specs) -> Form | None:
         """The form of these inputs, if it has been admitted."""
         keys = [_key(specs, 0)]
         if _have_rows(specs):
             keys += [_key(specs, 1), _key(specs, 1, self._sequences(specs))]
         return next(filter(None, map(self._known.get, keys)), None)
 
-    def admit(self, specs: Specs) -> Form:
+    def admit(self, specs: _Specs) -> Form:
         """The form of these inputs, or an error if the model or the limits refuse it."""
         if found := self.find(specs):
             return found
@@ -92,7 +93,7 @@ class Forms:
         self._known[_key(specs, int(form.is_shared), form.ragged)] = form
         return form
 
-    def _sequences(self, specs: Specs) -> frozenset[str]:
+    def _sequences(self, specs: _Specs) -> frozenset[str]:
         """The inputs that could be ids or vectors, a step at a time."""
         return frozenset(
             name
@@ -100,16 +101,17 @@ class Forms:
             if name not in self._fixed and (x.ndim == 3 or (x.ndim == 2 and x.dtype.kind in "iu"))
         )
 
-    def _with_steps(self, specs: Specs) -> Form | None:
+    def _with_steps(self, specs: _Specs) -> Form | None:
         if not _have_rows(specs) or not (ragged := self._sequences(specs)):
             return None
 
         def padded(steps: int) -> dict[str, Any]:
-            marks: Any = Spec((4, steps), np.dtype(bool)), Spec((4,), np.dtype(np.int64))
+            rows = _TRIAL_ROWS
+            marks: Any = Spec((rows, steps), np.dtype(bool)), Spec((rows,), np.dtype(np.int64))
             return {
-                name: Padded(x.with_shape((4, steps, *x.shape[2:])), *marks)  # type: ignore[arg-type]
+                name: Padded(x.with_shape((rows, steps, *x.shape[2:])), *marks)  # type: ignore[arg-type]
                 if name in ragged
-                else x.with_shape((4, *x.shape[1:]))
+                else x.with_shape((rows, *x.shape[1:]))
                 for name, x in specs.items()
             }
 
@@ -124,7 +126,7 @@ class Forms:
             return Form(trial.output, is_shared=True, ragged=ragged)
         return None
 
-    def _without_steps(self, specs: Specs) -> Form:
+    def _without_steps(self, specs: _Specs) -> Form:
         dtype, least = self._weights.dtype, self._rows[0]
         if _have_rows(specs) and self._independence.keeps_rows_apart(specs, dtype, {*self._rows}):
             few = {name: x.with_shape((least, *x.shape[1:])) for name, x in specs.items()}
@@ -134,7 +136,7 @@ class Forms:
                 return Form(trial.output, True, tuple(n for n in self._rows if n <= most))
         return Form(self._within_limits(specs).output)
 
-    def _within_limits(self, specs: Specs) -> _Trial:
+    def _within_limits(self, specs: _Specs) -> _Trial:
         trial = self._tried(specs)
         if trial.working_bytes > limits.WORKING_BYTES:
             raise ShapeError(
@@ -159,11 +161,11 @@ class Forms:
         return _Trial(returned.unflatten(graph.output_specs), max(sizes, default=0))
 
 
-def _have_rows(specs: Specs) -> bool:
+def _have_rows(specs: _Specs) -> bool:
     return len(firsts := {x.shape[:1] for x in specs.values()}) == 1 and firsts != {()}
 
 
-def _key(specs: Specs, free: int, ragged: Set[str] = frozenset()) -> Hashable:
+def _key(specs: _Specs, free: int, ragged: Set[str] = frozenset()) -> Hashable:
     """What inputs have in common with others that differ in `free` axes, or in their steps."""
     skipped = {name: free + (name in ragged) for name in specs}
     return frozenset(

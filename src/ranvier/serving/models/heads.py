@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ranvier.pretrained import Pretrained, embedding
 from ranvier.pretrained.network import labels_of
-from ranvier.serving.models.served import Arrays, Port, labelled, ports_of
+from ranvier.serving.models.ports import Arrays, Port, labelled
 
 
 class Head:
@@ -28,7 +28,11 @@ class Head:
         return np.asarray(self._model.predict(self._weights, x), np.float32)
 
     def ports(self, width: int) -> dict[str, Port]:
-        return ports_of(self.outputs(np.zeros((1, width), np.float32)))
+        """Those of the outputs, for rows of `width`."""
+        return {
+            name: Port(y.dtype, y.shape if name == "classes" else (-1, *y.shape[1:]))
+            for name, y in self.outputs(np.zeros((1, width), np.float32)).items()
+        }
 
     def outputs(self, rows: NDArray[np.float32]) -> Arrays:
         if not self.labels:

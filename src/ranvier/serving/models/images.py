@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import io
 from typing import Any
@@ -13,18 +14,10 @@ from ranvier.core import lazy
 from ranvier.core.errors import DTypeError, FormatError, ShapeError
 from ranvier.pretrained import Pretrained
 from ranvier.serving import limits
+from ranvier.serving.models.checks import require_items, require_names, require_values
 from ranvier.serving.models.heads import Head
-from ranvier.serving.models.served import (
-    TEXT,
-    Arrays,
-    Port,
-    Served,
-    in_calls,
-    prepared,
-    require_items,
-    require_names,
-    require_values,
-)
+from ranvier.serving.models.ports import TEXT, Arrays, Port
+from ranvier.serving.models.served import Served, in_calls
 from ranvier.serving.models.turns import Piece
 
 _ROWS = (1, 4, 16)
@@ -60,7 +53,7 @@ class Images(Served):
         parts = []
         with self._place():
             for start in range(0, len(given), _PIECE):
-                pixels = await prepared(False, self._pixels, given[start : start + _PIECE], start)
+                pixels = await asyncio.to_thread(self._pixels, given[start : start + _PIECE], start)
                 parts.append((await self._answer(Piece(None, {"x": pixels}), _PIECE))["rows"])
         return self._head.outputs(np.concatenate(parts))
 

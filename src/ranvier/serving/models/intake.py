@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from ranvier.core import dtypes
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
-from ranvier.serving.models.served import TEXT, Arrays, Port, require_names
+from ranvier.serving.models.checks import require_names
+from ranvier.serving.models.ports import TEXT, Arrays, Port
 from ranvier.serving.models.signature import Signature
 from ranvier.serving.models.tables import RawTable, Table
 

@@ -14,7 +14,7 @@ from ranvier.pretrained.generation.batch import Completion
 from ranvier.pretrained.generation.prompts import Prompt, Tokenized, completions
 from ranvier.pretrained.generation.sampling import Sampling
 from ranvier.serving import limits
-from ranvier.serving.models.served import Port
+from ranvier.serving.models.ports import Port
 from ranvier.serving.writing import Generation, Writer
 
 

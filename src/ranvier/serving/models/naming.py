@@ -13,8 +13,8 @@ from ranvier.core.ragged import is_padded
 from ranvier.core.spec import Spec
 from ranvier.serving.models.forms import Form
 from ranvier.serving.models.intake import LENGTHS
+from ranvier.serving.models.ports import TEXT, Arrays, Port, labelled
 from ranvier.serving.models.sequences import as_ragged
-from ranvier.serving.models.served import TEXT, Arrays, Port, labelled
 
 
 class Naming:

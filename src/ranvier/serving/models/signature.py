@@ -17,7 +17,7 @@ from ranvier.nn.graph.plan import Plan, PlanStep
 from ranvier.nn.graph.structure import InputLayer
 from ranvier.nn.paths import by_path
 from ranvier.pretrained.onnx.layer import OnnxGraph
-from ranvier.serving.models.served import Port
+from ranvier.serving.models.ports import Port
 
 #: By input, with None for any size.
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from ranvier import nn
 from ranvier.core.errors import DTypeError, ShapeError
-from ranvier.serving.models.served import TEXT, Arrays, Port, require_characters, require_items
+from ranvier.serving.models.checks import require_characters, require_items
+from ranvier.serving.models.ports import TEXT, Arrays, Port
 
 _DTYPES = {"number": np.dtype(np.float64), "boolean": np.dtype(bool)}
 

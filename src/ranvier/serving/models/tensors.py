@@ -14,22 +14,16 @@ from ranvier import nn
 from ranvier.core.errors import ArgumentError, Error, ShapeError
 from ranvier.core.spec import Spec
 from ranvier.serving import limits
+from ranvier.serving.models.checks import require_items, require_values
 from ranvier.serving.models.forms import TRIAL_STEPS, Form, Forms
 from ranvier.serving.models.intake import Intake, unpadded
 from ranvier.serving.models.naming import Naming
+from ranvier.serving.models.ports import TEXT, Arrays, Port
 from ranvier.serving.models.sequences import as_ragged, lengths_to_warm
-from ranvier.serving.models.served import (
-    TEXT,
-    Arrays,
-    Port,
-    Served,
-    in_calls,
-    prepared,
-    require_items,
-    require_values,
-)
+from ranvier.serving.models.served import Served, in_calls
 from ranvier.serving.models.signature import Shapes, Signature
 from ranvier.serving.models.turns import Piece
+from ranvier.serving.offloading import to_thread_unless
 
 _SEQUENCES_IN_A_PIECE = 32
 # Fewer numbers than this are read sooner than a thread could be woken.
@@ -68,7 +62,9 @@ class Tensors(Served):
     async def infer(self, inputs: Arrays) -> Arrays:
         with self._place():
             size = sum(_QUICK_VALUES if x.dtype == TEXT else x.size for x in inputs.values())
-            arrays, lengths = await prepared(size < _QUICK_VALUES, self._intake.read, inputs)
+            arrays, lengths = await to_thread_unless(
+                size < _QUICK_VALUES, self._intake.read, inputs
+            )
             if (form := self._forms.find(_specs(arrays))) is None:
                 raise self._not_compiled(arrays)
             if unused := sorted(lengths.keys() - form.ragged):

@@ -12,20 +12,18 @@ from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.pretrained import Pretrained
 from ranvier.pretrained.tokenizing import Text
 from ranvier.serving import limits
-from ranvier.serving.models.heads import Head
-from ranvier.serving.models.sequences import as_ragged, lengths_to_warm
-from ranvier.serving.models.served import (
-    TEXT,
-    Arrays,
-    Port,
-    Served,
-    prepared,
+from ranvier.serving.models.checks import (
     require_characters,
     require_items,
     require_names,
     require_values,
 )
+from ranvier.serving.models.heads import Head
+from ranvier.serving.models.ports import TEXT, Arrays, Port
+from ranvier.serving.models.sequences import as_ragged, lengths_to_warm
+from ranvier.serving.models.served import Served
 from ranvier.serving.models.turns import Piece
+from ranvier.serving.offloading import to_thread_unless
 
 _PIECE = 32
 # Fewer characters than this are tokenized sooner than a thread could be woken.
@@ -44,7 +42,7 @@ class Texts(Served):
         self._longest = min(filter(None, [tokenizer.limit, context or limits.STEPS]))
         # Pairs have shapes of their own, and only a classifier is usually given them.
         has_pairs = self.head.labels and "segments" in loaded.model.plan.inputs
-        for names in [["ids"], ["ids", "segments"]][: 2 if has_pairs else 1]:
+        for names in [["ids"], ["ids", "segments"]] if has_pairs else [["ids"]]:
             for lengths in lengths_to_warm(self._longest):
                 ids = [np.zeros(length, np.int64) for length in lengths]
                 self.width: int = self._run(None, dict.fromkeys(names, ids))["rows"].shape[1]
@@ -71,7 +69,9 @@ class Texts(Served):
         require_characters(size)
         with self._place():
             is_quick = size < _QUICK_CHARACTERS and len(texts) <= _PIECE
-            return await self._rows(await prepared(is_quick, self._tokenized, texts, truncate))
+            return await self._rows(
+                await to_thread_unless(is_quick, self._tokenized, texts, truncate)
+            )
 
     async def read_ids(self, examples: list[list[int]]) -> tuple[NDArray[np.float32], int]:
         """As `read`, for what `tokenize` gave."""

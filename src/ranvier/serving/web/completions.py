@@ -14,8 +14,8 @@ from pydantic import BeforeValidator, Field
 from ranvier.pretrained.generation.prompts import Prompt, Tokenized
 from ranvier.pretrained.generation.sampling import Sampling
 from ranvier.serving import limits
+from ranvier.serving.models.checks import require_characters
 from ranvier.serving.models.language import Language, News
-from ranvier.serving.models.served import prepared, require_characters
 from ranvier.serving.web.endpoint import Site
 from ranvier.serving.web.exchange import Exchange
 from ranvier.serving.web.refusals import Refusal
@@ -40,7 +40,9 @@ class _Request(Schema, abc.ABC):
     """What the two routes have in common."""
 
     #: The `object` of a whole answer and of an event, and how an `id` starts.
-    names: ClassVar[tuple[str, str, str]]
+    whole_object: ClassVar[str]
+    event_object: ClassVar[str]
+    id_prefix: ClassVar[str]
 
     model: str
     max_tokens: _Count | None = None
@@ -98,7 +100,9 @@ class _Message(Schema):
 
 
 class _Chat(_Request):
-    names = ("chat.completion", "chat.completion.chunk", "chatcmpl")
+    whole_object = "chat.completion"
+    event_object = "chat.completion.chunk"
+    id_prefix = "chatcmpl"
     neutral = _NO_PENALTIES | {
         "logprobs": [False],
         "top_logprobs": [0],
@@ -129,7 +133,9 @@ class _Chat(_Request):
 
 
 class _Continuation(_Request):
-    names = ("text_completion", "text_completion", "cmpl")
+    whole_object = "text_completion"
+    event_object = "text_completion"
+    id_prefix = "cmpl"
     neutral = _NO_PENALTIES | {"best_of": [1], "echo": [False], "suffix": [""]}
     prompt: Any
 
@@ -167,7 +173,7 @@ async def _complete(site: Site, exchange: Exchange, request: _Request) -> None:
     ]
     arguments = request.prompts(), samplings, request.most_tokens(), request.stop
     async with exchange.while_wanted():
-        planned = await prepared(False, model.plan, *arguments)
+        planned = await asyncio.to_thread(model.plan, *arguments)
         with model.writing(planned) as (generations, news):
             answer = _Answer(site.name, request, generations, news)
             content = await (answer.streamed(exchange) if request.stream else answer.whole())
@@ -183,8 +189,8 @@ class _Answer:
         self._request, self._texts, self._news = request, texts, news
         self._unfinished = len(texts)
         self._head = {
-            "id": f"{request.names[2]}-{uuid.uuid4().hex}",
-            "object": request.names[request.stream],
+            "id": f"{request.id_prefix}-{uuid.uuid4().hex}",
+            "object": request.event_object if request.stream else request.whole_object,
             "created": int(time.time()),
             "model": name,
         }
@@ -194,20 +200,25 @@ class _Answer:
         while self._unfinished:
             index, piece, _ = await self._next()
             texts[index] += piece
-        choices = [self._choice(index, text, True, True) for index, text in enumerate(texts)]
+        choices = [self._choice(i, text, is_first=True, ends=True) for i, text in enumerate(texts)]
         return self._head | {"choices": choices, "usage": self._usage()}
 
     async def streamed(self, exchange: Exchange) -> None:
         options, begun = self._request.stream_options, set[int]()
         has_usage = options is not None and options.include_usage
         head = self._head | ({"usage": None} if has_usage else {})
+
+        async def send(index: int, text: str, *, ends: bool) -> None:
+            choice = self._choice(index, text, is_first=index not in begun, ends=ends)
+            begun.add(index)
+            await exchange.event(head | {"choices": [choice]})
+
         while self._unfinished:
             index, piece, is_last = await self._next()
-            # As in OpenAI's streams, the reason comes by itself, after all of the text.
-            for text, ends in [(piece, False)] * bool(piece) + [("", True)] * is_last:
-                choice = self._choice(index, text, index not in begun, ends)
-                begun.add(index)
-                await exchange.event(head | {"choices": [choice]})
+            if piece:
+                await send(index, piece, ends=False)
+            if is_last:  # As in OpenAI's streams, the reason comes by itself, after all the text.
+                await send(index, "", ends=True)
         if has_usage:
             await exchange.event(head | {"choices": [], "usage": self._usage()})
 
@@ -218,7 +229,7 @@ class _Answer:
         self._unfinished -= is_last
         return index, piece, is_last
 
-    def _choice(self, index: int, text: str, is_first: bool, ends: bool) -> dict[str, Any]:
+    def _choice(self, index: int, text: str, *, is_first: bool, ends: bool) -> dict[str, Any]:
         reason = self._texts[index].ending if ends else None
         worded = self._request.worded(text, is_first)
         return {"index": index, **worded, "logprobs": None, "finish_reason": reason}

@@ -12,7 +12,6 @@ from starlette.types import Receive, Scope, Send
 
 from ranvier.serving import limits
 from ranvier.serving.models.opening import Offer
-from ranvier.serving.models.served import prepared
 from ranvier.serving.web.access import require_access
 from ranvier.serving.web.exchange import ClientLeft, Exchange, Room
 from ranvier.serving.web.metrics import Metrics
@@ -51,7 +50,7 @@ class Site:
         if len(body) <= limits.SMALL_BYTES:
             return parse(body)
         async with self._parsing:
-            return await prepared(False, parse, body)
+            return await asyncio.to_thread(parse, body)
 
 
 Handler: TypeAlias = Callable[[Site, Exchange], Awaitable[None]]

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from ranvier.serving import limits
-from ranvier.serving.models.served import prepared
+from ranvier.serving.offloading import to_thread_unless
 from ranvier.serving.web.refusals import Refusal
 
 # A float in JSON, with its comma.
@@ -87,7 +87,9 @@ class Exchange:
     async def json(self, content: Any, values: int = 0) -> None:
         """Answer with JSON, in which there are arrays of so many `values`."""
         self._hold(values * _BYTES_IN_A_VALUE)
-        await self.answer(200, await prepared(values < limits.SMALL_BYTES // 8, _dumped, content))
+        await self.answer(
+            200, await to_thread_unless(values < limits.SMALL_BYTES // 8, _dumped, content)
+        )
 
     async def answer(
         self, status: int, body: bytes, headers: Mapping[str, str] | None = None

@@ -14,7 +14,7 @@ from ranvier.core import lazy
 from ranvier.core.columns import listed
 from ranvier.serving import limits
 from ranvier.serving.models.language import Language
-from ranvier.serving.models.served import TEXT, Arrays, Port
+from ranvier.serving.models.ports import TEXT, Arrays, Port
 from ranvier.serving.web.endpoint import Site
 from ranvier.serving.web.exchange import Exchange
 from ranvier.serving.web.refusals import Refusal
