@@ -16,7 +16,7 @@ from ranvier.core.cells import read_table
 from ranvier.core.columns import Cells, is_numbered
 from ranvier.core.errors import ArgumentError, ShapeError
 from ranvier.estimators import fitting, network
-from ranvier.estimators.inputs import as_our_errors, as_table, weights_of
+from ranvier.estimators.inputs import as_our_errors, as_table, sample_weights_of
 
 # From this many rows on, those that are held out are not missed, and say when to stop.
 _ENOUGH_TO_HOLD_OUT = 10_000
@@ -72,7 +72,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         self.n_features_in_, self._had_matrix = len(columns), isinstance(table, np.ndarray)
         if not is_numbered(columns):
             self.feature_names_in_ = np.array(list(columns), object)
-        return columns, weights_of(sample_weight, len(next(iter(columns.values())).values))
+        return columns, sample_weights_of(sample_weight, len(next(iter(columns.values())).values))
 
     def _present(self, y: NDArray[Any], weights: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Which rows count. The others reach no statistic and no vocabulary."""

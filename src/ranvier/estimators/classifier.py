@@ -17,7 +17,7 @@ from ranvier.core.arguments import finite
 from ranvier.core.cells import text_labels
 from ranvier.core.errors import ArgumentError
 from ranvier.estimators.base import Estimator
-from ranvier.estimators.inputs import as_our_errors, weights_of
+from ranvier.estimators.inputs import as_our_errors, sample_weights_of
 from ranvier.estimators.network import HEAD
 
 # Without any smoothing, the gradients of rows that are learnt sink to subnormals, which are slow.
@@ -87,7 +87,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         self._present(codes, weights)
         if len(self.classes_) < 2:
             raise ArgumentError(f"There is only one class in y, {self.classes_[0]}. Add another.")
-        weights = weights_of(weights * self._class_weights(codes, weights), len(codes))
+        weights = sample_weights_of(weights * self._class_weights(codes, weights), len(codes))
         head = nn.Dense(len(self.classes_), "softmax", name=HEAD)
         trained = self._fit(columns, codes, weights, head, _LOSS)
         names = trained.names.filled(classes={"": list(self.classes_)})

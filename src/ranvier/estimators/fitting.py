@@ -21,7 +21,7 @@ class Examples(NamedTuple):
 
     x: NDArray[np.float32]
     y: NDArray[Any]
-    weights: NDArray[np.float64]
+    sample_weights: NDArray[np.float64]
 
     def take(self, rows: NDArray[Any]) -> "Examples":
         """Some of them."""
@@ -52,7 +52,8 @@ def fit(
     steps = epochs * -(-len(examples.x) // size)
     rounds = epochs if validation else min(max(steps // _LEAST_STEPS, 1), epochs)
     # Drawing rows by weight is unbiased. A batch's weighted mean would mute a rare heavy row.
-    batches = draws(examples[:2], examples.weights, size, -(-steps // rounds), settings.seed)
+    x, y, sample_weights = examples
+    batches = draws((x, y), sample_weights, size, -(-steps // rounds), settings.seed)
     rate = optim.cosine_decay_schedule(settings.learning_rate, rounds * len(batches))
     # An L2 penalty. AdamW's decay, if as strong, would bound each weight and starve a narrow body.
     penalty = optim.add_decayed_weights(settings.weight_decay, _kernels)

@@ -49,7 +49,7 @@ def as_table(x: Any) -> Any:
     return x if isinstance(x, np.ma.MaskedArray) else matrix
 
 
-def weights_of(sample_weight: Any, rows: int) -> NDArray[np.float64]:
+def sample_weights_of(sample_weight: Any, rows: int) -> NDArray[np.float64]:
     """A weight for each of `rows`."""
     if sample_weight is None:
         return np.ones(rows)

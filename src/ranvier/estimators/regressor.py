@@ -94,9 +94,8 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
         present = self._present(targets, weights)
         self._mean, self._deviation = np.transpose([*map(mean_and_deviation, targets[present].T)])
         scaled = np.zeros(targets.shape, np.float32)
-        scaled[present] = (targets[present] - self._mean) / np.where(
-            self._deviation, self._deviation, 1
-        )
+        divisor = np.where(self._deviation, self._deviation, 1)  # A target may be constant.
+        scaled[present] = (targets[present] - self._mean) / divisor
         head = nn.Dense(targets.shape[1], name=HEAD, kernel_initializer="zeros")
         trained = self._fit(columns, scaled, weights, head, root_mean_squared_error)
         kernel, bias = (np.asarray(trained.params[HEAD][name]) for name in ("kernel", "bias"))

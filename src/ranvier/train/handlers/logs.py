@@ -32,6 +32,9 @@ Entry: TypeAlias = dict[str, str]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _EVENT_FILES = "events.out.tfevents.{}.ranvier"
+# A record of an event file is its length, a checksum of that, its bytes, and a checksum of those.
+_CHECKSUM_BYTES = 4
+_RECORD_HEAD = struct.Struct(f"<Q{_CHECKSUM_BYTES}x")
 
 
 class LogFile(abc.ABC):
@@ -224,13 +227,14 @@ class TensorBoardFolder(LogFile):
 
 
 def _records(content: bytes) -> Iterator[bytes]:
-    """The whole records of an event file. Each has its length, and a checksum after both."""
+    """The whole records of an event file. A kill may have cut the last one short."""
     start = 0
-    while (end := start + 16 + int.from_bytes(content[start : start + 8], "little")) <= len(
-        content
-    ):
-        yield content[start + 12 : end - 4]
-        start = end
+    while start + _RECORD_HEAD.size <= len(content):
+        (length,) = _RECORD_HEAD.unpack_from(content, start)
+        first = start + _RECORD_HEAD.size
+        start = first + length + _CHECKSUM_BYTES
+        if start <= len(content):
+            yield content[first : first + length]
 
 
 def _points(summary: Any) -> list[tuple[str, str]]:
