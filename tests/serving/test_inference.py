@@ -110,6 +110,14 @@ def test_what_is_refused(client, fields, words):
     assert words in answer.body["error"]
 
 
+def test_an_errors_form_follows_its_route_and_not_the_models_name(interpreted):
+    with running((DENSE, WEIGHTS), name="v1") as client:
+        assert "Unknown: 'y'" in client.send({"y": X[:1]}).body["error"]
+        assert client.ask("/v1/models/other").body["error"]["code"] == "model_not_found"
+        assert "no such route" in client.ask("/v1/other").body["error"]["message"]
+        assert "no such route" in client.ask("/v3").body["error"]
+
+
 def test_rows_that_mix_meet_no_strangers_and_have_a_limit(interpreted):
     model = nn.Input("x", (3,)) >> nn.Lambda(lambda x: x - rv.mean(x, axis=0))
     weights, parts = model.init(X), [X[i : i + 1 + i % 8] for i in range(20)]

@@ -17,6 +17,8 @@ from ranvier.serving.web.exchange import ClientLeft, Exchange, Room
 from ranvier.serving.web.metrics import Metrics
 from ranvier.serving.web.refusals import Refusal
 
+#: Stands for every path that no route has.
+NO_ROUTE = "other"
 # What nginx logs for a client that left.
 _LEFT = 499
 
@@ -80,7 +82,9 @@ class Endpoint:
         except Exception as error:
             refusal = Refusal.of(error)
             status = refusal.status
-            await exchange.refuse(refusal)
+            # A model's name is part of a path, and may itself be "v1".
+            path = scope["path"] if self.route == NO_ROUTE else self.route
+            await exchange.refuse(refusal, is_openai="/v1/" in path)
         finally:
             exchange.release()
             site.metrics.note(self.route, status, time.perf_counter() - started)

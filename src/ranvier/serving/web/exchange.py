@@ -113,9 +113,9 @@ class Exchange:
     async def end_events(self) -> None:
         await self._write(b"data: [DONE]\n\n", False)
 
-    async def refuse(self, refusal: Refusal) -> None:
+    async def refuse(self, refusal: Refusal, is_openai: bool) -> None:
         """Answer with an error, which is the last event if events have begun."""
-        content = refusal.body(is_openai="/v1/" in self.scope["path"])
+        content = refusal.body(is_openai)
         if self._is_stream:
             await self.event(content)
             await self.end_events()

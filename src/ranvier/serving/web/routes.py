@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 
 from ranvier.serving.models.opening import Offer
 from ranvier.serving.web import completions, embeddings, inference
-from ranvier.serving.web.endpoint import Endpoint, Handler, Site
+from ranvier.serving.web.endpoint import NO_ROUTE, Endpoint, Handler, Site
 from ranvier.serving.web.exchange import Exchange
 from ranvier.serving.web.metrics import Metrics
 from ranvier.serving.web.refusals import Refusal
@@ -37,7 +37,7 @@ def application(offer: Offer, key: str | None, is_public: bool) -> ASGIApp:
     for method, path, handler in table:
         route, needs_key = path.replace(":path", ""), handler is not inference.health
         routes.append(Route(path, Endpoint(site, route, _only(method, handler), needs_key)))
-    return Router(routes, redirect_slashes=False, default=Endpoint(site, "other", _unknown))
+    return Router(routes, redirect_slashes=False, default=Endpoint(site, NO_ROUTE, _unknown))
 
 
 def _only(method: str, handler: Handler) -> Handler:
