@@ -110,6 +110,11 @@ def complex_dtype(dtype: DType) -> DType:
     return complex128 if dtype in (float64, complex128) else complex64
 
 
+def at_least_float32(dtype: DType) -> DType:
+    """The dtype in which values of `dtype` add up. In a half type, small steps are lost."""
+    return float32 if is_half(dtype) else dtype
+
+
 def doubled(dtype: DType) -> DType:
     """The type in which a long sum loses nothing: double precision, unless `dtype` is exact."""
     return {"f": float64, "c": complex128}.get(KINDS[dtype], dtype)
@@ -119,7 +124,7 @@ def for_sum(dtype: DType, terms: int) -> DType:
     """The type in which to add up this many `terms`, one after another."""
     if terms > _LONG_SUM:
         return doubled(dtype)
-    return float32 if is_half(dtype) else dtype
+    return at_least_float32(dtype)
 
 
 def limits(dtype: DType) -> tuple[Scalar, Scalar]:

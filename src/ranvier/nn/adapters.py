@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from ranvier import ops, transforms
 from ranvier.core.arguments import finite, whole_number
-from ranvier.core.dtypes import DType
+from ranvier.core.dtypes import DType, at_least_float32
 from ranvier.core.errors import ArgumentError
 from ranvier.core.tensor import Tensor
-from ranvier.nn.casting import at_least_float32
 from ranvier.nn.functional.quantized import Quantized
 from ranvier.nn.graph.execution import Need
 from ranvier.nn.graph.initialization import initial_weights

@@ -17,11 +17,6 @@ def float_dtype(dtype: object) -> DType:
     return resolved
 
 
-def at_least_float32(dtype: DType) -> DType:
-    """The dtype in which values of `dtype` add up. In a half type, small steps are lost."""
-    return dtypes.float32 if dtypes.is_half(dtype) else dtype
-
-
 def one_tensor(x: Any) -> Tensor:
     """`x`, which must not be a tuple or dict of tensors."""
     if not isinstance(x, Tensor):

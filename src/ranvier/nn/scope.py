@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from ranvier import ops, transforms
 from ranvier.core import dtypes, passes, tree
-from ranvier.core.dtypes import DType
+from ranvier.core.dtypes import DType, at_least_float32
 from ranvier.core.errors import ArgumentError, ShapeError, UnsupportedError
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer
 from ranvier.nn import activations, checks, initializers
 from ranvier.nn.activations import ActivationLike
-from ranvier.nn.casting import at_least_float32, cast_floats, one_tensor, tensors_in, to_floating
+from ranvier.nn.casting import cast_floats, one_tensor, tensors_in, to_floating
 from ranvier.nn.functional.attention import attention
 from ranvier.nn.functional.masks import with_rank
 from ranvier.nn.functional.quantized import Quantized

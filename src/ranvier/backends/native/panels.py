@@ -50,7 +50,7 @@ def with_packing(equation: Equation, is_constant: Sequence[bool], target: Target
     primitive, inputs, outputs, params, _ = equation
     if primitive in (p.conv, p.conv_image_grad) and outputs[0].spec.size:
         kernel = inputs[1].spec
-        wide = Spec(kernel.shape, dtypes.float32) if dtypes.is_half(kernel.dtype) else kernel
+        wide = Spec(kernel.shape, dtypes.at_least_float32(kernel.dtype))
         is_tiled = winograd.applies(params["geometry"], wide)
         if is_tiled or primitive is p.conv_image_grad:
             is_worthwhile = is_tiled or kernel.nbytes >= _LEAST_BYTES
@@ -68,7 +68,7 @@ def with_packing(equation: Equation, is_constant: Sequence[bool], target: Target
     weight, out = inputs[1].spec, outputs[0].spec
     if not (is_constant[1] and dtypes.is_floating(out.dtype) and out.size):
         return None
-    dtype = dtypes.float32 if dtypes.is_half(out.dtype) else out.dtype
+    dtype = dtypes.at_least_float32(out.dtype)
     stored = weight.dtype if product is panel_dot else dtype
     width = _VECTORS * target.vector_bytes // dtype.itemsize
     if weight.shape[-1] < _LEAST_PANELS * width or weight.size * dtype.itemsize < _LEAST_BYTES:

@@ -85,7 +85,7 @@ def scatter(x: Array, updates: Array, *indices: Array, op: str) -> Array:
         result = x.copy()
         result[at] = rows
         return result
-    total = x.astype(np.float32 if dtypes.is_half(x.dtype) else x.dtype)
+    total = x.astype(dtypes.at_least_float32(x.dtype))
     rows = rows.astype(total.dtype)
     UFUNCS[op].at(total, at, rows)
     if op in ("max", "min"):

@@ -22,7 +22,7 @@ _LONG_PRODUCT = 1 << 14
 
 
 def dot(a: Array, b: Array) -> Array:
-    total = dtypes.float32 if dtypes.is_half(a.dtype) else a.dtype
+    total = dtypes.at_least_float32(a.dtype)
     if a.shape[-1] > _LONG_PRODUCT and 1 in (a.shape[-2], b.shape[-1]) and total == dtypes.float32:
         # XLA multiplies by a vector term by term, which drifts, and reduces as a tree.
         terms = a.astype(total)[..., None] * b.astype(total)[..., None, :, :]

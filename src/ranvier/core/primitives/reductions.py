@@ -64,7 +64,7 @@ class Reduce(Primitive):
         if first:
             chosen = _positions(x, axes) == _restore(first_position(x, out, axes), x, axes)
             return self(select(chosen, t, filled(0, t.spec)), op="add", axes=axes)
-        wide = dtypes.float32 if dtypes.is_half(x.dtype) else x.dtype  # float16 cannot count far.
+        wide = dtypes.at_least_float32(x.dtype)  # float16 cannot count far.
         ties = cast(x == _restore(out, x, axes), wide)
         total = self(cast(t, wide) * ties, op="add", axes=axes)
         return cast(total / self(ties, op="add", axes=axes), x.dtype)

@@ -48,7 +48,7 @@ def carrier(dtype: DType) -> DType:
         raise Inexpressible(f"it computes in {dtype}, which ONNX runtimes barely support.")
     if dtypes.is_integer(dtype):
         return dtypes.int64
-    return dtypes.float32 if dtypes.is_half(dtype) else dtype
+    return dtypes.at_least_float32(dtype)
 
 
 def integers(values: int | Iterable[int]) -> NDArray[np.int64]:

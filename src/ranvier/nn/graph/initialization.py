@@ -20,11 +20,10 @@ from ranvier import ops, transforms
 from ranvier.core import conversion, devices, dtypes, tracing
 from ranvier.core.backend import Interpreter
 from ranvier.core.cache import BoundedCache
-from ranvier.core.dtypes import DType
+from ranvier.core.dtypes import DType, at_least_float32
 from ranvier.core.errors import ShapeError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import initializers
-from ranvier.nn.casting import at_least_float32
 from ranvier.nn.graph.description import is_built_in
 from ranvier.nn.graph.execution import Need
 from ranvier.nn.graph.feeding import checked_key
