@@ -2,7 +2,9 @@ import itertools
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 
 import ranvier as rv
 from ranvier import data
@@ -78,6 +80,18 @@ def test_prefetch_reads_ahead_up_to_its_depth_and_stops_when_dropped():
     del stream
     assert threads_end()
     assert made == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("make", [np.zeros, torch.zeros, lambda n: pd.DataFrame(np.zeros(n))])
+def test_prefetch_keeps_batches_that_their_source_refills(make):
+    def refilling():
+        buffer = make(2)
+        for number in range(4):
+            buffer[:] = number
+            yield {"x": buffer}
+
+    kept = list(data.prefetch(refilling()))
+    assert [np.asarray(batch["x"]).max() for batch in kept] == [0, 1, 2, 3]
 
 
 def test_prefetch_passes_an_error_on_in_its_turn():

@@ -6,14 +6,16 @@ import threading
 from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
 
-from ranvier.core import stack
+import numpy as np
+
+from ranvier.core import intake, stack, tree
 
 _Item = TypeVar("_Item")
 _END = object()
 
 
 def read_ahead(items: Iterable[_Item], depth: int) -> Generator[_Item, None, None]:
-    """Yield `items`, while a thread keeps up to `depth` of the next ones ready.
+    """Yield copies of `items`, while a thread keeps up to `depth` of the next ones ready.
 
     An error arrives in its turn, after the items before it. The thread starts with the first item
     asked for, and ends once this generator is closed or dropped.
@@ -27,7 +29,7 @@ def read_ahead(items: Iterable[_Item], depth: int) -> Generator[_Item, None, Non
             iterator = iter(items)
             while permits.get() and not closed.is_set():
                 item = next(iterator, _END)
-                ready.put((item, None))
+                ready.put((tree.map(_copied, item), None))
                 if item is _END:
                     return
         except BaseException as error:
@@ -51,3 +53,13 @@ def read_ahead(items: Iterable[_Item], depth: int) -> Generator[_Item, None, Non
     finally:
         closed.set()
         permits.put(False)
+
+
+def _copied(leaf: Any) -> Any:
+    """A source may refill an array or a frame for its next item before this one has been used."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    if intake.is_frame(leaf):
+        return intake.snapshot(leaf)
+    is_pytorchs = hasattr(leaf, "__dlpack__") and hasattr(leaf, "clone")
+    return leaf.clone() if is_pytorchs else leaf

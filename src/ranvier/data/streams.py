@@ -37,8 +37,8 @@ def open_epoch(source: Any, epoch: int, start: int = 0) -> Generator[Any, None, 
 def prefetch(source: Any, depth: int = 2) -> Any:
     """`source`, with up to `depth` batches read ahead in a thread. Errors arrive in their turn.
 
-    It takes any source that a loop does and gives one of the same kind. The source must not reuse
-    one buffer for several batches.
+    It takes any source that a loop does and gives one of the same kind. Each batch is copied, so
+    the source may refill one buffer.
 
     >>> list(data.prefetch(range(3)))
     [0, 1, 2]
