@@ -211,3 +211,10 @@ def test_without_scikit_learn_the_error_names_the_extra():
     program = "import sys; sys.modules['sklearn'] = None; from ranvier.estimators import Regressor"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "ranvier[sklearn]" in result.stderr
+
+
+def test_other_weights_are_refused_and_not_ignored():
+    x, y = datasets.load_wine(return_X_y=True)
+    fitted = Classifier(epochs=1).fit(x, y)
+    with pytest.raises(rv.Error, match=r"model_\.predict"):
+        fitted.weights_ = fitted.model_.init(x)

@@ -43,6 +43,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     kinds: dict[str, str] | None
     random_state: Any
     verbose: bool
+    _weights: nn.Weights
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -50,13 +51,25 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "weights_")
+        return hasattr(self, "_weights")
+
+    @property
+    def weights_(self) -> nn.Weights:
+        """The trained weights of `model_`. Only `fit` changes them."""
+        return self._weights
+
+    @weights_.setter
+    def weights_(self, weights: nn.Weights) -> None:
+        raise ArgumentError(
+            "An estimator predicts with the weights that fit gave it. To use others, call "
+            "model_.predict(weights, X)."
+        )
 
     def _read(
         self, x: Any, y: Any, sample_weight: Any
     ) -> tuple[dict[str, Cells], NDArray[np.float64]]:
         """The columns of `x` and the weights of its rows. What an earlier fit learnt is gone."""
-        for name in ("weights_", "feature_names_in_"):
+        for name in ("_weights", "feature_names_in_"):
             self.__dict__.pop(name, None)
         if y is None:
             raise ArgumentError(

@@ -91,7 +91,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         head = nn.Dense(len(self.classes_), "softmax", name=HEAD)
         trained = self._fit(columns, codes, weights, head, _LOSS)
         names = trained.names.filled(classes={"": list(self.classes_)})
-        self.weights_ = dataclasses.replace(trained, names=names)
+        self._weights = dataclasses.replace(trained, names=names)
         return self
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:

@@ -102,7 +102,7 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
         unscaled = {"kernel": kernel * self._deviation, "bias": self._unscaled(bias)}
         with np.errstate(over="ignore"):
             narrowed = {name: value.astype(np.float32) for name, value in unscaled.items()}
-        self.weights_ = trained.merge(params={HEAD: narrowed})
+        self._weights = trained.merge(params={HEAD: narrowed})
         return self
 
     def predict(self, X: Any) -> NDArray[np.float64]:
