@@ -133,7 +133,8 @@ import importlib, pkgutil
 
 def imports_everything(x):
     for module in pkgutil.walk_packages(rv.__path__, "ranvier."):
-        if not module.name.endswith("__main__"):
+        is_foreign = module.name == "ranvier.system.windows" and sys.platform != "win32"
+        if not module.name.endswith("__main__") and not is_foreign:
             importlib.import_module(module.name)
     print(len(tracing.state.trace.equations), "ranvier.ops.sorting" in sys.modules)
     return x

@@ -79,8 +79,13 @@ def test_a_classifier_is_an_ordinary_model(tmp_path, stem):
 def test_every_option_of_transformers_is_read_or_changes_nothing(tmp_path, stem, monkeypatch):
     sizes = DISTILBERT if stem == "DistilBert" else BERT
     saved(tmp_path, f"{stem}ForSequenceClassification", **sizes)
-    read, get = set(), Config.get
-    monkeypatch.setattr(Config, "get", lambda self, *x: read.add(x[0]) or get(self, *x))
+    read = set()
+
+    def noting(method):
+        return lambda self, name, *rest: read.add(name) or method(self, name, *rest)
+
+    for name in "get", "flag", "_given":  # Every other reader goes through these.
+        monkeypatch.setattr(Config, name, noting(getattr(Config, name)))
     pretrained.load(tmp_path)
     own, common = (
         {field.name for field in dataclasses.fields(getattr(transformers, f"{name}Config"))}
