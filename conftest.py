@@ -4,6 +4,7 @@ import doctest
 import inspect
 import os
 import shutil
+import sys
 import tempfile
 
 import numpy as np
@@ -17,6 +18,9 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Otherwise the first process on a GPU takes most of its memory, and the tests start many.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# Looking for examples in a module imports it.
+collect_ignore = [] if sys.platform == "win32" else ["src/ranvier/system/windows.py"]
 
 
 def _is_from_module(finder, module, value, otherwise=doctest.DocTestFinder._from_module):
