@@ -45,7 +45,8 @@ def main(
         table-size, many-lengths, fine-tune, fine-tune-lora, decoding, resnet, resnet-18, mobilenet,
         gpt, gpt-bfloat16, big-mlp, big-mlp-bfloat16, tabular, bigru, minilm, corpus, corpus-int8,
         corpus-singly, smollm-bfloat16, smollm-int8, smollm-prompt, smollm-quality, distilgpt2,
-        digits, wine, breast-cancer, diabetes, short-epochs and many-cores. The default is all.
+        digits, wine, breast-cancer, diabetes, systems-float32, systems-float64, kalman,
+        short-epochs and many-cores. The default is all.
     sizes
         Any of standard, awkward and large, separated by commas. The default is all.
     contenders
