@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
+from ranvier import nn
 from ranvier.core.devices import default_device
 from ranvier.serving import BusyError, ClosedError, Serving
 from tests.serving.servers import until
@@ -145,3 +146,37 @@ def test_nothing_outlives_its_use():
 def test_bad_options(options):
     with pytest.raises(rv.Error, match=next(iter(options))):
         Serving(**{"fn": list} | options)
+
+
+def served_in_fours(model, examples, join):
+    """The answers to eight examples, what each gives alone, and the sizes of `fn`'s batches."""
+    weights, sizes = model.init(join(examples)), []
+
+    def fn(batch):
+        sizes.append(len(batch))
+        return model.predict(weights, join(batch))
+
+    with rv.use_backend("numpy"):
+        with Serving(fn, batch_size=4, batch_timeout=30) as batcher:
+            futures = [batcher.submit(example) for example in examples]
+        alone = [model.predict(weights, join([example]))[0] for example in examples]
+    return [future.result() for future in futures], alone, sizes
+
+
+@pytest.mark.parametrize(
+    ("start", "examples", "join"),
+    [
+        (nn.Input("x"), list(np.arange(16.0).reshape(8, 2)), np.stack),
+        (nn.Input("x") >> nn.GRU(2), [np.ones((n, 1)) for n in range(1, 9)], list),
+    ],
+)
+def test_callers_share_a_batch_only_if_the_model_keeps_rows_apart(start, examples, join):
+    centred = start >> nn.Lambda(lambda x: x - x.mean(axis=0) / 2)
+    answers, alone, sizes = served_in_fours(centred, examples, join)
+    np.testing.assert_allclose(answers, alone, atol=1e-6)
+    assert sizes == [4] + [1] * 8
+
+    watched = (start >> nn.Dense(2, name="last")).hook("last", lambda y: None)
+    answers, alone, sizes = served_in_fours(watched, examples, join)
+    np.testing.assert_allclose(answers, alone, atol=1e-5)
+    assert sizes == [4, 4]

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from ranvier.core.arguments import finite, require_function, whole_number
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
+from ranvier.nn.graph.prediction import company
 from ranvier.serving.worker import Worker
 
 
@@ -29,7 +30,8 @@ class Serving(Worker[_Request]):
     `fn` maps a list of at most `batch_size` examples to as many results, and never runs twice at
     once. A batch starts when it is full, or `batch_timeout` seconds after its first example came.
     While `max_queue` examples wait, another raises `BusyError`. If `fn` raises, it is called again
-    on each half of the batch, so that only the examples that fail alone get an error.
+    on each half of the batch, so that only the examples that fail alone get an error. If it calls
+    `predict` on a model whose rows mix, it gets one example at a time from then on.
 
     >>> model = nn.Input("x") >> nn.Dense(2)
     >>> weights = model.init(np.zeros((1, 3)))
@@ -102,9 +104,13 @@ class Serving(Worker[_Request]):
         return self._batch_size
 
     def _answer(self, batch: list[_Request]) -> None:
+        if len(batch) > self._batch_size:
+            for request in batch:
+                self._answer([request])
+            return
         self._count("batches")
         try:
-            results = _listed(self._fn([each.example for each in batch]), len(batch))
+            results = self._results([each.example for each in batch])
         except BaseException as error:  # Even SystemExit: a thread that died would answer nobody.
             if len(batch) == 1:
                 self._count("failed")
@@ -118,6 +124,16 @@ class Serving(Worker[_Request]):
         # Outside the handler, or one caller's error would have a stranger's as its context.
         self._answer(batch[: len(batch) // 2])
         self._answer(batch[len(batch) // 2 :])
+
+    def _results(self, examples: list[Any]) -> list[Any]:
+        if len(examples) == 1:
+            return _listed(self._fn(examples), 1)
+        with company.watching() as verdicts:
+            results = _listed(self._fn(examples), len(examples))
+        if not all(verdicts):
+            self._batch_size = 1
+            raise ShapeError("These results depend on each other, so each is worked out again.")
+        return results
 
 
 def _listed(results: Any, count: int) -> list[Any]:

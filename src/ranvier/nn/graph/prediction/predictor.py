@@ -28,7 +28,7 @@ from ranvier.nn import checks
 from ranvier.nn.graph.execution import forward
 from ranvier.nn.graph.feeding import by_name, checked_weights, given_lists, sole_input
 from ranvier.nn.graph.plan import Plan
-from ranvier.nn.graph.prediction import pieces, seating
+from ranvier.nn.graph.prediction import company, pieces, seating
 from ranvier.nn.graph.prediction.independence import Independence
 from ranvier.nn.graph.prediction.shared_rows import SharedRows
 from ranvier.nn.weights import Weights
@@ -55,6 +55,8 @@ class Predictor:
             step.layer.ends_masks or "mask" in dict(step.keywords) for step in plan.steps
         )
         self._independence = Independence(plan, is_known)
+        # A hook sees whole batches, but changes no row.
+        self._unhooked = Independence(plan._replace(hooks=()), is_known)
         self._sharing: dict[Hashable, SharedRows | None] = {}
         self._jitted: dict[DType, Jitted] = {}
         # The shapes of the inputs of calls that have run as they are, and so will again.
@@ -63,6 +65,8 @@ class Predictor:
 
     def predict(self, weights: Weights, x: Any, batch_size: int | None) -> Any:
         """The output for any form of input: tensors if it holds a tensor, else NumPy arrays."""
+        if (verdicts := company.VERDICTS.get()) is not None:
+            verdicts.append(self._keeps_rows_apart(weights, x))
         # A small model's row takes microseconds, so this case makes no call that it can avoid.
         if type(x) is np.ndarray and batch_size is None and (x.shape,) in self._direct:
             jitted = self._jitted.get(weights.dtype) if type(weights) is Weights else None
@@ -95,6 +99,12 @@ class Predictor:
             inputs = _padded(_on_host(inputs), np.arange(_require_rows(inputs)), rounded=False)
         jitted, x = self._prepared(weights, inputs)
         return jitted.profile(weights.params, weights.buffers, x)
+
+    def _keeps_rows_apart(self, weights: Weights, x: Any) -> bool:
+        inputs = by_name(self._plan, x, checked_weights(weights).names)
+        if Ragged in map(type, inputs.values()):
+            inputs = _padded(_on_host(inputs), np.arange(1), rounded=self._is_known)
+        return self._unhooked.keeps_rows_apart(inputs, weights.dtype, {2})
 
     def _as_given(self, weights: Weights, inputs: Inputs, batch_size: int | None) -> Any:
         if batch_size is None:
@@ -316,7 +326,7 @@ def _lengthened(x: Any) -> Padded:
     values = np.zeros((rows, round_length(length), *x.shape[2:]), x.dtype.newbyteorder("="))
     mask = np.zeros(values.shape[:2], bool)
     values[:, :length], mask[:, :length] = x, True
-    return Padded(values, mask)  # type: ignore[arg-type]
+    return Padded(values, mask, np.arange(rows, dtype=np.int64))  # type: ignore[arg-type]
 
 
 def _cut(y: Any) -> Any:
