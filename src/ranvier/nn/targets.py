@@ -3,8 +3,10 @@
 Nothing broadcasts, and nothing is asked of an example of weight 0.
 """
 
+import functools
 import inspect
 import math
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,6 +27,9 @@ from ranvier.nn.sample_weights import (
 #: How far rounding may take a probability, or a sum of them, from 1. A bfloat16 step is 0.008.
 _NEAR_ONE = 0.02
 _NEAR_ZERO = 1e-4
+
+_PREDICTIONS = re.compile(r"(y_?)?(pred\w*|hat|(out(put)?|input|logit|prob|score|estimate)s?)")
+_TARGETS = re.compile(r"y|(y_?)?(true|truth|ground_truth|gt|(target|label|actual)s?)")
 
 
 def matched(y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
@@ -192,6 +197,24 @@ def takes_weights(function: Callable[..., Any]) -> bool:
         return "sample_weight" in inspect.signature(function).parameters
     except ValueError:  # Some extension types have no signature.
         return False
+
+
+def targets_first(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's function as one of `(y_true, y_pred)`, if its arguments' names say the reverse.
+
+    `(prediction, target)` is the order of PyTorch and Optax.
+    """
+    try:
+        first, second, *_ = inspect.signature(function).parameters
+    except ValueError:  # It has no signature, or takes `*args`.
+        return function
+    if not (_PREDICTIONS.fullmatch(first.lower()) and _TARGETS.fullmatch(second.lower())):
+        return function
+
+    def swapped(y_true: Any, y_pred: Any, **options: Any) -> Any:
+        return function(y_pred, y_true, **options)
+
+    return functools.update_wrapper(swapped, function, updated=())
 
 
 def for_users(

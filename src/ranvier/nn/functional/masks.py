@@ -14,6 +14,14 @@ _ALL_ZEROS = (
     "This mask of floats is all zeros, which would hide every key. If it is additive, give "
     "mask == 0. If nothing is to be seen, give booleans."
 )
+_LENGTHS = (
+    "This mask has one integer for each example, and some are above 1. If they are lengths, give "
+    "np.arange(steps) < lengths[:, None]. To drop whole examples, give booleans."
+)
+_STEPS_NOT_FIRST = (
+    "Each sequence's own steps must come first, but this mask has a false before a true. Put the "
+    "padding after each sequence."
+)
 
 
 def as_mask(mask: Tensor) -> Tensor:
@@ -26,6 +34,8 @@ def as_mask(mask: Tensor) -> Tensor:
     mask = ops.asarray(mask)
     if mask.dtype == dtypes.bool_:
         return mask
+    if mask.ndim == 1 and dtypes.is_integer(mask.dtype):
+        mask = primitives.provided(ops.all(mask <= 1), mask, _LENGTHS)
     is_valid = mask >= 0 if dtypes.is_integer(mask.dtype) else (mask == 0) | (mask == 1)
     return primitives.provided(ops.all(is_valid), mask, _NOT_A_MASK) != 0
 
@@ -36,6 +46,13 @@ def as_attention_mask(mask: Tensor) -> Tensor:
     if not kept.size or not dtypes.is_floating(ops.asarray(mask).dtype):
         return kept
     return primitives.provided(ops.any(kept), kept, _ALL_ZEROS)
+
+
+def with_steps_first(mask: Tensor) -> Tensor:
+    """A `(batch, steps)` mask, or an error unless all its padding is at the end of its rows."""
+    lengths = ops.count_nonzero(mask, axis=1, keepdims=True)
+    is_valid = mask == (ops.arange(mask.shape[1], dtype=dtypes.int64) < lengths)
+    return primitives.provided(ops.all(is_valid), mask, _STEPS_NOT_FIRST)
 
 
 def step_mask(mask: Tensor, x: Tensor, axes: int) -> Tensor:

@@ -45,7 +45,9 @@ class ForwardResult(NamedTuple):
     logits: Any
     #: The weights, with the buffers that training updated.
     weights: Weights
-    losses: tuple[AddedLoss, ...] = ()
+    losses: tuple[AddedLoss, ...]
+    #: Shaped like `output`: the mask that travelled to it, or None.
+    masks: Any
 
 
 class Need(NamedTuple):
@@ -88,7 +90,8 @@ def forward(
     if key is not None:
         weights = dataclasses.replace(weights, buffers=nest(run.tensors["buffers"]))
     logits = tree.map(run.logits_of, output)
-    return ForwardResult(run.outputs(output), logits, weights, tuple(run.losses))
+    masks = tree.map(lambda y: run.masks and run.masks.of(y), output)
+    return ForwardResult(run.outputs(output), logits, weights, tuple(run.losses), masks)
 
 
 def survey(plan: Plan, inputs: Mapping[str, Any], dtype: DType, debug: bool) -> Survey:

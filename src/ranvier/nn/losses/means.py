@@ -9,12 +9,12 @@ from ranvier.core.errors import DTypeError, ShapeError
 from ranvier.core.primitives import provided
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
-from ranvier.nn.losses import ctc
+from ranvier.nn.losses import ctc, masked
 from ranvier.nn.losses.reduction import reduce_examples
 from ranvier.nn.losses.selection import Loss, built_in_name, get, is_ctc, name_of
 from ranvier.nn.sample_weights import examples_shape, one_by_one
 from ranvier.nn.sequences import by_step
-from ranvier.nn.targets import Operands, for_users, ratio, takes_weights
+from ranvier.nn.targets import Operands, for_users, ratio, takes_weights, targets_first
 
 
 def mean_and_weight(
@@ -25,8 +25,14 @@ def mean_and_weight(
     A user's function may return the batch's mean, or a value for each example.
     """
     function, is_built_in = get(loss), built_in_name(loss) is not None
+    function = function if is_built_in else targets_first(function)
     if is_ctc(loss):
         function, y_true, y_pred = ctc.with_lengths(function, y_true, y_pred)
+    elif isinstance(sample_weight, masked.MaskedWeights):
+        if is_built_in:
+            y_pred, sample_weight = masked.for_built_in(y_pred, sample_weight)
+        else:
+            sample_weight = masked.for_function(function, y_true, y_pred, sample_weight)
     else:
         y_true, y_pred, sample_weight = by_step(y_true, y_pred, sample_weight, is_built_in)
     if not is_built_in:

@@ -13,10 +13,11 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn.layer import snake_case
+from ranvier.nn.losses import masked
 from ranvier.nn.losses.means import mean_and_weight
 from ranvier.nn.losses.selection import built_in_name
 from ranvier.nn.sample_weights import examples_shape, one_by_one, spread_weights, zero_where_absent
-from ranvier.nn.targets import for_users, matched, takes_weights
+from ranvier.nn.targets import for_users, matched, takes_weights, targets_first
 
 Mode: TypeAlias = Literal["min", "max"] | None
 
@@ -87,12 +88,21 @@ class Metric(ABC):
 
         :meta private:
         """
-        update = functools.partial(self.update, state)
+        update = self._update_of(state)
         operands = for_users(update, y_true, y_pred, sample_weight)
         true, pred, weights = operands
         if weights is None or takes_weights(update):
             return operands.passed_to(update)
         return self._without_weights(_grown(state, update(true, pred)), true, pred, weights)
+
+    def under_mask(self, y_true: Any, y_pred: Any, weights: masked.MaskedWeights) -> Any:
+        """The predictions and the sample weights for an output that has a mask.
+
+        :meta private:
+        """
+        if self.is_built_in:
+            return masked.for_built_in(y_pred, weights)
+        return y_pred, masked.by_position(weights) if takes_weights(self.update) else weights.rows
 
     def init_for(self, y_true: Any, y_pred: Any) -> Tree:
         """`init()`, in the shapes and dtypes that it has after updates with batches like this.
@@ -109,6 +119,9 @@ class Metric(ABC):
         y_true = matched(y_true, y_pred, sample_weight)
         return self.result(self.after_batch(self.init(), y_true, y_pred, sample_weight))
 
+    def _update_of(self, state: Tree) -> Callable[..., Tree]:
+        return targets_first(functools.partial(self.update, state))
+
     def _without_weights(self, state: Tree, true: Tree, pred: Tree, weights: Tensor) -> Tree:
         """The state after a batch. One that has absent examples is shown an example at a time."""
         present = ops.reshape(weights != 0, (-1,))
@@ -116,11 +129,11 @@ class Metric(ABC):
 
         def one(state: Tree, example: Tree) -> tuple[Tree, None]:
             is_present, operands = example
-            after = _grown(self.update(state, *operands), state)
+            after = _grown(self._update_of(state)(*operands), state)
             return tree.map(functools.partial(ops.where, is_present), after, state), None
 
         def shapes(*batch: Tree) -> Tree:
-            first = transforms.eval_shape(lambda *each: self.update(self.init(), *each), *batch)
+            first = transforms.eval_shape(lambda *each: self._update_of(self.init())(*each), *batch)
             return tree.map(lambda spec: spec.shape, first)
 
         single = tree.map(lambda x: x.spec.with_shape(x.shape[1:]), singles)
@@ -131,7 +144,7 @@ class Metric(ABC):
             )
         return transforms.cond(
             ops.all(present),
-            lambda state: _grown(self.update(state, true, pred), state),
+            lambda state: _grown(self._update_of(state)(true, pred), state),
             lambda state: transforms.scan(one, state, (present, singles))[0],
             state,
         )
@@ -189,6 +202,11 @@ class FunctionMean(WeightedMean, Frozen):
     @property
     def is_built_in(self) -> bool:
         return built_in_name(self.function) is not None
+
+    def under_mask(self, y_true: Any, y_pred: Any, weights: masked.MaskedWeights) -> Any:
+        if self.is_built_in:
+            return super().under_mask(y_true, y_pred, weights)
+        return y_pred, masked.for_function(targets_first(self.function), y_true, y_pred, weights)
 
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
         mean, weight = mean_and_weight(self.function, y_true, y_pred, sample_weight)

@@ -21,7 +21,7 @@ from ranvier.core.tree import Tree
 from ranvier.nn import Model, Weights, activations, losses
 from ranvier.nn.graph.execution import ForwardResult, forward
 from ranvier.nn.graph.structure import Pack
-from ranvier.nn.losses import auxiliary
+from ranvier.nn.losses import auxiliary, masked
 from ranvier.nn.losses.means import mean_and_weight
 from ranvier.nn.losses.selection import logits_form, missing_head, name_of, takes_probabilities
 from ranvier.nn.sample_weights import rows_present, usable_features
@@ -51,8 +51,9 @@ class Score(NamedTuple):
     #: added is in the first.
     terms: Means
     figures: dict[str, Means]
-    #: The outputs, as metrics are to get them.
+    #: The outputs and the sample weights, as metrics are to get them.
     y_pred: Tree
+    sample_weight: Tree
 
 
 def output_names(model: Model) -> tuple[str, ...]:
@@ -167,21 +168,24 @@ def score(
 ) -> Score:
     """The loss of a forward pass, and its figures: "loss", and one for each of several outputs."""
     values, weights, by_output, measured = [], [], {}, result.output
+    counted = _with_masks(terms, result, y_true, sample_weight)
     for output, loss, factor in terms:
-        target, y_pred, logits, weighting = y_true, result.output, result.logits, sample_weight
+        target, y_pred, logits, weighting = y_true, result.output, result.logits, counted
         if output is not None:
             y_pred, logits = _entry(y_pred, output, "The model's outputs"), logits[output]
             target = _entry(y_true, output, "The targets")
-            if isinstance(sample_weight, dict):
-                for name in sample_weight.keys() - result.output.keys():
+            if isinstance(counted, dict):
+                for name in counted.keys() - result.output.keys():
                     raise unknown_name("output among the sample weights", name, result.output)
-                weighting = sample_weight.get(output)
+                weighting = counted.get(output)
         if isinstance(logits, Logits):
             if logits.activation == "log_softmax" and takes_probabilities(loss):
                 logs = LogProbabilities(y_pred)
                 measured = logs if output is None else {**measured, output: logs}
                 y_pred = with_values(y_pred, ops.exp(plain(y_pred)))
             loss, y_pred = _through_head(loss, y_pred, logits)
+        mask = result.masks if output is None else result.masks[output]
+        y_pred = masked.with_frames(mask, loss, y_pred)
         value, weight = mean_and_weight(loss, target, y_pred, weighting)
         if output is not None:
             by_output[figure_name("loss", output)] = Means((value,), (weight,))
@@ -195,7 +199,23 @@ def score(
         added = figures[AUXILIARY] = _added(terms, result, sample_weight, means)
         figures["loss"] = Means(means.values + added.values, means.weights + added.weights)
         means = means._replace(values=(values[0] + total(added.values), *values[1:]))
-    return Score(means, figures, measured)
+    return Score(means, figures, measured, counted)
+
+
+def _with_masks(terms: tuple[Term, ...], result: ForwardResult, y_true: Tree, given: Tree) -> Tree:
+    """The sample weights, which leave out the positions that are masked in each output."""
+    loss_of = {term.output: term.loss for term in terms}
+    if not tree.leaves(result.masks):
+        return given
+    if None in loss_of or not (isinstance(result.masks, dict) and isinstance(y_true, dict)):
+        return masked.with_mask(result.masks, loss_of.get(None), y_true, result.output, given)
+    own = given if isinstance(given, dict) else dict.fromkeys(result.masks, given)
+    return own | {
+        name: masked.with_mask(
+            mask, loss_of.get(name), y_true.get(name), result.output[name], own.get(name)
+        )
+        for name, mask in result.masks.items()
+    }
 
 
 def _added(

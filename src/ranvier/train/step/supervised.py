@@ -98,8 +98,7 @@ class Evaluation(Task):
     def evaluate(self, carry: Tree, batch: Tree, key: Tensor) -> tuple[Tree, Outputs]:
         x, y, sample_weight = split_batch(batch)
         result = weighted_pass(self._model, carry["weights"], x, sample_weight)
-        _, figures, y_pred = self._score(x, result, y, sample_weight)
-        return carry, _outputs(figures, y, y_pred, sample_weight)
+        return carry, _outputs(self._score(x, result, y, sample_weight), y)
 
     @functools.cached_property
     def cache_key(self) -> Hashable | None:
@@ -231,7 +230,8 @@ class Training(Evaluation):
             return total(scored.terms.values)
 
         differentiate = _gradient_of_each if by_term else _gradient
-        gradients, ((terms, figures, y_pred), buffers) = differentiate(objective, params)
+        gradients, (scored, buffers) = differentiate(objective, params)
+        terms = scored.terms
         rows = Rows(gradients if by_term else [gradients], params, self._optimizer)
         gradients = rows.of_gradients(gradients)
         if scale is not None:
@@ -260,8 +260,7 @@ class Training(Evaluation):
             new = kept_if(finite, new, carry)
             new["loss_scale"] = loss_scaling.adjusted(scale, finite)
         # Trees sort their keys, and "loss" should come first.
-        figures = {"loss": figures["loss"], **figures}
-        return new, _outputs(figures, y, y_pred, sample_weight)
+        return new, {"loss": scored.figures["loss"], **_outputs(scored, y)}
 
     def stalls(self, old: Tree, new: Tree) -> tuple[Tensor | bool, Stall] | None:
         before, after = tree.leaves(old["weights"]), tree.leaves(new["weights"])
@@ -333,7 +332,8 @@ def _gradient_of_each(objective: Callable[[Tree], Any], params: Tree) -> Any:
     return [pullback(seed)[0] for seed in seeds], extras
 
 
-def _outputs(figures: Outputs, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Outputs:
+def _outputs(scored: Score, y_true: Tree) -> Outputs:
+    _, figures, y_pred, sample_weight = scored
     return {**figures, "y_true": y_true, "y_pred": y_pred, "sample_weight": sample_weight}
 
 

@@ -16,6 +16,7 @@ from ranvier.core.promotion import to_full_precision
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn import Metric, activations
+from ranvier.nn.losses.masked import MaskedWeights
 from ranvier.nn.losses.selection import is_ctc, logits_head
 from ranvier.nn.sequences import by_step
 from ranvier.train import carry as carries
@@ -277,6 +278,8 @@ def _operands(watch: Watch, outputs: Mapping[str, Any]) -> tuple[Metric, Any, An
     metric, head = watch.metric, logits_head(watch.loss)
     if isinstance(y_pred, LogProbabilities):
         y_pred, head = y_pred.values, activations.softmax
+    if isinstance(weight, MaskedWeights):
+        y_pred, weight = metric.under_mask(y_true, y_pred, weight)
     # CTC pairs no steps, so a metric beside it gets whole sequences.
     if watch.loss is None or not is_ctc(watch.loss):
         y_true, y_pred, weight = by_step(y_true, y_pred, weight, metric.is_built_in)

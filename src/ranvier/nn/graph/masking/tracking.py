@@ -19,7 +19,7 @@ from ranvier.core.ragged import Padded
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn.casting import tensors_in
-from ranvier.nn.functional.masks import as_mask, both, cleared, with_rank
+from ranvier.nn.functional.masks import as_mask, both, cleared, with_rank, with_steps_first
 from ranvier.nn.graph.description import describe, is_built_in
 from ranvier.nn.graph.masking import padding, positionwise
 from ranvier.nn.graph.plan import Plan
@@ -72,11 +72,14 @@ class Masks:
 
     def opened(self, batch: Padded) -> Tensor:
         """The values of a model's input, with its mask."""
+        mask = batch.mask
         if batch.examples is not None:
             self.examples = batch.examples
-        elif self.examples is None:
-            self.examples = ops.arange(batch.shape[0], dtype=dtypes.int64)
-        self._set(batch.values, batch.mask)
+        else:  # Ranvier numbers the batches that it pads, so this one is a user's.
+            mask = with_steps_first(mask)
+            if self.examples is None:
+                self.examples = ops.arange(batch.shape[0], dtype=dtypes.int64)
+        self._set(batch.values, mask)
         return batch.values
 
     def closed(self, y: Any, values: Any) -> Any:
