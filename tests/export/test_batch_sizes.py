@@ -11,6 +11,7 @@ from ranvier import nn
 from tests.export.runtime import check, floats
 
 SIZE = 48
+SIDES = 17, 23
 CONFIG = types.SimpleNamespace(sizes={"train": 96})
 TABLES = rv.ones(4), rv.zeros(4)
 
@@ -43,6 +44,11 @@ BRANCHES = {
     31: lambda x: (lambda y: x - y if len(x) == 31 else y - x)(rv.exp(x)),
     32: lambda x: rv.cumulative_sum(x, axis=0 if len(x) == 32 else 1),
     33: lambda x: x * TABLES[len(x) == 33],
+    # No number in the code is the size, which it works out.
+    391: lambda x: -x if len(x) == SIDES[0] * SIDES[1] else x,
+    392: lambda x: -x if x.shape[0] - 1 == np.prod(SIDES) else x,
+    393: rv.jit(lambda x: -x if x.size / 4 - 2 == SIDES[0] * SIDES[1] else x),
+    394: lambda x: -x if len(x) > SIDES[0] and not (len(x) - 3) % (SIDES[0] * SIDES[1]) else x,
 }
 LAYERS = {rows: nn.Lambda(fn, name="odd") for rows, fn in BRANCHES.items()}
 LAYERS[90] = Special(90, name="odd")

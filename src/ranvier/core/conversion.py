@@ -22,13 +22,15 @@ TensorLike: TypeAlias = Tensor | NDArray[Any] | np.generic | Scalar | Sequence[A
 _SCALAR_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex}
 _DOUBLES = (dtypes.float64, dtypes.complex128)
 _DEEPEST_LISTS = 8
+#: Python's types of scalar, and any subclass that must promote as one of them does.
+PYTHON_SCALARS: dict[type, type] = {kind: kind for kind in dtypes.DEFAULTS}
 
 
 def scalar_type(value: object) -> type | None:
     """The type of a Python scalar, traced or not, and None for anything else."""
     kind = type(value)
-    if kind in dtypes.DEFAULTS:
-        return kind
+    if kind in PYTHON_SCALARS:
+        return PYTHON_SCALARS[kind]
     if isinstance(value, tracing.ScalarTracer):
         return _SCALAR_TYPES[dtypes.KINDS[value.dtype]]
     return None

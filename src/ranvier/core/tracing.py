@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ranvier.core import passes, stack
 from ranvier.core.errors import TraceError
 from ranvier.core.graph import Equation, Graph, Origin, Var
-from ranvier.core.spec import Spec
+from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class _ThreadState(threading.local):
     adapts_to_sizes = True
     #: Takes the place of `Primitive.bind`, for a model that follows what becomes of its inputs.
     watcher: Callable[..., list[Tensor]] | None = None
+    #: Given a frame that reads a tracer's shape, and that shape, gives the shape that it sees.
+    size_reader: Callable[[FrameType, Shape], Shape] | None = None
 
     def __init__(self) -> None:
         # Every operation and compiled call reads this state, and a thread's first read comes here.
@@ -49,6 +52,23 @@ class Tracer(Tensor):
         super().__init__(var.spec, None)
         self.trace = trace
         self.variable = var
+
+    @property
+    def shape(self) -> Shape:
+        if state.size_reader is None:
+            return self.spec.shape
+        return state.size_reader(sys._getframe(1), self.spec.shape)
+
+    @property
+    def size(self) -> int:
+        if state.size_reader is None:
+            return self.spec.size
+        return math.prod(state.size_reader(sys._getframe(1), self.spec.shape))
+
+    def __len__(self) -> int:
+        if state.size_reader is not None:
+            state.size_reader(sys._getframe(1), self.spec.shape)
+        return super().__len__()
 
     def _concrete(self, use: str) -> Tensor:
         if self.trace.finished:
@@ -209,10 +229,15 @@ def leaked(tracer: Tracer) -> TraceError:
     )
 
 
+def is_our_frame(frame: FrameType) -> bool:
+    """Whether `frame` runs code of this package, and not a user's."""
+    return frame.f_code.co_filename.startswith(_PACKAGE_FOLDER)
+
+
 def _user_line() -> str:
     """The innermost line on the stack that is outside this package, as `path:number`."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+    while frame is not None and is_our_frame(frame):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
@@ -221,7 +246,7 @@ def user_level() -> int:
     """The `stacklevel` at which the caller's warning names that line."""
     frame: FrameType | None = sys._getframe(1)
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+    while frame is not None and is_our_frame(frame):
         frame, level = frame.f_back, level + 1
     return level
 
@@ -255,6 +280,13 @@ def recording_lines() -> contextlib.AbstractContextManager[None]:
 def for_any_size() -> contextlib.AbstractContextManager[None]:
     """Trace each operation in one way at every size, so that traces can be compared."""
     return _setting("adapts_to_sizes", False)
+
+
+def reading_sizes(
+    reader: Callable[[FrameType, Shape], Shape],
+) -> contextlib.AbstractContextManager[None]:
+    """Pass each shape that is read from a tracer in this block through `reader`."""
+    return _setting("size_reader", reader)
 
 
 def named_scope(name: str) -> contextlib.AbstractContextManager[None]:

@@ -33,7 +33,35 @@ def in_a_scan(x):
     return rv.scan(lambda carry, row: (carry, first_as_id(row[None])[0]), 0, x)[1]
 
 
+def carried(x):
+    """Each row is cast a step after it was read."""
+    rows = rv.concat([x, x[:1]])
+    return rv.scan(lambda last, row: (row, first_as_id(last[None])[0]), x[0] * 0, rows)[1][1:]
+
+
+def written_in_a_loop(x):
+    def copy_row(state):
+        place, rows = state
+        return place + 1, rows.at[place].set(x[place])
+
+    start = rv.asarray(0), rv.zeros_like(x)
+    return first_as_id(rv.while_loop(lambda state: state[0] < len(x), copy_row, start)[1])
+
+
+def through_many_loops(x):
+    for _ in range(6):
+        x = rv.scan(lambda carry, row: (carry, row + 1), 0, x - 1)[1]
+    return first_as_id(x)
+
+
 NESTED = {
+    "from cond": lambda x: first_as_id(rv.cond(x[0, 1] > 0, lambda x: x, lambda x: -x, x)),
+    "from remat": lambda x: first_as_id(rv.remat(lambda x: x[:, :1])(x)),
+    "from scan": through_many_loops,
+    "last carry": lambda x: first_as_id(rv.scan(lambda c, _: (c + 1, None), x - 2, x)[0]),
+    "carried": carried,
+    "written in a loop": written_in_a_loop,
+    "donated": lambda x: rv.jit(first_as_id, donate=0)(x + 0),
     "jit": rv.jit(first_as_id),
     "after jit": lambda x: first_as_id(rv.jit(lambda x: x[:, :1])(x)),
     "cond": lambda x: rv.cond(x[0, 1] > 0, first_as_id, lambda x: -first_as_id(x), x),
@@ -48,6 +76,43 @@ NESTED = {
 def test_ids_are_followed_into_nested_graphs(name):
     model = X >> nn.Lambda(NESTED[name])
     assert model.predict(model.init(FRAME), FRAME).tolist() == IDS
+    assert model.build()[1](model.init(FRAME), FRAME).tolist() == IDS
+
+
+@pytest.mark.parametrize("cast_inside", [False, True])
+def test_integers_that_a_loop_turns_into_floats(cast_inside):
+    def step(carry, row):
+        floats = rv.astype(row, rv.float32)
+        return carry, rv.astype(floats, rv.int64) if cast_inside else floats
+
+    model = X >> nn.Lambda(lambda x: first_as_id(rv.scan(step, 0, x)[1]))
+    assert predicted(model, np.array(IDS)[:, None]).tolist() == IDS
+
+
+def test_a_loop_that_ids_pass_through_prints_once(capsys):
+    def step(carry, row):
+        rv.debug.print("step")
+        return carry, row
+
+    model = X >> nn.Lambda(lambda x: first_as_id(rv.scan(step, 0, x)[1]))
+    assert predicted(model, FRAME).tolist() == IDS
+    assert capsys.readouterr().out.count("step") == len(IDS)
+
+
+def test_a_loop_that_casts_ids_trains(backend):
+    class Recurrent(nn.Layer):
+        def apply(self, scope, x):
+            table = scope.param("table", (5,), nn.initializers.ones)
+
+            def step(total, row):
+                return total + row[1] * table[rv.astype(row[0], rv.int64) % 5], None
+
+            return rv.scan(step, x[0, 1] * 0, x)[0]
+
+    init, apply = (X >> Recurrent()).build()
+    weights, x = init(FRAME), FRAME.to_numpy()
+    grads = rv.jit(rv.grad(lambda params: apply(weights.merge(params=params), x)))(weights.params)
+    assert rv.tree.leaves(grads)[0].tolist() == [0, 0.5, 0, 1.5, 0]
 
 
 def predicted(model, x):

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ from ranvier.export.tracing.program import MODEL_FAILURES, GeneralGraph, advice,
 from ranvier.export.tracing.sizes import BATCH, Grid, Point, Polynomial
 from ranvier.nn import Model, Weights
 from ranvier.nn.functional.masks import cleared
+from ranvier.nn.graph.analysis import branches
+from ranvier.nn.graph.description import describe
 from ranvier.nn.graph.feeding import specs_of, wanted_columns
 
 _LARGE_BATCH = 1009
@@ -48,6 +50,7 @@ class Inference:
         sequences: Iterable[str],
     ) -> None:
         self._apply, self._weights = model.build()[1], weights
+        self._is_ours = describe([step.layer for step in model.plan.steps]).exact
         specs = specs_of(model.plan, example)
         self.specs = {name: specs[name] for name in model.plan.inputs if name in specs}
         self.masked = [name for name in self.specs if isinstance(example[name], Padded | Ragged)]
@@ -71,6 +74,8 @@ class Inference:
         suspected = {
             axis: suspects.suspect_sizes(model, self.program, axis, start) for axis in start
         }
+        for axis in start:
+            suspected[axis].update(self._turning_sizes(axis, start))
         self._check_other_sizes(start, graph, suspected)
         self._require_masked_lengths()
         padding.require_no_effect(model, weights, example, self.batched, self.lengths, suspected)
@@ -112,6 +117,15 @@ class Inference:
         graphs = [self._trace_at({**others, **point}) for point in grid.points]
         return program.merge(grid, graphs), graphs[0]
 
+    def _turning_sizes(self, axis: str, point: Point) -> list[int]:
+        """The sizes of one axis at which users' code takes another path than at `point`."""
+        if self._is_ours:
+            return []
+        every = range(1, branches.LARGEST + 1)
+        return branches.turning_sizes(
+            lambda n: self._trace_at({**point, axis: n}), point[axis], every
+        )
+
     def _check_other_sizes(
         self, start: Point, fitted: Graph, suspected: dict[str, set[int]]
     ) -> None:
@@ -148,6 +162,16 @@ class Inference:
             check(rows | {length.name: length.least for length in self.lengths})
             steps = min(start[length.name] * length.unit for length in self.lengths)
             check({length.name: max(steps // length.unit, 1) for length in self.lengths})
+            self._check_branches_together(start, check)
+
+    def _check_branches_together(self, start: Point, check: Callable[[Point], None]) -> None:
+        """Try branches on two axes at once, such as one on their product."""
+        least = {BATCH: 1} | {length.name: length.least for length in self.lengths}
+        for first, second in itertools.permutations(start, 2):
+            for size in {least[first], *self._turning_sizes(first, start)}:
+                for other in self._turning_sizes(second, {**start, first: size}):
+                    if size >= least[first] and other >= least[second]:
+                        check({first: size, second: other})
 
     def _require_masked_lengths(self) -> None:
         """Refuse an output that shows how far its sequences were padded."""
@@ -186,12 +210,14 @@ class Inference:
             parts: Any = spec.with_shape(tuple(shape)), Spec(tuple(shape[:2]), dtypes.bool_)
             inputs.append(Padded(*parts) if name in self.masked else parts[0])
         key = tuple(tree.leaves(inputs))
-        if key not in self._traces:
-            if len(self._traces) == _TRACES_KEPT:
-                del self._traces[next(iter(self._traces))]
+        # A search for branches must run the code, and its graphs have its own kind of numbers.
+        traces = self._traces if tracing.state.size_reader is None else {}
+        if key not in traces:
+            if len(traces) == _TRACES_KEPT:
+                del traces[next(iter(traces))]
             with tracing.for_any_size():
-                self._traces[key] = transforms.make_graph(infer)(self._weights, inputs)
-        return self._traces[key]
+                traces[key] = transforms.make_graph(infer)(self._weights, inputs)
+        return traces[key]
 
     def _attempt(self, steps: Mapping[str, int]) -> Graph | UnsupportedError:
         try:

@@ -1,7 +1,7 @@
 """The sizes at which a model might do something else than at those that were traced.
 
-`len(x)` is a plain number, so no trace shows what Python compared it with. But that other number
-is a constant that the code can reach, or a size in the model.
+`branches` finds those that Python compares a size with. A size may also be a key or an index, or
+end a slice, where the other number is a constant that the code can reach, or a size in the model.
 """
 
 import math
@@ -13,10 +13,10 @@ import numpy as np
 from ranvier.export.tracing.program import GeneralGraph
 from ranvier.export.tracing.sizes import Point, Polynomial, Size, value_at
 from ranvier.nn import Model
+from ranvier.nn.graph.analysis.branches import LARGEST
 from ranvier.transforms.reads import reachable
 
 HUGE = 100_003
-_LARGEST = 2**20
 _MOST_NUMBERS = 256  # Each costs a few traces, and code may reach a whole vocabulary of them.
 _READS_A_SIZE = frozenset(["len", "shape", "size", "spec", "nbytes"])
 
@@ -38,7 +38,7 @@ def suspect_sizes(model: Model, program: GeneralGraph, axis: str, others: Point)
     found = [*_constants(code), *values]
     if any(isinstance(x, CodeType) and _READS_A_SIZE.intersection(x.co_names) for x in found):
         numbers = [x for x in found if isinstance(x, int | float | np.integer)]
-        named = list(dict.fromkeys(int(x) for x in numbers if 0 < x <= _LARGEST))[:_MOST_NUMBERS]
+        named = list(dict.fromkeys(int(x) for x in numbers if 0 < x <= LARGEST))[:_MOST_NUMBERS]
         suspects |= {number + step for number in named for step in (-1, 0, 1)}
         suspects |= {
             (n - offset) // growth
@@ -48,7 +48,7 @@ def suspect_sizes(model: Model, program: GeneralGraph, axis: str, others: Point)
             if growth and (n - offset) % growth == 0
         }
         suspects |= {size for size in sizes if isinstance(size, int)}
-    return {size for size in suspects if 0 < size <= _LARGEST}
+    return {size for size in suspects if 0 < size <= LARGEST}
 
 
 def _sizes(program: GeneralGraph) -> Iterator[Size]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import enum
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ from ranvier.nn.casting import tensors_in
 from ranvier.nn.decoder.passes import DecodingPass
 from ranvier.nn.decoder.prefill import PREFILL_STEPS
 from ranvier.nn.functional.masks import with_rank
-from ranvier.nn.graph.analysis import growth, mixing
+from ranvier.nn.graph.analysis import branches, growth, mixing
 from ranvier.nn.graph.analysis.mixing import MixingError
 from ranvier.nn.graph.description import describe
 from ranvier.nn.graph.execution import no_weights
@@ -40,7 +41,7 @@ from ranvier.nn.paths import is_within
 _ROWS = 2
 # The long one shows code that treats long sequences otherwise. A layer may refuse it.
 _SHORT, _MIDDLE, _LONG = 5, 7, 1031
-# A user's code may treat any length specially, so it is also tried at those that a decoder runs.
+# A user's code is also tried at the lengths that a decoder runs, and those at which it branches.
 _OTHERS = (1, 2, 3, 4, *PREFILL_STEPS)
 
 _REMEDY = (
@@ -117,10 +118,13 @@ def outputs_with_steps(
         large = _trial(plan, sequences, context, dtype, _MIDDLE)
     _require_causal(plan, small, large)
     is_ours = describe([step.layer for step in plan.steps]).exact
-    for length in () if is_ours else _OTHERS:
+    trial = functools.partial(_trial, plan, sequences, context, dtype)
+    every = range(1, branches.LARGEST + 1)
+    others = [] if is_ours else [*_OTHERS, *branches.turning_sizes(trial, large.length, every)]
+    for length in dict.fromkeys(others):
         other = small
         with contextlib.suppress(Exception):  # A layer that cannot take it says so when it runs.
-            other = _trial(plan, sequences, context, dtype, length)
+            other = trial(length)
         _require_causal(plan, *sorted([other, large], key=lambda trial: trial.length))
     pairs = zip(small.claims[-1][-1].values, large.claims[-1][-1].values, strict=True)
     return [bool(growth.grown_axes(*pair)) for pair in pairs]

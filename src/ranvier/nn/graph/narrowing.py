@@ -3,18 +3,20 @@
 A model computes in its own dtype, so float64 inputs are narrowed. That would change ids that share
 a frame with floats, and would round Unix times to two minutes before their mean came off. So a pass
 remembers how each tensor came from the inputs, for as long as it was only moved about or put
-through plain arithmetic. Where such a tensor becomes an integer or is standardized, those few
-operations are done again in float64.
+through plain arithmetic, in loops, branches and jitted functions too. Where such a tensor becomes
+an integer or is standardized, those few operations are done again in float64.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
-from ranvier.core import dtypes, tracing
+from ranvier.core import dtypes, passes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.dtypes import DType
-from ranvier.core.graph import Graph
+from ranvier.core.graph import Graph, nested_graphs
 from ranvier.core.primitive import Primitive
 from ranvier.core.primitives import control
 from ranvier.core.tensor import Tensor
@@ -25,11 +27,17 @@ _FOLLOWED = frozenset(
         *(p.convert, p.stop_gradient, p.broadcast, p.reshape, p.permute, p.slice_, p.pad),
         *(p.concatenate, p.split, p.gather, p.add, p.sub, p.mul, p.div, p.rem, p.neg, p.abs_),
         *(p.floor, p.round_, p.min_, p.max_, p.select, p.eq, p.lt, p.le),
-        *(p.and_, p.or_, p.xor, p.not_),
+        *(p.and_, p.or_, p.xor, p.not_, p.scatter),
     )
 )
 
 _NESTING = (control.cond, control.scan, control.while_, control.remat)
+
+# A jitted function has the same graph at every call of an un-jitted `apply`.
+_casts: weakref.WeakKeyDictionary[Graph, set[tuple[DType, DType]]] = weakref.WeakKeyDictionary()
+
+#: Some tensors, and their twins in float64.
+_Both: TypeAlias = tuple[list[Tensor], list[Tensor]]
 
 
 class _Source(NamedTuple):
@@ -50,78 +58,56 @@ class _Watcher:
         self._sources: dict[int, _Source] = {}
 
     def __call__(
-        self, primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str, Any]
+        self,
+        primitive: Primitive,
+        operands: Sequence[Tensor],
+        params: Mapping[str, Any],
+        run: Callable[[], list[Tensor]] | None = None,
     ) -> list[Tensor]:
-        if primitive in _NESTING and self._may_change_ids(operands, params):
-            return self._traced_again(primitive, operands, params)
+        """The operation's results. `run` gives them too, if it has been compiled already."""
         tracing.state.watcher = None
         try:
-            results = primitive.bind(operands, params)
-            if primitive not in _FOLLOWED:
+            is_narrowed = any(id(x) in self._sources for x in operands)
+            is_watched = is_narrowed or any(id(x) in self._whole for x in operands)
+            if is_watched and primitive in _NESTING and _changes_ids(params, is_narrowed):
+                wide = [self.redone(x) for x in operands]
+                return self._paired(*_in_both_widths(primitive, operands, wide, params))
+            results = primitive.bind(operands, params) if run is None else run()
+            if not is_watched or (primitive not in _FOLLOWED and primitive not in _NESTING):
                 return results
             cast = (operands[0].dtype, params["dtype"]) if primitive is p.convert else None
-            is_narrowed = any(id(x) in self._sources for x in operands)
-            if not is_narrowed and not any(id(x) in self._whole for x in operands):
-                return results
             if is_narrowed and cast and _makes_whole(*cast):
-                wide = self.redone(operands[0])
-                return [p.select(wide == p.floor(wide), p.cast(wide, cast[1]), results[0])]
-            if is_narrowed or (cast and _loses(*cast)):
+                exact = self.redone(operands[0])
+                return [p.select(exact == p.floor(exact), p.cast(exact, cast[1]), results[0])]
+            if is_narrowed or (cast and _loses(*cast)) or primitive in _NESTING:
                 source = _Source(primitive, operands, params, results)
-                self._sources.update((id(x), source) for x in results)
+                for x in results:
+                    if primitive in _NESTING and not _is_narrow(x):
+                        self._whole[id(x)] = x
+                    else:
+                        self._sources.setdefault(id(x), source)
             else:
                 self._whole.update((id(x), x) for x in results)
             return results
         finally:
             tracing.state.watcher = self
 
-    def _may_change_ids(self, operands: Sequence[Tensor], params: Mapping[str, Any]) -> bool:
-        """Whether a narrowed tensor goes into nested graphs that cast floats to integers."""
-        nested = [graph for graph in params.values() if isinstance(graph, Graph)]
-        return any(id(x) in self._sources for x in operands) and any(
-            step.primitive is p.convert
-            and _makes_whole(step.inputs[0].spec.dtype, step.params["dtype"])
-            for graph in nested
-            for step in graph.walk()
-        )
+    def _paired(self, narrow: Sequence[Tensor], wide: Sequence[Tensor]) -> list[Tensor]:
+        """`narrow`, each of which is now known to be `wide` with all its digits."""
+        for x, twin in zip(narrow, wide, strict=True):
+            if x.dtype != twin.dtype:
+                self._sources[id(x)] = _Source(p.convert, [twin], {"dtype": x.dtype}, [x])
+            elif not _is_narrow(x):
+                self._whole[id(x)] = x
+        return list(narrow)
 
-    def _traced_again(
-        self, primitive: Primitive, operands: Sequence[Tensor], params: Mapping[str, Any]
-    ) -> list[Tensor]:
-        """Control flow whose graphs close over their operands, where they can be followed."""
-
-        def run(name: str, *inputs: Tensor) -> list[Tensor]:
-            with _watched_by(self):
-                return tracing.evaluate(params[name], inputs)
-
-        with _watched_by(None):
-            if primitive is control.cond:
-                flag, *given = operands
-                return flat.cond(
-                    flag, lambda: run("if_true", *given), lambda: run("if_false", *given)
-                )
-            if primitive is control.remat:
-                body, captured = tracing.trace(lambda: run("body", *operands), [])
-                return primitive.bind(captured, {**params, "body": body})
-            consts, first, xs = graphs.cut(
-                operands, params["consts"], params.get("carries", len(operands))
-            )
-            if primitive is control.while_:
-                return flat.while_loop(
-                    lambda carry: run("test", *consts, *carry),
-                    lambda carry: run("body", *consts, *carry),
-                    first,
-                )
-            narrowed = [place for place, x in enumerate(xs) if id(x) in self._sources]
-
-            def step(carry: flat.Tensors, rows: flat.Tensors) -> list[Tensor]:
-                for place, wide in zip(narrowed, rows[len(xs) :], strict=True):
-                    row = rows[place]
-                    self._sources[id(row)] = _Source(p.convert, [wide], {"dtype": row.dtype}, [row])
-                return run("body", *consts, *carry, *rows[: len(xs)])
-
-            wide = [self.redone(xs[place]) for place in narrowed]
-            return flat.scan(step, first, [*xs, *wide], params["length"], params["reverse"])
+    @classmethod
+    def evaluate(cls, graph: Graph, narrow: Sequence[Tensor], wide: Sequence[Tensor]) -> _Both:
+        """The outputs of `graph`, and the same with the digits that its `wide` inputs have."""
+        watcher = cls(())
+        with _watched_by(watcher):
+            outputs = tracing.evaluate(graph, watcher._paired(narrow, wide))
+        return outputs, [_widened(watcher.redone(y)) for y in outputs]
 
     def redone(self, x: Tensor) -> Tensor:
         """`x` in float64 if it comes from a narrowed input, and else as it is."""
@@ -131,15 +117,81 @@ class _Watcher:
                 needed.add(id(source))
                 waiting += source.operands
         wide: dict[int, Tensor] = {}
-        for source in [source for source in self._sources.values() if id(source) in needed]:
+        for source in {id(s): s for s in self._sources.values() if id(s) in needed}.values():
             primitive, operands, params, results = source
-            operands = [wide[id(y)] if id(y) in wide else _widened(y) for y in operands]
-            if primitive is p.convert and dtypes.is_floating(params["dtype"]):
-                again = [p.cast(operands[0], dtypes.float64)]
+            twins = [wide[id(y)] if id(y) in wide else _widened(y) for y in operands]
+            if primitive in _NESTING:
+                again = _in_both_widths(primitive, operands, twins, _without_effects(params))[1]
+            elif primitive is p.convert and dtypes.is_floating(params["dtype"]):
+                again = [p.cast(twins[0], dtypes.float64)]
             else:
-                again = primitive.bind(operands, params)
+                again = primitive.bind(twins, params)
             wide.update(zip(map(id, results), again, strict=True))
         return wide.get(id(x), x)
+
+
+def _in_both_widths(
+    primitive: Primitive,
+    operands: Sequence[Tensor],
+    wide: Sequence[Tensor],
+    params: Mapping[str, Any],
+) -> _Both:
+    """Control flow that carries and returns a float64 twin beside each value.
+
+    The narrow values still choose the branch and end the loop, so the two take the same path.
+    """
+
+    def run(name: str, narrow: Sequence[Tensor], twins: Sequence[Tensor]) -> list[Tensor]:
+        return _interleaved(*_Watcher.evaluate(params[name], narrow, twins))
+
+    def step(name: str, carry: flat.Tensors, rows: flat.Tensors = ()) -> list[Tensor]:
+        given = [*_interleaved(operands[:consts], wide[:consts]), *carry, *rows]
+        return run(name, given[::2], given[1::2])
+
+    consts = params.get("consts", 0)
+    rest = _interleaved(operands[consts:], [*map(_widened, wide[consts:])])
+    if primitive is control.cond:
+        branches = (partial(run, name, operands[1:], wide[1:]) for name in ("if_true", "if_false"))
+        results = flat.cond(operands[0], *branches)
+    elif primitive is control.remat:
+        body, captured = tracing.trace(partial(run, "body", operands, wide), [])
+        results = primitive.bind(captured, {**params, "body": body})
+    elif primitive is control.while_:
+        results = flat.while_loop(lambda c: step("test", c)[:1], partial(step, "body"), rest)
+    else:
+        first, xs = graphs.cut(rest, 2 * params["carries"])
+        results = flat.scan(partial(step, "body"), first, xs, params["length"], params["reverse"])
+    return results[::2], results[1::2]
+
+
+def _interleaved(narrow: Sequence[Tensor], wide: Sequence[Tensor]) -> list[Tensor]:
+    return [x for pair in zip(narrow, wide, strict=True) for x in pair]
+
+
+def _changes_ids(params: Mapping[str, Any], is_narrowed: bool) -> bool:
+    """Whether nested graphs cast to integers what `is_narrowed`, or what they narrow themselves."""
+    casts = [cast for graph in nested_graphs(params) for cast in _casts_in(graph)]
+    return any(_makes_whole(*cast) for cast in casts) and (
+        is_narrowed or any(_loses(*cast) for cast in casts)
+    )
+
+
+def _casts_in(graph: Graph) -> set[tuple[DType, DType]]:
+    if graph not in _casts:
+        steps = [step for step in graph.walk() if step.primitive is p.convert]
+        _casts[graph] = {(step.inputs[0].spec.dtype, step.params["dtype"]) for step in steps}
+    return _casts[graph]
+
+
+def _without_effects(params: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters of an operation that has run once, and must not print or call back again."""
+
+    def silent(graph: Graph) -> Graph:
+        needed = passes.needed_equations(graph.equations, graph.outputs, effects=False)
+        steps = [step._replace(params=_without_effects(step.params)) for step in needed]
+        return Graph(graph.inputs, steps, graph.outputs)
+
+    return {name: silent(x) if isinstance(x, Graph) else x for name, x in params.items()}
 
 
 def watching(inputs: Iterable[Tensor], dtype: DType) -> contextlib.AbstractContextManager[None]:
@@ -175,6 +227,10 @@ def _loses(given: DType, dtype: DType) -> bool:
     if not dtypes.is_floating(dtype) or dtype in (given, dtypes.float64):
         return False
     return dtypes.KINDS[given] in "iuf" and given.itemsize >= dtype.itemsize
+
+
+def _is_narrow(x: Tensor) -> bool:
+    return dtypes.is_floating(x.dtype) and x.dtype != dtypes.float64
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from ranvier.core.cache import BoundedCache
 from ranvier.core.conversion import host_array, scalar_type
 from ranvier.core.errors import ArgumentError, DTypeError
 from ranvier.core.graph import Graph
+from ranvier.core.primitives import control
 from ranvier.core.profile import Profile
 from ranvier.core.spec import Spec
 from ranvier.core.structure import Structure
@@ -77,9 +78,8 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         state = tracing.state
-        if state.trace is not None:
-            trace, leaves = self._prepare(args, kwargs, staging.to_operand)
-            return trace.staged.apply(leaves)
+        if state.trace is not None or state.watcher is not None:
+            return self._within(args, kwargs)
         borrowed: list[Tensor] = []
         # Most calls are like the one before, and matching is quicker than flattening and hashing.
         if (
@@ -120,6 +120,22 @@ class Jitted:
 
     def __repr__(self) -> str:
         return f"jit({staging.name_of(self._fn)})"
+
+    def _within(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call from a function that is being traced, or from a model that watches its inputs."""
+        state = tracing.state
+        # A kept trace would not show which sizes the code reads.
+        own = self if state.size_reader is None else Jitted(self._fn, self._static.given)
+        trace, leaves = own._prepare(args, kwargs, staging.to_operand)
+        # A watcher may read the operands again, so none can be donated.
+        if state.trace is not None or state.watcher is None or self._donate.places:
+            return trace.staged.apply(leaves)
+        graph, captured, structure = trace.staged
+        run = functools.partial(trace.caller, captured + leaves, self._chosen(), ())
+        results = state.watcher(control.remat, captured + leaves, {"body": graph}, run)
+        if trace.reads.places and graph.has_effects:
+            trace.reads.settle()
+        return structure.unflatten(results)
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], convert: Function, *extra: Any

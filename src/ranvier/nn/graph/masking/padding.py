@@ -15,7 +15,7 @@ from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Traced
 from ranvier.nn.functional.masks import any_in_row, both, each_provided
-from ranvier.nn.graph.analysis import growth
+from ranvier.nn.graph.analysis import branches, growth
 from ranvier.nn.graph.analysis.mixing import MixingError
 
 
@@ -35,6 +35,7 @@ def require_any_length(
         # Those two are on one side of a threshold, as in `min(steps, 10)`. An example may not be.
         if short := _at_few_steps(trace, specs, leading):
             growth.compare_arithmetic(short, large)
+        _compare_branches(trace, specs, leading)
         for own, other, is_masked in zip(
             small.graph.outputs, large.graph.outputs, has_mask, strict=True
         ):
@@ -117,6 +118,28 @@ def _at_few_steps(
             if all(0 not in y.spec.shape for each in short.graph.walk() for y in each.outputs):
                 return short
     return None
+
+
+def _compare_branches(
+    trace: Callable[[Sequence[Spec]], Traced],
+    specs: Sequence[Spec],
+    leading: Sequence[tuple[int, ...] | None],
+) -> None:
+    """Raise if a user's code does other work at some length that an example may have."""
+
+    def at(steps: int) -> Traced:
+        return trace([_with_steps(x, steps) if x.shape[:2] in leading else x for x in specs])
+
+    padded = max(axes[1] for axes in leading if axes)
+    for steps in branches.turning_sizes(at, padded, range(1, padded + 1)):
+        try:
+            short, long = at(steps), at(padded)
+        except Exception:  # The layer cannot take that length.
+            continue
+        if steps == 1 or _lacks_slices(short, long):
+            growth.compare_arithmetic(short, long)
+        else:
+            growth.compare_steps(short, long, {padded - steps})
 
 
 def _with_steps(spec: Spec, steps: int) -> Spec:

@@ -1,0 +1,93 @@
+"""A user's code that treats one length unlike the others is found out, however it gets there."""
+
+import numpy as np
+import pytest
+
+import ranvier as rv
+from ranvier import nn
+from ranvier.nn.graph.analysis.branches import turning_sizes
+
+X = nn.Input("x")
+A, B = 2, 7  # So that no code below names the length that it singles out.
+SEQUENCES = [np.ones((steps, 3), np.float32) for steps in (13, 16)]
+
+
+@pytest.fixture(autouse=True)
+def _without_compiling():
+    with rv.use_backend("numpy"):
+        yield
+
+
+def negated_if(test):
+    return lambda x: -x if test(x) else x
+
+
+AT_13 = {
+    "equal": negated_if(lambda x: x.shape[1] == A * B - 1),
+    "len": negated_if(lambda x: len(x[0]) + 1 == A * B),
+    "size": negated_if(lambda x: x[0].size == 39),
+    "window": negated_if(lambda x: 12 < x.shape[1] < 14),
+    "nested": negated_if(lambda x: x.shape[1] < 15 and not x.shape[1] % 13),
+    "a float": negated_if(lambda x: x.shape[1] / 2 == 6.5),
+    "jitted": rv.jit(negated_if(lambda x: x.shape[1] in (13, 99))),
+    "after a loop": lambda x: negated_if(lambda x: x.shape[1] == 13)(
+        rv.scan(lambda y, _: (y * (x.shape[1] / x.shape[1]), None), x, None, length=1)[0]
+    ),
+    "a factor": lambda x: x * (2 if x.shape[1] == 13 else 3),
+}
+
+
+@pytest.mark.parametrize("name", AT_13)
+def test_a_decoder_and_padding_refuse_it(name):
+    model = X >> nn.Lambda(AT_13[name], name="odd")
+    weights = model.init(SEQUENCES[1][None])
+    with pytest.raises(rv.Error, match=r"'odd'.*a step at a time"):
+        nn.Decoder(model, weights).prefill(SEQUENCES[0][None])
+    with pytest.raises(rv.Error, match=r"'odd'.*length that they are padded to"):
+        model.predict(weights, SEQUENCES)
+    assert "len" not in globals()
+
+
+def test_code_that_only_checks_and_uses_sizes_runs():
+    def heads(x):
+        rows, steps, width = x.shape
+        assert 0 < steps <= 4096 and len(x) == rows
+        return rv.reshape(rv.reshape(x, (rows * steps, width)) * 2, x.shape)
+
+    model = X >> nn.Lambda(heads)
+    weights = model.init(SEQUENCES[1][None])
+    assert nn.Decoder(model, weights).prefill(SEQUENCES)[0].tolist() == [[2] * 3] * 2
+    assert [y.sum() for y in model.predict(weights, SEQUENCES)] == [78, 96]
+
+
+@pytest.mark.parametrize(
+    ("test", "sizes"),
+    [
+        (lambda x: x.shape[1] == 50, []),
+        (lambda x: len(x) == x.shape[1] - 3, [47]),
+        (lambda x: len(x) > 100, [101]),
+        (lambda x: len(x) % 2, [1, 49]),
+        (lambda x: len(x[1:]) ** 2 == 400, [21]),
+        (lambda x: min(len(x), 8) == 3, [1, 3, 8]),
+    ],
+)
+def test_each_path_is_found(test, sizes):
+    def trace(rows):
+        rv.eval_shape(negated_if(test), rv.Spec((rows, 50), rv.float32))
+
+    assert turning_sizes(trace, 50, range(1, 1000)) == sizes
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: x.shape[1] == 13 * B * A,
+        lambda x: len(x) * x.shape[1] == 13 * B,
+        lambda x: len(x) == A * B and x.shape[1] == B * B,
+    ],
+)
+def test_an_export_with_a_dynamic_length_refuses_it(tmp_path, test):
+    pytest.importorskip("onnx")
+    model, x = X >> nn.Lambda(negated_if(test), name="odd"), SEQUENCES[1][None]
+    with pytest.raises(rv.Error, match=r"layer 'odd'.*treats"):
+        rv.export.to_onnx(tmp_path / "m.onnx", model, model.init(x), x, sequences=["x"])
