@@ -218,3 +218,26 @@ def test_other_weights_are_refused_and_not_ignored():
     fitted = Classifier(epochs=1).fit(x, y)
     with pytest.raises(rv.Error, match=r"model_\.predict"):
         fitted.weights_ = fitted.model_.init(x)
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset", "dtype"),
+    [
+        (1e40, 0, rv.float64),
+        (1e-50, 0, rv.float64),
+        (1, 1.7e9, rv.float64),
+        (0, 1e300, rv.float64),
+        (10, 2000, rv.float32),
+    ],
+)
+def test_a_regressors_model_predicts_as_it_does_for_targets_of_any_size(
+    scale, offset, dtype, tmp_path
+):
+    x = np.linspace(0, 1, 64)[:, None]
+    fitted = Regressor(epochs=5).fit(x, offset + scale * x[:, 0])
+    nn.save(tmp_path / "model", fitted.model_, fitted.weights_)
+    model, weights = nn.load(tmp_path / "model")
+    with rv.use_backend("numpy"):
+        found = np.asarray(model.predict(weights, x))[:, 0]
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found, fitted.predict(x), rtol=0, atol=1e-4 * scale)

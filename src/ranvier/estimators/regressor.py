@@ -1,5 +1,6 @@
 """The estimator of quantities."""
 
+import dataclasses
 from typing import Any, Self
 
 import numpy as np
@@ -8,12 +9,19 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
 
 from ranvier import nn, ops
+from ranvier.core import dtypes
 from ranvier.core.errors import DTypeError
 from ranvier.core.tensor import Tensor
 from ranvier.estimators.base import Estimator
 from ranvier.estimators.inputs import as_our_errors
 from ranvier.estimators.network import HEAD
+from ranvier.nn.casting import cast_floats
 from ranvier.nn.tabular.fields import mean_and_deviation
+
+# Targets of these sizes leave float32 room for small kernels and for predictions far out.
+_LEAST, _MOST = 1e-25, 1e25
+# With a mean of this many deviations, float32 rounds a prediction by a 4,000th of one.
+_FARTHEST_MEAN = 2**12
 
 
 def root_mean_squared_error(y_true: Tensor, y_pred: Tensor, sample_weight: Any = None) -> Tensor:
@@ -33,12 +41,20 @@ def _quantities(y: Any) -> NDArray[np.float64]:
         return np.asarray(check_array(y, dtype=np.float64, ensure_2d=False, input_name="y"))
 
 
+def _fit_float32(mean: NDArray[np.float64], deviation: NDArray[np.float64]) -> bool:
+    """Whether float32 has the range for such targets, and the digits to tell them apart."""
+    size = np.where(deviation, deviation, np.abs(mean))
+    in_range = (size == 0) | ((size >= _LEAST) & (size <= _MOST))
+    return bool(np.all(in_range & (np.abs(mean) / _FARTHEST_MEAN <= size)))
+
+
 class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
     """A network that predicts one quantity or several, from an array or a raw frame.
 
     It is `nn.Features`, a body, and a linear layer, trained with Adam on the root mean squared
     error of the scaled targets. The body is `depth` layers of `width`, or the block of layers
-    `model`. After `fit`, `model_` and `weights_` are an ordinary model and its weights.
+    `model`. After `fit`, `model_` and `weights_` are an ordinary model and its weights,
+    which are float64 if float32 cannot hold the targets.
 
     >>> from ranvier.estimators import Regressor
     >>> x = np.linspace(0, 1, 200)[:, None]
@@ -100,9 +116,10 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
         trained = self._fit(columns, scaled, weights, head, root_mean_squared_error)
         kernel, bias = (np.asarray(trained.params[HEAD][name]) for name in ("kernel", "bias"))
         unscaled = {"kernel": kernel * self._deviation, "bias": self._unscaled(bias)}
-        with np.errstate(over="ignore"):
-            narrowed = {name: value.astype(np.float32) for name, value in unscaled.items()}
-        self._weights = trained.merge(params={HEAD: narrowed})
+        dtype = dtypes.float32 if _fit_float32(self._mean, self._deviation) else dtypes.float64
+        last = {name: ops.asarray(value, dtype=dtype) for name, value in unscaled.items()}
+        params, buffers = cast_floats(({**trained.params, HEAD: last}, trained.buffers), dtype)
+        self._weights = dataclasses.replace(trained, params=params, buffers=buffers, dtype=dtype)
         return self
 
     def predict(self, X: Any) -> NDArray[np.float64]:

@@ -262,3 +262,26 @@ def test_ids_survive_weights_of_half_precision():
     weights = model.init(table, dtype="bfloat16")
     rows = np.asarray(weights.params["features_0"]["kernel"])[features.encode(table).astype(int)]
     assert np.array_equal(model.predict(weights, table), rows[:, 0, 0])
+
+
+IDS = "id user_id userId UserID userid PassengerId ID_client zip ZIPCode zip5 store_code SKU"
+COUNTS = "age year paid valid grid lines_of_code n_id id_count code_length floor_number zipper 0 %"
+
+
+@pytest.mark.parametrize("values", [[94110, 7], [94110.0, np.nan], ["94110", "7"]], ids=str)
+def test_the_name_tells_ids_and_codes_from_counts(values):
+    ids = [*IDS.split(), "Account No.", "Unnamed: 0"]
+    kinds = nn.Features.from_frame(dict.fromkeys([*ids, *COUNTS.split()], values)).kinds
+    assert kinds == dict.fromkeys(ids, "category") | dict.fromkeys(COUNTS.split(), "number")
+
+
+def test_fractions_are_no_ids_and_kinds_has_the_last_word():
+    table = {"id": [1.5, 2], "code": [1, 2], "ward": [1, 2]}
+    kinds = nn.Features.from_frame(table, kinds={"code": "number", "ward": "category"}).kinds
+    assert kinds == {"id": "number", "code": "number", "ward": "category"}
+
+
+@pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv])
+def test_a_saved_index_does_not_give_away_the_order_of_the_rows(read):
+    frame = read(io.StringIO(pd.DataFrame({"same": [1] * 40}).to_csv()))
+    assert not nn.Features.from_frame(frame).encode(frame).any()

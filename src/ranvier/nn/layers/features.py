@@ -66,7 +66,8 @@ class Features(Layer):
         """The layer for the columns of `frame`, which is the training data without its targets.
 
         It is a frame of pandas, Polars or Arrow, a dict of columns, a list of rows or a matrix.
-        `kinds` overrules what columns are taken for, as in `{"postcode": "category"}`.
+        Whole numbers are categories if their name is an id's or a code's, such as `user_id` or
+        `zip`. `kinds` overrules what columns are taken for, as in `{"ward": "category"}`.
         """
         return cls(tuple(fields_of(frame, "the frame", kinds)), width, name=name)
 

@@ -1,4 +1,7 @@
-"""What kind of thing a column holds, judged by its values more than by its dtype."""
+"""What kind of thing a column holds, judged by its values more than by its dtype.
+
+No value tells an id from a count, so for whole numbers the column's name decides.
+"""
 
 import re
 from collections.abc import Callable
@@ -16,6 +19,19 @@ _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+"
 _SPACED = rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+"
 _CODE = re.compile(r"0\d+")
+
+# These match a name as lower-case words with single spaces. pandas reads a saved index as
+# "Unnamed: 0", and Polars with no name.
+_OWNERS = (
+    "account|card|customer|client|user|member|patient|employee|student|passenger|item|product|movie"
+    "|store|shop|order|invoice|ticket|policy|session|device|transaction|row|phone|serial"
+)
+_LABELS = "id|uid|uuid|guid|identifier|code|zip|zipcode|postcode|postalcode|fips|sku|isbn|upc|ean"
+_ID_NAME = (
+    rf"(.* )?({_LABELS}|({_OWNERS}) ?(id|code|key|no|nr|num|number))( \d+)?"
+    r"|id .*|phone|unnamed \d+"
+)
+_COUNT_NAME = r"(n|num|count|total) .*|.* (of|per|by|in) .*|.* (count|length)"
 
 _SIGNS = "[-+\u2212()%$\u20ac\xa3\xa5\u20b9'\\s]{0,4}"
 _DIGITS = "(\\d{1,3}([,.'\u2019\\s]\\d\\d\\d?)+|\\d*)([.,]\\d+)?(?<=\\d)(e[-+]?\\d+)?"
@@ -60,6 +76,20 @@ _NOTATIONS = (
 
 def kind_of(column: Column, name: str) -> str:
     """The kind of `column`. It is an error if it seems meant as numbers or dates, but is not."""
+    kind = _kind_of_values(column, name)
+    return "category" if kind == "number" and _holds_ids(column, name) else kind
+
+
+def _holds_ids(column: Column, name: str) -> bool:
+    """Whether a column of numbers is named as ids or codes are, and has only whole ones."""
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)
+    words = " ".join(re.findall(r"[^\W\d_]+|\d+", parted.lower()))
+    if (name and not re.fullmatch(_ID_NAME, words)) or re.fullmatch(_COUNT_NAME, words):
+        return False
+    return column.cells.values.dtype.kind != "m" and not (column.numbers() % 1 > 0).any()
+
+
+def _kind_of_values(column: Column, name: str) -> str:
     values = column.cells.values
     if values.dtype.kind in "biufmM":
         if values.dtype.kind in "fmM" and np.isnan(values).all():
