@@ -83,3 +83,30 @@ def test_a_trainer_refuses_dropout_after_the_head(last):
     evaluator = train.evaluator(model, "binary_cross_entropy")
     state = evaluator.run(data.batches((X, LABELS), 6), model.init(X), progress=False)
     assert state.metrics["loss"] > 0
+
+
+FRACTIONS, SCORES = np.float32([0.1, 0.4, 0.6, 0.9]), np.float32([0.2, 0.7, 0.8, 0.9])
+
+
+@pytest.mark.parametrize("name", ["accuracy", "f1", "true_positives", "auc", "average_precision"])
+def test_fractions_are_binary_labels_only_if_said_to_be_soft(name):
+    metric = getattr(metrics, name)
+    for refusing in (
+        metric,
+        metrics.get(name, "mean_squared_error"),
+        metrics.get(name, np.subtract),
+    ):
+        with pytest.raises(rv.Error, match=f"metric {name} .*regression.*soft_labels=True"):
+            refusing(FRACTIONS, SCORES)
+    wanted = metric(FRACTIONS > 0.5, SCORES)
+    assert metric(FRACTIONS, SCORES, soft_labels=True) == wanted
+    assert metrics.get(name, "binary_cross_entropy")(FRACTIONS, SCORES) == wanted
+
+
+def test_a_loop_refuses_the_accuracy_of_a_regression_but_not_of_absent_rows():
+    loop = train.evaluator(model := nn.Input("x") >> nn.Dense(1), "huber").metric("accuracy")
+    x, y = np.zeros((2, 1)), np.float32([0, 0.3])
+    with pytest.raises(rv.Error, match="For a regression"):
+        loop.run([(x, y, np.float32([1, 1]))], model.init(x), progress=False)
+    state = loop.run([(x, y, np.float32([1, 0]))], model.init(x), progress=False)
+    assert state.metrics["accuracy"] == 1

@@ -45,6 +45,7 @@ class Confusion(BuiltIn, Frozen):
     threshold: float | None = None
     average: str = "auto"
     multilabel: bool = False
+    soft_labels: bool = False
 
     def __post_init__(self) -> None:
         if self.threshold is not None:
@@ -84,7 +85,9 @@ class Confusion(BuiltIn, Frozen):
     def _decisions(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
         """What is so and what is predicted, with a column for each class that counts."""
         if is_binary(y_pred, self.multilabel):
-            actual, predicted = yes_or_no(self.name, y_true, y_pred, sample_weight, self.threshold)
+            actual, predicted = yes_or_no(
+                self.name, y_true, y_pred, sample_weight, self.threshold, self.soft_labels
+            )
             has_two_classes = predicted.shape[-1] == 1
         else:
             scores = class_scores(y_pred, sample_weight)
@@ -122,14 +125,18 @@ def _rate_function(name: str, summary: str, example: str) -> Callable[..., Tenso
         threshold: float | None = None,
         average: str = "auto",
         multilabel: bool = False,
+        soft_labels: bool = False,
         sample_weight: Any = None,
     ) -> Tensor:
-        return Confusion(name, threshold, average, multilabel)(y_true, y_pred, sample_weight)
+        return Confusion(name, threshold, average, multilabel, soft_labels)(
+            y_true, y_pred, sample_weight
+        )
 
     details = """It is 0 where there is nothing to divide by. With one output or two classes,
     class 1 is predicted above `threshold`. With more, the highest score is, or with `multilabel`
     each output above `threshold`. `average` is scikit-learn's "binary", "macro", "micro" or
-    "weighted"; "auto" is "binary" for two classes and "macro" for more."""
+    "weighted"; "auto" is "binary" for two classes and "macro" for more. `soft_labels` is as for
+    `accuracy`."""
     return _documented(metric, name, f"{summary}\n\n    {details}", example)
 
 
@@ -140,9 +147,12 @@ def _count_function(name: str, summary: str, example: str) -> Callable[..., Tens
         *,
         threshold: float | None = None,
         multilabel: bool = False,
+        soft_labels: bool = False,
         sample_weight: Any = None,
     ) -> Tensor:
-        return Confusion(name, threshold, "auto", multilabel)(y_true, y_pred, sample_weight)
+        return Confusion(name, threshold, "auto", multilabel, soft_labels)(
+            y_true, y_pred, sample_weight
+        )
 
     details = "Predictions are read as for `precision`. Beyond two classes, it sums over them."
     return _documented(metric, name, f"{summary}\n\n    {details}", example)

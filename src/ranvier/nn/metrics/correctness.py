@@ -7,9 +7,11 @@ from ranvier.core import dtypes
 from ranvier.core.arguments import finite
 from ranvier.core.errors import ArgumentError
 from ranvier.core.frozen import Frozen
+from ranvier.core.primitives import provided
 from ranvier.core.tensor import Tensor
 from ranvier.nn.checks import is_integer
 from ranvier.nn.metrics.metric import WeightedMean, nan_if_any, weighted_sums
+from ranvier.nn.sample_weights import zero_where_absent
 from ranvier.nn.targets import binary_paired, class_indices, class_scores, one_hot, probabilities
 
 
@@ -24,12 +26,30 @@ def label_of(metric: str) -> str:
     return f"metric {metric} is for classes (for a regression, use r2 or a loss), and the label"
 
 
+def positives(metric: str, true: Tensor, sample_weight: Any, soft_labels: bool) -> Tensor:
+    """Which binary labels are a yes. Only `soft_labels` may lie between 0 and 1."""
+    if soft_labels:
+        return true > 0.5
+    message = (
+        f"The metric {metric} is for classes, but some targets lie between 0 and 1. For a "
+        "regression, use r2 or a loss. If they are soft labels, which are a yes above 0.5, pass "
+        "soft_labels=True, with functools.partial in a loop."
+    )
+    is_fraction = zero_where_absent((true > 0) & (true < 1), sample_weight)
+    return provided(~ops.any(is_fraction), true > 0.5, message)
+
+
 def yes_or_no(
-    metric: str, y_true: Any, y_pred: Any, sample_weight: Any, threshold: float | None
+    metric: str,
+    y_true: Any,
+    y_pred: Any,
+    sample_weight: Any,
+    threshold: float | None,
+    soft_labels: bool,
 ) -> tuple[Tensor, Tensor]:
     """What is so and what is predicted. With no `threshold`, predictions must be probabilities."""
     true, pred = binary_paired(y_true, y_pred, sample_weight, label_of(metric))
-    actual = true > 0.5
+    actual = positives(metric, true, sample_weight, soft_labels)
     if threshold is not None:
         return actual, pred > threshold
     remedy = "Say where they part, with functools.partial: threshold=0 for logits."
@@ -43,6 +63,7 @@ class Accuracy(WeightedMean, Frozen):
 
     threshold: float | None = None
     multilabel: bool = False
+    soft_labels: bool = False
 
     def __post_init__(self) -> None:
         if self.threshold is not None:
@@ -50,7 +71,9 @@ class Accuracy(WeightedMean, Frozen):
 
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
         if is_binary(y_pred, self.multilabel):
-            actual, predicted = yes_or_no(self.name, y_true, y_pred, sample_weight, self.threshold)
+            actual, predicted = yes_or_no(
+                self.name, y_true, y_pred, sample_weight, self.threshold, self.soft_labels
+            )
         else:
             scores = class_scores(y_pred, sample_weight)
             actual = class_indices(y_true, scores, sample_weight, label_of(self.name))
@@ -88,17 +111,19 @@ def accuracy(
     *,
     threshold: float | None = None,
     multilabel: bool = False,
+    soft_labels: bool = False,
     sample_weight: Any = None,
 ) -> Tensor:
     """The share of examples whose highest score is at the label, a class index or a one-hot row.
 
     A single output is a yes where it is above `threshold`, which for probabilities is 0.5 by
-    default. With `multilabel` each output is one, and each counts on its own.
+    default. With `multilabel` each output is one, and each counts on its own. Their targets
+    are 0 or 1, or with `soft_labels` a yes above 0.5.
 
     >>> nn.metrics.accuracy([0, 1], [[0.7, 0.2, 0.1], [0.1, 0.1, 0.8]]).item()
     0.5
     """
-    return Accuracy(threshold, multilabel)(y_true, y_pred, sample_weight)
+    return Accuracy(threshold, multilabel, soft_labels)(y_true, y_pred, sample_weight)
 
 
 def top_k_categorical_accuracy(

@@ -18,7 +18,7 @@ from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import activations
 from ranvier.nn.checks import is_integer
-from ranvier.nn.metrics.correctness import is_binary, label_of
+from ranvier.nn.metrics.correctness import is_binary, label_of, positives
 from ranvier.nn.metrics.metric import BuiltIn, Metric, as_rows, by_column, mean_or_nan, nan_if_any
 from ranvier.nn.sample_weights import zero_where_absent
 from ranvier.nn.targets import (
@@ -123,6 +123,7 @@ class Ranking(BuiltIn, Frozen):
     multilabel: bool = False
     exact_up_to: int | None = None
     from_logits: bool | None = None
+    soft_labels: bool = False
 
     def __post_init__(self) -> None:
         if not (
@@ -199,7 +200,7 @@ class Ranking(BuiltIn, Frozen):
         """A row for each example, and a column for each class that counts."""
         if is_binary(y_pred, self.multilabel):
             true, scores = binary_paired(y_true, y_pred, sample_weight, label_of(self.name))
-            actual = true > 0.5
+            actual = positives(self.name, true, sample_weight, self.soft_labels)
         else:
             scores = class_scores(y_pred, sample_weight)
             labels = class_indices(y_true, scores, sample_weight, label_of(self.name))
@@ -235,6 +236,7 @@ def auc(
     multilabel: bool = False,
     exact_up_to: int | None = None,
     from_logits: bool | None = None,
+    soft_labels: bool = False,
     sample_weight: Any = None,
 ) -> Tensor:
     """The area under the ROC curve: how often a positive outscores a negative. Ties count half.
@@ -243,12 +245,14 @@ def auc(
     the rest, that have both positives and negatives; NaN if none has. The scores of classes must be
     probabilities, unless `from_logits` says whether to rank by their softmax or as they are.
     A call is exact. A loop is exact for `exact_up_to` examples, and for at least 65,536 with one
-    output. Beyond that it is within 1e-4.
+    output. Beyond that it is within 1e-4. `soft_labels` is as for `accuracy`.
 
     >>> nn.metrics.auc([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8]).item()
     0.75
     """
-    return Ranking("auc", multilabel, exact_up_to, from_logits)(y_true, y_pred, sample_weight)
+    return Ranking("auc", multilabel, exact_up_to, from_logits, soft_labels)(
+        y_true, y_pred, sample_weight
+    )
 
 
 def average_precision(
@@ -258,6 +262,7 @@ def average_precision(
     multilabel: bool = False,
     exact_up_to: int | None = None,
     from_logits: bool | None = None,
+    soft_labels: bool = False,
     sample_weight: Any = None,
 ) -> Tensor:
     """The mean, over the positives, of the precision at each one's score. Options as for `auc`.
@@ -265,6 +270,6 @@ def average_precision(
     >>> nn.metrics.average_precision([0, 1], [0.9, 0.8]).item()
     0.5
     """
-    return Ranking("average_precision", multilabel, exact_up_to, from_logits)(
+    return Ranking("average_precision", multilabel, exact_up_to, from_logits, soft_labels)(
         y_true, y_pred, sample_weight
     )

@@ -25,7 +25,7 @@ _BY_NAME = LOSSES | {function.__name__: function for function in _RUNNING}
 _AS_THEY_ARE: dict[str, Any] = {"threshold": 0.5, "from_logits": False}
 # What a loss tells of the outputs: each is a yes or no, and a margin's scores part at 0.
 _IMPLIED: dict[str, dict[str, Any]] = {
-    "binary_cross_entropy": {"multilabel": True},
+    "binary_cross_entropy": {"multilabel": True, "soft_labels": True},
     "hinge": {"multilabel": True, "threshold": 0.0},
     "soft_margin": {"multilabel": True, "threshold": 0.0},
 }
@@ -37,8 +37,8 @@ def get(
     """The `Metric` for a name, a function, a `functools.partial` with options, or a loss.
 
     Built-in metrics give the figure of all batches together. Any other function is averaged by
-    example. If the model's `loss` is binary cross-entropy, `multilabel` is true by default. So it
-    is for hinge and soft margin, which also make the default `threshold` 0.
+    example. If the model's `loss` is binary cross-entropy, `multilabel` and `soft_labels` are true
+    by default. Hinge and soft margin make the defaults `multilabel=True` and `threshold=0`.
 
     >>> metric = nn.metrics.get("precision")
     >>> state = metric.update(metric.init(), [1], [0.9])
