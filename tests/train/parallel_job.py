@@ -86,6 +86,9 @@ def main(port, process, folder, victim):
             "first batch": lambda: loop.run(iter(make_batches(half))),
             "metrics": lambda: loop.metric("accuracy", f"own {process}").run(whole),
             "epochs or iterations": lambda: loop.run(whole, epochs=1 + process),
+            "handlers' changes": lambda: loop.on(
+                "epoch_started", lambda s: None if process else s.replace(learning_rate=0.5)
+            ).run(whole, progress=False),
         }
         for name, run in mistakes.items():
             try:

@@ -183,6 +183,7 @@ def test_two_processes_agree_with_one_and_resume_after_a_kill(reference, tmp_pat
         assert_close(report["from a list"], one_epoch)
         for name in ("loop or data", "first batch", "metrics", "epochs or iterations"):
             assert f"differ in their {name}" in report[name]
+        assert "differ in their handlers' changes" in report["handlers' changes"]
 
     assert reports[0]["failed"].startswith("Process 1 has stopped (OSError: unreadable).")
     assert reports[1]["failed"] == "unreadable"

@@ -1,5 +1,6 @@
 """The listeners of one run: which are due, and what becomes of the states that they return."""
 
+import operator
 from collections.abc import Callable, Iterable
 
 from ranvier.train import carry as carries
@@ -22,6 +23,8 @@ class Listeners:
     ) -> None:
         """`check_carry(new, old)` raises if a listener has spoilt the carry."""
         self.of: dict[str, list[Listener]] = {event: [] for event in (OPENED, *EVENTS)}
+        #: How often a listener has changed the carry.
+        self.changes = 0
         self._placement = placement
         self._interrupts = interrupts
         self._check_carry = check_carry
@@ -81,6 +84,7 @@ class Listeners:
             )
             carries.check_fit((new.leaves, new.structure), (old.leaves, old.structure), complaint)
             self._check_carry(new, old)
+            self.changes += any(map(operator.is_not, new.leaves, old.leaves))
             # The old structure has the names of the columns, which the new weights may lack.
             new = new._replace(leaves=self._placement.resident(new.leaves), structure=old.structure)
         for key in self._memory_keys:

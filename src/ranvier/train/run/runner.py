@@ -205,6 +205,7 @@ class Run:
     def _end_epoch(self, position: int) -> None:
         state = self.state
         self._feed.close()
+        self._meet()
         if not state.iteration and not state.epoch_halted:
             raise ArgumentError(
                 f"Epoch {state.epoch} is empty: the source is a one-shot iterator, and the "
@@ -233,8 +234,12 @@ class Run:
             self._save()
         self._has_ended = True
         self._fire("halted" if self.state.halted else "completed", self.state)
-        self._strategy.meet()  # After this, any process can read what the writer has written.
+        self._meet()  # After this, any process can read what the writer has written.
         return self.state
+
+    def _meet(self) -> None:
+        """Refuse processes whose copies of the weights a handler has set on different paths."""
+        self._strategy.meet(lambda: {"handlers' changes to the state": self._listeners.changes})
 
     def _require_an_update(self) -> None:
         """Refuse to end with nothing learnt, unless a later run may well go on from here."""
