@@ -81,6 +81,13 @@ def test_the_tokenizers_options_overrule_its_file(tmp_path, options):
     assert pretrained.load(tmp_path).tokenize(TEXTS[:3]) == expected != before
 
 
+def test_version_1_of_the_tokenizers_library_is_refused(tmp_path, monkeypatch):
+    bert(tmp_path)
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    with pytest.raises(rv.Error, match=r'tokenizers 1\.0\.1.*"tokenizers<1"'):
+        pretrained.load(tmp_path).tokenize(TEXTS[:1])
+
+
 def test_a_long_text_is_refused_unless_it_may_be_cut(tmp_path):
     bert(tmp_path, "BertForSequenceClassification")
     ours, fits = pretrained.load(tmp_path), "a " * 18

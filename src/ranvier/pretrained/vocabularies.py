@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ranvier.core.errors import MissingFileError
+from ranvier.core.errors import MissingExtraError, MissingFileError
 from ranvier.pretrained.configuration import Config
 from ranvier.pretrained.extra import library
 from ranvier.pretrained.repository import Files
@@ -18,6 +18,12 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 def read_tokenizer(files: Files) -> Any:
     """The repository's `tokenizers.Tokenizer`."""
     tokenizers = library("tokenizers")
+    # Version 1 has another interface, and its errors below would be blamed on the file.
+    if not tokenizers.__version__.startswith("0."):
+        raise MissingExtraError(
+            f"Ranvier cannot use tokenizers {tokenizers.__version__}. Install the version that "
+            "its 'pretrained' extra asks for: pip install \"tokenizers<1\"."
+        )
     config = files.config("tokenizer_config.json")
     config.require(auto_map={}, fast_tokenizer_files=[])
     config = config.changed(**files.config("special_tokens_map.json").options)
