@@ -123,11 +123,12 @@ class Model(ModelBase):
         plan = self.plan
 
         def infer(weights: Weights, x: Any) -> Any:
-            result = execution.forward(plan, weights, x, debug=debug)
+            result = execution.forward(plan, weights, x, debug=debug, is_callers=True)
             return (result.output, added(result)) if auxiliary_loss else result.output
 
         def train(weights: Weights, x: Any, key: Tensor | None = None) -> tuple[Any, ...]:
-            result = execution.forward(plan, weights, x, checked_key(key), debug=debug)
+            key = checked_key(key)
+            result = execution.forward(plan, weights, x, key, debug=debug, is_callers=True)
             pair = result.output, result.weights
             return (*pair, added(result)) if auxiliary_loss else pair
 

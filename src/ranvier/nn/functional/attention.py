@@ -15,6 +15,7 @@ from ranvier.core.promotion import to_full_precision, to_inexact
 from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
 from ranvier.nn.functional.dropout import require_rate
+from ranvier.nn.functional.mask_axes import by_example
 from ranvier.nn.functional.masks import as_attention_mask
 from ranvier.ops.random.keys import packed_key
 
@@ -44,7 +45,8 @@ def attention(
     A mask is true where a query may look: `(batch, keys)`, `(batch, queries, keys)` or
     `(batch, heads, queries, keys)`. A `bias` of one of those shapes is added to the scores. A query
     that may look nowhere gives zeros. Dropping weights at `dropout_rate` takes a `key`.
-    A `scale` multiplies the scores in place of `1 / sqrt(width)`.
+    A `scale` multiplies the scores in place of `1 / sqrt(width)`. A mask for all examples alike is
+    `(1, queries, keys)`: PyTorch's `(queries, keys)` is an error.
 
     With `causal`, each query sees the keys up to its own step. The queries are the last steps of
     the keys, or start at `offset`: an integer or one for each example, which may be traced. Keys
@@ -67,9 +69,10 @@ def attention(
     full, shared = (batch, heads, steps, keys.shape[1]), keys.shape[2]
     dtype = ops.result_type(queries, keys, values)
     operands = _operands(ops.astype(queries, dtype), heads_first(keys), heads_first(values), scale)
-    allowed = None if mask is None else by_head(as_attention_mask(mask), full, "mask")
+    allowed = None if mask is None else allowed_by(mask, full)
     if bias is not None:
-        bias = by_head(ops.asarray(bias, dtype=operands.queries.dtype), full, "bias")
+        bias = by_example(ops.asarray(bias, dtype=operands.queries.dtype), full, "bias")
+        bias = _by_head(bias, full, "bias")
         allowed = bias != -math.inf if allowed is None else allowed & (bias != -math.inf)
         operands = operands._replace(bias=_grouped(bias, shared))
     if allowed is not None:
@@ -105,7 +108,7 @@ def attention_to_finite(
     dtype = ops.result_type(queries, keys, values)
     operands = _operands(ops.astype(queries, dtype), keys, values, scale)
     if mask is not None:
-        allowed = by_head(mask, (batch, heads, steps, keys.shape[2]), "mask")
+        allowed = _by_head(mask, (batch, heads, steps, keys.shape[2]), "mask")
         operands = operands._replace(allowed=_grouped(allowed, keys.shape[1]))
     if offset is not None:
         last = ops.astype(offset, dtypes.int32)[:, None] + primitives.positions(steps)
@@ -203,7 +206,14 @@ def _dropping(operands: Operands, full: Shape, rate: float, key: Tensor | None) 
     return operands._replace(seed=ops.reshape(packed_key(key), (1,) * 5), counter=counter)
 
 
-def by_head(mask: Tensor, full: tuple[int, ...], what: str) -> Tensor:
+def allowed_by(mask: Tensor, full: Shape) -> Tensor:
+    """A user's mask as booleans, with an axis for each of batch, heads, queries and keys."""
+    if not isinstance(mask, tuple | dict):  # `as_attention_mask` has the words for those.
+        mask = by_example(ops.asarray(mask), full, "mask")
+    return _by_head(as_attention_mask(mask), full, "mask")
+
+
+def _by_head(mask: Tensor, full: tuple[int, ...], what: str) -> Tensor:
     """A mask or bias with an axis for each of batch, heads, queries and keys."""
     shape = (*mask.shape[:1], *[1] * (4 - mask.ndim), *mask.shape[1:])
     if (

@@ -19,7 +19,8 @@ from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tracing import Tracer, named_scope
 from ranvier.nn.casting import cast_floats
-from ranvier.nn.graph import narrowing
+from ranvier.nn.functional import mask_axes
+from ranvier.nn.graph import batch_axes, narrowing
 from ranvier.nn.graph.feeding import bind_inputs, checked_weights
 from ranvier.nn.graph.hooks import watch
 from ranvier.nn.graph.masking.tracking import Masks
@@ -74,14 +75,17 @@ def forward(
     *,
     debug: bool = False,
     present: Tensor | None = None,
+    is_callers: bool = False,
 ) -> ForwardResult:
     """Run a model: in training mode if there is a `key`, else in inference mode.
 
-    Only the rows where `present` is true count in statistics of the batch.
+    Only the rows where `present` is true count in statistics of the batch. If the batch
+    `is_callers`, and not put together by Ranvier, an input's first axis need not be its examples.
     """
     run = ForwardPass(plan, checked_weights(weights), key, debug)
     run.present = present
     inputs = bind_inputs(plan, x, weights.names)
+    run.in_doubt = batch_axes.in_doubt(plan, inputs) if is_callers else []
     try:
         output = run.whole(plan, inputs)[-1]
     finally:
@@ -139,6 +143,8 @@ class ForwardPass:
         self.losses: list[AddedLoss] = []
         #: Whether each row of the batch has any sample weight. None if all have.
         self.present: Tensor | None = None
+        #: The inputs whose first axis may not be the batch.
+        self.in_doubt: list[str] = []
         #: None until there is a mask.
         self.masks: Masks | None = None
         #: That of the layer which a decoder is applying.
@@ -154,7 +160,8 @@ class ForwardPass:
             padded = {
                 name: self.start_masks().opened(x) for name, x in cast.items() if is_padded(x)
             }
-            return self.steps(plan, cast | padded)
+            with mask_axes.knowing(batch_axes.origins(cast, self.in_doubt, self.tensors, self.key)):
+                return self.steps(plan, cast | padded)
 
     def outputs(self, last: Any) -> Any:
         """What the model gives, from the result of its `last` step."""

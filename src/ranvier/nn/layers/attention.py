@@ -7,8 +7,9 @@ from ranvier import ops
 from ranvier.core.errors import ShapeError, UnsupportedError
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
-from ranvier.nn.functional.attention import attention, by_head
-from ranvier.nn.functional.masks import as_attention_mask, cleared, extent, step_mask
+from ranvier.nn.functional.attention import allowed_by, attention
+from ranvier.nn.functional.mask_axes import by_example
+from ranvier.nn.functional.masks import cleared, extent, step_mask
 from ranvier.nn.functional.rotary import rotary
 from ranvier.nn.functional.shapes import require_axes
 from ranvier.nn.layers.linear import Affine, Dense
@@ -165,12 +166,12 @@ class MultiHeadAttention(Affine):
         self, scope: Scope, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
     ) -> Tensor | None:
         """Where a query may look, by the given mask and those that came with keys and values."""
-        allowed = None
+        allowed, full = None, (x.shape[0], self.heads, x.shape[1], keys.shape[1])
         if mask is not None and mask is not scope.mask_of(keys):
-            full = (x.shape[0], self.heads, x.shape[1], keys.shape[1])
-            allowed = by_head(as_attention_mask(mask), full, "mask")
+            allowed = allowed_by(mask, full)
         for source in (keys,) if values is keys else (keys, values):
             if (kept := scope.mask_of(source)) is not None:
+                kept = by_example(kept, full, "mask") if kept is mask else kept
                 visible = step_mask(kept, source, 2)[:, None, None, :, 0]
                 allowed = visible if allowed is None else allowed & visible
         return allowed

@@ -19,6 +19,7 @@ from ranvier.core.errors import Error, ShapeError
 from ranvier.core.ragged import Padded, is_padded
 from ranvier.core.spec import Spec
 from ranvier.nn import Model, Weights
+from ranvier.nn.graph.execution import forward
 from ranvier.nn.graph.prediction.independence import Independence
 from ranvier.serving import limits
 from ranvier.serving.models.sequences import lengths_to_warm
@@ -66,7 +67,7 @@ class Forms:
     """Those of one model. The second axis of the inputs that are `fixed` is never one of steps."""
 
     def __init__(self, model: Model, weights: Weights, fixed: Set[str], longest: int) -> None:
-        self._apply, self._weights = model.build()[1], weights
+        self._plan, self._weights = model.plan, weights
         self._independence = Independence(model.plan, model.is_known)
         # A user's code may treat one row specially, as `squeeze` does.
         self._rows = _ROWS if model.is_known else (2, *_ROWS[1:])
@@ -149,7 +150,7 @@ class Forms:
         leaves, structure = tree.flatten((dict(specs),))
         try:
             graph, captured, returned = staging.stage(
-                lambda x: self._apply(self._weights, x), structure, leaves
+                lambda x: forward(self._plan, self._weights, x).output, structure, leaves
             )
         except Error:
             raise

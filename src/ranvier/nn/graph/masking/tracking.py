@@ -19,9 +19,10 @@ from ranvier.core.ragged import Padded
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn.casting import tensors_in
+from ranvier.nn.functional import mask_axes
 from ranvier.nn.functional.masks import as_mask, both, cleared, with_rank, with_steps_first
 from ranvier.nn.graph.description import describe, is_built_in
-from ranvier.nn.graph.masking import padding, positionwise
+from ranvier.nn.graph.masking import lookalikes, padding, positionwise
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.structure import InputLayer, Pack, Select
 from ranvier.nn.layer import Layer
@@ -162,8 +163,12 @@ class Masks:
             elif id(given) in marks[0].origins:
                 keywords = keywords | {"mask": _in_the_form_of(keywords["mask"], own)}
 
+        is_padding = given is None or mask_axes.is_of_examples(given)
+        known = tensors_in([masks, keywords.get("mask")]) if is_padding else []
+
         def call(scope: Scope, leaves: Sequence[Any]) -> Any:
-            return layer.apply(scope, *structure.unflatten(leaves), **keywords)
+            with mask_axes.as_padding(known):
+                return layer.apply(scope, *structure.unflatten(leaves), **keywords)
 
         is_told = keywords.get("mask") is not None or any(
             id(x) in mark.origins for x in sources for mark in marks
@@ -172,7 +177,8 @@ class Masks:
         if not is_told and any(mask is not None for mask in masks):
             graph = self._unless_asked(call, scope, leaves)
         if graph is None:
-            output = self._trusted(call, scope, leaves, marks)
+            find = functools.partial(self._lookalikes, layer, scope, (inputs, keywords), masks)
+            output = self._trusted(call, scope, leaves, marks, functools.cache(find))
             if self.examples is not None and layer.keeps_positions:
                 self._require_steps(self.examples, scope, masks[0], output)
         else:
@@ -239,10 +245,20 @@ class Masks:
         if mask is not None and after is not None and after.shape[:2] != mask.shape[:2]:
             self._set(y, padding.not_emptied(examples, scope.path, mask, after))
 
+    def _lookalikes(self, layer: Layer, scope: Scope, arguments: Any, masks: Any) -> set[int]:
+        if masks[0].shape[1:2] < (2,) or scope.history is not None or describe(layer).exact:
+            return set()
+        return lookalikes.without_steps(
+            layer, self._rehearsal(scope, scope.training), arguments, masks
+        )
+
     def _trusted(
-        self, call: Any, scope: Scope, leaves: Sequence[Any], marks: Sequence[_Mark]
+        self, call: Any, scope: Scope, leaves: Sequence[Any], marks: Sequence[_Mark], unlike: Any
     ) -> Any:
-        """Apply a layer that deals with masks. Outputs like its first input keep that one's."""
+        """Apply a layer that deals with masks. Results like its first input keep that one's.
+
+        `unlike()` gives the places of those that only seem so.
+        """
         clean = []
         for x, mark in zip(leaves, marks, strict=True):
             clean.append(x if mark.mask is None else cleared(x, mark.mask))
@@ -250,13 +266,16 @@ class Masks:
                 self._marks[id(clean[-1])] = clean[-1], mark
         earlier = len(scope.losses)
         output, mask = call(scope, clean), marks[0].mask
-        for index, (values, own) in enumerate(scope.losses[earlier:], earlier):
-            if own is None and mask is not None and values.shape[: mask.ndim] == mask.shape:
-                scope.losses[index] = AddedLoss(values, mask)
-        for y in tensors_in(output):
+        outputs = tensors_in(output)
+        for place, (values, own) in enumerate(scope.losses[earlier:]):
+            fits = own is None and mask is not None and values.shape[: mask.ndim] == mask.shape
+            if fits and len(outputs) + place not in unlike():
+                scope.losses[earlier + place] = AddedLoss(values, mask)
+        for place, y in enumerate(outputs):
             is_new = id(y) not in self._marks and not any(y is x for x in leaves)
             if mask is not None and is_new and y.shape[: mask.ndim] == mask.shape:
-                self._set(y, mask if y.ndim > mask.ndim or mask.ndim == 1 else None)
+                keeps = (y.ndim > mask.ndim or mask.ndim == 1) and place not in unlike()
+                self._set(y, mask if keeps else None)
         return output
 
     def _proven(

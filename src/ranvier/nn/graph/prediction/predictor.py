@@ -25,6 +25,7 @@ from ranvier.core.ragged import Indices, Padded, Ragged, is_padded, round_length
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
+from ranvier.nn.graph.batch_axes import needs_a_look
 from ranvier.nn.graph.execution import forward
 from ranvier.nn.graph.feeding import by_name, checked_weights, given_lists, sole_input
 from ranvier.nn.graph.plan import Plan
@@ -59,6 +60,8 @@ class Predictor:
         self._unhooked = Independence(plan._replace(hooks=()), is_known)
         self._sharing: dict[Hashable, SharedRows | None] = {}
         self._jitted: dict[DType, Jitted] = {}
+        # For the rare batch with an input that may be one attention mask for all the examples.
+        self._doubting: dict[DType, Jitted] = {}
         # The shapes of the inputs of calls that have run as they are, and so will again.
         self._direct: set[tuple[Shape, ...]] = set()
         self._own_sizes: BoundedCache[Hashable, list[Any]] = BoundedCache(_SHAPES_KEPT)
@@ -83,6 +86,9 @@ class Predictor:
         if Ragged in map(type, inputs.values()):
             wants_tensors |= any(isinstance(each[0], Tensor) for each in given_lists(self._plan, x))
             output = self._ragged(weights, _on_host(inputs), batch_size)
+        elif len(inputs) > 1 and needs_a_look(self._plan, inputs, batch_size):
+            output = self._compiled(weights.dtype, True)(weights.params, weights.buffers, inputs)
+            return output if wants_tensors else _to_numpy(output)
         elif shapes in self._direct and (batch_size is None or shapes[0][0] <= batch_size):
             batch_size = None
         elif _can_be_cut(inputs):
@@ -118,10 +124,12 @@ class Predictor:
 
     def _prepared(self, weights: Weights, inputs: Inputs) -> tuple[Jitted, Any]:
         """The compiled function for such weights, and the inputs as it takes them."""
-        if weights.dtype not in self._jitted:
-            self._jitted[weights.dtype] = _inference(self._plan, weights.dtype)
         x = inputs[self._sole] if [*inputs] == [self._sole] else inputs
-        return self._jitted[weights.dtype], x
+        return self._compiled(weights.dtype, False), x
+
+    def _compiled(self, dtype: DType, is_callers: bool) -> Jitted:
+        kept = self._doubting if is_callers else self._jitted
+        return kept.get(dtype) or kept.setdefault(dtype, _inference(self._plan, dtype, is_callers))
 
     def _dense(self, weights: Weights, inputs: Inputs, has_list: bool, size: int | None) -> Any:
         """The output for arrays, or None if they are to run as they are.
@@ -258,9 +266,9 @@ def _to_numpy(output: Any) -> Any:
     return tree.map(lambda x: _to_numpy(x) if type(x) is Tensor else x, output)
 
 
-def _inference(plan: Plan, dtype: DType) -> Jitted:
+def _inference(plan: Plan, dtype: DType, is_callers: bool) -> Jitted:
     def predict(params: Any, buffers: Any, x: Any) -> Any:
-        return forward(plan, Weights(params, buffers, (), dtype), x).output
+        return forward(plan, Weights(params, buffers, (), dtype), x, is_callers=is_callers).output
 
     return Jitted(predict, constants=2, is_quiet=True)
 
