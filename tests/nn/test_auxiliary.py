@@ -99,6 +99,18 @@ def test_a_penalty_on_weights_is_added_whole():
     assert apply(init(X), X, rv.random.key(0))[2].item() == 4
 
 
+def test_a_step_of_ones_own_cannot_lose_a_penalty():
+    init, apply = pooled(Penalised()).build("train")
+    weights, key = init(X), rv.random.key(0)
+
+    def loss(params):
+        return apply(weights.merge(params=params), X, key)[0].sum()
+
+    assert rv.isfinite(loss(weights.params))
+    with pytest.raises(rv.Error, match="auxiliary_loss=True"):
+        rv.jit(rv.grad(loss))(weights.params)
+
+
 class Counting(nn.Layer):
     def apply(self, scope, x):
         kept = scope.counted(x)

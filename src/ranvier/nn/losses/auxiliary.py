@@ -5,7 +5,8 @@ import operator
 from typing import Any
 
 from ranvier import ops
-from ranvier.core import dtypes
+from ranvier.core import dtypes, tracing
+from ranvier.core.errors import ArgumentError
 from ranvier.core.ragged import is_padded
 from ranvier.core.tensor import Tensor
 from ranvier.nn.losses.reduction import reduce_examples
@@ -13,6 +14,7 @@ from ranvier.nn.sample_weights import examples_shape, spread_weights
 from ranvier.nn.scope import AddedLoss
 from ranvier.nn.sequences import plain
 from ranvier.nn.targets import ratio
+from ranvier.transforms.differentiated_trace import DifferentiatedTrace
 
 
 def mean_and_weight(added: AddedLoss, sample_weights: list[Any]) -> tuple[Tensor, Tensor | None]:
@@ -50,6 +52,15 @@ def _spread(sample_weight: Any, added: AddedLoss) -> Tensor:
     # Sequences of other lengths may have been padded to the same size.
     is_same = ops.all(kept == added.mask)
     return ops.where(is_same, spread_weights(weights, shape, dtypes.float64), by_example)
+
+
+def require_none_lost(losses: tuple[AddedLoss, ...]) -> None:
+    """Refuse a derivative of a training pass whose caller is not given the layers' `losses`."""
+    if losses and isinstance(tracing.state.trace, DifferentiatedTrace):
+        raise ArgumentError(
+            "A layer calls scope.add_loss, and this gradient would leave that loss out. Use "
+            "model.build('train', auxiliary_loss=True), and add apply's third result to your loss."
+        )
 
 
 def total(losses: tuple[AddedLoss, ...], dtype: dtypes.DType) -> Tensor:
