@@ -58,6 +58,15 @@ def test_a_loss_gets_the_logits_of_a_head(load, head):
     assert state.metrics["loss"] == pytest.approx(300)
 
 
+def test_a_trainer_needs_the_weights_except_to_resume(load, tmp_path):
+    model, weights = load(parsed("<float[2] w = {1, 2}> {y = Mul (x, w)}"))
+    loop = train.trainer(model, "mean_squared_error", optim.sgd(0.01)).checkpoint(tmp_path / "run")
+    with pytest.raises(rv.Error, match=r"run\(batches, weights\)"):
+        loop.run([(X, X)], progress=False)
+    loop.run([(X, X)], weights, progress=False)
+    assert loop.run([(X, X)], epochs=2, resume=True, progress=False).step == 2
+
+
 def test_dropout_drops_in_training_alone(load):
     model, weights = load(parsed("{y = Dropout <ratio = 0.75> (x)}", opset=10))
     ones = np.ones((50, 2), np.float32)

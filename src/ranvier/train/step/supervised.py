@@ -171,6 +171,11 @@ class Training(Evaluation):
 
     def start(self, batch: Tree, weights: Any) -> Tree:
         if weights is None:
+            if any(step.layer.is_imported for step in self._model.plan.steps):
+                raise ArgumentError(
+                    "This model was imported, and its weights are not in it. To fine-tune, use "
+                    "run(batches, weights). To start from random ones, give model.init(example)."
+                )
             weights = self._model.init(split_batch(batch)[0], self.seed, self._dtype)
         elif self._dtype not in (_checked(weights).dtype, dtypes.float32):
             raise DTypeError(
