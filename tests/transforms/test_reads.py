@@ -309,5 +309,5 @@ def test_a_loop_notices_one_changed_element_of_a_large_array():
 def test_only_an_array_that_is_slow_to_compare_gets_a_warning():
     data = np.zeros(17 << 20, np.uint8)
     assert rv.jit(lambda x: x * len(data))(1) == len(data)
-    with pytest.warns(RuntimeWarning, match="reads data, a NumPy array of 17 MiB"):
+    with pytest.warns(RuntimeWarning, match="reads data, .* 17 MiB.* rv.asarray"):
         assert rv.jit(lambda i: rv.take(data, i))(1) == 0

@@ -153,12 +153,12 @@ class TracedStep:
             return [*itertools.compress(new[0], self.moves), *results, *stalled]
 
         self._specs = specs
+        self._watches = watches
         self._batch = types.batch
         self._calls: BoundedCache[Hashable, CompiledStep] = BoundedCache(8)
         compilation.count("traces")
         with watching(task, watches, structure, types.structure) as self.reads:
             self._graph, self._captured = tracing.trace(flat_step, [KEY, *specs, *types.batch])
-            self.reads.constant_size = sum(tensor.size for tensor in self._captured)
         #: Whether running it runs Python too.
         self.calls_back = self._graph.has_effects
 
@@ -175,9 +175,11 @@ class TracedStep:
         zeros = placement.resident(self.tally.arguments(NOTHING_YET, verdict=0))
         carry = [self._specs[i] for i in sorted(range(len(self.moves)), key=self.moves.__getitem__)]
         specs = [*carry, *(tensor.spec for tensor in zeros), KEY, CURSOR, *(whole or self._batch)]
-        readout = self.tally.readout(placement)
-        body = functools.partial(self._take_steps, whole is not None, groups, readout)
-        graph, constants = tracing.trace(body, specs)
+        with watching(self._watches) as of_metrics:
+            readout = self.tally.readout(placement)
+            body = functools.partial(self._take_steps, whole is not None, groups, readout)
+            graph, constants = tracing.trace(body, specs)
+        self.reads.include(of_metrics)
         self.reads.settle()  # That ran the metrics' code again.
         roles = Roles(len(constants) + self.moves.count(False), self.moves.count(True))
         # The verdict on a lone step comes before its updates, so that their kernels can apply it.

@@ -188,7 +188,6 @@ class Jitted:
         # The trace is reused by other callers, so it must not take this one's labels.
         with tracing.named_scope(""), watching(self._fn, fixed, structure) as reads:
             staged = _stage(self._fn, structure, signature.kinds, fixed)
-            reads.constant_size = sum(tensor.size for tensor in staged.captured)
         trace = _Trace(
             signature,
             Pattern(structure, signature.kinds),

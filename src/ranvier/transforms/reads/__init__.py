@@ -1,5 +1,11 @@
-"""What traced code reads besides its arguments, for `jit`, models and training loops."""
+"""What traced code reads besides its arguments, for `jit`, models and training loops.
 
-from ranvier.transforms.reads.search import Reads, reachable, watching
+`bytecode` lists the expressions in a function, and `scopes` says what their names stand for.
+`search` follows them through `objects` and `containers` to `places` and bulk `data`, which are its
+`findings`. `watch` searches around a trace, whose `coverage` tells which data it cannot have read.
+"""
+
+from ranvier.transforms.reads.places import Reads
+from ranvier.transforms.reads.watch import reachable, watching
 
 __all__ = ["Reads", "reachable", "watching"]

@@ -1,18 +1,20 @@
 """Places that hold values, the ways to look at each kind, and whether what is there has changed."""
 
+import ctypes
 import itertools
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-_SAMPLES = 1021
 #: What a place holds if it does not exist.
 ABSENT = object()
 SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.number, np.bool_)
+#: The `cost` of a place, and of each item if it is a container.
+PLACE_COST, ITEM_COST = 1024, 64
+_FEW_ITEMS = 64
 
 
 class Place(NamedTuple):
@@ -22,10 +24,37 @@ class Place(NamedTuple):
     key: Any
     seen: Any
     name: str
+    #: Equal for one place, whichever search found it.
+    where: Hashable
+    #: Looking at it takes as long as comparing so many bytes.
+    cost: int
 
     def has_changed(self) -> bool:
         """Whether it holds something else now."""
         return not is_same(self.look(self.key, ABSENT), self.seen)
+
+
+class Reads:
+    """The places that a trace depends on. Make it around the trace, with `watching`."""
+
+    def __init__(self) -> None:
+        #: Empty for most functions, whose callers then have nothing to check.
+        self.places: list[Place] = []
+
+    def changed(self) -> str | None:
+        """The name of a place that holds something else than it did, if there is one."""
+        for look, key, seen, name, _, _ in self.places:
+            if (now := look(key, ABSENT)) is not seen and not is_same(now, seen):
+                return name
+        return None
+
+    def include(self, other: "Reads") -> None:
+        """Also watch the places of a later trace that belongs with this one."""
+        self.places = list({place.where: place for place in other.places + self.places}.values())
+
+    def settle(self) -> None:
+        """Stop watching what the function's own code has just changed, such as a log."""
+        self.places = [place for place in self.places if not place.has_changed()]
 
 
 def attribute_of(owner: object, attribute: str, absent: object) -> object:
@@ -33,6 +62,22 @@ def attribute_of(owner: object, attribute: str, absent: object) -> object:
     try:
         return getattr(owner, attribute)
     except Exception:  # A `__getattr__` may raise anything, in a branch that never runs.
+        return absent
+
+
+def item_of(sequence: Sequence[object], index: int, absent: object) -> object:
+    """An item, or `absent` if there are too few."""
+    try:
+        return sequence[index]
+    except IndexError:
+        return absent
+
+
+def length_of(value: Any, absent: object) -> object:
+    """Its length, or `absent` if it has none."""
+    try:
+        return len(value)
+    except Exception:
         return absent
 
 
@@ -44,36 +89,20 @@ def cell_contents(cell: types.CellType, absent: object) -> object:
         return absent
 
 
-def first_items(container: Any, most: int) -> tuple[object, ...]:
-    """Its first items, or keys and values. Each is read at once, whatever other threads do."""
-    values = dict.values(container) if isinstance(container, dict) else ()
-    return *itertools.islice(container, most), *itertools.islice(values, most)
+def items_of(container: Any, absent: object = ABSENT) -> tuple[object, ...]:
+    """Its items, or keys and values. Each is read at once, whatever other threads do."""
+    if isinstance(container, dict):
+        return (*container, *dict.values(container))
+    return tuple(container)
 
 
-def container_contents(most: int, container: Any, absent: object) -> tuple[object, ...]:
-    """Its length, and then its first items."""
-    return len(container), *first_items(container, most)
-
-
-class ArrayCopy:
-    """The elements that an array has now: all of them, or some that are evenly spaced."""
-
-    def __init__(self, array: NDArray[Any], is_whole: bool) -> None:
-        self._is_whole = is_whole
-        self._type, self._bytes = (array.shape, array.dtype), self._elements(array).tobytes()
-
-    def matches(self, array: NDArray[Any], absent: object) -> bool:
-        """Whether `array` still has them."""
-        if (array.shape, array.dtype) != self._type:
-            return False
-        # Unlike `==`, this compares with an array's memory where it lies.
-        return self._bytes.startswith(self._elements(array))  # type: ignore[arg-type]
-
-    def _elements(self, array: NDArray[Any]) -> NDArray[Any]:
-        array = np.asarray(array)
-        if self._is_whole:
-            return array.ravel("K")
-        return array.flat[:: array.size // _SAMPLES | 1]
+def items_of_all(
+    dicts: Sequence[dict[Any, Any]], containers: Sequence[Any], absent: object
+) -> tuple[object, ...]:
+    """The lengths and items of many `containers`, and the values of those that are `dicts`."""
+    parts = itertools.chain(containers, map(dict.values, dicts))
+    lengths = np.fromiter(map(len, containers), np.intp, len(containers)).tobytes()
+    return lengths, tuple(itertools.chain.from_iterable(parts))
 
 
 def is_same(now: Any, seen: Any) -> bool:
@@ -82,10 +111,16 @@ def is_same(now: Any, seen: Any) -> bool:
     if now is seen or kind is not type(seen):
         return now is seen
     if kind is tuple:
-        return len(now) == len(seen) and (
-            all(map(operator.is_, now, seen)) or all(map(is_same, now, seen))
-        )
+        return len(now) == len(seen) and (_are_identical(now, seen) or all(map(is_same, now, seen)))
     # Unlike `==`, `repr` tells 0.0 from -0.0, and finds NaN equal to itself.
     if issubclass(kind, float | complex | np.inexact):
         return repr(now) == repr(seen)
     return issubclass(kind, SCALARS) and bool(now == seen)
+
+
+def _are_identical(one: tuple[object, ...], other: tuple[object, ...]) -> bool:
+    if len(one) <= _FEW_ITEMS:
+        return all(map(operator.is_, one, other))
+    # A tuple's header is followed by the addresses of its items.
+    header, size = tuple.__basicsize__, len(one) * tuple.__itemsize__
+    return ctypes.string_at(id(one) + header, size) == ctypes.string_at(id(other) + header, size)
