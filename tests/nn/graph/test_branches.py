@@ -9,6 +9,7 @@ from ranvier.nn.graph.analysis.branches import turning_sizes
 
 X = nn.Input("x")
 A, B = 2, 7  # So that no code below names the length that it singles out.
+FACTORS = {13: 2}
 SEQUENCES = [np.ones((steps, 3), np.float32) for steps in (13, 16)]
 
 
@@ -33,6 +34,9 @@ AT_13 = {
     "after a loop": lambda x: negated_if(lambda x: x.shape[1] == 13)(
         rv.scan(lambda y, _: (y * (x.shape[1] / x.shape[1]), None), x, None, length=1)[0]
     ),
+    "a set": negated_if(lambda x: x.shape[1] in {13, 99}),
+    "a key": lambda x: x * FACTORS.get(x.shape[1], 1),
+    "int": negated_if(lambda x: int(x.shape[1]) == 13),
     "a factor": lambda x: x * (2 if x.shape[1] == 13 else 3),
 }
 
@@ -52,7 +56,7 @@ def test_code_that_only_checks_and_uses_sizes_runs():
     def heads(x):
         rows, steps, width = x.shape
         assert 0 < steps <= 4096 and len(x) == rows
-        return rv.reshape(rv.reshape(x, (rows * steps, width)) * 2, x.shape)
+        return rv.reshape(rv.reshape(x, (rows * int(steps), width)) * 2, x.shape)
 
     model = X >> nn.Lambda(heads)
     weights = model.init(SEQUENCES[1][None])

@@ -5,19 +5,16 @@ end a slice, where the other number is a constant that the code can reach, or a 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import CodeType
-
-import numpy as np
 
 from ranvier.export.tracing.program import GeneralGraph
 from ranvier.export.tracing.sizes import Point, Polynomial, Size, value_at
 from ranvier.nn import Model
-from ranvier.nn.graph.analysis.branches import LARGEST
+from ranvier.nn.graph.analysis.branches import LARGEST, constants_in, numbers_in
 from ranvier.transforms.reads import reachable
 
 HUGE = 100_003
-_MOST_NUMBERS = 256  # Each costs a few traces, and code may reach a whole vocabulary of them.
 _READS_A_SIZE = frozenset(["len", "shape", "size", "spec", "nbytes"])
 
 
@@ -34,11 +31,10 @@ def suspect_sizes(model: Model, program: GeneralGraph, axis: str, others: Point)
     for start, growth in lines:
         if start < 0 < growth:
             suspects.update(range(1, -start // growth + 2))
-    code, values = reachable(*[step.layer for step in model.plan.steps])
-    found = [*_constants(code), *values]
+    layers = [step.layer for step in model.plan.steps]
+    found = constants_in(reachable(*layers)[0])
     if any(isinstance(x, CodeType) and _READS_A_SIZE.intersection(x.co_names) for x in found):
-        numbers = [x for x in found if isinstance(x, int | float | np.integer)]
-        named = list(dict.fromkeys(int(x) for x in numbers if 0 < x <= LARGEST))[:_MOST_NUMBERS]
+        named = numbers_in(*layers)
         suspects |= {number + step for number in named for step in (-1, 0, 1)}
         suspects |= {
             (n - offset) // growth
@@ -59,11 +55,3 @@ def _sizes(program: GeneralGraph) -> Iterator[Size]:
             varying = [size for size in shape if isinstance(size, Polynomial)]
             if len(varying) == 1:
                 yield varying[0] * math.prod(size for size in shape if isinstance(size, int))
-
-
-def _constants(values: Iterable[object]) -> Iterator[object]:
-    """`values`, and all that is written in those that are code."""
-    for value in values:
-        yield value
-        if isinstance(value, CodeType | tuple | frozenset):
-            yield from _constants(value.co_consts if isinstance(value, CodeType) else value)

@@ -34,7 +34,8 @@ def needs_a_look(plan: Plan, inputs: Mapping[str, Any], batch_size: int | None =
         shape = x.shape
         # As many steps as examples, in a batch that is not to be cut.
         if len(shape) > 1 and 1 < shape[0] == shape[1] <= (batch_size or shape[0]):
-            return any(_has_even_diagonal(inputs[name]) for name in in_doubt(plan, inputs))
+            alike = [name for name, each in inputs.items() if _has_even_diagonal(each)]
+            return bool(alike) and not set(alike).isdisjoint(in_doubt(plan, inputs))
     return False
 
 
@@ -52,7 +53,9 @@ def _declares_batch(shape: Any) -> bool:
 
 def _has_even_diagonal(x: Any) -> bool:
     """As triangles, bands and blocks have. Equal rows mean the same whichever way they are read."""
+    if len(x.shape) != 2 or isinstance(x, (Padded, Ragged)) or not x.size:
+        return False
     if isinstance(x, Tracer):
         return True
-    x = np.asarray(x)
-    return bool(x.size and (x.diagonal() == x[0, 0]).all() and (x[0] != x[-1]).any())
+    values = np.asarray(x)
+    return len(set(values.diagonal().tolist())) == 1 and values[0].tobytes() != values[-1].tobytes()

@@ -14,8 +14,8 @@ import contextlib
 import operator
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sized
-from types import FrameType
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
+from types import CodeType, FrameType
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -24,10 +24,12 @@ from numpy.typing import NDArray
 from ranvier.core import tracing
 from ranvier.core.conversion import PYTHON_SCALARS
 from ranvier.core.spec import Shape
+from ranvier.transforms.reads import reachable
 
 #: No size beyond this is tried.
 LARGEST = 2**20
 _MOST_PATHS = 256  # A Python loop over the axis has one for each size.
+_MOST_NUMBERS = 256  # Each costs a few traces, and code may reach a whole vocabulary of them.
 
 #: What a number would be at each of these sizes of the axis.
 _Rule: TypeAlias = Callable[[NDArray[np.int64]], Any]
@@ -63,6 +65,22 @@ def turning_sizes(trace: Callable[[int], object], known: int, sizes: range) -> l
     return sorted(found)
 
 
+def numbers_in(*roots: object) -> list[int]:
+    """The numbers in users' code and objects that could be sizes, rounded down."""
+    code, values = reachable(*roots)
+    found = [x for x in constants_in([*roots, *code, *values]) if not isinstance(x, _Number)]
+    numbers = [x for x in found if isinstance(x, int | float | np.integer) and 0 < x <= LARGEST]
+    return list(dict.fromkeys(map(int, numbers)))[:_MOST_NUMBERS]
+
+
+def constants_in(values: Iterable[object]) -> Iterator[object]:
+    """`values`, and all that is written in those that are code."""
+    for value in values:
+        yield value
+        if isinstance(value, CodeType | tuple | frozenset):
+            yield from constants_in(value.co_consts if isinstance(value, CodeType) else value)
+
+
 class _Run:
     """What users' code read and decided in one trace, where the axis had this `size`."""
 
@@ -71,7 +89,7 @@ class _Run:
         #: By the place in the code, and how often that had been reached.
         self.shapes: dict[Hashable, Shape] = {}
         self.namespaces: dict[int, dict[str, Any]] = {}
-        self.decisions: list[tuple[_Rule, bool]] = []
+        self.decisions: list[tuple[_Rule, int]] = []
         self._rules = rules
         self._visits: collections.Counter[Hashable] = collections.Counter()
 
@@ -139,6 +157,20 @@ class _Number:
         self.rule, self.run = rule, run
         return self
 
+    def _note_escape(self) -> None:
+        """As a key or a plain number, it may meet any other that the calling code can reach."""
+        caller = sys._getframe(2)
+        if tracing.is_our_frame(caller):
+            return
+        named = [caller.f_globals.get(name) for name in caller.f_code.co_names]
+        numbers = np.sort(numbers_in(caller.f_code, *named, *caller.f_locals.values()))
+
+        def rank(sizes: NDArray[np.int64]) -> Any:
+            values = np.floor(self.rule(sizes))
+            return numbers.searchsorted(values, "left") + numbers.searchsorted(values, "right")
+
+        self.run.decisions.append((rank, int(rank(np.array(self.run.size)))))
+
     def __bool__(self) -> bool:
         return bool(_applied(operator.ne, self, self, 0))
 
@@ -153,11 +185,25 @@ class _Number:
 
 
 class _Integer(_Number, int):
-    __hash__ = int.__hash__
+    def __hash__(self) -> int:
+        self._note_escape()
+        return int.__hash__(self)
+
+    def __int__(self) -> int:
+        self._note_escape()
+        return int.__int__(self)
+
+    def __float__(self) -> float:
+        self._note_escape()
+        return int.__float__(self)
 
 
 class _Real(_Number, float):
     __hash__ = float.__hash__
+
+    def __int__(self) -> int:
+        self._note_escape()
+        return float.__int__(self)
 
 
 PYTHON_SCALARS.update({_Integer: int, _Real: float})
@@ -167,9 +213,7 @@ def _applied(operation: Callable[..., Any], own: _Number, *operands: Any) -> Any
     """The result of an operator on `operands`, of which `own` is one."""
     if not all(isinstance(x, int | float | np.integer | np.floating) for x in operands):
         return NotImplemented
-    plain = [
-        int(x) if type(x) is _Integer else float(x) if type(x) is _Real else x for x in operands
-    ]
+    plain = [x.real if isinstance(x, _Integer | _Real) else x for x in operands]
     result, caller = operation(*plain), sys._getframe(2)
     # `Tracer.size` multiplies on a user's behalf.
     if tracing.is_our_frame(caller) and caller.f_code.co_name != "size":
