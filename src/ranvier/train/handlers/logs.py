@@ -2,7 +2,8 @@
 
 A log is a view of `state.history`. Each run writes it afresh from the state it starts with and
 then appends to it, so wherever the last run was killed no row is doubled or missing. That loses
-nothing as long as the history has all that the log held, which is checked first.
+nothing as long as the history has all that the log held, which is checked first. For the same
+reason a write that fails is no cause to stop a run: the next one that works makes up for it.
 """
 
 from __future__ import annotations
@@ -11,13 +12,16 @@ import abc
 import csv
 import dataclasses
 import io
+import itertools
+import os
 import struct
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ranvier.core import lazy
+from ranvier.core import lazy, tracing
 from ranvier.core.errors import ArgumentError, MissingExtraError
 from ranvier.storage.atomic import write_atomically
 from ranvier.storage.errors import accessing, interpreting, quoted
@@ -31,6 +35,9 @@ Row: TypeAlias = Mapping[str, float]
 Entry: TypeAlias = dict[str, str]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# A write may wait seconds before it fails, so the pause before the next is a multiple of that.
+_PAUSE_PER_FAILURE = 10
+_SHORTEST_PAUSE = 1.0
 _EVENT_FILES = "events.out.tfevents.{}.ranvier"
 # A record of an event file is its length, a checksum of that, its bytes, and a checksum of those.
 _CHECKSUM_BYTES = 4
@@ -71,16 +78,8 @@ class Log(Handler):
 
     def attach(self, run: RunContext) -> Iterable[Listener]:
         file = self.format(self.path)
-        written: int | None = None
-
-        def update(state: StateRecord) -> None:
-            nonlocal written
-            with accessing(self.path, "write the log"):
-                if written is None:
-                    file.rewrite(state.history)
-                elif written < state.epoch:
-                    file.append(state)
-            written = state.epoch
+        writer = _Writer(file, self.format)
+        run.resources.callback(writer.close)
 
         def begin(state: StateRecord) -> None:
             with accessing(self.path, "write the log"):
@@ -88,11 +87,12 @@ class Log(Handler):
             if not run.options.overwrite:
                 own = [file.entry(row) for row in state.history[: len(found or ())]]
                 self._require_own(found, own, run.is_resumed)
-                update(state)
+                # A place that has never taken a log is more likely a mistake than busy.
+                (writer.update if found or run.is_resumed else writer.write)(state)
             elif run.folder is not None:  # A resume must not find the old log with its checkpoint.
-                run.folder.on_superseding.append(update)
+                run.folder.on_superseding.append(writer.update)
 
-        return [Listener(OPENED, begin), *at_epoch_end(update)]
+        return [Listener(OPENED, begin), *at_epoch_end(writer.update)]
 
     def _require_own(self, found: list[Entry] | None, own: list[Entry], is_resumed: bool) -> None:
         # A resume from an older checkpoint than the log's last epoch makes the same epochs again.
@@ -105,15 +105,73 @@ class Log(Handler):
         )
 
 
+class _Writer:
+    """Keeps one run's log up to date, or catches up once it can."""
+
+    def __init__(self, file: LogFile, format: Callable[[Path], LogFile]) -> None:
+        self._file = file
+        self._format = format
+        #: How many epochs the file holds, or None if it has to be written afresh.
+        self._written: int | None = None
+        #: The whole history, while the file lacks some of it.
+        self._owed: Sequence[Row] | None = None
+        self._next_try = 0.0
+
+    def write(self, state: StateRecord) -> None:
+        """Bring the file up to `state`, or raise."""
+        written, self._written = self._written, None  # A write that fails may leave half a row.
+        with accessing(self._file.path, "write the log"):
+            if written is None:
+                self._file.rewrite(state.history)
+            elif written < state.epoch:
+                self._file.append(state)
+        self._written, self._owed = state.epoch, None
+
+    def update(self, state: StateRecord) -> None:
+        """Bring the file up to `state` if that can be done now."""
+        started = time.monotonic()
+        if started < self._next_try:
+            self._owed = state.history
+            return
+        try:
+            self.write(state)
+        except OSError as error:
+            is_news, self._owed = self._owed is None, state.history
+            if (waited := time.monotonic() - started) * _PAUSE_PER_FAILURE > _SHORTEST_PAUSE:
+                self._next_try = started + waited * (1 + _PAUSE_PER_FAILURE)
+            if is_news:
+                _warn(f"{error} The run goes on, and the log gets its epochs once it can.")
+
+    def close(self) -> None:
+        """Write what is still owed: to the log, or else beside it."""
+        if self._owed is None:
+            return
+        path = self._file.path
+        try:
+            self._file.rewrite(self._owed)
+        except OSError:
+            others = (path.with_name(f"{path.stem}-{n}{path.suffix}") for n in itertools.count(1))
+            spare = next(other for other in others if not os.path.lexists(other))
+            try:
+                self._format(spare).rewrite(self._owed)
+                place = quoted(spare)
+            except OSError:
+                place = "state.history, and in the run's checkpoints if it has any"
+            _warn(f"The log {quoted(path)} still cannot be written. All its epochs are in {place}.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=tracing.user_level())
+
+
 class CsvFile(LogFile):
     """A CSV file with a row for each epoch."""
 
     _columns: dict[str, None]
 
     def open(self) -> list[Entry] | None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._add(b"")
-        if not self.path.is_file():  # Such as a terminal, in which there is nothing to lose.
+        if not self.path.is_file():  # It is new, or such as a terminal, with nothing to lose.
+            self._touch()
             return []
         with self.path.open(newline="", encoding="utf-8", errors="replace") as file:
             try:
@@ -133,19 +191,25 @@ class CsvFile(LogFile):
         self._columns = {name: None for row in history for name in row}
         header = ["epoch", *map(_heading, self._columns)]
         content = _lines([header, *(self._cells(*pair) for pair in enumerate(history, 1))])
+        self._touch()
         if self.path.is_file():
             write_atomically(self.path, content)
         else:
             self._add(content)
 
     def append(self, state: StateRecord) -> None:
-        if state.metrics.keys() <= self._columns.keys():
+        if state.metrics.keys() <= self._columns.keys() and self.path.exists():
             self._add(_lines([self._cells(state.epoch, state.metrics)]))
         else:
             self.rewrite(state.history)
 
     def _cells(self, epoch: int, row: Row) -> list[object]:
         return [epoch, *(row.get(name, "") for name in self._columns)]
+
+    def _touch(self) -> None:
+        """Make the file. If it is locked this fails at once, where replacing it would wait."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._add(b"")
 
     def _add(self, content: bytes) -> None:
         with self.path.open("ab") as file:
@@ -198,6 +262,7 @@ class TensorBoardFolder(LogFile):
         return dict(point for figure in row.items() for point in _points(self._scalar(*figure)))
 
     def rewrite(self, history: Sequence[Row]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
         old = self._event_files()
         # A TensorBoard that is watching moves on only to a file whose name sorts later.
         self._file = self.path / _EVENT_FILES.format(f"{time.time():.6f}")
@@ -207,7 +272,10 @@ class TensorBoardFolder(LogFile):
             delete_unless_open(path)  # That TensorBoard may still have it.
 
     def append(self, state: StateRecord) -> None:
-        self._write(self._events(state.epoch, state.metrics))
+        if self._file.exists():
+            self._write(self._events(state.epoch, state.metrics))
+        else:
+            self.rewrite(state.history)
 
     def _event_files(self) -> list[Path]:
         return sorted(self.path.glob(_EVENT_FILES.format("*")))
