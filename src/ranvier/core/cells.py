@@ -70,9 +70,8 @@ class Labels(NamedTuple):
             raise ArgumentError(
                 f"There is the label {listed(unknown)} in {where}, but the classes that the model "
                 f"is trained on are {listed(classes)}. Those are the labels of its first training "
-                "data, or of a stream's first batch. Correct or leave out those rows; to train "
-                "weights on other classes, pass weights.without_names(). A stream whose first "
-                "batch lacks a class needs its labels as numbers."
+                "data. Correct or leave out those rows; to train weights on other classes, pass "
+                "weights.without_names(), to a model with an output for each."
             )
         return np.array([places[name] for name in self.classes], np.int64)[self.codes]
 

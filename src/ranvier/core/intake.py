@@ -6,7 +6,7 @@ Each function takes `where`, the words by which its errors call the value, such 
 import functools
 import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType, NoneType
 from typing import Any
 
@@ -96,6 +96,20 @@ def columns_of(value: object) -> Columns | None:
     return None
 
 
+def shared_columns(examples: Sequence[Any]) -> Columns | None:
+    """The names of the columns of the first of some examples that are frames, or rows of one.
+
+    The labels of a pandas series are names if they are text, and the same in every example.
+    """
+    if (columns := columns_of(examples[0])) is not None:
+        return columns
+    index = _index_of(examples[0])
+    if index is None or not len(index) or not all(type(label) is str for label in index):
+        return None
+    others = (own for own in map(_index_of, examples) if own is not None and own is not index)
+    return tuple(index) if all(set(own) == set(index) for own in others) else None
+
+
 def cells_of(value: Any) -> list[Cells]:
     """Each column of a frame, or the one of a series, whatever it holds."""
     return _frames().cells_of(value)  # type: ignore[no-any-return]
@@ -119,7 +133,8 @@ def select(value: Any, wanted: Columns, where: str) -> Any:
         # One row of a pandas frame is a series, whose index has the names of the columns.
         if index is None or not any(type(label) is str and label in wanted for label in index):
             return value
-        return value.iloc[positions(tuple(map(str, index)), wanted, where)]
+        given = tuple(map(str, index.tolist()))
+        return value if given == wanted else value.iloc[positions(given, wanted, where)]
     places = positions(given, wanted, where)
     if places == list(range(len(given))):
         return value

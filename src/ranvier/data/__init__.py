@@ -2,7 +2,7 @@
 
 from ranvier.core import exports, ragged
 from ranvier.core.ragged import Padded as Padded
-from ranvier.data import sources, streams
+from ranvier.data import columns, sources, streams
 from ranvier.data.batching import Batches as Batches
 from ranvier.data.batching import batches as batches
 from ranvier.data.images import ImageFolder as ImageFolder
@@ -14,10 +14,10 @@ exports.publish(
     globals(),
     pickled=[
         sources.Source,
-        sources.ArrayColumn,
-        sources.DatasetColumn,
-        sources.FrameColumn,
-        sources.RaggedColumn,
+        columns.ArrayColumn,
+        columns.DatasetColumn,
+        columns.FrameColumn,
+        columns.RaggedColumn,
         ragged.Ragged,
         streams.Prefetched,
     ],

@@ -16,8 +16,9 @@ from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
 from ranvier.data import grouping, shuffling
 from ranvier.data.background import read_ahead
+from ranvier.data.columns import Column, as_tensor
 from ranvier.data.regrouping import has_padding, regrouped
-from ranvier.data.sources import Column, Source, as_tensor
+from ranvier.data.sources import Source
 
 #: The process's number, how many there are, and what the rows of each must be a multiple of.
 Share = tuple[int, int, int]
@@ -124,6 +125,14 @@ class Batches:
         :meta private:
         """
         return bool(self._maps)
+
+    @property
+    def has_dataset(self) -> bool:
+        """Whether some examples come from a user's object, which is read only as they are used.
+
+        :meta private:
+        """
+        return self._source.has_dataset
 
     def with_columns(self, change: Callable[[Path, Column], Column]) -> "Batches":
         """These batches, with `change(path, column)` in place of each part of the source.

@@ -1,6 +1,6 @@
 """Single examples become a batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ranvier.core import dtypes, intake, tree
 from ranvier.core.errors import ShapeError
 from ranvier.core.ragged import Ragged, is_ragged, round_length
+from ranvier.core.structure import Path
 
 _Array = NDArray[Any]
 
@@ -40,6 +41,32 @@ def collate(examples: Sequence[Any], indices: Sequence[int], where: str) -> Any:
         parts = [collate(column, indices, f"{where}[{place}]") for place, column in columns]
         return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
     return _stack(examples, indices, where)
+
+
+def frames_in(example: Any, path: Path = ()) -> Iterator[Path]:
+    """The paths of the frames and series in one example."""
+    if (fields := _fields(example)) is None:
+        yield from [path] if intake.is_frame(example) else []
+        return
+    for key in range(fields) if isinstance(fields, int) else example:
+        yield from frames_in(example[key], (*path, key))
+
+
+def with_parts(examples: Sequence[Any], path: Path, change: Callable[[list[Any]], Any]) -> Any:
+    """`examples`, with `change` applied to the list of what they have at `path`."""
+    if not path:
+        return change(list(examples))
+    if len({_fields(example) for example in examples}) > 1:
+        return examples  # For `collate` to refuse.
+    parts = with_parts([example[path[0]] for example in examples], path[1:], change)
+    return [_with_part(each, path[0], part) for each, part in zip(examples, parts, strict=True)]
+
+
+def _with_part(example: Any, key: Any, part: Any) -> Any:
+    if isinstance(example, Mapping):
+        return {**example, key: part}
+    parts = (*example[:key], part, *example[key + 1 :])
+    return type(example)(*parts) if hasattr(example, "_fields") else parts
 
 
 def with_lists_padded(batch: Any) -> Any:
@@ -100,7 +127,7 @@ def _fields(example: Any) -> frozenset[Any] | int | None:
         return frozenset(example)
     # PyTorch datasets often give [image, label] for (image, label).
     is_record = isinstance(example, list) and any(
-        isinstance(item, Mapping | tuple) or getattr(item, "ndim", 0) for item in example
+        isinstance(item, Mapping | tuple) or getattr(item, "shape", ()) for item in example
     )
     return len(example) if is_record or isinstance(example, tuple) else None
 
@@ -112,7 +139,7 @@ def _describe(example: Any) -> str:
 
 
 def _stack(examples: Sequence[Any], indices: Sequence[int], where: str) -> _Array | Ragged:
-    if columns := intake.columns_of(examples[0]):
+    if columns := intake.shared_columns(examples):
         examples = [intake.select(e, columns, f"an example of {where}") for e in examples]
     arrays = [
         intake.read(example, f"example {index} of {where}", finite=True)

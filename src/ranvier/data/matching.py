@@ -1,8 +1,9 @@
 """Bringing the columns and classes of all the data of one run into one order."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 from ranvier.core import intake, tree
@@ -12,15 +13,14 @@ from ranvier.core.errors import ArgumentError
 from ranvier.core.structure import Path
 from ranvier.core.tree import Tree
 from ranvier.data.batching import Batches
-from ranvier.data.sources import (
+from ranvier.data.columns import (
     ArrayColumn,
     Column,
     DatasetColumn,
     FrameColumn,
     LabelColumn,
-    RaggedColumn,
-    column_of_frames,
 )
+from ranvier.data.sources import column_of_frames
 from ranvier.data.streams import call_source, is_function
 
 
@@ -30,6 +30,7 @@ class Matcher:
     Where none are wanted yet, those of the first data to have any are wanted from then on, in
     one of the `orders` if that has the same columns. Raw tables go through `encoders`, and
     labels that are text become numbers. Those can name classes only if the run `learns` from them.
+    If the batches are `for_model`, a list of frames in one is a list of examples.
     """
 
     def __init__(
@@ -39,17 +40,34 @@ class Matcher:
         orders: Iterable[Columns] = (),
         encoders: Mapping[Path, Callable[[Any, str], Any]] | None = None,
         learns: bool = False,
+        for_model: bool = False,
     ) -> None:
         self.columns = dict(columns)
         self.classes = dict(classes)
         self._orders = {frozenset(order): order for order in orders}
         self._encoders = dict(encoders or {})
         self._learns = learns
+        self._for_model = for_model
+        #: The paths whose classes are only the labels that have been seen so far.
+        self.found_classes: set[Path] = set()
+        self._is_gathering = False
+        # The paths whose columns were taken from the labels of series.
+        self._of_series: set[Path] = set()
 
     def joined(self, other: "Matcher") -> "Matcher":
         """A new matcher that wants what this one does so far, and elsewhere what `other` does."""
         columns, classes = other.columns | self.columns, other.classes | self.classes
-        return Matcher(columns, classes, other._orders.values(), other._encoders)
+        orders = other._orders.values()
+        return Matcher(columns, classes, orders, other._encoders, for_model=other._for_model)
+
+    @contextlib.contextmanager
+    def gathering(self) -> Generator[None, None, None]:
+        """A block in which new labels join the `found_classes`, and so change their numbers."""
+        self._is_gathering = True
+        try:
+            yield
+        finally:
+            self._is_gathering = False
 
     def source(self, source: Any) -> Any:
         """`source` with all that can be matched ahead of time. `batch` does the rest."""
@@ -95,6 +113,9 @@ class Matcher:
         for path, part in parts.items():
             if path in self._encoders:
                 new[path] = self._encoders[path](part, _place(path))
+            elif self._for_model and intake.is_list_of_frames(part):
+                examples = self._examples(path, part, _place(path))
+                new[path] = [intake.read(each, _place(path), finite=True) for each in examples]
             elif path[0] == 1 and (labels := text_labels(part, _place(path))):
                 new[path] = self._numbered(path, labels, _place(path)).codes
         if all(part is parts[path] for path, part in new.items()):
@@ -123,6 +144,7 @@ class Matcher:
             for path, part in self._parts(batch).items():
                 if path[0] == 1 and (labels := text_labels(part, _place(path))):
                     found.setdefault(path, set()).update(labels.classes)
+        self.found_classes |= found.keys() - self.classes.keys()
         self.classes = {path: tuple(sorted(own)) for path, own in found.items()} | self.classes
 
     def _numbered(self, path: Path, labels: Labels, where: str) -> Labels:
@@ -131,17 +153,49 @@ class Matcher:
                 f"The labels in {where} are text, but the model was not trained on such labels, so "
                 "nothing says which class each is. Give them as the numbers that training had."
             )
+        if path not in self.classes:
+            self.found_classes.add(path)
         classes = self.classes.setdefault(path, labels.classes)
+        if self._is_gathering and path in self.found_classes:
+            classes = self.classes[path] = tuple(sorted({*classes, *labels.classes}))
         return Labels(classes, labels.numbered_by(classes, where))
 
     def _selected(self, path: Path, value: Any, where: str) -> Any:
         given = intake.columns_of(value)
-        if given is None:
-            return value
+        if given is None:  # A series is a column, unless its labels are those of a row.
+            is_row = path in self.columns and intake.is_frame(value)
+            return intake.select(value, self.columns[path], where) if is_row else value
+        wanted = self._wanted(path, given)
+        return value if given == wanted else intake.select(value, wanted, where)
+
+    def _wanted(self, path: Path, given: Columns) -> Columns:
         if path not in self.columns:
             self.columns[path] = self._orders.get(frozenset(given), given)
+        return self.columns[path]
+
+    def _examples(self, path: Path, examples: list[Any], where: str) -> list[Any]:
+        """Examples that are frames, or rows of one, with the wanted columns of each."""
+        if path not in self.columns and (given := intake.shared_columns(examples)):
+            self._wanted(path, given)
+            if intake.columns_of(examples[0]) is None:
+                self._of_series.add(path)
+        if path not in self.columns:
+            return examples
         wanted = self.columns[path]
-        return value if given == wanted else intake.select(value, wanted, where)
+        if path in self._of_series and any(len(each) > len(wanted) for each in examples):
+            raise ArgumentError(
+                f"The examples of {where} are series, and the labels of the first were taken for "
+                "the names of columns, but a later one has more. Give each the same labels or, if "
+                "they are steps of a sequence, give its .to_numpy()."
+            )
+        return [intake.select(each, wanted, f"an example of {where}") for each in examples]
+
+    def _mapped_examples(self, path: Path, examples: list[Any], where: str) -> list[Any]:
+        """As `_examples`, but a map may move them to another place or make other columns."""
+        given = intake.shared_columns(examples)
+        if given and set(self.columns.get(path, given)).isdisjoint(given):
+            return examples
+        return self._examples(path, examples, where)
 
     def _column(self, is_mapped: bool, path: Path, column: Column) -> Column:
         if isinstance(column, LabelColumn):
@@ -157,13 +211,17 @@ class Matcher:
                 return ArrayColumn(column.where, self._encoders[path](column.frame, column.where))
             frame = self._selected(path, column.frame, column.where)
             return column if frame is column.frame else FrameColumn(column.where, frame)
-        if isinstance(column, ArrayColumn | RaggedColumn) and column.frames:
-            first = self._selected(path, column.frames[0], column.where)
-            if first is not column.frames[0]:  # The others are matched to the first.
-                return column_of_frames([first, *column.frames[1:]], column.where)
-        if isinstance(column, DatasetColumn) and hasattr(column.values, "relabelled"):
-            classes = self.classes.setdefault((*path, 1), column.values.classes)
-            return DatasetColumn(column.where, column.values.relabelled(classes))
+        where, match = column.where, self._mapped_examples if is_mapped else self._examples
+        if isinstance(column, DatasetColumn):
+            dataset = column.values
+            if hasattr(dataset, "relabelled"):
+                dataset = dataset.relabelled(self.classes.setdefault((*path, 1), dataset.classes))
+            column = DatasetColumn(where, dataset)
+            column.match = lambda inner, examples: match((*path, *inner), examples, where)
+        elif column.frames:
+            frames = match(path, column.frames, where)
+            if not all(map(operator.is_, frames, column.frames)):
+                return column_of_frames(frames, where)
         return column
 
 

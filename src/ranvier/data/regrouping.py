@@ -13,8 +13,8 @@ import numpy as np
 from ranvier.core import tree
 from ranvier.core.columns import Table
 from ranvier.core.ragged import Indices, Ragged, is_padded, round_length
+from ranvier.data.columns import as_tensor
 from ranvier.data.grouping import grouped
-from ranvier.data.sources import as_tensor
 
 #: The batches in a stretch. They are in memory together.
 _STRETCH = 16

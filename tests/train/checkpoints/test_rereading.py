@@ -1,5 +1,6 @@
 """A resume compares what each source gives with what it gave, and is then exact or refused."""
 
+import collections
 import itertools
 import random
 import subprocess
@@ -249,13 +250,54 @@ def test_a_picture_that_was_painted_over_is_refused(tmp_path):
 
 
 def test_any_row_of_a_large_memory_map_is_compared(tmp_path, monkeypatch):
-    monkeypatch.setattr("ranvier.data.sources._MAPPED_BYTES_TO_READ", 0)
+    monkeypatch.setattr("ranvier.data.columns._MAPPED_BYTES_TO_READ", 0)
     rows = np.memmap(tmp_path / "rows", np.int64, "w+", shape=(12_000,))
     loop = FOLDING.checkpoint(tmp_path / "run")
     quietly(loop, data.batches(rows, 6_000))
     rows[5] = 1
     with pytest.raises(rv.Error, match="other batches"):
         quietly(loop, data.batches(rows, 6_000), epochs=2, resume=True)
+
+
+@pytest.mark.parametrize("way", ["iterations", "drop_last", "halt_epoch", "a dataset"])
+def test_a_row_that_only_an_early_epoch_used_is_compared(tmp_path, monkeypatch, way):
+    monkeypatch.setattr("ranvier.data.columns._MAPPED_BYTES_TO_READ", 0)
+    rows = np.memmap(tmp_path / "rows", np.int64, "w+", shape=(5_000,))
+    rows[:] = np.arange(5_000)
+    source = collections.deque(rows.tolist()) if way == "a dataset" else rows
+    loop, options, size = FOLDING.checkpoint(tmp_path / "run"), {}, 2_000
+    if way == "halt_epoch":
+        loop = loop.on("iteration_completed", train.State.halt_epoch)
+    elif way != "drop_last":
+        options, size = {"iterations": 1}, 50
+
+    def run(epochs):
+        batches = data.batches(source, size, shuffle=True, drop_last=way == "drop_last")
+        quietly(loop, batches, epochs=epochs, resume=True, **options)
+        return [set(batches.order(e)[: size * (1 + batches.drop_last)]) for e in range(epochs)]
+
+    run(3)
+    first, *later = run(4)
+    sampled = np.arange(1024) * 4_999 // 1023
+    source[min(first.difference(*later, sampled))] = -1
+    with pytest.raises(rv.Error, match="other batches in epoch 1"):
+        run(5)
+
+
+def test_epochs_whose_examples_have_all_been_compared_are_not_read(tmp_path):
+    class Counted(list):
+        read = 0
+
+        def __getitem__(self, index):
+            self.read += 1
+            return super().__getitem__(index)
+
+    dataset = Counted(range(9))
+    loop, batches = FOLDING.checkpoint(tmp_path), data.batches(dataset, 4, True, drop_last=True)
+    quietly(loop, batches, epochs=20)
+    dataset.read = 0
+    quietly(loop, batches, epochs=20, resume=True)
+    assert dataset.read == 2 * 8
 
 
 def test_a_list_that_a_handler_has_reordered_is_refused(tmp_path):

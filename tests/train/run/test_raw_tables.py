@@ -98,7 +98,8 @@ MISUSES = {
     "position 5 is missing": lambda: data.batches((FRAME, LABELS.replace("fish", None)), 4),
     "position 1 is 7": lambda: data.batches((FRAME[:2], ["a", 7]), 4),
     "another order": lambda: data.batches((FRAME, LABELS[::-1]), 4),
-    "label 'cat', 'fish'.*first batch": lambda: trained(iter(HALVES), epochs=1),
+    "first batch has 'dog'.*room for 3": lambda: trained(iter(HALVES), epochs=1),
+    "label 'owl'.*trained on": lambda: trained(iter([(FRAME, LABELS), (FRAME, ["owl"] * 8)])),
     "takes quantities": lambda: trained(data.batches((FRAME, ["10", "9"] * 4), 4), REGRESSION),
     "pass a frame or features.encode": lambda: data.batches((FRAME.to_dict("list"), LABELS), 4),
     "Give data.batches a frame": lambda: trained(

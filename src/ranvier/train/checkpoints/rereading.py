@@ -13,9 +13,12 @@ import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import numpy as np
+
 from ranvier import data
 from ranvier.core import tracing
 from ranvier.core.errors import ArgumentError
+from ranvier.core.ragged import Indices
 from ranvier.storage.errors import quoted
 from ranvier.train.feeds.base import Feed, Source
 from ranvier.train.feeds.iterables import IterableFeed, flatten_batch
@@ -137,7 +140,7 @@ class Resume:
         return is_over or first.gives_a_new_pass()
 
     def read_again(self, readers: list[_Reader]) -> None:
-        """Read the last finished epoch again, or else all of them, and then the unfinished one."""
+        """Read as few finished epochs again as will do, and then the unfinished one."""
         now = self.state.epoch
         epochs = range(min((reader.record.start.epoch for reader in readers), default=now), now)
         if len(epochs) > 1 and not any(reader.needs_every_epoch for reader in readers):
@@ -146,6 +149,7 @@ class Resume:
             if all(matches):
                 for reader in readers:
                     reader.count_passes(epochs[:-1])
+                    reader.require_other_examples(epochs)
             epochs = epochs[:0] if all(matches) else epochs[1:]
         if len(epochs) > 1 and self.options.progress:
             print(f"Reading {len(epochs)} epochs again, to restore the data.", file=sys.stderr)
@@ -228,6 +232,22 @@ class _Reader:
                 self._open(epoch)
                 self.feed.ready(0)
 
+    def require_other_examples(self, epochs: range) -> None:
+        """Require those of `epochs` that used examples which the last of them did not.
+
+        An epoch leaves some out if it is cut short, or drops its last batch.
+        """
+        if not isinstance(self.source, data.Batches):
+            return
+        is_compared = np.zeros(self.source.examples, bool)
+        for epoch in filter(self.reaches, reversed(epochs)):
+            used = self._examples_used(epoch)
+            if epoch != epochs[-1] and not is_compared[used].all():
+                self.require(epoch)
+            is_compared[used] = True
+            if is_compared.all():
+                return
+
     def look(self, epoch: int) -> bool:
         """Open `epoch` for the next reading, and say whether it has a batch."""
         self._open(epoch)
@@ -262,6 +282,12 @@ class _Reader:
             self.rounds_otherwise = True
         self.record.passes[epoch - self.record.start.epoch] = now  # As this machine gives it.
         return True
+
+    def _examples_used(self, epoch: int) -> Indices:
+        batches: data.Batches = self.source
+        first = self.record.start.iteration if epoch == self.record.start.epoch else 0
+        last = first + self._pass(epoch).used
+        return batches.order(epoch)[first * batches.size : last * batches.size]
 
     def _pass(self, epoch: int) -> Reading:
         return self.record.passes[epoch - self.record.start.epoch]

@@ -92,8 +92,8 @@ class IterableFeed(Feed):
                 cursor.held = _copied_like(self._flat, batch)
                 is_like_last = cursor.held is not None and self._flat is self.types
                 if cursor.held is None:
-                    batch = with_lists_padded(batch) if self.feeds_model else batch
-                    cursor.held = self._flattened(batch)
+                    batch = self._prepared(batch)
+                    cursor.held = flatten_batch(batch)
                 self._check(batch)
                 break
             if self.ledger is not None:
@@ -112,10 +112,10 @@ class IterableFeed(Feed):
         self.arguments = self._placement.passing(tensors)
         return 1
 
-    def _flattened(self, batch: Tree) -> tuple[list[Tensor], Structure]:
+    def _prepared(self, batch: Tree) -> Tree:
         if self.matcher is not None and not isinstance(self.source, data.Batches):
             batch = self.matcher.batch(batch)
-        return flatten_batch(batch)
+        return with_lists_padded(batch) if self.feeds_model else batch
 
     def example(self) -> Tree:
         assert self.types is not None

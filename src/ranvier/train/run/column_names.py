@@ -23,11 +23,13 @@ _COLUMNS = "columns of the data"
 _CLASSES = "classes of the data"
 
 
-def matcher_for(task: Task, weights: Any, resumed: StateRecord | None = None) -> Matcher:
-    """What the data of a run must be matched to, if it starts from `weights`."""
+def matcher_for(
+    task: Task, weights: Any, origin: StateRecord | None = None, is_resumed: bool = False
+) -> Matcher:
+    """What the data of a run must be matched to, if it starts from `weights` or `origin`."""
     names = weights.names if isinstance(weights, Weights) else NO_NAMES
-    memory = {} if resumed is None else resumed.memory
-    columns: dict[Path, Columns] = dict(memory.get(_COLUMNS, {}))
+    memory = {} if origin is None else origin.memory
+    columns: dict[Path, Columns] = dict(memory.get(_COLUMNS, {}) if is_resumed else {})
     if task.model is None:  # What a custom step gives its model is not known.
         return Matcher(columns, memory.get(_CLASSES, {}), dict(names.inputs).values(), learns=True)
     plan = task.model.plan
@@ -35,7 +37,7 @@ def matcher_for(task: Task, weights: Any, resumed: StateRecord | None = None) ->
     columns |= {_target_path(output): wanted for output, wanted in names.targets}
     classes = {_target_path(output): wanted for output, wanted in names.classes}
     encoders = _by_input_path(plan, encoders_of(plan))
-    return Matcher(columns, classes, encoders=encoders, learns=task.learns)
+    return Matcher(columns, classes, encoders=encoders, learns=task.learns, for_model=True)
 
 
 def named(
@@ -52,19 +54,19 @@ def named(
         classes = {o: own for o in targets if (own := matcher.classes.get(_target_path(o)))}
         task.check_classes(classes)
         inputs = dict(names_for(task.model.plan, x).inputs)
-        if isinstance(source, data.Batches) and not source.is_mapped:
+        if not (isinstance(source, data.Batches) and source.is_mapped):
             # A batch of examples that are frames has more axes than a frame, and so has no names.
-            for name in task.model.plan.inputs:
-                path = (0, name) if isinstance(x, dict) else (0,)
-                if path in matcher.columns and (
-                    len(path) > 1 or name == sole_input(task.model.plan)
-                ):
-                    inputs.setdefault(name, matcher.columns[path])
+            given = x if isinstance(x, dict) else {sole_input(task.model.plan): x}
+            for name in task.model.plan.inputs.keys() & given.keys():
+                own = matcher.columns.get((0, name) if isinstance(x, dict) else (0,))
+                if own and getattr(given[name], "shape", ())[-1:] == (len(own),):
+                    inputs.setdefault(name, own)
         names = weights.names.filled(inputs=inputs, targets=columns, classes=classes)
         if names:
             weights = dataclasses.replace(weights, names=names)
             state = state.with_carry(carries.with_weights(carry, weights))
-    if not isinstance(source, data.Batches | list | tuple):
+    is_lazy = not isinstance(source, data.Batches | list | tuple)
+    if is_lazy or (isinstance(source, data.Batches) and source.has_dataset):
         kept = matcher_for(task, state.weights).columns
         if others := {path: own for path, own in matcher.columns.items() if path not in kept}:
             state = state.remembering(_COLUMNS, others)

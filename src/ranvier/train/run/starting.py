@@ -1,6 +1,6 @@
 """Where a run starts: from a checkpoint, from a state it was given, or afresh."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ranvier.core import tree
 from ranvier.core.dtypes import is_half
@@ -17,6 +17,7 @@ from ranvier.train.options import Options
 from ranvier.train.placement import Placement
 from ranvier.train.record import StateRecord
 from ranvier.train.run import column_names
+from ranvier.train.run.classes import ClassSearch
 from ranvier.train.run.recipe import Recipe
 
 
@@ -41,9 +42,7 @@ def find_origin(recipe: Recipe, options: Options, folder: Folder | None) -> Orig
         state = _with_wide_buffers(state)
         saved = None if saved is None else saved._replace(state=state)
     weights = options.weights if state is None else state.weights
-    matcher = column_names.matcher_for(
-        recipe.definition.task, weights, saved.state if saved else None
-    )
+    matcher = column_names.matcher_for(recipe.definition.task, weights, state, saved is not None)
     return Origin(saved, state, matcher)
 
 
@@ -63,15 +62,29 @@ def find_start(
         feed.go_to(epoch, iteration, position, placement)
         return matcher.labelled(feed.example()) if feed.ready(iteration) else None
 
+    def with_all_classes(batch: Tree, weights: Any, place: tuple[int, int, int]) -> Tree:
+        """`batch`, read again if there are more classes to number its labels by."""
+        search = ClassSearch(task, weights, batch, matcher, options)
+        if search.is_done:
+            return batch
+        feed.close()
+        search.run(place[0], placement)
+        return next_batch(*place)
+
     if state is None:
         batch = next_batch(0, 0, 0)
+        if task.model is None:  # Its `init` may read the labels. A model's needs only the inputs.
+            batch = with_all_classes(batch, None, (0, 0, 0))
         state = _with_wide_buffers(StateRecord.first(task.start(batch, options.weights)))
+        if task.model is not None:
+            batch = with_all_classes(batch, state.weights, (0, 0, 0))
         state = column_names.named(state, task, batch, matcher, options.batches)
     elif saved is None:
         is_over = options.epochs is not None and state.epoch >= options.epochs
-        position = state.source_position
-        batch = None if is_over else next_batch(state.epoch, state.iteration, position)
+        place = state.epoch, state.iteration, state.source_position
+        batch = None if is_over else next_batch(*place)
         state = state.with_carry(task.adopt(state.carry, batch))._replace(halted=False)
+        batch = with_all_classes(batch, state.weights, place)
         state = column_names.named(state, task, batch, matcher, options.batches)
 
     kept = column_names.matcher_for(task, state.weights)
