@@ -184,14 +184,18 @@ class Loop:
         """Save the state in `folder`: at each epoch's end, every `every` steps, and on a stop.
 
         The newest `keep` checkpoints stay (all, with None), and so does that of the epoch in which
-        the figure `best` was best. Run with `resume=True` to go on from them.
+        the figure `best` was best. Run with `resume=True` to go on from them. That takes the same
+        settings, data and handlers, but for handlers that only watch.
         """
         counts = optional_count("option every", every), optional_count("option keep", keep)
         monitor = None if best is None else Monitor(best, mode)
         return self._with(Checkpointing(as_path(folder), *counts, monitor))
 
     def log_csv(self, path: StrPath) -> Loop:
-        """Keep the history in a CSV file, a row an epoch. Only `overwrite` replaces other work."""
+        """Keep the history in a CSV file, a row an epoch. Only `overwrite` replaces other work.
+
+        If the file cannot be written for a while, the run warns, goes on and catches up later.
+        """
         return self._logging(Log(as_path(path), CsvFile))
 
     def log_tensorboard(self, folder: StrPath) -> Loop:

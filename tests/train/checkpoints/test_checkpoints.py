@@ -214,7 +214,8 @@ def test_a_checkpoint_of_format_version_1_still_resumes(tmp_path):
 def test_the_best_by_one_figure_is_not_the_one_to_beat_by_another(tmp_path):
     loop = scripted([5, 3, 4, 4]).validate([0])
     quietly(loop.checkpoint(tmp_path, best="validation_loss", mode="max"), [0], epochs=2)
-    quietly(loop.checkpoint(tmp_path, best="loss", mode="max"), [0], epochs=4, resume=True)
+    loop = loop.from_state(train.load_state(tmp_path))
+    quietly(loop.checkpoint(tmp_path, best="loss", mode="max"), [0], epochs=4)
     assert train.load_state(tmp_path, best=True).epoch == 4
 
 

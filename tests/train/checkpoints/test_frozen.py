@@ -103,11 +103,11 @@ def test_a_file_stays_for_as_long_as_a_checkpoint_names_it(tmp_path):
         return loop.on("iteration_completed", change)
 
     run(tmp_path, handle=changing, keep=4, epochs=1)
-    run(tmp_path, keep=4, resume=True)
+    run(tmp_path, handle=changing, keep=4, resume=True)
     assert len(shared(tmp_path)) == 2
     states = map(train.load_state, sorted(tmp_path.glob("step-*")))
     assert [state.weights.params["dense"]["bias"][0].item() for state in states] == [0, 1, 1, 1]
-    run(tmp_path, keep=4, epochs=3, resume=True)
+    run(tmp_path, handle=changing, keep=4, epochs=3, resume=True)
     assert len(shared(tmp_path)) == 1
 
 

@@ -177,9 +177,8 @@ def test_a_best_outlives_the_contests_after_it(tmp_path):
         ("loss", "min"),
     ]
     for epochs, (best, mode) in zip((3, 5, 6, 8), contests, strict=True):
-        quietly(
-            loop.checkpoint(tmp_path, keep=1, best=best, mode=mode), [0], epochs=epochs, resume=True
-        )
+        saving = loop.checkpoint(tmp_path, keep=1, best=best, mode=mode)
+        loop = loop.from_state(quietly(saving, [0], epochs=epochs))
     assert [train.load_state(p).epoch for p in sorted(tmp_path.glob("step*"))] == [2, 4, 7, 8]
     assert train.load_state(tmp_path, best=True).epoch == 7
 

@@ -15,6 +15,7 @@ from ranvier.system.files import delete, delete_unless_open, replace
 from ranvier.train.checkpoints import files, identity
 from ranvier.train.checkpoints.files import Checkpoint
 from ranvier.train.checkpoints.frozen import FrozenFiles
+from ranvier.train.checkpoints.own_handlers import OwnHandlers
 from ranvier.train.checkpoints.rereading import Sources
 from ranvier.train.feeds.base import BatchTypes
 from ranvier.train.feeds.ledger import SourceRecord
@@ -40,6 +41,7 @@ class Folder:
 
         self.path = path.absolute()  # A handler may change the working directory.
         self.sources = Sources()
+        self.own_handlers = OwnHandlers()
         #: The records of the checkpoint that the run goes on from. A new run has none.
         self.records: dict[str, SourceRecord] | None = {}
         self._settings: dict[str, Any] = {}
@@ -83,13 +85,20 @@ class Folder:
         )
 
     def begin(
-        self, inputs: identity.RunInputs, start: Checkpoint | StateRecord, types: BatchTypes | None
+        self,
+        inputs: identity.RunInputs,
+        own: OwnHandlers,
+        start: Checkpoint | StateRecord,
+        types: BatchTypes | None,
     ) -> None:
         """Note what run this is. One that starts from a checkpoint must be that checkpoint's."""
+        # Another process's handlers may differ in what they print, or in its number.
+        followed = own if self._writes else None
+        self.own_handlers = followed or self.own_handlers
         if isinstance(start, StateRecord):
             self._settings = identity.of_new_run(inputs, start, types)
         else:
-            self._settings = identity.of_resumed_run(inputs, start, self.path)
+            self._settings = identity.of_resumed_run(inputs, followed, start, self.path)
             self.records = start.sources
             self._set_aside_after(start.state)
 
@@ -153,7 +162,8 @@ class Folder:
         self._delete((self.path / name for name in unused), delete_unless_open)
 
     def _checkpoint(self, state: StateRecord) -> Checkpoint:
-        return Checkpoint(state, self._settings, self.sources.records(state))
+        settings = self._settings | self.own_handlers.settings()
+        return Checkpoint(state, settings, self.sources.records(state))
 
     def _delete(self, paths: Iterable[Path], how: Callable[[Path], None] = delete) -> None:
         for path in paths:

@@ -19,6 +19,7 @@ from ranvier.core.errors import ArgumentError, printable
 from ranvier.core.spec import Spec
 from ranvier.storage.errors import quoted
 from ranvier.train.checkpoints.files import Checkpoint
+from ranvier.train.checkpoints.own_handlers import OwnHandlers
 from ranvier.train.feeds.base import BatchTypes, Source
 from ranvier.train.feeds.iterables import flatten_batch
 from ranvier.train.options import TRAINING, Options
@@ -37,7 +38,7 @@ _LONGEST_SHOWN = 600
 
 
 class RunInputs(NamedTuple):
-    """All that a run is given which has a say in its result, but for handlers."""
+    """All that a run is given which has a say in its result, but for the user's handlers."""
 
     definition: StepDefinition
     options: Options
@@ -45,6 +46,8 @@ class RunInputs(NamedTuple):
     origin: StateRecord | None
     #: The batches of each validation pass, by its name.
     validation: dict[str, Source]
+    #: The settings of the built-in handlers.
+    handlers: dict[str, str]
 
 
 def of_new_run(inputs: RunInputs, state: StateRecord, types: BatchTypes | None) -> dict[str, Any]:
@@ -58,7 +61,9 @@ def of_new_run(inputs: RunInputs, state: StateRecord, types: BatchTypes | None) 
     return settings
 
 
-def of_resumed_run(inputs: RunInputs, saved: Checkpoint, folder: Path) -> dict[str, Any]:
+def of_resumed_run(
+    inputs: RunInputs, own: OwnHandlers | None, saved: Checkpoint, folder: Path
+) -> dict[str, Any]:
     """The settings of a run that goes on from `saved`. It is an error if they are another run's."""
     recorded, settings = saved.settings, declared(inputs)
     settings |= {name: v for name, v in _of_start(inputs).items() if name in recorded}
@@ -87,6 +92,9 @@ def of_resumed_run(inputs: RunInputs, saved: Checkpoint, folder: Path) -> dict[s
                 f"change in {_OWN_CODE}, would go unnoticed. Going on from it."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=tracing.user_level())
+    if own is not None:
+        with storage.interpreting(folder):
+            causes += own.take_up(recorded, saved.state)
     if causes:
         raise ArgumentError(
             f"Cannot resume from {quoted(folder)}, which is the folder of a different run:\n"
@@ -99,7 +107,7 @@ def of_resumed_run(inputs: RunInputs, saved: Checkpoint, folder: Path) -> dict[s
 
 def declared(inputs: RunInputs) -> dict[str, Any]:
     """The settings that the loop and its data declare, as text."""
-    given = inputs.definition.task.settings(inputs.options.weights)
+    given = inputs.definition.task.settings(inputs.options.weights) | inputs.handlers
     given["number of iterations"] = inputs.options.iterations
     given |= _of_data(inputs.options.batches, TRAINING)
     for name, batches in inputs.validation.items():

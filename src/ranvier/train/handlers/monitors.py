@@ -49,6 +49,11 @@ class Monitor:
             )
         return Judge(self.name, 1 if mode == "min" else -1, float(self.min_delta))
 
+    def settings(self, modes: Mapping[str, str | None]) -> dict[str, object]:
+        """What a resume compares."""
+        mode = self.mode or modes.get(self.name)
+        return {"monitor": self.name, "mode": mode, "min_delta": float(self.min_delta)}
+
 
 class Judge(NamedTuple):
     """Says whether an epoch is better than the best before it."""
@@ -133,6 +138,11 @@ class EarlyStop(_Patient):
     def memory_key(self) -> str:
         return f"early_stop/{self.monitor.name}"
 
+    def settings(self, modes: Mapping[str, str | None]) -> dict[str, object]:
+        """What a resume compares."""
+        own = {"patience": self.patience, "restore_best": bool(self.restore_best)}
+        return self.monitor.settings(modes) | own
+
     def attach(self, run: RunContext) -> Iterable[Listener]:
         return [
             Listener(OPENED, self._undo_restore),
@@ -200,6 +210,11 @@ class ReduceOnPlateau(_Patient):
     @property
     def memory_key(self) -> str:
         return f"reduce_lr_on_plateau/{self.monitor.name}"
+
+    def settings(self, modes: Mapping[str, str | None]) -> dict[str, object]:
+        """What a resume compares."""
+        own = {"patience": self.patience, "factor": self.factor, "min_lr": float(self.min_lr)}
+        return self.monitor.settings(modes) | own
 
     def attach(self, run: RunContext) -> Iterable[Listener]:
         carries.require_rate(run.state.carry)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable
 
 from ranvier.core.errors import ArgumentError, DTypeError
-from ranvier.train.handlers.base import Handler, Listener, RunContext
+from ranvier.train.handlers.base import Callback, Handler, Listener, RunContext
 from ranvier.train.record import StateRecord
 from ranvier.train.state import State, record_of, view_of
 
@@ -20,9 +20,16 @@ class UserHandler(Handler):
     once: int | None
     when: Callable[[State], object] | None
 
+    @property
+    def name(self) -> str:
+        """What a later run, and a message, know it by."""
+        return _name_of(self.function)
+
     def attach(self, run: RunContext) -> Iterable[Listener]:
-        name = _name_of(self.function)
-        return [Listener(self.event, self._call, self.every, self.once, built_in=False, name=name)]
+        call: Callback = self._call
+        if run.folder is not None:
+            call = functools.partial(run.folder.own_handlers.call, self, call)
+        return [Listener(self.event, call, self.every, self.once, built_in=False, name=self.name)]
 
     def _call(self, record: StateRecord) -> StateRecord | None:
         state = view_of(record)

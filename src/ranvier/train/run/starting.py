@@ -93,7 +93,7 @@ def find_start(
     ]
     recipe = recipe._replace(handlers=tuple(handlers))
     if folder is not None:
-        folder.begin(recipe.inputs(options), saved or state, feed.types)
+        folder.begin(recipe.inputs(options), recipe.own_handlers(), saved or state, feed.types)
 
     placed = state.detached()._replace(
         leaves=placement.resident(state.leaves), bookmark=feed.bookmark
