@@ -1,5 +1,7 @@
 """Losses that layers add, against the same sums worked out in NumPy."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -135,3 +137,84 @@ def test_a_statistic_of_the_batch_is_the_layers_to_get_right():
 def test_a_loss_that_cannot_honour_them_is_refused(loss, source, message):
     with pytest.raises(rv.Error, match=message):
         measured(pooled(Adding(loss)), *source)
+
+
+class Averaging(nn.Layer):
+    def apply(self, scope, x):
+        kept, squares = scope.counted(x), (x * scope.param("gain", (), "ones")) ** 2
+        kept = (
+            rv.ones(x.shape[:2])
+            if kept is None
+            else kept.reshape((len(x), -1)) * rv.ones(x.shape[:2])
+        )
+        scope.add_loss((squares.sum(-1) * kept).sum() / rv.maximum(kept.sum(), 1))
+        return x
+
+
+FIRST, LABELS = nn.Input("x") >> Adding(), np.array([0, 0, 0, 1, 1])
+TWO = nn.outputs({name: FIRST >> nn.GlobalAvgPool() >> nn.Dense(1) for name in "ab"})
+PENALISED = nn.outputs(dict.fromkeys("ab", pooled(Penalised())))
+SQUARED = "mean_squared_error"
+BY_CLASS = functools.partial(nn.losses.categorical_cross_entropy, class_weight={0: 9.0})
+ACCUMULATED = {
+    "lengths": (pooled(Adding()), SQUARED, (RAGGED, Y)),
+    "lengths and weights": (pooled(Holding() >> Aware()), SQUARED, (RAGGED, Y, BY_ROW)),
+    "steps, then rows": (pooled(Adding()) >> Adding(), SQUARED, (RAGGED, Y)),
+    "class weights": (pooled(Adding()) >> nn.Dense(2, "softmax"), BY_CLASS, (X, LABELS)),
+    "a scalar mean": (
+        pooled(Adding(lambda x: (x * x).mean())) >> nn.Dense(2, "softmax"),
+        BY_CLASS,
+        (X, LABELS),
+    ),
+    "a mean of what counts": (pooled(Averaging()), SQUARED, (RAGGED, Y, BY_ROW)),
+    "weights by output": (TWO, SQUARED, (X, {"a": Y, "b": Y + 1}, {"a": BY_ROW})),
+    "a penalty and no example": (PENALISED, SQUARED, (X, {"a": Y, "b": Y}, {"a": BY_ROW * 0})),
+}
+
+
+@pytest.mark.parametrize("case", ACCUMULATED)
+def test_accumulated_batches_equal_a_large_one(case, tmp_path):
+    model, loss, source = ACCUMULATED[case]
+    loop, batches = (
+        train.trainer(model, loss, optim.MultiSteps(optim.sgd(0.1), 3)),
+        data.batches(source, 2),
+    )
+    with rv.use_backend("numpy"):
+        whole = train.trainer(model, loss, optim.sgd(0.1)).run(
+            data.batches(source, 5), progress=False
+        )
+        halted = loop.on("iteration_completed", train.State.halt, once=1).run(
+            batches, progress=False
+        )
+        train.save_state(tmp_path / "state", halted)
+        parts = loop.from_state(train.load_state(tmp_path / "state")).run(batches, progress=False)
+    for a, b in zip(*(rv.tree.leaves(s.weights) for s in (whole, parts)), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-6)
+
+
+def test_like_layers_share_one_copy_of_the_gradients():
+    model = pooled(Adding() >> Penalised() >> Adding() >> Adding())
+    loop = train.trainer(model, SQUARED, optim.MultiSteps(optim.sgd(0.1), 3))
+    state = loop.run(data.batches((RAGGED, Y), 2), progress=False)
+    assert len(state.carry["optimizer"]["memory"]["sum"]) == 2
+    wanted = train.trainer(model, SQUARED, optim.sgd(0.1))
+    with rv.use_backend("numpy"):
+        whole = wanted.run(data.batches((RAGGED, Y), 5), progress=False)
+    for a, b in zip(*(rv.tree.leaves(s.weights) for s in (whole, state)), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-6)
+
+
+def test_sequences_of_one_length_by_chance_are_gathered_apart():
+    sides = [nn.Input(name) >> Adding(name=f"of_{name}") >> nn.GlobalAvgPool() for name in "ab"]
+    batches = [({"a": X[:1], "b": X[:1]}, Y[:1]), ({"a": X[1:2], "b": X[1:2, :1]}, Y[:1])]
+    model = nn.Add()(*sides) >> nn.Dense(1, kernel_initializer="zeros")
+    loop = train.trainer(model, SQUARED, optim.MultiSteps(optim.sgd(0.1), 2))
+    with rv.use_backend("numpy"):
+        gain = loop.run(batches, progress=False).weights.params["of_b"]["gain"]
+    assert gain.item() == pytest.approx(1 - 0.2 * np.mean(np.r_[X[0], X[1, :1]] ** 2))
+
+
+def test_they_need_multi_steps_on_the_outside():
+    optimizer = optim.chain(optim.clip(1.0), optim.MultiSteps(optim.sgd(0.1), 2))
+    with pytest.raises(rv.Error, match="Put the rest inside it"):
+        train.trainer(pooled(Adding()), SQUARED, optimizer).run([(X, Y)] * 2, progress=False)

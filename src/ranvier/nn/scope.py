@@ -42,7 +42,16 @@ class AddedLoss(NamedTuple):
     """What a layer gave to `add_loss`, and the mask over its leading axes, if any."""
 
     values: Tensor
-    mask: Tensor | None = None
+    mask: Tensor | None
+    #: The layer's.
+    path: str
+    #: Of a scalar that depends on the batch: which rows and steps of the layer's input count.
+    counted: Tensor | None = None
+
+    @property
+    def is_of_batch(self) -> bool:
+        """Whether it depends on the batch, which a penalty on weights does not."""
+        return bool(self.values.ndim) or self.counted is not None
 
 
 class Scope:
@@ -129,14 +138,15 @@ class Scope:
                 f"add_loss takes a scalar, or values for each example, not shape {values.shape}. "
                 "Sum a penalty on weights first."
             )
-        is_blind = self._run.present is not None and not self._has_counted
-        if is_blind and not values.ndim and _depends_on(values, inputs):
+        is_statistic = not values.ndim and _depends_on(values, inputs)
+        if is_statistic and self._run.present is not None and not self._has_counted:
             raise ShapeError(
                 "This loss is one number for the whole batch, so sample weights cannot apply to "
                 "it. Give add_loss values for each example, of shape (batch, ...), or take a "
                 "statistic of the batch over the rows that scope.counted(x) keeps."
             )
-        self.losses.append(AddedLoss(values))
+        counted = self._counted_positions(inputs[0]) if is_statistic else None
+        self.losses.append(AddedLoss(values, None, self.path, counted))
 
     def is_frozen(self, name: str) -> bool:
         """Whether the parameter or buffer `name` is frozen."""
@@ -200,7 +210,22 @@ class Scope:
 
     def counted(self, x: Tensor) -> Tensor | None:
         """The mask for statistics of the batch `x`: `mask_of(x)`, less the rows of weight 0."""
-        mask, present, self._has_counted = self.mask_of(x), self._run.present, True
+        self.knows_masks = self._has_counted = True
+        return self._kept(x)
+
+    def _counted_positions(self, x: Tensor) -> Tensor:
+        """`counted(x)` for every position of `x`, whose last axis has the features."""
+        kept, shape = self._kept(x), x.shape[:-1] or x.shape
+        if kept is None:
+            return ops.ones(shape, dtypes.bool_)
+        return (
+            kept
+            if kept.ndim >= len(shape)
+            else ops.broadcast_to(with_rank(kept, len(shape)), shape)
+        )
+
+    def _kept(self, x: Tensor) -> Tensor | None:
+        mask, present = self._run.masks.of(x) if self._run.masks else None, self._run.present
         if present is None or x.shape[:1] != present.shape:
             return mask
         return present if mask is None else mask & with_rank(present, mask.ndim)

@@ -82,8 +82,9 @@ class MultiSteps(Transform):
             context = context._replace(weight=ops.sum(context.weight))
         if context.weight.shape != memory["weight"].shape:
             raise ArgumentError(
-                "Outputs with sample weights of their own can be accumulated only if MultiSteps is "
-                "the whole optimizer. Put the rest inside it: MultiSteps(optim.chain(...), k)."
+                "Outputs with sample weights of their own, and layers' losses for a batch, can be "
+                "accumulated only if MultiSteps is the whole optimizer. Put the rest inside it: "
+                "MultiSteps(optim.chain(...), k)."
             )
         weighted = _scaled_by_term(grads, context.weight) if self.use_grad_mean else grads
         memory = memory | {

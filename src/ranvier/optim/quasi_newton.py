@@ -21,6 +21,11 @@ from ranvier.optim.transform import Context, State, Transform, apply_updates, ne
 
 Objective: TypeAlias = Callable[[Tree], Tensor]
 
+NEEDS_FULL_PRECISION = (
+    "lbfgs compares nearby losses, which half precision rounds together. Use float32 or float64 "
+    "weights with no mixed_precision, or an optimizer such as optim.adam."
+)
+
 
 class Minimum(NamedTuple):
     """Where `minimize` stopped."""
@@ -40,6 +45,8 @@ class Lbfgs(Transform):
     max_linesearch_steps: int
 
     def init(self, params: Tree) -> State:
+        if any(dtypes.is_half(ops.asarray(leaf).dtype) for leaf in tree.leaves(params)):
+            raise ArgumentError(NEEDS_FULL_PRECISION)
         point = ravel(wide_leaves(params))[0]
         rows = ops.zeros((self.memory_size, point.size), point.dtype)
         memory = {

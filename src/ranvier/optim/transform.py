@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from ranvier import ops
-from ranvier.core import dtypes, habits, tree
+from ranvier.core import dtypes, habits, tracing, tree
 from ranvier.core.errors import ArgumentError, DTypeError, ShapeError
 from ranvier.core.structure import Path
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
+from ranvier.optim import remainders
 from ranvier.optim.leaves import map_leaves, wide_leaves
 from ranvier.optim.settings import Number, Settings, number, run_time
 
@@ -55,8 +57,9 @@ class Transform(Settings, ABC):
     """A rule that turns gradients into updates. Every optimizer is one.
 
     It is a frozen value: equal settings compare and hash equal. Its state is a plain tree of
-    tensors. Half-precision parameters get float32 moments and updates. To write your own, use
-    `GradientTransformation`.
+    tensors. Half-precision parameters get float32 moments. If it has a learning rate, their updates
+    are in their own dtype, and the state keeps what that rounds away for the next. To write your
+    own, use `GradientTransformation`.
 
     >>> optimizer = optim.sgd(0.5)
     >>> params = {"w": rv.asarray([1.0, 2.0])}
@@ -76,13 +79,19 @@ class Transform(Settings, ABC):
         bound = self._bound(settings)
         memory = bound._init(wide_leaves(params))
         state = {"memory": memory, "rate_factor": run_time(1.0)}
-        return state | {"settings": settings, "scheduled_rate": bound._rate(memory)}
+        state |= {"settings": settings, "scheduled_rate": bound._rate(memory)}
+        # Without a rate, the results may be gradients on their way to another transform.
+        return state if state["scheduled_rate"] is None else state | remainders.tracked(params)
 
     def update(
         self, grads: Tree, state: State, params: Tree = None, *, weight: Number = 1.0
     ) -> tuple[Tree, State]:
         """`(updates, new_state)` for `grads`. Only `MultiSteps` reads `weight`."""
-        return self.advance(grads, self.retune(state), params, weight)
+        updates, state = self.advance(grads, self.retune(state), params, weight)
+        if remainders.ENTRY not in state:
+            return updates, state
+        updates, halves = remainders.rounded_updates(updates, state[remainders.ENTRY], params)
+        return updates, state | {remainders.ENTRY: halves}
 
     def advance(
         self,
@@ -205,14 +214,27 @@ def as_transform(optimizer: Any) -> Transform:
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """`params + updates`, leaf by leaf, in each parameter's own dtype.
 
+    An optimizer's updates of half-precision parameters lose nothing here. Finer ones would, and get
+    a warning.
+
     >>> optim.apply_updates({"w": rv.ones(2)}, {"w": rv.ones(2)})["w"].tolist()
     [2.0, 2.0]
     """
-    return map_leaves(
-        lambda param, update: ops.astype(param + update, param.dtype),
-        tree.map(ops.asarray, params),
-        tree.map(ops.asarray, updates),
-    )
+    return map_leaves(_applied, tree.map(ops.asarray, params), tree.map(ops.asarray, updates))
+
+
+def _applied(param: Tensor, update: Tensor) -> Tensor:
+    moved = param + update
+    if dtypes.is_half(param.dtype) and moved.dtype != param.dtype:
+        message = (
+            f"{param.dtype} parameters round away the small ones of these {update.dtype} updates, "
+            "and may stop learning. An optimizer keeps those for later if its state is from "
+            f"init(params) with the {param.dtype} parameters and it has a learning rate, as a "
+            "chain that ends in optim.scale_by_learning_rate(rate) does. Or keep float32 "
+            "parameters, with model.mixed_precision."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=tracing.user_level())
+    return ops.astype(moved, param.dtype)
 
 
 def learning_rate(state: State) -> Tensor | None:

@@ -18,13 +18,14 @@ from ranvier.transforms.differentiated_trace import DifferentiatedTrace
 
 
 def mean_and_weight(added: AddedLoss, sample_weights: list[Any]) -> tuple[Tensor, Tensor | None]:
-    """A loss's value, and the float64 weight by which it counts among batches; None for a scalar.
+    """A loss's value, and the float64 weight by which it counts among batches.
 
     `sample_weights` has those of each of the model's outputs, or None, and their mean counts.
+    A penalty on weights has None, as it is the same for any batch.
     """
-    values, mask = added
+    values, mask, _, counted = added
     if not values.ndim:
-        return values, None
+        return values, None if counted is None else ops.sum(ops.astype(counted, dtypes.float64))
     weights = None if mask is None else spread_weights(mask, values.shape, dtypes.float64)
     if any(each is not None for each in sample_weights):
         spread = [_spread(each, added) for each in sample_weights]

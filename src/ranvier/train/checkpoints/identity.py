@@ -17,6 +17,7 @@ from ranvier import data, storage
 from ranvier.core import installation, tracing, tree
 from ranvier.core.errors import ArgumentError, printable
 from ranvier.core.spec import Spec
+from ranvier.optim import remainders
 from ranvier.storage.errors import quoted
 from ranvier.train.checkpoints.files import Checkpoint
 from ranvier.train.checkpoints.own_handlers import OwnHandlers
@@ -73,7 +74,7 @@ def of_resumed_run(
             types = _batch_types(recorded[_BATCH])
         if recorded.get("kind of loop") == settings["kind of loop"]:
             made = _carry_types(inputs, types)
-            settings[_CARRY] = _with_saved_buffers(made, recorded.get(_CARRY, {}))
+            settings[_CARRY] = _as_saved(made, recorded.get(_CARRY, {}))
     causes = [
         f"the {name} differs{_contrast(recorded[name], value)}"
         for name, value in settings.items()
@@ -146,8 +147,13 @@ def _carry_types(inputs: RunInputs, types: BatchTypes) -> dict[str, str]:
     return inputs.definition.task.carry_types(types.structure.unflatten(types.batch))
 
 
-def _with_saved_buffers(types: dict[str, str], saved: dict[str, str]) -> dict[str, str]:
-    """`types`, with the half types that a checkpoint has for buffers. `init` makes them float32."""
+def _as_saved(types: dict[str, str], saved: dict[str, str]) -> dict[str, str]:
+    """`types`, but for a checkpoint's half-precision buffers and its lack of remainders.
+
+    `init` makes the first float32, and adds the second.
+    """
+    if not any(f"{remainders.ENTRY}/" in path for path in saved):
+        types = {path: own for path, own in types.items() if f"{remainders.ENTRY}/" not in path}
     return types | {
         path: old
         for path, old in saved.items()

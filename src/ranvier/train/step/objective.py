@@ -47,9 +47,10 @@ class Term(NamedTuple):
 class Score(NamedTuple):
     """How a model did on a batch."""
 
-    #: The value of each term, and how much it counts against that of other batches. What layers
-    #: added is in the first.
+    #: The value of each term, and how much it counts against that of other batches.
     terms: Means
+    #: The same for each loss that a layer added.
+    added: Means
     figures: dict[str, Means]
     #: The outputs and the sample weights, as metrics are to get them.
     y_pred: Tree
@@ -193,13 +194,13 @@ def score(
         weights.append(weight)
     means = Means(tuple(values), tuple(weights))
     figures = {"loss": means, **by_output} if terms else {}
+    added = Means((), ())
     if terms and result.losses:
         if AUXILIARY in figures:
             raise ArgumentError(f"Two figures are called {AUXILIARY!r}. Rename that output.")
         added = figures[AUXILIARY] = _added(terms, result, sample_weight, means)
         figures["loss"] = Means(means.values + added.values, means.weights + added.weights)
-        means = means._replace(values=(values[0] + total(added.values), *values[1:]))
-    return Score(means, figures, measured, counted)
+    return Score(means, added, figures, measured, counted)
 
 
 def _with_masks(terms: tuple[Term, ...], result: ForwardResult, y_true: Tree, given: Tree) -> Tree:
@@ -221,7 +222,7 @@ def _with_masks(terms: tuple[Term, ...], result: ForwardResult, y_true: Tree, gi
 def _added(
     terms: tuple[Term, ...], result: ForwardResult, sample_weight: Tree, own: Means
 ) -> Means:
-    """The losses that layers added. A scalar counts among batches as the outputs' `own` do."""
+    """The losses that layers added. A penalty on weights counts as the outputs' `own` do."""
     is_by_output = isinstance(sample_weight, dict)
     weightings = [sample_weight.get(t.output) for t in terms] if is_by_output else [sample_weight]
     pairs = [auxiliary.mean_and_weight(each, weightings) for each in result.losses]

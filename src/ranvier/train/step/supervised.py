@@ -17,13 +17,15 @@ from ranvier.nn.graph.description import describe
 from ranvier.nn.graph.execution import ForwardResult
 from ranvier.nn.graph.feeding import by_name
 from ranvier.nn.losses.selection import measures_distance
+from ranvier.optim import remainders
 from ranvier.optim.accumulation import gathered_without_update
 from ranvier.optim.coverage import require_all_stepped
-from ranvier.optim.quasi_newton import Lbfgs
+from ranvier.optim.leaves import wide_leaves
+from ranvier.optim.quasi_newton import NEEDS_FULL_PRECISION, Lbfgs
 from ranvier.optim.transform import as_transform
 from ranvier.train import carry as carries
 from ranvier.train.errors import NonFiniteError
-from ranvier.train.step import loss_scaling, remainders
+from ranvier.train.step import gathering, loss_scaling
 from ranvier.train.step.model_text import as_text, outline
 from ranvier.train.step.objective import (
     AUXILIARY,
@@ -154,7 +156,8 @@ class Evaluation(Task):
 class Training(Evaluation):
     """Training a model. The carry has "weights" and "optimizer".
 
-    It also has "loss_scale" in float16, and "remainders" for half-precision weights.
+    It also has "loss_scale" in float16, "remainders" for half-precision weights, and "added_losses"
+    where `MultiSteps` gathers some of those.
     """
 
     learns = True
@@ -170,6 +173,17 @@ class Training(Evaluation):
         dtypes.require("Training", self._dtype, "f")
 
     def start(self, batch: Tree, weights: Any) -> Tree:
+        carry = self._first_carry(batch, weights)
+        return gathering.prepared(
+            carry, self._optimizer, len(self._terms), self._groups(carry, batch)
+        )
+
+    def _groups(self, carry: Tree, batch: Tree) -> gathering.Groups:
+        if batch is None or not isinstance(self._optimizer, optim.MultiSteps):
+            return []
+        return gathering.groups_of(self._model, carry["weights"], batch)
+
+    def _first_carry(self, batch: Tree, weights: Any) -> Tree:
         if weights is None:
             if any(step.layer.is_imported for step in self._model.plan.steps):
                 raise ArgumentError(
@@ -184,18 +198,15 @@ class Training(Evaluation):
             )
         leaves, structure = carries.flatten(weights, "The weights")
         weights = structure.unflatten(leaves)
-        require_all_stepped(self._optimizer, weights.trainable)
+        params = weights.trainable
+        require_all_stepped(self._optimizer, params)
         if isinstance(self._optimizer, Lbfgs) and (
             dtypes.is_half(weights.dtype) or self._model.plan.half_dtype is not None
         ):
-            raise ArgumentError(
-                "lbfgs compares nearby losses, which half precision rounds together. Use float32 "
-                "or float64 weights with no mixed_precision, or an optimizer such as optim.adam."
-            )
-        optimizer = self._for_terms(self._optimizer.init(weights.trainable))
-        carry = {"weights": weights, "optimizer": optimizer}
-        if dtypes.is_half(weights.dtype):
-            carry["remainders"] = remainders.initial(weights.trainable)
+            raise ArgumentError(NEEDS_FULL_PRECISION)
+        carry = {"weights": weights, "optimizer": self._optimizer.init(wide_leaves(params))}
+        if any(dtypes.is_half(each.dtype) for each in (weights, *tree.leaves(params))):
+            carry["remainders"] = remainders.initial(params)
         if dtypes.float16 in (self._model.plan.half_dtype, weights.dtype):
             carry["loss_scale"] = loss_scaling.initial()
         return carry
@@ -206,9 +217,14 @@ class Training(Evaluation):
                 "This state is not a trainer's, so it has no optimizer to go on with. To start a "
                 "fresh one on its weights, use run(batches, state.weights)."
             )
-        fresh = self.start(batch, _checked(carry["weights"]))
+        fresh = self._first_carry(batch, _checked(carry["weights"]))
+        groups = carry.get(gathering.ENTRY) or self._groups(fresh, batch)
         adopted = fresh | {name: carry[name] for name in fresh.keys() & carry.keys()}
-        adopted["optimizer"] = self._for_terms(self._retuned(carry["optimizer"]))
+        adopted["optimizer"] = self._retuned(carry["optimizer"])
+        adopted, fresh = (
+            gathering.prepared(each, self._optimizer, len(self._terms), groups)
+            for each in (adopted, fresh)
+        )
         complaint = (
             "The state does not fit this trainer's optimizer. To start a fresh optimizer on its "
             "weights, use run(batches, state.weights)."
@@ -220,35 +236,33 @@ class Training(Evaluation):
         x, y, sample_weight = split_batch(batch)
         weights, scale = carry["weights"], carry.get("loss_scale")
         params = weights.trainable
-        by_term = self._gathers_by_term(carry["optimizer"])
+        by_term = gathering.is_by_term(self._optimizer, carry["optimizer"])
 
         def objective(params: Tree) -> tuple[Tree, Any]:
             result = weighted_pass(self._model, weights.merge(params=params), x, sample_weight, key)
             scored = self._score(x, result, y, sample_weight)
-            loss = list(scored.terms.values) if by_term else total(scored.terms.values)
+            terms = gathering.terms_of(scored, result.losses, carry.get(gathering.ENTRY, []))
+            loss = list(terms.values) if by_term else total(terms.values)
             if scale is not None:
                 loss = tree.map(lambda term: term * scale["scale"], loss)
-            return loss, (scored, result.weights.buffers)
+            weight = gathering.weight_of(
+                terms, result.losses, sample_weight, self._optimizer, by_term
+            )
+            return loss, (total(terms.values), weight, scored, result.weights.buffers)
 
         def loss_at(params: Tree) -> Tensor:
-            _, (scored, _) = objective(params)
-            return total(scored.terms.values)
+            loss: Tensor = objective(params)[1][0]
+            return loss
 
         differentiate = _gradient_of_each if by_term else _gradient
-        gradients, (scored, buffers) = differentiate(objective, params)
-        terms = scored.terms
+        gradients, (loss, weight, scored, buffers) = differentiate(objective, params)
         rows = Rows(gradients if by_term else [gradients], params, self._optimizer)
         gradients = rows.of_gradients(gradients)
         if scale is not None:
             gradients, finite = loss_scaling.unscaled(gradients, scale)
-        # A MultiSteps inside another transform must learn of weights that it cannot honour.
-        is_unequal = isinstance(sample_weight, dict) and len(self._terms) > 1
-        apart = by_term or (is_unequal and not isinstance(self._optimizer, optim.MultiSteps))
-        weight = ops.stack(terms.weights) if apart else total(terms.weights)
         old = params, carry["optimizer"], carry.get("remainders")
         some, state, rest = rows.take(old)
         if isinstance(self._optimizer, Lbfgs):
-            loss = total(terms.values)
             updates, state = self._optimizer.searched(gradients, state, some, loss, loss_at)
         else:
             updates, state = self._optimizer.advance(gradients, state, some, weight, rows.tables)
@@ -301,17 +315,6 @@ class Training(Evaluation):
             settings["choice of frozen parameters"] = _checked(weights).frozen
         return settings
 
-    def _for_terms(self, state: Tree) -> Tree:
-        """An optimizer's state, fit for a loss with this many terms."""
-        if len(self._terms) > 1 and isinstance(self._optimizer, optim.MultiSteps):
-            return self._optimizer.split_by_term(state, len(self._terms))
-        return state
-
-    def _gathers_by_term(self, state: Tree) -> bool:
-        if len(self._terms) > 1 and isinstance(self._optimizer, optim.MultiSteps):
-            return self._optimizer.gathers_by_term(state)
-        return False
-
     def _retuned(self, state: Tree) -> Tree:
         """An optimizer's state with this one's rates and limits."""
         retuned = self._optimizer.retune(state)
@@ -338,7 +341,7 @@ def _gradient_of_each(objective: Callable[[Tree], Any], params: Tree) -> Any:
 
 
 def _outputs(scored: Score, y_true: Tree) -> Outputs:
-    _, figures, y_pred, sample_weight = scored
+    *_, figures, y_pred, sample_weight = scored
     return {**figures, "y_true": y_true, "y_pred": y_pred, "sample_weight": sample_weight}
 
 

@@ -13,6 +13,7 @@ from ranvier.core.errors import DTypeError, Error
 from ranvier.core.structure import path_text
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
+from ranvier.optim.remainders import untracked
 from ranvier.train import carry as carries
 from ranvier.train.step.tally import Watch
 from ranvier.transforms.compiling.jitted import Jitted
@@ -131,6 +132,8 @@ class CustomTask(Task):
     def adopt(self, carry: Tree, batch: Tree) -> Tree:
         if batch is not None:
             wanted = transforms.eval_shape(self._init, batch, ops.random.key(self.seed))
+            if tree.flatten(carry)[1] == tree.flatten(untracked(wanted))[1]:
+                wanted = untracked(wanted)  # A stored state may have no remainders.
             complaint = "The state's carry does not fit the one that this loop's init makes."
             carries.check_fit(tree.flatten(carry), tree.flatten(wanted), complaint)
         return carry

@@ -26,7 +26,7 @@ from ranvier.nn.graph.masking import lookalikes, padding, positionwise
 from ranvier.nn.graph.plan import Plan
 from ranvier.nn.graph.structure import InputLayer, Pack, Select
 from ranvier.nn.layer import Layer
-from ranvier.nn.scope import AddedLoss, Scope
+from ranvier.nn.scope import Scope
 
 
 class _Mark(NamedTuple):
@@ -267,10 +267,11 @@ class Masks:
         earlier = len(scope.losses)
         output, mask = call(scope, clean), marks[0].mask
         outputs = tensors_in(output)
-        for place, (values, own) in enumerate(scope.losses[earlier:]):
+        for place, added in enumerate(scope.losses[earlier:]):
+            values, own = added.values, added.mask
             fits = own is None and mask is not None and values.shape[: mask.ndim] == mask.shape
             if fits and len(outputs) + place not in unlike():
-                scope.losses[earlier + place] = AddedLoss(values, mask)
+                scope.losses[earlier + place] = added._replace(mask=mask)
         for place, y in enumerate(outputs):
             is_new = id(y) not in self._marks and not any(y is x for x in leaves)
             if mask is not None and is_new and y.shape[: mask.ndim] == mask.shape:
@@ -298,9 +299,9 @@ class Masks:
         earlier = len(scope.losses)
         output = call(scope, clean)
         for place, index in enumerate(range(earlier, len(scope.losses)), len(tensors_in(output))):
-            values, own = scope.losses[index]
-            values, mask = positionwise.masked(values, place, routes, join)
-            scope.losses[index] = AddedLoss(values, both(own, mask))
+            added = scope.losses[index]
+            values, mask = positionwise.masked(added.values, place, routes, join)
+            scope.losses[index] = added._replace(values=values, mask=both(added.mask, mask))
         if output is clean[0] and self.of(leaves[0]) is masks[0]:
             return leaves[0]  # As dropout gives in inference. Logits are known by the tensor.
         places = itertools.count()
