@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ranvier as rv
-from ranvier import data, nn
+from ranvier import data, nn, optim, train
 from tests.nn.layers.harness import assert_close, normal
 
 T = 4
@@ -132,6 +132,16 @@ def test_a_triangle_that_is_made_from_the_ids_is_padding():
     x = np.int64(TRIL)
     weights = model.init(x)
     assert_close(rv.jit(model.build()[1])(weights, x)[:2], model.predict(weights, x[:2]))
+
+
+def test_a_loop_stops_only_for_a_first_batch_of_the_users_own():
+    model, weights = attending()
+    loop = train.trainer(model, "mean_squared_error", optim.sgd(0.1))
+    causal, padded = (({"x": STEPS, "mask": mask}, STEPS) for mask in (TRIL, TRIL[::-1]))
+    with pytest.raises(rv.Error, match=REFUSAL):
+        loop.run([causal], weights, progress=False)
+    assert loop.run([padded, causal], weights, progress=False).step == 2
+    assert loop.run(data.batches(causal, T), weights, progress=False).step == 1
 
 
 class Summaries(nn.Layer):

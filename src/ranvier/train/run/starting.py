@@ -2,11 +2,15 @@
 
 from typing import Any, NamedTuple
 
+from ranvier import data
 from ranvier.core import tree
 from ranvier.core.dtypes import is_half
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.data.matching import Matcher
+from ranvier.nn import Model
+from ranvier.nn.graph.batch_axes import needs_a_look
+from ranvier.nn.graph.feeding import by_name
 from ranvier.train.carry import with_wide_buffers
 from ranvier.train.checkpoints import identity
 from ranvier.train.checkpoints.files import Checkpoint
@@ -19,6 +23,7 @@ from ranvier.train.record import StateRecord
 from ranvier.train.run import column_names
 from ranvier.train.run.classes import ClassSearch
 from ranvier.train.run.recipe import Recipe
+from ranvier.train.step.objective import split_batch
 
 
 class Origin(NamedTuple):
@@ -78,6 +83,7 @@ def find_start(
         state = _with_wide_buffers(StateRecord.first(task.start(batch, options.weights)))
         if task.model is not None:
             batch = with_all_classes(batch, state.weights, (0, 0, 0))
+            _require_examples(task.model, state.weights, batch, options.batches)
         state = column_names.named(state, task, batch, matcher, options.batches)
     elif saved is None:
         is_over = options.epochs is not None and state.epoch >= options.epochs
@@ -100,6 +106,18 @@ def find_start(
     )
     recipe.strategy.meet(lambda: _facts(recipe, options, placed))
     return placed, placement, recipe
+
+
+def _require_examples(model: Model, weights: Any, batch: Tree, source: object) -> None:
+    """Refuse a first batch of the user's own making with one attention mask for all its examples.
+
+    The steps take every input for rows of examples, so that no later padding can stop the run.
+    """
+    is_cut = isinstance(source, data.Batches) and not source.is_mapped
+    if batch is not None and not is_cut and len(model.plan.inputs) > 1:
+        x = split_batch(batch)[0]
+        if needs_a_look(model.plan, by_name(model.plan, x, weights.names)):
+            model.predict(weights, x)
 
 
 def _with_wide_buffers(state: StateRecord) -> StateRecord:
