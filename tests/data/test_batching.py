@@ -225,3 +225,9 @@ def test_bad_input(message):
 def test_a_datasets_own_error_gains_the_examples_number():
     with pytest.raises(ZeroDivisionError, match="example 5"):
         list(data.batches(Recording(lambda index: 1 / (index - 5)), 4))
+
+
+def test_python_floats_keep_their_whole_part():
+    times = [[1.7e9 + second] for second in range(4)]
+    assert next(iter(data.batches(times, 4))).tolist() == times
+    assert next(iter(data.batches([0.1, 1e30, np.nan, 2.0**40], 4))).dtype == rv.float32

@@ -23,7 +23,7 @@ def collate(examples: Sequence[Any], indices: Sequence[int], where: str) -> Any:
     first = examples[0]
     if _are_plain(examples):
         stacked = np.array(examples)
-        return narrowed(stacked, examples) if type(first) is float else stacked
+        return narrowed(stacked) if type(first) is float else stacked
     layout = _fields(first)
     for index, example in zip(indices, examples, strict=True):
         if _fields(example) != layout:
@@ -97,15 +97,13 @@ def _are_arrays_of_one_shape(examples: Sequence[Any]) -> bool:
     return len(shapes) == 1 and None not in shapes and not intake.columns_of(examples[0])
 
 
-def narrowed(doubles: _Array, numbers: Any) -> _Array:
-    """Python's `numbers`, read as `doubles`, in float32 unless that would change an integer."""
+def narrowed(doubles: _Array) -> _Array:
+    """Python's numbers in float32, unless that would change the whole part of an id or a time."""
     with np.errstate(over="ignore"):
         singles = doubles.astype(np.float32)
-    if np.any((singles != doubles) & (np.abs(doubles) > 2**24)):
-        integers = [leaf for leaf in tree.leaves(numbers) if type(leaf) is int]
-        if np.array(integers, np.float32).tolist() != integers:
-            return doubles
-    return singles
+    sizes = np.abs(doubles[singles != doubles])
+    # Past 64 bits, a number is a magnitude such as 1e30, and counts nothing.
+    return doubles if np.any((sizes > 2**24) & (sizes < 2**64)) else singles
 
 
 def _are_plain(examples: Sequence[Any]) -> bool:
@@ -154,7 +152,7 @@ def _stack(examples: Sequence[Any], indices: Sequence[int], where: str) -> _Arra
 
 def _in_own_dtype(joined: _Array, examples: Sequence[Any]) -> _Array:
     is_narrowed = joined.dtype == np.float64 and _is_python(examples)
-    return narrowed(joined, examples) if is_narrowed else joined
+    return narrowed(joined) if is_narrowed else joined
 
 
 def _is_python(examples: Sequence[Any]) -> bool:

@@ -174,7 +174,7 @@ def _copied(value: Any) -> Tensor:
     if type(value) in _SCALARS or type(value) is list:
         array = host_array(value, where="a batch")
         if array.dtype == dtypes.float32 and type(value) is list:
-            array = narrowed(intake.read(value), value)
+            array = narrowed(intake.read(value))
     else:
         array = intake.contiguous(intake.read(value, "a batch", finite=True), copy=True)
     return host_tensor(array)
