@@ -15,7 +15,7 @@ def push(
     graph: Graph, primals: Sequence[Tensor], tangents: Tangents
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     """The outputs of `graph` and their tangents."""
-    graph = ties.guarded(graph)
+    graph = ties.guarded(graph, present(tangents))
     values = dict(zip(graph.inputs, primals, strict=True))
     slopes = dict(zip(graph.inputs, tangents, strict=True))
     for equation, dying in zip(graph.equations, passes.last_uses(graph), strict=True):

@@ -38,7 +38,7 @@ def sweep(
 
     This and the pullback must be called inside a trace.
     """
-    graph = ties.guarded(graph)
+    graph = ties.guarded(graph, active)
     live = graphs.downstream(graph, active, differentiably)
     live &= graphs.upstream(graph, compress(graph.outputs, seeded), differentiably)
     values = dict(zip(graph.inputs, arguments, strict=True))

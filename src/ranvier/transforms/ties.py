@@ -8,36 +8,44 @@ apart, so the graph is asked which values and vectors it uses.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 
 from ranvier.core import dtypes, tracing
 from ranvier.core import primitives as p
 from ranvier.core.graph import Equation, Graph, Var
 from ranvier.core.primitives import matrices
 from ranvier.core.tensor import Tensor
+from ranvier.transforms import graphs
 
 # For each result after the values, the axis that counts its vectors.
 _VECTOR_AXES = {"eigh": (-1,), "svd": (-1, -2)}
 
 
-def guarded(graph: Graph) -> Graph:
-    """`graph` with the same results, and a derivative of NaN wherever the rules' would be wrong."""
+def guarded(graph: Graph, active: Sequence[bool]) -> Graph:
+    """`graph` with the same results, and a derivative of NaN wherever the rules' would be wrong.
+
+    The derivative is with respect to the `active` inputs.
+    """
     factorizations = [step for step in graph.equations if step.primitive.name in _VECTOR_AXES]
     if all(len(step.outputs) == 1 for step in factorizations):
         return graph
 
+    moving = set(compress(graph.inputs, active))
+    origins = {
+        step.outputs[0]: moving & graphs.upstream(graph, step.inputs, graphs.differentiably)
+        for step in factorizations
+    }
+
     def apply(step: Equation, operands: list[Tensor]) -> list[Tensor]:
         results = step.primitive.bind(operands, step.params)
         if step.primitive.name in _VECTOR_AXES and len(results) > 1 and results[0].size:
-            # The values may come from another call on the same matrix.
-            alike = [s.outputs[0] for s in factorizations if _is_alike(s, step)]
+            # The values may come from another call, on a matrix that moves with this one.
+            own = step.outputs[0]
+            alike = [v for v in origins if v.spec is own.spec and origins[v] & origins[own]]
             return _guard(graph, step, alike, results)
         return results
 
     return tracing.trace(lambda *xs: tracing.interpret(graph, xs, apply), graph.input_specs).graph
-
-
-def _is_alike(one: Equation, other: Equation) -> bool:
-    return one.outputs[0].spec is other.outputs[0].spec
 
 
 def _guard(

@@ -63,6 +63,7 @@ def slopes(function, a):
         *[(of_values(rv.exp), a) for a in (TWICE, TURNED, np.ones((3, 3)))],
         (of_values(rv.log), np.eye(3)),
         (lambda a: la.svd(a).U * la.svdvals(a) @ la.svd(a).Vh, TWICE),
+        (lambda a: la.svd(a).U * la.svdvals(2 * a.mT) @ la.svd(a).Vh, TWICE),
         (lambda a: rv.remat(rebuilt_by_svd)(a), TWICE),
         (lambda a: la.eigh(a).eigenvectors[:, 0] ** 2, TWICE),
         (rv.grad(lambda a: rv.sum(la.eigvalsh(a) ** 3)), TWICE),
@@ -89,6 +90,32 @@ def test_a_derivative_that_the_rules_would_miss_is_nan(function, a):
 def test_a_derivative_that_is_well_defined_is_right(function, a):
     ours, wanted = slopes(function, a)
     np.testing.assert_allclose(ours, wanted, rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: polar(a) * la.svdvals(b)[0],
+        lambda a, b: polar(a) + rebuilt_by_svd(b),
+        lambda a, b: projector(a @ TWICE @ a.mT) * rv.sum(rv.log(la.eigvalsh(b @ b.mT))),
+        lambda a, b: (lambda x: polar(a @ x) * rv.sum(la.svdvals(b @ x)))(rv.asarray(TURN)),
+    ],
+)
+def test_the_values_of_an_unrelated_matrix_bring_no_nan(function):
+    other = np.diag([3.0, 2.0, 1.0])
+    directions = tuple(RNG.normal(size=(2, 3, 3)))
+
+    def scalar(a, b):
+        return rv.sum(function(a, b) * np.arange(9.0).reshape(3, 3))
+
+    ahead, behind = (
+        float(scalar(*map(rv.asarray, np.stack([TURN, other]) + h * np.stack(directions))))
+        for h in (1e-6, -1e-6)
+    )
+    forward = rv.jvp(scalar, (TURN, other), directions)[1]
+    gradients = rv.grad(lambda pair: scalar(*pair))((TURN, other))
+    ours = [float(forward), np.vdot(np.stack(gradients), directions)]
+    np.testing.assert_allclose(ours, (ahead - behind) / 2e-6, rtol=1e-6)
 
 
 def test_only_the_matrix_with_a_repeat_gets_nan(backend):
