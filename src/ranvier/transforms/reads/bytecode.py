@@ -139,8 +139,12 @@ class _Reader:
         elif operation in _GLOBAL:
             chain, null = Chain("global", step.argval, self._line), [_NULL] * (_growth(step) - 1)
             stack += [chain, *null] if sys.version_info >= (3, 13) else [*null, chain]
-        elif operation.startswith("LOAD_FAST") or operation == "LOAD_DEREF":
-            stack += map(self._variable, _names(step))
+        elif operation == "LOAD_DEREF":
+            stack.append(self._variable(step.argval))
+        elif operation.startswith("LOAD_FAST"):
+            # From Python 3.13, this also hands a cell to an inner function, and does not read it.
+            cells = (*self._code.co_cellvars, *self._code.co_freevars)
+            stack += [self._variable("" if name in cells else name) for name in _names(step)]
         elif operation in _ATTRIBUTE:
             (owner,) = self._pop(1)
             chain = owner if isinstance(owner, Chain) else Chain("unknown", "", self._line)

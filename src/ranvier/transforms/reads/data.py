@@ -131,6 +131,7 @@ class _Elements:
 
     def __init__(self, array: _Array) -> None:
         self._type = array.shape, array.strides, array.dtype
+        self._copy: bytes | None = None
         self._has: Callable[[_Array], bool]
         self.cost = array.nbytes
         if array.dtype.hasobject:
@@ -144,12 +145,15 @@ class _Elements:
             digest = _digest(array)
             self._has = lambda now: _digest(now) == digest
         else:
-            copy = array.ravel("K").tobytes()
-            # Unlike `==`, this compares with an array's memory where it lies.
-            self._has = lambda now: copy.startswith(now.ravel("K"))  # type: ignore[arg-type]
+            self._copy = array.ravel("K").tobytes()
 
     def matches(self, array: _Array) -> bool:
-        return (array.shape, array.strides, array.dtype) == self._type and self._has(array)
+        if (array.shape, array.strides, array.dtype) != self._type:
+            return False
+        if self._copy is None:
+            return self._has(array)
+        # Unlike `==`, this compares with an array's memory where it lies.
+        return self._copy.startswith(array.ravel("K"))  # type: ignore[arg-type]
 
 
 def _is_frozen(memory: Any) -> bool:

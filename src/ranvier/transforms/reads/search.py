@@ -121,7 +121,8 @@ class Search:
             for member, function in list(vars(cls).items()):
                 is_called = member.startswith("__") or extends_ours or is_foreign
                 is_wanted = is_called and (is_class or member not in _NEVER_TRACED)
-                if is_wanted and callable(function) and not isinstance(function, type):
+                is_code = callable(function) and not isinstance(function, type)
+                if is_wanted and is_code and not member.startswith("__annotate"):
                     self._attribute(value, member, name)
         self._meet(instance_dict(value).get("__wrapped__"), name)
         self._let_loose(value, name)
