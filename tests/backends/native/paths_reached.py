@@ -46,6 +46,8 @@ def _paths(kernel):
         "Winograd": not is_plain,
         "Winograd with an epilogue": not is_plain and has_epilogue,
         "depthwise": is_plain and not is_tiled(kernel) and is_depthwise(kernel),
+        "padding in strips": kernel.padded,
+        "Winograd in strips": kernel.padded and not is_plain,
         "narrow panels": is_narrow and reduction.streams,
         "int8 products": reduction.is_quantized,
         "bfloat16 by FMAs": reduction.is_odd_first,

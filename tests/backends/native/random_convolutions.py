@@ -1,14 +1,20 @@
 """Random layers of a convolutional network and their gradients, as a part of a random graph.
 
-Their shapes reach Winograd's tiles, the depthwise kernels, and the images that readers remake.
+Their shapes reach Winograd's tiles, the depthwise kernels, the images that readers remake, and the
+arguments that are padded in strips.
 """
+
+import contextlib
+from unittest import mock
 
 import numpy as np
 
 import ranvier as rv
+from ranvier.backends.native.compiler.schedule import strip_shape, strips
 from ranvier.backends.numpy import NumpyBackend
 from ranvier.core import dtypes
 from ranvier.core import primitives as p
+from ranvier.core.spec import Spec
 from tests.backends.native import reference_sums
 
 
@@ -49,6 +55,42 @@ def layers(generator):
         p.conv_kernel_grad(image, cotangent, geometry=geometry) + kernel,
         rv.where(image <= 0, 0, image_gradient),
     ]
+
+
+def first_layer(generator):
+    """A convolution and its kernel's gradient, of a long argument with one to three axes."""
+    choice, fresh = generator.random.choice, generator.fresh
+    dtype = choice([dtypes.float32] * 4 + [dtypes.float64])
+    size = choice([(700,), (1531,), (37, 18), (64, 23), (90, 1), (29, 5, 6)])
+    window, strides, dilation = (
+        tuple(choice(each) for _ in size) for each in ([1, 2, 3, 3, 5], [1, 1, 2], [1, 1, 2])
+    )
+    inputs, outputs, groups = choice([(1, 1, 1), (1, 20, 1), (3, 7, 1), (5, 2, 2), (1, 1, 19)])
+    if choice([True, False, False, False]):
+        size, window, strides, dilation = (96, 16), (3, 3), (1, 1), (choice([1, 1, 2]), 1)
+        inputs, outputs, groups = 16, choice([16, 19]), 1
+    reaches = [(taps - 1) * gap for taps, gap in zip(window, dilation, strict=True)]
+    padding = tuple(choice([(n, 0), (n // 2, n - n // 2), (1, n + 2)]) for n in reaches)
+    geometry = p.Geometry(size, window, strides, padding, dilation, groups)
+    image = fresh((choice([1, 2, 5]), *size, groups * inputs), dtype)
+    image = image[1:] if len(image) > 2 else image
+    kernel = fresh((*window, inputs, groups * outputs), dtype)
+    output = p.conv(choice([image, image, rv.flip(image, axis=0)]), kernel, geometry=geometry)
+    cotangent = choice([output, fresh(output.shape, dtype)])
+    gradient = p.conv_kernel_grad(image, cotangent, geometry=geometry)
+    place = p.cast(p.iota(spec=Spec(output.shape, dtypes.int32), axis=1), dtype)
+    return [choice([output, output + place, output * cotangent]), *choice([[], [gradient]])]
+
+
+@contextlib.contextmanager
+def with_small_strips(size):
+    """Pad every argument in strips that can be, of about `size` bytes."""
+    limits = {"_CACHED_BYTES": 0, "_SMALL_EXAMPLE_BYTES": 0, "_MOST_REPEATS": 9}
+    with (
+        mock.patch.dict(vars(strips), limits),
+        mock.patch.dict(vars(strip_shape), _WANTED_BYTES=size, _OVERLAPS=2, _LEAST_STRIPS=1),
+    ):
+        yield
 
 
 def error_scale(equation, sizes):

@@ -2,6 +2,7 @@
 
 `python -m tests.backends.native.random_graphs 0 20000` checks that many seeds, and with
 `4 6000 20` only those that end in convolutional layers, or with `14 6000 20` in dense ones.
+With `0 6000 19` they end in a convolution of a padded argument.
 
 Each graph is checked in two ways. Compiled whole, it must give the same bits as when compiled one
 primitive at a time for another CPU and thread count, even if its outputs overwrite its inputs. And
@@ -452,7 +453,8 @@ def random_graph(seed):
         ]
         kept += [x for x in generator.pool if generator.random.random() < 0.2]
         kept += random_products.layer(generator) if seed % 20 == 14 else []
-        return kept + (random_convolutions.layers(generator) if seed % 20 == 4 else [])
+        kept += random_convolutions.layers(generator) if seed % 20 == 4 else []
+        return kept + (random_convolutions.first_layer(generator) if seed % 19 == 0 else [])
 
     return tracing.trace(build, [])
 
@@ -573,6 +575,7 @@ def check(seed):
         cutting,
         random_products.in_words() if seed // 20 % 2 else contextlib.nullcontext(),
         random_products.with_small_caches() if seed % 7 < 3 else contextlib.nullcontext(),
+        random_convolutions.with_small_strips(16 << seed % 11),
         mock.patch.dict(vars(recompute), thrifty),
         mock.patch.object(remake, "_LARGE", 1 << seed % 7 * 3),
         mock.patch.object(lower_layout, "_FRAMED_SIZE", 1 << seed % 11),

@@ -49,8 +49,8 @@ class ProgramCode:
         self.host_keys: list[str] = []
         self.timed_work: list[tuple[Kernel | Routine, Kernel | Routine]] = []
         self.is_parallel = False
-        # Each thread has its private buffers, then its countdown, and then its workspace.
-        extra = polling.COUNTDOWN_BYTES + WORKSPACE_BYTES
+        # Each thread has its private buffers, then its countdown, its workspace and its strip.
+        extra = polling.COUNTDOWN_BYTES + WORKSPACE_BYTES + program.strip_size
         self.thread_size = program.scratch_size + extra
         self.arena_size = program.arena_size + target.threads * extra
         self.state = {carry.current for carry in program.state}
@@ -104,7 +104,7 @@ class _Caller:
 
     @property
     def workspace(self) -> Pointer:
-        return self.scratch.at(self.code.thread_size - WORKSPACE_BYTES)
+        return self.scratch.at(self.code.program.scratch_size + polling.COUNTDOWN_BYTES)
 
     def note_written(self, is_written: bool) -> None:
         self.arena.at(abi.WRITTEN, int64).store(self.function.index(int(is_written)))

@@ -8,6 +8,7 @@ from ranvier.backends.native.compiler.emit.dots import Dots
 from ranvier.backends.native.compiler.emit.loops import emit_loops
 from ranvier.backends.native.compiler.emit.matmul import Product
 from ranvier.backends.native.compiler.emit.steps import KernelFunction
+from ranvier.backends.native.compiler.emit.strips import emit_in_strips
 from ranvier.backends.native.compiler.emit.tiling import is_tiled
 from ranvier.backends.native.compiler.ir import Function, Module
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
@@ -30,6 +31,10 @@ class Kernels:
 
         Kernels that differ only in where their data start share one function.
         """
+        if kernel.padded:
+            function = Function(self.module, optimize=False)
+            outer = emit_in_strips(function, kernel, self.function_for, self._look(kernel))
+            return self.module.define(function, "strips"), outer
         starts: dict[Buffer, tuple[Buffer, int]] = {}
         places = []
         for step, buffer, view, _ in kernel.accesses():

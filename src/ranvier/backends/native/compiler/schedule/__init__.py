@@ -6,7 +6,8 @@ The stages run in this order, and each leaves a program that prints:
 2. `lower` makes kernels, folding views and elementwise chains into those that use them. It
    takes the equations in the `order` that lets values be updated in place, and has `recompute`
    lower their peak of memory.
-3. `fuse` merges kernels that walk the same elements.
+3. `strips` drops the padded copies of large arguments, and `fuse` merges kernels that walk the
+   same elements.
 4. `inplace` updates state and the values that loops carry where they lie.
 5. `regroup` lengthens the runs of kernels around convolutions, and `partition` cuts runs into
    chunks, for the caches and the threads. `prefetch` has one chunk fetch for the next.
@@ -28,6 +29,7 @@ from ranvier.backends.native.compiler.schedule.prefetch import add_prefetches
 from ranvier.backends.native.compiler.schedule.program import Program
 from ranvier.backends.native.compiler.schedule.regroup import regroup
 from ranvier.backends.native.compiler.schedule.simplify import simplify
+from ranvier.backends.native.compiler.schedule.strips import pad_in_strips
 from ranvier.backends.native.compiler.schedule.verify import verify
 from ranvier.core.graph import Graph
 
@@ -62,6 +64,7 @@ def _stages(program: Program, threads: int, fused: bool) -> Iterator[str]:
     """Run the stages that follow `lower`, and give the name of each once it is done."""
     yield "lower"
     if fused:
+        pad_in_strips(program)
         fuse(program)
         yield "fuse"
         update_in_place(program)

@@ -26,7 +26,7 @@ from ranvier.backends.native.compiler.schedule.program import (
     copies_in,
 )
 from ranvier.backends.native.compiler.schedule.tile_epilogue import with_epilogue
-from ranvier.backends.native.compiler.schedule.views import Buffer, View, along
+from ranvier.backends.native.compiler.schedule.views import Buffer, Row, View, along
 from ranvier.core.spec import Shape
 
 _MOST_STEPS = 96
@@ -282,7 +282,7 @@ def _drop_dead_stores(block: Block, needed: set[Buffer]) -> None:
 def _without_dead_steps(kernel: Kernel, needed: set[Buffer]) -> Kernel | None:
     def is_wanted(view: View | None) -> bool:
         buffer = view.buffer if view else None
-        return type(buffer) is not Buffer or buffer.slot is not None or buffer in needed
+        return not buffer or isinstance(buffer, Row) or buffer.slot is not None or buffer in needed
 
     live = {i for i, step in enumerate(kernel.steps) if step.op == "store" and is_wanted(step.view)}
     steps, _ = needed_steps(kernel.steps, live)

@@ -12,6 +12,7 @@ from ranvier.backends.native.compiler.schedule.formula import Step, Steps, map_v
 from ranvier.backends.native.compiler.schedule.views import (
     AxisMap,
     Buffer,
+    Padded,
     View,
     along,
     collapse,
@@ -134,6 +135,12 @@ class Kernel:
         return {buffer for step, buffer, _, _ in self.accesses() if step.op == "store"}
 
     @property
+    def padded(self) -> Padded | None:
+        """The image that it pads for itself, in strips."""
+        image = self.reduction.factors[0].view.buffer if self.reduction and self.is_dot else None
+        return image if isinstance(image, Padded) and image.is_in_strips else None
+
+    @property
     def copied(self) -> tuple[Buffer, Buffer] | None:
         """The source and the target, if all that it does is copy one whole buffer."""
         if len(self.steps) != 2 or self.steps[0].op != "load":
@@ -250,9 +257,9 @@ class Kernel:
         return self.reindex(shape, along(*axes))
 
     def __str__(self) -> str:
-        words = []
+        words, padding = [], "pad " if self.padded else ""
         if self.reduction and self.reduction.dots > 1:
-            dots = f"{self.reduction.dots} x dot{list(self.reduction.shape)}"
+            dots = f"{padding}{self.reduction.dots} x dot{list(self.reduction.shape)}"
             once_each = dict.fromkeys(_words(self.steps))
             return f"float32{list(self.shape)} {dots} {' '.join(once_each)}"
         if reduction := self.reduction:
@@ -262,7 +269,7 @@ class Kernel:
             kind = (
                 "paired_" if reduction.is_odd_first else "word_" if reduction.is_in_words else kind
             )
-            words.append(f"{kind}{reduction.op}{list(reduction.shape)}")
+            words.append(f"{padding}{kind}{reduction.op}{list(reduction.shape)}")
         words += _words(self.steps)
         dtype = NAMES[self.stores[0].dtype]
         return f"{dtype}{list(self.shape)} {' '.join(words) or 'copy'}"

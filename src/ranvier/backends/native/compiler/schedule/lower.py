@@ -139,11 +139,15 @@ class _Lowering:
         for equation, dying in zip(graph.equations, passes.last_uses(graph), strict=True):
             builder.scope = equation.origin.scope
             self._save_parts(equation, values)
+            operands = [values[var] for var in equation.inputs]
+            padded = lower_layout.padded_buffer(equation, operands)
             builder.destinations = [
-                destinations.get(var) or Buffer(var.spec.nbytes, is_state=var in state)
+                destinations.get(var)
+                or (var not in state and padded)
+                or Buffer(var.spec.nbytes, is_state=var in state)
                 for var in equation.outputs
             ]
-            results = self._equation(equation, [values[var] for var in equation.inputs])
+            results = self._equation(equation, operands)
             for var, value in zip(equation.outputs, results, strict=True):
                 if not var.spec.size:
                     value = in_buffer(Buffer(0), var.spec)

@@ -3,15 +3,15 @@
 import collections
 from collections.abc import Callable, Iterator
 
-from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of
+from ranvier.backends.native.compiler.schedule.builder import BlockBuilder, buffer_of, view_of
 from ranvier.backends.native.compiler.schedule.formula import Formula, apply, constant, index_along
 from ranvier.backends.native.compiler.schedule.program import Sort
 from ranvier.backends.native.compiler.schedule.simplify import runs_on_host
-from ranvier.backends.native.compiler.schedule.views import Buffer, along
+from ranvier.backends.native.compiler.schedule.views import Buffer, Padded, along, dense
 from ranvier.core import dtypes, passes
 from ranvier.core import primitives as p
 from ranvier.core.dtypes import Scalar
-from ranvier.core.graph import Graph
+from ranvier.core.graph import Equation, Graph
 from ranvier.core.primitives.layout import Axes, offsets
 from ranvier.core.spec import Shape, Spec
 
@@ -95,6 +95,20 @@ def _pad(
     for border in _borders(result, widths) if is_framed else ():
         builder.store(constant(value, border.spec), border)
     return result
+
+
+def padded_buffer(equation: Equation, operands: list[Formula]) -> Padded | None:
+    """A temporary that knows what it holds, if that is a border of +0 around floats in memory."""
+    if equation.primitive is not p.pad or len(operands) > 1:
+        return None
+    (x,), out, widths = operands, equation.outputs[0].spec, equation.params["widths"]
+    if x.dtype not in (dtypes.float32, dtypes.float64) or not 0 < x.size < out.size:
+        return None
+    is_zero = constant(equation.params["value"], out) == constant(0, out)
+    is_dense = x.view is not None and x.view.strides == dense(None, x.shape).strides
+    if not (is_zero and is_dense) or any(gap for _, _, gap in widths):
+        return None
+    return Padded(out, [(low, high) for low, high, _ in widths], buffer_of(x), view_of(x).offset)
 
 
 def _borders(padded: Formula, widths: tuple[Axes, ...]) -> Iterator[Formula]:

@@ -9,7 +9,7 @@ import dataclasses
 from ranvier.backends.native.compiler.schedule.formula import Step
 from ranvier.backends.native.compiler.schedule.kernel import Kernel
 from ranvier.backends.native.compiler.schedule.program import Program, Region, walk
-from ranvier.backends.native.compiler.schedule.views import Buffer, View
+from ranvier.backends.native.compiler.schedule.views import Buffer, Padded, View
 
 _LEAST_BYTES = 8 << 10  # Of one tensor in one chunk.
 _MOST_BYTES = 520 << 10  # Of all together. More would push the present chunk out of the cache.
@@ -31,7 +31,8 @@ def _prefetches(stages: list[Kernel]) -> list[Step]:
     found: dict[Buffer, tuple[Step, int]] = {}
     for step, buffer, view, _ in (access for stage in stages for access in stage.accesses()):
         size = sum(view.drift) * step.dtype.itemsize
-        if size >= _LEAST_BYTES and not step.is_indirect:
+        is_in_strips = isinstance(view.buffer, Padded) and view.buffer.is_in_strips
+        if size >= _LEAST_BYTES and not (step.is_indirect or is_in_strips):
             start = View(view.buffer, 0, (), view.drift)
             found.setdefault(buffer, (Step("prefetch", step.dtype, view=start), size))
     fits = sum(size for _, size in found.values()) <= _MOST_BYTES

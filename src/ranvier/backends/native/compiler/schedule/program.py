@@ -286,6 +286,7 @@ class Program:
     arena_size: int = 0
     scratch_offset: int = 0
     scratch_size: int = 0
+    strip_size: int = 0  # What each thread needs besides, if kernels pad their images in strips.
 
     def __str__(self) -> str:
         return "\n".join([f"arena of {self.arena_size:,} bytes", *_lines(self.body)])

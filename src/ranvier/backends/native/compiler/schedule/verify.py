@@ -26,7 +26,7 @@ from ranvier.backends.native.compiler.schedule.program import (
     walk,
 )
 from ranvier.backends.native.compiler.schedule.slabs import Slabs
-from ranvier.backends.native.compiler.schedule.views import Buffer, Row
+from ranvier.backends.native.compiler.schedule.views import Buffer, Padded, Row
 
 
 class UnsoundError(AssertionError):
@@ -88,6 +88,10 @@ def _accesses(kernel: Kernel, chunks: Sequence[range] = ()) -> Iterator[_Access]
         for drift, places in zip(view.drift, chunks, strict=False):
             low, high = sorted([drift * places[0], drift * places[-1]])
             first, last = first + low, last + high
+        if isinstance(padded := view.buffer, Padded) and padded.is_in_strips:
+            _require(kernel.padded is padded, kernel, "uses a padded image that lies nowhere")
+            _require(0 <= first <= last < padded.spec.size, kernel, "reaches outside its padding")
+            first, last = padded.start, padded.start + math.prod(padded.source_shape) - 1
         start, end, drifts = first * size, (last + 1) * size, tuple(d * size for d in view.drift)
         yield _Access(view.buffer, start, end, step.op == "store", step.is_indirect, drifts)
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from ranvier.core.spec import Shape
+from ranvier.core.spec import Shape, Spec
 
 # For each new axis, the old axis that it walks, or None, and how many of its steps it takes.
 AxisMap: TypeAlias = Sequence[tuple[int | None, int]]
@@ -57,6 +57,28 @@ class Row(Buffer):
         self.parent = parent
         self.counter = counter
         self.step = step
+
+
+class Padded(Buffer):
+    """A `spec` that has `widths` of zeros around the elements from `start` on in `source`.
+
+    It is a temporary like any other, unless it `is_in_strips`. Then it lies nowhere and its
+    storage is the source's, though its views still count its own elements.
+    """
+
+    __slots__ = ("is_in_strips", "source", "spec", "start", "widths")
+
+    def __init__(
+        self, spec: Spec, widths: Sequence[tuple[int, int]], source: Buffer, start: int
+    ) -> None:
+        super().__init__(spec.nbytes)
+        self.spec, self.widths, self.source, self.start = spec, widths, source, start
+        self.is_in_strips = False
+
+    @property
+    def source_shape(self) -> Shape:
+        """Its shape without the padding."""
+        return tuple(n - sum(w) for n, w in zip(self.spec.shape, self.widths, strict=True))
 
 
 class View(NamedTuple):

@@ -156,7 +156,7 @@ def _with_shared_panel(kernel: Kernel) -> list[Kernel]:
     *outer, columns = kernel.shape
     views = list(views_of(kernel.reduction.steps)) if kernel.reduction else []
     is_plain = len(views) == 2 and kernel.reduction and not kernel.reduction.streams
-    if not is_plain or (columns > _PANEL_COLUMNS and columns % _PANEL_COLUMNS):
+    if not is_plain or kernel.padded or (columns > _PANEL_COLUMNS and columns % _PANEL_COLUMNS):
         return []
     width, last = min(columns, _PANEL_COLUMNS), len(outer)
     axes = [*along(*range(last)), (last, width), (last, 1)]
