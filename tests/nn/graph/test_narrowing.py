@@ -54,7 +54,23 @@ def through_many_loops(x):
     return first_as_id(x)
 
 
+def with_vjp(fn):
+    custom = rv.custom_vjp(fn)
+    custom.defvjp(lambda x: (custom(x), None), lambda _, cotangent: (None,))
+    return custom
+
+
+def with_jvp(fn):
+    custom = rv.custom_jvp(fn)
+    custom.defjvps(None)
+    return custom
+
+
 NESTED = {
+    "custom_vjp": with_vjp(first_as_id),
+    "custom_jvp": with_jvp(first_as_id),
+    "from custom_vjp": lambda x: first_as_id(with_vjp(lambda x: x[:, :1])(x)),
+    "from custom_jvp": lambda x: first_as_id(with_jvp(lambda x: x[:, :1])(x)),
     "from cond": lambda x: first_as_id(rv.cond(x[0, 1] > 0, lambda x: x, lambda x: -x, x)),
     "from remat": lambda x: first_as_id(rv.remat(lambda x: x[:, :1])(x)),
     "from scan": through_many_loops,
@@ -113,6 +129,49 @@ def test_a_loop_that_casts_ids_trains(backend):
     weights, x = init(FRAME), FRAME.to_numpy()
     grads = rv.jit(rv.grad(lambda params: apply(weights.merge(params=params), x)))(weights.params)
     assert rv.tree.leaves(grads)[0].tolist() == [0, 0.5, 0, 1.5, 0]
+
+
+def place_of(x):
+    return rv.astype(x[:, 0], rv.int64) % 5
+
+
+def look_up_by_vjp():
+    custom = rv.custom_vjp(lambda table, x: table[place_of(x)])
+    custom.defvjp(
+        lambda table, x: (custom(table, x), x),
+        lambda x, cotangent: (rv.zeros(5).at[place_of(x)].add(2 * cotangent), None),
+    )
+    return custom
+
+
+def look_up_by_jvp():
+    custom = rv.custom_jvp(lambda table, x: table[place_of(x)])
+    custom.defjvps(lambda tangent, _, table, x: 2 * tangent[place_of(x)], None)
+    return custom
+
+
+@pytest.mark.parametrize("make", [look_up_by_vjp, look_up_by_jvp])
+def test_a_derivative_of_ones_own_gets_the_same_ids(make):
+    class LookUp(nn.Layer):
+        def apply(self, scope, x):
+            return rv.sum(make()(scope.param("table", (5,), nn.initializers.ones), x) * x[:, 1])
+
+    init, apply = (X >> LookUp()).build()
+    weights, x = init(FRAME), FRAME.to_numpy()
+    grad = rv.grad(lambda params: apply(weights.merge(params=params), x))
+    for run in (grad, rv.jit(grad)):
+        assert rv.tree.leaves(run(weights.params))[0].tolist() == [0, 1, 0, 3, 0]
+
+
+def test_a_derivative_of_ones_own_holds_before_normalize():
+    reverse = rv.custom_vjp(lambda x: x)
+    reverse.defvjp(lambda x: (x, None), lambda _, cotangent: (-cotangent,))
+    times = 1.7e9 + np.array([[0.0], [2.0]])
+    model = X >> nn.Lambda(reverse) >> nn.Normalize.from_data(times)
+    weights, apply = model.init(times), model.build()[1]
+    np.testing.assert_allclose(model.predict(weights, times), [[-1], [1]], rtol=1e-5)
+    slopes = rv.grad(lambda x: rv.sum(apply(weights, x)))(rv.asarray(times, dtype=rv.float64))
+    np.testing.assert_allclose(slopes, [[-1], [-1]], rtol=1e-5)
 
 
 def predicted(model, x):

@@ -3,7 +3,7 @@
 A model computes in its own dtype, so float64 inputs are narrowed. That would change ids that share
 a frame with floats, and would round Unix times to two minutes before their mean came off. So a pass
 remembers how each tensor came from the inputs, for as long as it was only moved about or put
-through plain arithmetic, in loops, branches and jitted functions too. Where such a tensor becomes
+through plain arithmetic, in control flow and other nested graphs too. Where such a tensor becomes
 an integer or is standardized, those few operations are done again in float64.
 """
 
@@ -21,6 +21,7 @@ from ranvier.core.primitive import Primitive
 from ranvier.core.primitives import control
 from ranvier.core.tensor import Tensor
 from ranvier.transforms import flat, graphs
+from ranvier.transforms.staging import specs_of
 
 _FOLLOWED = frozenset(
     (
@@ -31,7 +32,7 @@ _FOLLOWED = frozenset(
     )
 )
 
-_NESTING = (control.cond, control.scan, control.while_, control.remat)
+_NESTING = (control.cond, control.scan, control.while_, control.remat, control.custom_vjp)
 
 # A jitted function has the same graph at every call of an un-jitted `apply`.
 _casts: weakref.WeakKeyDictionary[Graph, set[tuple[DType, DType]]] = weakref.WeakKeyDictionary()
@@ -140,6 +141,8 @@ def _in_both_widths(
 
     The narrow values still choose the branch and end the loop, so the two take the same path.
     """
+    if primitive is control.custom_vjp:
+        return _custom_in_both_widths(operands, wide, params)
 
     def run(name: str, narrow: Sequence[Tensor], twins: Sequence[Tensor]) -> list[Tensor]:
         return _interleaved(*_Watcher.evaluate(params[name], narrow, twins))
@@ -161,6 +164,42 @@ def _in_both_widths(
     else:
         first, xs = graphs.cut(rest, 2 * params["carries"])
         results = flat.scan(partial(step, "body"), first, xs, params["length"], params["reverse"])
+    return results[::2], results[1::2]
+
+
+def _custom_in_both_widths(
+    operands: Sequence[Tensor], wide: Sequence[Tensor], params: Mapping[str, Any]
+) -> _Both:
+    """A function with its own derivative, whose results and residuals each get a float64 twin.
+
+    The operands' twins are constants to it, so all of the derivative still goes through its rules.
+    """
+    constants = [p.stop_gradient(_widened(x)) for x in wide]
+
+    def with_twins(graph: Graph) -> Graph:
+        def run(*inputs: Tensor) -> list[Tensor]:
+            twins, given = graphs.cut(inputs, len(constants))
+            return _interleaved(*_Watcher.evaluate(graph, given, [*twins, *given[len(twins) :]]))
+
+        return tracing.trace(run, [*specs_of(constants), *graph.input_specs]).graph
+
+    def pull(*inputs: Tensor) -> list[Tensor]:
+        saved, seeds = graphs.cut(inputs, len(inputs) - len(changed["body"].outputs))
+        totals = [
+            x + p.cast(twin, x.dtype) if dtypes.is_inexact(x.dtype) else x
+            for x, twin in zip(seeds[::2], seeds[1::2], strict=True)
+        ]
+        return _Watcher.evaluate(params["backward"], saved[::2] + totals, saved[1::2] + totals)[0]
+
+    changed = {
+        name: with_twins(params[name]) for name in ("body", "forward", "push") if name in params
+    }
+    if "forward" in changed:
+        seeds, saved = graphs.cut(changed["forward"].output_specs, len(changed["body"].outputs))
+        changed["backward"] = tracing.trace(pull, saved + seeds).graph
+    results = control.custom_vjp.bind(
+        [*constants, *operands], {**params, **changed, "consts": params["consts"] + len(constants)}
+    )
     return results[::2], results[1::2]
 
 
@@ -191,7 +230,9 @@ def _without_effects(params: Mapping[str, Any]) -> dict[str, Any]:
         steps = [step._replace(params=_without_effects(step.params)) for step in needed]
         return Graph(graph.inputs, steps, graph.outputs)
 
-    return {name: silent(x) if isinstance(x, Graph) else x for name, x in params.items()}
+    # A rule for the way back has not run yet.
+    ran = {name: x for name, x in params.items() if isinstance(x, Graph) and name != "backward"}
+    return {**params, **{name: silent(graph) for name, graph in ran.items()}}
 
 
 def watching(inputs: Iterable[Tensor], dtype: DType) -> contextlib.AbstractContextManager[None]:
