@@ -109,8 +109,14 @@ def test_a_step_of_ones_own_cannot_lose_a_penalty():
         return apply(weights.merge(params=params), X, key)[0].sum()
 
     assert rv.isfinite(loss(weights.params))
-    with pytest.raises(rv.Error, match="auxiliary_loss=True"):
-        rv.jit(rv.grad(loss))(weights.params)
+    whole = pooled(Penalised()).build("train", auxiliary_loss=True)[1]
+    assert rv.jit(loss)(weights.params) == rv.jit(lambda w: whole(w, X, key)[0].sum())(weights)
+    for grad in (rv.jit(rv.grad(loss)), rv.grad(rv.jit(loss)), rv.grad(rv.remat(loss))):
+        with pytest.raises(rv.Error, match="auxiliary_loss=True"):
+            grad(weights.params)
+    # A teacher's pass has no gradient to lose anything from.
+    slope = rv.grad(lambda scale: scale * rv.stop_gradient(loss(weights.params)))(1.0)
+    assert slope == loss(weights.params)
 
 
 class Counting(nn.Layer):

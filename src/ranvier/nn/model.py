@@ -129,10 +129,10 @@ class Model(ModelBase):
         def train(weights: Weights, x: Any, key: Tensor | None = None) -> tuple[Any, ...]:
             key = checked_key(key)
             result = execution.forward(plan, weights, x, key, debug=debug, is_callers=True)
-            if not auxiliary_loss:
-                auxiliary.require_none_lost(result.losses)
-            pair = result.output, result.weights
-            return (*pair, added(result)) if auxiliary_loss else pair
+            if auxiliary_loss:
+                return result.output, result.weights, added(result)
+            output = auxiliary.without_derivative(result.output) if result.losses else result.output
+            return output, result.weights
 
         def added(result: execution.ForwardResult) -> Tensor:
             return auxiliary.total(result.losses, result.weights.dtype)

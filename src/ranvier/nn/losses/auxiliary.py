@@ -4,9 +4,8 @@ import functools
 import operator
 from typing import Any
 
-from ranvier import ops
-from ranvier.core import dtypes, tracing
-from ranvier.core.errors import ArgumentError
+from ranvier import ops, transforms
+from ranvier.core import dtypes, primitives, tracing, tree
 from ranvier.core.ragged import is_padded
 from ranvier.core.tensor import Tensor
 from ranvier.nn.losses.reduction import reduce_examples
@@ -14,7 +13,6 @@ from ranvier.nn.sample_weights import examples_shape, spread_weights
 from ranvier.nn.scope import AddedLoss
 from ranvier.nn.sequences import plain
 from ranvier.nn.targets import ratio
-from ranvier.transforms.differentiated_trace import DifferentiatedTrace
 
 
 def mean_and_weight(added: AddedLoss, sample_weights: list[Any]) -> tuple[Tensor, Tensor | None]:
@@ -55,13 +53,27 @@ def _spread(sample_weight: Any, added: AddedLoss) -> Tensor:
     return ops.where(is_same, spread_weights(weights, shape, dtypes.float64), by_example)
 
 
-def require_none_lost(losses: tuple[AddedLoss, ...]) -> None:
-    """Refuse a derivative of a training pass whose caller is not given the layers' `losses`."""
-    if losses and isinstance(tracing.state.trace, DifferentiatedTrace):
-        raise ArgumentError(
-            "A layer calls scope.add_loss, and this gradient would leave that loss out. Use "
-            "model.build('train', auxiliary_loss=True), and add apply's third result to your loss."
-        )
+def without_derivative(output: Any) -> Any:
+    """The `output` of a training pass whose caller is not given the layers' losses.
+
+    Its derivative is refused when it is taken, since a trace cannot tell what it is nested in.
+    """
+    if not tracing.is_tracing():
+        return output
+    return tree.map(lambda y: _guarded(y) if dtypes.is_inexact(y.dtype) else y, output)
+
+
+def _refuse(tangent: Tensor, *_: Tensor) -> Tensor:
+    message = (
+        "A layer calls scope.add_loss, and this gradient would leave that loss out. Use "
+        "model.build('train', auxiliary_loss=True), and add apply's third result to your loss."
+    )
+    never = ops.zeros((), dtype=dtypes.bool_)
+    return tangent * primitives.provided(never, ops.ones((), dtype=tangent.dtype), message)
+
+
+_guarded = transforms.custom_jvp(lambda y: y)
+_guarded.defjvps(_refuse)
 
 
 def total(losses: tuple[AddedLoss, ...], dtype: dtypes.DType) -> Tensor:
