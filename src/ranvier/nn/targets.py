@@ -28,8 +28,12 @@ from ranvier.nn.sample_weights import (
 _NEAR_ONE = 0.02
 _NEAR_ZERO = 1e-4
 
-_PREDICTIONS = re.compile(r"(y_?)?(pred\w*|hat|(out(put)?|input|logit|prob|score|estimate)s?)")
-_TARGETS = re.compile(r"y|(y_?)?(true|truth|ground_truth|gt|(target|label|actual)s?)")
+_PREDICTIONS = re.compile(
+    r"(y_?)?(pred\w*|hat|(out(put)?|input|logit|prob|score|estimate)s?)|recon\w*|x_(hat|pred|recon)"
+)
+_TARGETS = re.compile(
+    r"x|y|(y_?)?(true|truth|ground_truth|gt|(target|label|actual|mask|token|id)s?)"
+)
 
 
 def matched(y_true: Any, y_pred: Any, sample_weight: Any) -> Any:

@@ -24,6 +24,9 @@ class Shortfall(nn.Metric):
     "function",
     [
         lambda pred, target: rv.mean(target - pred),
+        lambda recon_x, x: x - recon_x,
+        lambda pred, mask: mask - pred,
+        lambda x, x_hat: x - x_hat,
         lambda y_hat, y: y - y_hat,
         lambda logits, labels, sample_weight=None: rv.mean(labels - logits),
         lambda y_pred, y_true: rv.mean(y_true - y_pred),
