@@ -48,7 +48,7 @@ BRANCHES = {
     391: lambda x: -x if len(x) == SIDES[0] * SIDES[1] else x,
     392: lambda x: -x if x.shape[0] - 1 == np.prod(SIDES) else x,
     393: rv.jit(lambda x: -x if x.size / 4 - 2 == SIDES[0] * SIDES[1] else x),
-    394: lambda x: -x if len(x) > SIDES[0] and not (len(x) - 3) % (SIDES[0] * SIDES[1]) else x,
+    394: lambda x: -x if x.shape[0] > 9 and not (x.shape[0] - 3) % (SIDES[0] * SIDES[1]) else x,
 }
 LAYERS = {rows: nn.Lambda(fn, name="odd") for rows, fn in BRANCHES.items()}
 LAYERS[90] = Special(90, name="odd")

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from ranvier.core import passes, stack
 from ranvier.core.errors import TraceError
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
+#: Given a frame that reads a tracer's shape, that shape, and whether it reads it by `len`, gives
+#: the shape that the frame sees.
+SizeReader: TypeAlias = Callable[["FrameType", Shape, bool], Shape]
+
 
 class _ThreadState(threading.local):
     trace: Trace | None = None
@@ -32,8 +36,7 @@ class _ThreadState(threading.local):
     adapts_to_sizes = True
     #: Takes the place of `Primitive.bind`, for a model that follows what becomes of its inputs.
     watcher: Callable[..., list[Tensor]] | None = None
-    #: Given a frame that reads a tracer's shape, and that shape, gives the shape that it sees.
-    size_reader: Callable[[FrameType, Shape], Shape] | None = None
+    size_reader: SizeReader | None = None
 
     def __init__(self) -> None:
         # Every operation and compiled call reads this state, and a thread's first read comes here.
@@ -57,17 +60,17 @@ class Tracer(Tensor):
     def shape(self) -> Shape:
         if state.size_reader is None:
             return self.spec.shape
-        return state.size_reader(sys._getframe(1), self.spec.shape)
+        return state.size_reader(sys._getframe(1), self.spec.shape, False)
 
     @property
     def size(self) -> int:
         if state.size_reader is None:
             return self.spec.size
-        return math.prod(state.size_reader(sys._getframe(1), self.spec.shape))
+        return math.prod(state.size_reader(sys._getframe(1), self.spec.shape, False))
 
     def __len__(self) -> int:
         if state.size_reader is not None:
-            state.size_reader(sys._getframe(1), self.spec.shape)
+            state.size_reader(sys._getframe(1), self.spec.shape, True)
         return super().__len__()
 
     def _concrete(self, use: str) -> Tensor:
@@ -282,9 +285,7 @@ def for_any_size() -> contextlib.AbstractContextManager[None]:
     return _setting("adapts_to_sizes", False)
 
 
-def reading_sizes(
-    reader: Callable[[FrameType, Shape], Shape],
-) -> contextlib.AbstractContextManager[None]:
+def reading_sizes(reader: SizeReader) -> contextlib.AbstractContextManager[None]:
     """Pass each shape that is read from a tracer in this block through `reader`."""
     return _setting("size_reader", reader)
 

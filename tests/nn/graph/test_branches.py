@@ -49,13 +49,12 @@ def test_a_decoder_and_padding_refuse_it(name):
         nn.Decoder(model, weights).prefill(SEQUENCES[0][None])
     with pytest.raises(rv.Error, match=r"'odd'.*length that they are padded to"):
         model.predict(weights, SEQUENCES)
-    assert "len" not in globals()
 
 
 def test_code_that_only_checks_and_uses_sizes_runs():
     def heads(x):
         rows, steps, width = x.shape
-        assert 0 < steps <= 4096 and len(x) == rows
+        assert 0 < steps <= 4096 and len(x) == rows and len(x[0]) == steps
         return rv.reshape(rv.reshape(x, (rows * int(steps), width)) * 2, x.shape)
 
     model = X >> nn.Lambda(heads)
@@ -68,11 +67,11 @@ def test_code_that_only_checks_and_uses_sizes_runs():
     ("test", "sizes"),
     [
         (lambda x: x.shape[1] == 50, []),
-        (lambda x: len(x) == x.shape[1] - 3, [47]),
-        (lambda x: len(x) > 100, [101]),
-        (lambda x: len(x) % 2, [1, 49]),
-        (lambda x: len(x[1:]) ** 2 == 400, [21]),
-        (lambda x: min(len(x), 8) == 3, [1, 3, 8]),
+        (lambda x: x.shape[0] == x.shape[1] - 3, [47]),
+        (lambda x: x.shape[0] > 100, [101]),
+        (lambda x: x.shape[0] % 2, [1, 49]),
+        (lambda x: x[1:].shape[0] ** 2 == 400, [21]),
+        (lambda x: min(x.shape[0], 8) == 3, [1, 3, 8]),
     ],
 )
 def test_each_path_is_found(test, sizes):
@@ -82,12 +81,49 @@ def test_each_path_is_found(test, sizes):
     assert turning_sizes(trace, 50, range(1, 1000)) == sizes
 
 
+def test_a_size_that_meets_its_own_len_has_no_path_for_each_value():
+    def code(x):
+        return -x if len(x) == x.shape[0] and x.shape[0] - 500 == 400 else x
+
+    def trace(rows):
+        rv.eval_shape(code, rv.Spec((rows,), rv.float32))
+
+    found = turning_sizes(trace, 5, range(1, 1000), guesses=False)
+    assert 900 in found
+    assert len(found) < 5
+
+
+def test_plain_sizes_cost_no_more_traces_to_search():
+    traced = []
+
+    def trace(rows):
+        traced.append(rows)
+        rv.eval_shape(lambda x: x[: len(x)] * 64 + int(x.size), rv.Spec((rows,), rv.float32))
+
+    assert turning_sizes(trace, 5, range(1, 1000)) == [1, 63, 64, 65]
+    assert len(traced) == 3
+
+
+def test_a_len_is_tried_near_the_numbers_in_reach_and_their_products():
+    sides, shadowed = (17, 23), set()
+
+    def code(x):
+        shadowed.add("len" in globals())
+        return -x if len(x) == sides[0] * sides[1] else x
+
+    def trace(rows):
+        rv.eval_shape(code, rv.Spec((rows,), rv.float32))
+
+    assert {17, 22, 24, 289, 390, 391, 392} <= set(turning_sizes(trace, 5, range(1, 1000)))
+    assert shadowed == {False}
+
+
 @pytest.mark.parametrize(
     "test",
     [
         lambda x: x.shape[1] == 13 * B * A,
         lambda x: len(x) * x.shape[1] == 13 * B,
-        lambda x: len(x) == A * B and x.shape[1] == B * B,
+        lambda x: x.shape[0] == A * B and x.shape[1] == B * B,
     ],
 )
 def test_an_export_with_a_dynamic_length_refuses_it(tmp_path, test):

@@ -21,6 +21,7 @@ from ranvier.export.tracing.sizes import BATCH, Grid, Point, Polynomial
 from ranvier.nn import Model, Weights
 from ranvier.nn.functional.masks import cleared
 from ranvier.nn.graph.analysis import branches
+from ranvier.nn.graph.analysis.guesses import LARGEST
 from ranvier.nn.graph.description import describe
 from ranvier.nn.graph.feeding import specs_of, wanted_columns
 
@@ -75,7 +76,7 @@ class Inference:
             axis: suspects.suspect_sizes(model, self.program, axis, start) for axis in start
         }
         for axis in start:
-            suspected[axis].update(self._turning_sizes(axis, start))
+            suspected[axis].update(self._turning_sizes(axis, start, guesses=True))
         self._check_other_sizes(start, graph, suspected)
         self._require_masked_lengths()
         padding.require_no_effect(model, weights, example, self.batched, self.lengths, suspected)
@@ -117,13 +118,13 @@ class Inference:
         graphs = [self._trace_at({**others, **point}) for point in grid.points]
         return program.merge(grid, graphs), graphs[0]
 
-    def _turning_sizes(self, axis: str, point: Point) -> list[int]:
+    def _turning_sizes(self, axis: str, point: Point, guesses: bool = False) -> list[int]:
         """The sizes of one axis at which users' code takes another path than at `point`."""
         if self._is_ours:
             return []
-        every = range(1, branches.LARGEST + 1)
+        every = range(1, LARGEST + 1)
         return branches.turning_sizes(
-            lambda n: self._trace_at({**point, axis: n}), point[axis], every
+            lambda n: self._trace_at({**point, axis: n}), point[axis], every, guesses=guesses
         )
 
     def _check_other_sizes(
@@ -165,7 +166,10 @@ class Inference:
             self._check_branches_together(start, check)
 
     def _check_branches_together(self, start: Point, check: Callable[[Point], None]) -> None:
-        """Try branches on two axes at once, such as one on their product."""
+        """Try branches on two axes at once, such as one on their product.
+
+        Guesses are left out, since there would be one for each pair of numbers in the code.
+        """
         least = {BATCH: 1} | {length.name: length.least for length in self.lengths}
         for first, second in itertools.permutations(start, 2):
             for size in {least[first], *self._turning_sizes(first, start)}:

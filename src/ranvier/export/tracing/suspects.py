@@ -11,7 +11,7 @@ from types import CodeType
 from ranvier.export.tracing.program import GeneralGraph
 from ranvier.export.tracing.sizes import Point, Polynomial, Size, value_at
 from ranvier.nn import Model
-from ranvier.nn.graph.analysis.branches import LARGEST, constants_in, numbers_in
+from ranvier.nn.graph.analysis.guesses import LARGEST, constants_in, numbers_in
 from ranvier.transforms.reads import reachable
 
 HUGE = 100_003

@@ -31,6 +31,7 @@ from ranvier.nn.decoder.passes import DecodingPass
 from ranvier.nn.decoder.prefill import PREFILL_STEPS
 from ranvier.nn.functional.masks import with_rank
 from ranvier.nn.graph.analysis import branches, growth, mixing
+from ranvier.nn.graph.analysis.guesses import LARGEST
 from ranvier.nn.graph.analysis.mixing import MixingError
 from ranvier.nn.graph.description import describe
 from ranvier.nn.graph.execution import no_weights
@@ -119,7 +120,7 @@ def outputs_with_steps(
     _require_causal(plan, small, large)
     is_ours = describe([step.layer for step in plan.steps]).exact
     trial = functools.partial(_trial, plan, sequences, context, dtype)
-    every = range(1, branches.LARGEST + 1)
+    every = range(1, LARGEST + 1)
     others = [] if is_ours else [*_OTHERS, *branches.turning_sizes(trial, large.length, every)]
     for length in dict.fromkeys(others):
         other = small

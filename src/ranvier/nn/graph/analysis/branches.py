@@ -13,9 +13,8 @@ import collections
 import contextlib
 import operator
 import sys
-import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
-from types import CodeType, FrameType
+from collections.abc import Callable, Hashable, Iterator
+from types import FrameType
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -24,12 +23,10 @@ from numpy.typing import NDArray
 from ranvier.core import tracing
 from ranvier.core.conversion import PYTHON_SCALARS
 from ranvier.core.spec import Shape
-from ranvier.transforms.reads import reachable
+from ranvier.nn.graph.analysis.guesses import LARGEST, numbers_near
 
-#: No size beyond this is tried.
-LARGEST = 2**20
 _MOST_PATHS = 256  # A Python loop over the axis has one for each size.
-_MOST_NUMBERS = 256  # Each costs a few traces, and code may reach a whole vocabulary of them.
+_TELLING_SIZES = np.array([1, 2, 1009, LARGEST])
 
 #: What a number would be at each of these sizes of the axis.
 _Rule: TypeAlias = Callable[[NDArray[np.int64]], Any]
@@ -38,59 +35,61 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift
 _BITWISE = ("and", "or", "xor")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
-_shadowing = threading.RLock()
 
-
-def turning_sizes(trace: Callable[[int], object], known: int, sizes: range) -> list[int]:
+def turning_sizes(
+    trace: Callable[[int], object], known: int, sizes: range, *, guesses: bool = True
+) -> list[int]:
     """Some of `sizes` for each path through users' code but the one that it takes at `known`.
 
-    `trace(size)` runs that code on tracers, and may fail.
+    `trace(size)` runs that code on tracers, and may fail. Where a size has become a plain number,
+    there can only be `guesses`, from the numbers that the code could compare it with.
     """
-    first = _Run(known, {}).of(trace)
+    search = _Search()
+    first = _Run(known, search).of(trace)
     if not first.shapes or len(sizes) < 2:
         return []
     beside = known - 1 if known > sizes.start else known + 1
-    rules = _rules(first, _Run(beside, {}).of(trace))
-    untried, size, found = np.arange(sizes.start, sizes.stop), known, set()
-    with _shadowed_len(first.namespaces):
-        for _ in range(_MOST_PATHS):
-            is_alike = _Run(size, rules).of(trace).agrees_with(untried) | (untried == size)
-            if size != known:
-                # At the least size, the two paths may happen to do the same.
-                found |= {size, int(untried[is_alike & (untried < known)].max(initial=size))}
-            untried = untried[~is_alike]
-            if not untried.size:
-                break
-            size = int(untried[0])
-    return sorted(found)
+    search.rules = _rules(first, _Run(beside, search).of(trace))
+    every = np.arange(sizes.start, sizes.stop)
+    untried, size, found = every, known, set()
+    for _ in range(_MOST_PATHS):
+        is_alike = _Run(size, search).of(trace).agrees_with(untried) | (untried == size)
+        if size != known:
+            # At the least size, the two paths may happen to do the same.
+            found |= {size, int(untried[is_alike & (untried < known)].max(initial=size))}
+        untried = untried[~is_alike]
+        if not untried.size:
+            break
+        size = int(untried[0])
+    for rank in search.ranks.values() if guesses else ():
+        with _as_far_as_numpy_goes():
+            found.update(every[np.unique(rank(every), return_index=True)[1]].tolist())
+    return sorted(found - {known})
 
 
-def numbers_in(*roots: object) -> list[int]:
-    """The numbers in users' code and objects that could be sizes, rounded down."""
-    code, values = reachable(*roots)
-    found = [x for x in constants_in([*roots, *code, *values]) if not isinstance(x, _Number)]
-    numbers = [x for x in found if isinstance(x, int | float | np.integer) and 0 < x <= LARGEST]
-    return list(dict.fromkeys(map(int, numbers)))[:_MOST_NUMBERS]
+class _Search:
+    """What the runs of one search learn from each other."""
 
-
-def constants_in(values: Iterable[object]) -> Iterator[object]:
-    """`values`, and all that is written in those that are code."""
-    for value in values:
-        yield value
-        if isinstance(value, CodeType | tuple | frozenset):
-            yield from constants_in(value.co_consts if isinstance(value, CodeType) else value)
+    def __init__(self) -> None:
+        #: For each size that code reads, by its place.
+        self.rules: dict[Hashable, _Rule] = {}
+        #: For each that became a plain number, its rank among the numbers that it may meet.
+        self.ranks: dict[Hashable, _Rule] = {}
+        #: The places at which one did.
+        self.escapes: set[Hashable] = set()
+        #: For each comparison, the first plain number that a size was equal to.
+        self.equals: dict[Hashable, object] = {}
 
 
 class _Run:
     """What users' code read and decided in one trace, where the axis had this `size`."""
 
-    def __init__(self, size: int, rules: dict[Hashable, _Rule]) -> None:
+    def __init__(self, size: int, search: _Search) -> None:
         self.size = size
         #: By the place in the code, and how often that had been reached.
         self.shapes: dict[Hashable, Shape] = {}
-        self.namespaces: dict[int, dict[str, Any]] = {}
         self.decisions: list[tuple[_Rule, int]] = []
-        self._rules = rules
+        self._search = search
         self._visits: collections.Counter[Hashable] = collections.Counter()
 
     def of(self, trace: Callable[[int], object]) -> _Run:
@@ -103,30 +102,65 @@ class _Run:
         """Whether each decision would have been the same at each of `sizes`."""
         agrees = np.ones(sizes.shape, bool)
         for rule, outcome in self.decisions:
-            # NumPy refuses a few things that Python takes, such as integers past 64 bits.
-            with np.errstate(all="ignore"), contextlib.suppress(ArithmeticError, ValueError):
+            with _as_far_as_numpy_goes():
                 agrees[agrees] = rule(sizes[agrees]) == outcome
         return agrees
 
-    def _read(self, frame: FrameType, shape: Shape) -> Shape:
-        if frame.f_code is _len.__code__ and frame.f_back:
-            frame = frame.f_back
+    def note_comparison(self, rule: _Rule, outcome: bool, frame: FrameType, met: object) -> None:
+        """`met` is the plain number that the size was equal to, if any."""
+        place = self._place(frame, "comparison")
+        # One that keeps up with the size is a copy of it, as in `len(x) == mask.shape[0]`.
+        if met is None or self._search.equals.setdefault(place, met) == met:
+            self.decisions.append((rule, outcome))
+
+    def note_escape(self, rule: _Rule, frame: FrameType) -> None:
+        """A size that is now a key or a plain number may meet any other that `frame` can reach."""
+        if tracing.is_our_frame(frame):
+            return
+        if (place := self._place(frame, "escape")) in self._search.escapes:
+            return
+        self._search.escapes.add(place)
+        numbers = numbers_near(frame)
+
+        def rank(sizes: NDArray[np.int64]) -> Any:
+            values = np.floor(rule(sizes))
+            return numbers.searchsorted(values, "left") + numbers.searchsorted(values, "right")
+
+        # Like layers give like rules, which a few values tell apart.
+        with _as_far_as_numpy_goes():
+            self._search.ranks[numbers.tobytes(), rule(_TELLING_SIZES).tobytes()] = rank
+
+    def _place(self, frame: FrameType, event: str) -> Hashable:
+        # By line, since an instruction's place changes as Python specializes a call.
+        line = frame.f_code, frame.f_lineno, event
+        self._visits[line] += 1
+        return line, self._visits[line]
+
+    def _read(self, frame: FrameType, shape: Shape, is_len: bool) -> Shape:
         if tracing.is_our_frame(frame):
             return shape
-        # By line, since an instruction's place changes as Python specializes a call.
-        line = frame.f_code, frame.f_lineno
-        self._visits[line] += 1
-        place = line, self._visits[line]
+        place = self._place(frame, "read")
         self.shapes[place] = shape
-        self.namespaces[id(frame.f_globals)] = frame.f_globals
-        return tuple(self._followed(size, (place, axis)) for axis, size in enumerate(shape))
+        sizes = tuple(self._followed(size, (place, axis)) for axis, size in enumerate(shape))
+        # Python's `len` gives only plain integers.
+        if is_len and sizes and isinstance(sizes[0], _Number):
+            self.note_escape(sizes[0].rule, frame)
+        return sizes
 
     def _followed(self, size: int, key: Hashable) -> int:
         """`size` with its rule. On a path not seen before, any rule that gives it will do."""
-        for rule in [self._rules[key]] if key in self._rules else self._rules.values():
+        rules = self._search.rules
+        for rule in [rules[key]] if key in rules else rules.values():
             if rule is not _fixed and rule(np.array(self.size)) == size:
                 return _Integer(size).following(rule, self)
         return size
+
+
+@contextlib.contextmanager
+def _as_far_as_numpy_goes() -> Iterator[None]:
+    """NumPy refuses a few things that Python takes, such as integers past 64 bits."""
+    with np.errstate(all="ignore"), contextlib.suppress(ArithmeticError, ValueError):
+        yield
 
 
 def _fixed(sizes: NDArray[np.int64]) -> None:
@@ -158,18 +192,7 @@ class _Number:
         return self
 
     def _note_escape(self) -> None:
-        """As a key or a plain number, it may meet any other that the calling code can reach."""
-        caller = sys._getframe(2)
-        if tracing.is_our_frame(caller):
-            return
-        named = [caller.f_globals.get(name) for name in caller.f_code.co_names]
-        numbers = np.sort(numbers_in(caller.f_code, *named, *caller.f_locals.values()))
-
-        def rank(sizes: NDArray[np.int64]) -> Any:
-            values = np.floor(self.rule(sizes))
-            return numbers.searchsorted(values, "left") + numbers.searchsorted(values, "right")
-
-        self.run.decisions.append((rank, int(rank(np.array(self.run.size)))))
+        self.run.note_escape(self.rule, sys._getframe(2))
 
     def __bool__(self) -> bool:
         return bool(_applied(operator.ne, self, self, 0))
@@ -223,7 +246,8 @@ def _applied(operation: Callable[..., Any], own: _Number, *operands: Any) -> Any
         return operation(*[x.rule(sizes) if isinstance(x, _Number) else x for x in operands])
 
     if isinstance(result, bool | np.bool_):
-        own.run.decisions.append((rule, bool(result)))
+        met = [x for x in operands if not isinstance(x, _Number) and plain[0] == plain[1]]
+        own.run.note_comparison(rule, bool(result), caller, met[0] if met else None)
     elif isinstance(result, int | np.integer):
         return _Integer(result).following(rule, own.run)
     elif isinstance(result, float):
@@ -240,21 +264,3 @@ def _define(name: str) -> None:
 
 for _name in (*_ARITHMETIC, *_BITWISE, *_COMPARISONS):
     _define(_name)
-
-
-def _len(x: Sized) -> int:
-    return x.shape[0] if isinstance(x, tracing.Tracer) and x.ndim else len(x)
-
-
-@contextlib.contextmanager
-def _shadowed_len(namespaces: dict[int, dict[str, Any]]) -> Iterator[None]:
-    """Python's `len` gives only plain integers, so these modules get an equal one meanwhile."""
-    with _shadowing:
-        shadowed = [names for names in namespaces.values() if "len" not in names]
-        try:
-            for names in shadowed:
-                names["len"] = _len
-            yield
-        finally:
-            for names in shadowed:
-                names.pop("len", None)

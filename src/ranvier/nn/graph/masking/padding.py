@@ -6,6 +6,7 @@ A user who gives a mask has chosen the padded length, and may rely on it. Here R
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -131,9 +132,10 @@ def _compare_branches(
         return trace([_with_steps(x, steps) if x.shape[:2] in leading else x for x in specs])
 
     padded = max(axes[1] for axes in leading if axes)
+    longest = functools.cache(functools.partial(at, padded))
     for steps in branches.turning_sizes(at, padded, range(1, padded + 1)):
         try:
-            short, long = at(steps), at(padded)
+            short, long = at(steps), longest()
         except Exception:  # The layer cannot take that length.
             continue
         if steps == 1 or _lacks_slices(short, long):
