@@ -17,6 +17,12 @@ from ranvier.optim.settings import TUNABLE
 from ranvier.optim.transform import Context, State, Transform, as_transform, new_count
 from ranvier.transforms import cond
 
+NOT_OUTERMOST = (
+    "Outputs with sample weights, class weights or masks of their own, and layers' losses for a "
+    "batch, can be accumulated only if one MultiSteps is the whole optimizer. Put the rest inside "
+    "it: MultiSteps(optim.chain(...), k)."
+)
+
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class MultiSteps(Transform):
@@ -81,11 +87,7 @@ class MultiSteps(Transform):
         if not self.use_grad_mean:
             context = context._replace(weight=ops.sum(context.weight))
         if context.weight.shape != memory["weight"].shape:
-            raise ArgumentError(
-                "Outputs with sample weights of their own, and layers' losses for a batch, can be "
-                "accumulated only if MultiSteps is the whole optimizer. Put the rest inside it: "
-                "MultiSteps(optim.chain(...), k)."
-            )
+            raise ArgumentError(NOT_OUTERMOST)
         weighted = _scaled_by_term(grads, context.weight) if self.use_grad_mean else grads
         memory = memory | {
             "sum": map_leaves(ops.add, memory["sum"], weighted),
@@ -128,11 +130,19 @@ def gathered_without_update(state: State) -> int:
     its first update. Otherwise 0."""
 
     def is_waiting(node: Tree) -> bool:
-        is_ours = isinstance(node, dict) and node.keys() >= {"gathered", "count", "inner"}
-        return is_ours and not node["count"]
+        return _is_memory(node) and not node["count"]
 
     nodes = filter(is_waiting, tree.leaves(state, is_leaf=is_waiting))
     return max((int(node["gathered"]) for node in nodes), default=0)
+
+
+def has_multi_steps(state: Tree) -> bool:
+    """Whether an optimizer's state, or a part of one, has that of a `MultiSteps` in it."""
+    return any(map(_is_memory, tree.leaves(state, is_leaf=_is_memory)))
+
+
+def _is_memory(node: Tree) -> bool:
+    return isinstance(node, dict) and node.keys() >= {"gathered", "count", "inner"}
 
 
 def _scaled_by_term(values: Tree, factors: Tensor) -> Tree:

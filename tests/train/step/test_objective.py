@@ -262,11 +262,45 @@ def test_a_shared_trunk_accumulates_as_one_batch(model, loss, weights, on_numpy,
         np.testing.assert_allclose(a, b, atol=1e-6 if model is TWO else 2e-4)
 
 
-def test_weights_by_output_need_multi_steps_on_the_outside(on_numpy):
-    optimizer = optim.chain(optim.clip(1.0), optim.MultiSteps(optim.sgd(0.1), 2))
-    loop = train.trainer(TWO, {"class": "categorical_cross_entropy", "value": "huber"}, optimizer)
+GATHERING = optim.MultiSteps(optim.sgd(0.1), 2)
+NESTED = [optim.chain(optim.identity(), GATHERING), optim.MultiSteps(GATHERING, 1)]
+
+
+@pytest.mark.parametrize("optimizer", NESTED)
+@pytest.mark.parametrize(
+    ("loss", "weights"), [("categorical_cross_entropy", {"value": np.ones(24)}), (BY_CLASS, None)]
+)
+def test_weights_by_output_need_multi_steps_on_the_outside(on_numpy, optimizer, loss, weights):
+    loop = train.trainer(TWO, {"class": loss, "value": "huber"}, optimizer)
     with pytest.raises(rv.Error, match="Put the rest inside it"):
-        quietly(loop, [(X, TARGETS, {"value": np.ones(24)})])
+        quietly(loop, [(X, TARGETS, weights)])
+
+
+@pytest.mark.parametrize("optimizer", NESTED)
+@pytest.mark.parametrize("is_padded", [True, False])
+def test_so_do_outputs_with_other_masks(on_numpy, optimizer, is_padded):
+    x, lengths = nn.Input("x"), np.array([1, 2, 4, 4])
+    rows = [X[:length] for length in lengths]
+    inputs, targets, steps = rows, [each[:, :1] for each in rows], x
+    if not is_padded:
+        inputs = {"x": np.stack([X[:4]] * 4), "mask": np.arange(4) < lengths[:, None]}
+        targets, steps = (
+            inputs["x"][..., :1],
+            nn.GRU(2, return_sequences=True)(x, mask=nn.Input("mask")),
+        )
+
+    def trained(other, wanted, optimizer, size):
+        model = nn.outputs(
+            {"a": steps >> nn.Dense(1, name="a"), "b": other >> nn.Dense(1, name="b")}
+        )
+        batches = data.batches((inputs, {"a": targets, "b": wanted}), size)
+        return rv.tree.leaves(quietly(train.trainer(model, "huber", optimizer), batches).weights)
+
+    whole = trained(steps, targets, optim.sgd(0.1), 4)
+    for a, b in zip(whole, trained(steps, targets, optimizer, 2), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-6)
+    with pytest.raises(rv.Error, match="Put the rest inside it"):
+        trained(steps >> nn.GRU(2), np.ones(4), optimizer, 2)
 
 
 @pytest.mark.parametrize("dtype", [rv.bfloat16, rv.float16])

@@ -11,11 +11,16 @@ from typing import TypeAlias
 from ranvier import ops, optim, transforms
 from ranvier.core.errors import ArgumentError
 from ranvier.core.primitives import provided
+from ranvier.core.ragged import is_padded
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn import Model, Weights
+from ranvier.nn.graph.execution import ForwardResult
+from ranvier.nn.losses import masked
+from ranvier.nn.losses.selection import is_ctc, unwrap
 from ranvier.nn.scope import AddedLoss
-from ranvier.train.step.objective import Score, split_batch, total, weighted_pass
+from ranvier.optim.accumulation import NOT_OUTERMOST, has_multi_steps
+from ranvier.train.step.objective import Score, Term, split_batch, total, weighted_pass
 from ranvier.train.step.tally import Means
 
 #: The entry of the carry that has the `Groups`.
@@ -97,21 +102,40 @@ def terms_of(scored: Score, losses: Sequence[AddedLoss], groups: Groups) -> Mean
     return Means(tuple(values), tuple(weights))
 
 
-def weight_of(
-    terms: Means,
-    losses: Sequence[AddedLoss],
-    sample_weight: Tree,
-    optimizer: optim.Transform,
-    by_term: bool,
-) -> Tensor:
+def weight_of(terms: Means, are_alike: bool, optimizer: optim.Transform, state: Tree) -> Tensor:
     """The batch's weight, as `optimizer` is to get it."""
-    if by_term:
-        return ops.stack(terms.weights)
-    is_unequal = isinstance(sample_weight, dict) and len(terms.weights) > 1
-    is_unequal |= any(each.is_of_batch for each in losses)
-    if is_unequal and not isinstance(optimizer, optim.MultiSteps):
+    is_outermost = isinstance(optimizer, optim.MultiSteps)
+    if not are_alike and is_outermost and has_multi_steps(state["memory"]["inner"]):
+        raise ArgumentError(NOT_OUTERMOST)
+    if is_by_term(optimizer, state) or not (are_alike or is_outermost):
         return ops.stack(terms.weights)  # A MultiSteps inside another transform refuses a vector.
     return total(terms.weights)
+
+
+def weigh_alike(
+    terms: Sequence[Term], result: ForwardResult, y_true: Tree, sample_weight: Tree
+) -> bool:
+    """Whether the terms' weights keep their proportions from one batch to the next."""
+    if any(each.is_of_batch for each in result.losses):
+        return False
+    if len(terms) == 1:
+        return True
+    if isinstance(sample_weight, dict):
+        return False
+    masks = set()
+    for output, loss, _ in terms:
+        if unwrap(loss)[1].get("class_weight") is not None:
+            return False
+        mask, target, predicted = (each[output] for each in (result.masks, y_true, result.output))
+        if is_ctc(loss):
+            mask = None
+        elif mask is None and is_padded(target):
+            mask = target.mask
+        elif not is_padded(predicted):
+            counted = masked.with_mask(mask, loss, target, predicted, sample_weight)
+            mask = mask if isinstance(counted, masked.MaskedWeights) else None
+        masks.add(id(mask))
+    return len(masks) == 1
 
 
 def _named(losses: Sequence[AddedLoss]) -> dict[tuple[str, int], int]:

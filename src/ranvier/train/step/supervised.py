@@ -245,9 +245,8 @@ class Training(Evaluation):
             loss = list(terms.values) if by_term else total(terms.values)
             if scale is not None:
                 loss = tree.map(lambda term: term * scale["scale"], loss)
-            weight = gathering.weight_of(
-                terms, result.losses, sample_weight, self._optimizer, by_term
-            )
+            are_alike = gathering.weigh_alike(self._terms, result, y, sample_weight)
+            weight = gathering.weight_of(terms, are_alike, self._optimizer, carry["optimizer"])
             return loss, (total(terms.values), weight, scored, result.weights.buffers)
 
         def loss_at(params: Tree) -> Tensor:
