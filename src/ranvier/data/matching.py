@@ -158,7 +158,16 @@ class Matcher:
         classes = self.classes.setdefault(path, labels.classes)
         if self._is_gathering and path in self.found_classes:
             classes = self.classes[path] = tuple(sorted({*classes, *labels.classes}))
-        return Labels(classes, labels.numbered_by(classes, where))
+        try:
+            return Labels(classes, labels.numbered_by(classes, where))
+        except ArgumentError as error:
+            if not self._learns:
+                raise
+            raise ArgumentError(
+                f"{error} If the model has an output to spare, the run can go on from its state or "
+                "its checkpoint: give the labels as numbers, with the classes so far in their "
+                "sorted order and the new ones after them."
+            ) from None
 
     def _selected(self, path: Path, value: Any, where: str) -> Any:
         given = intake.columns_of(value)

@@ -64,6 +64,28 @@ def test_a_class_that_only_a_later_epochs_file_has(form):
     assert state.weights.classes == ("cat", "dog", "owl")
 
 
+def test_a_class_that_comes_after_the_search_loses_no_work(tmp_path):
+    def files(epoch):
+        return PIECES[: 2 + (epoch >= 3)]
+
+    def numbered(epoch):
+        return [
+            (x, np.array([["dog", "owl", "cat"].index(y) for y in ys])) for x, ys in files(epoch)
+        ]
+
+    loop = trainer().checkpoint(tmp_path)
+    with pytest.raises(rv.Error, match=r"'cat'.*checkpoint: give the labels as numbers") as caught:
+        quietly(loop, files, epochs=None)
+    assert caught.value.state.step == train.load_state(tmp_path).step == 6
+    resumed, unbroken = (
+        quietly(loop, numbered, epochs=5, resume=True),
+        quietly(trainer(), numbered, epochs=5),
+    )
+    np.testing.assert_equal(
+        *(rv.tree.map(np.asarray, s.weights.params) for s in (resumed, unbroken))
+    )
+
+
 def test_a_sigmoid_has_two_classes():
     model = nn.Input("x") >> nn.Dense(1, "sigmoid")
     loop = train.trainer(model, "binary_cross_entropy", optim.sgd(0.5))
