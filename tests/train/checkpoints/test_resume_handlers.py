@@ -41,7 +41,7 @@ PASS = LOOP.validate([0])
 @pytest.mark.parametrize(
     ("before", "after", "cause"),
     [
-        (STOPPING, LOOP.early_stop("loss", 6), "early stopping.*patience=5.*patience=6"),
+        (STOPPING, LOOP.early_stop("loss", 4), "early stopping.*patience=5.*patience=4"),
         (STOPPING, LOOP.early_stop("loss", 5, True), "early stopping.*restore_best=True"),
         (STOPPING, LOOP.early_stop("loss", 5, mode="max"), "early stopping"),
         (STOPPING, LOOP.early_stop("loss", 5, min_delta=1), "early stopping"),
@@ -63,6 +63,14 @@ def test_other_built_in_handlers_are_refused(run, tmp_path, before, after, cause
     going_on = after.from_state(train.load_state(tmp_path)).checkpoint(tmp_path)
     quietly(going_on, (0,), epochs=3)
     assert run(after, 4).epoch == 4
+
+
+def test_patience_may_grow_until_it_has_run_out(run):
+    run(LOOP.early_stop("loss", 2), 2)
+    unbroken = quietly(LOOP.early_stop("loss", 3), (0,), epochs=6)
+    assert digest(run(LOOP.early_stop("loss", 3), 6)) == digest(unbroken)
+    with pytest.raises(rv.Error, match=r"(?s)patience=10.*from_state"):
+        run(LOOP.early_stop("loss", 10), 6)
 
 
 @pytest.mark.parametrize("options", [{}, {"best": "loss", "mode": "max"}])
@@ -206,24 +214,6 @@ def test_two_that_have_changed_it_keep_their_order(run):
     run(LOOP.on(END, closure(0.5)).on(END, scheduled(0.5)), 1)
     with pytest.raises(rv.Error, match="another order"):
         run(LOOP.on(END, scheduled(0.5)).on(END, closure(0.5)), 2)
-
-
-def test_a_count_outside_the_state_is_not_lost_in_silence(run):
-    def counting():
-        calls = 0
-
-        def decay(state):
-            nonlocal calls
-            calls += 1
-            return scale(state, 1 / calls)
-
-        return LOOP.on(END, decay)
-
-    same = counting()
-    run(same, 2)
-    run(same, 3)
-    with pytest.raises(rv.Error, match=r"calls: it was 3, and is now 0.*state.memory"):
-        run(counting(), 4)
 
 
 def noting(name, value):

@@ -5,14 +5,17 @@ partial, closure cells, globals, their attributes and items, and the user's othe
 goes by its hash, because it may be a secret. No code of the user's is run.
 """
 
+import collections
 import dataclasses
 import dis
 import enum
 import functools
 import hashlib
 import itertools
+import operator
 import sys
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,10 +27,13 @@ from ranvier.data.batching import Batches
 from ranvier.data.columns import ArrayColumn
 from ranvier.nn import Metric
 from ranvier.optim.settings import Settings
+from ranvier.train.checkpoints.variables import Variable, is_clock_reading, position_of
 
 #: How the text of some code starts. Bytecode is comparable only within one version of Python.
 CODE = "code for "
 THIS_PYTHON = f"{CODE}{sys.implementation.cache_tag} "
+#: How the text of a clock's reading starts. No two processes have the same.
+CLOCK = "the time "
 
 # These keep a description quick, however much data a function can reach.
 _MOST_VALUES = 10_000
@@ -36,12 +42,15 @@ _DEEPEST = 16
 _LARGE_BYTES = 1 << 20
 
 _ENTRY_POINTS = frozenset(["__call__", "init", "update", "result"])
-_ADDING = ("append", "extend", "add")
+_ITERATORS = tuple(type(iter(each)) for each in ([0], (0,), range(1)))
+#: The methods by which code keeps a log. A list that it only adds to is not described.
+ADDING = ("append", "extend", "add")
+_SHOWING = ("print", "debug", "info", "warning", "write", "writerow", "add_scalar", "set_postfix")
 
 
 class _Code(NamedTuple):
     digest: str
-    #: The variables and attributes that it reads. A list that it only adds to is a log.
+    #: The variables and attributes that it reads, other than to show them or to add to them.
     names: frozenset[str]
     strings: frozenset[str]
 
@@ -53,16 +62,19 @@ class CodeText:
         self._roots = roots
         self._packages = {_package(root) for root in roots.values()}
         self._hashed: dict[int, tuple[object, str]] = {}
-        #: The strings that are written in the code, as of the last description.
+        #: The names that the code reads and the strings in it, as of the last description.
+        self.names: set[str] = set()
         self.strings: set[str] = set()
+        #: What each path led to, likewise.
+        self.variables: dict[str, Variable] = {}
 
     def now(self) -> dict[str, str]:
         """The text of each piece of code and each value, by the way to it."""
-        self._names, self.strings, known = set(_ENTRY_POINTS), set(), 0
+        self.names, self.strings, known = set(_ENTRY_POINTS), set(), 0
         # One function may pass an object to another, so each is searched for the names of all.
-        while known < (known := len(self._names) + len(self.strings)):
+        while known < (known := len(self.names) + len(self.strings)):
             self._seen: set[int] = set()
-            self._left = _MOST_VALUES
+            self._left, self.variables = _MOST_VALUES, {}
             self._earlier, self._hashed = self._hashed, {}
             texts = self._texts(list(self._roots.items()), 0)
         self._earlier = {}
@@ -75,7 +87,7 @@ class CodeText:
             if depth > _DEEPEST or self._left < 0:
                 break
             if (text := self._text(value)) is not None:
-                texts[path] = text
+                texts[path] = CLOCK + text if is_clock_reading(value) else text
             elif id(value) not in self._seen or isinstance(value, tuple | types.MethodType):
                 self._seen.add(id(value))
                 texts |= self._of_parts(path, value, depth + 1)
@@ -84,43 +96,57 @@ class CodeText:
     def _of_parts(self, path: str, value: Any, depth: int) -> dict[str, str]:
         if isinstance(value, types.FunctionType) and self._is_users(value):
             code = _read(value.__code__)
-            self._names |= code.names
+            self.names |= code.names
             self.strings |= code.strings
-            parts = [(f"{path} > {name}", part) for name, part in _variables(value, code)]
-            return {path: THIS_PYTHON + code.digest} | self._texts(parts, depth)
-        parts = [(path + link, part) for link, part in self._parts(value)]
-        texts = self._texts(parts, depth) if parts else {path: _name(value)}
-        return texts if len(parts) <= _MOST_LISTED else {path: _hash(ascii(texts))}
+            parts = [(f" > {name}", part) for name, part in _variables(value, code)]
+            return {path: THIS_PYTHON + code.digest} | self._of_variables(path, parts, depth)
+        parts, left = self._parts(value), self._left
+        texts = self._of_variables(path, parts, depth) if parts else {path: _name(value)}
+        if len(parts) <= _MOST_LISTED:
+            return texts
+        self._left = max(self._left, left - _MOST_VALUES // 4)  # One long list must not hide all.
+        return {path: _hash(ascii({way: text.removeprefix(CLOCK) for way, text in texts.items()}))}
 
-    def _parts(self, value: Any) -> list[tuple[str, Any]]:
+    def _of_variables(
+        self, path: str, parts: list[tuple[str, Variable]], depth: int
+    ) -> dict[str, str]:
+        self.variables |= {path + link: part for link, part in parts}
+        return self._texts([(path + link, part.value) for link, part in parts], depth)
+
+    def _parts(self, value: Any) -> list[tuple[str, Variable]]:
         """What the code may take from `value`, and how."""
         if isinstance(value, types.MethodType):
-            return [("", value.__func__), (" > self", value.__self__)]
+            return [("", Variable(value.__func__)), (" > self", Variable(value.__self__))]
         if isinstance(value, functools.partial):
             given = [*enumerate(value.args), *sorted(value.keywords.items())]
-            return [("", value.func), *((f" > argument {key}", part) for key, part in given)]
-        if isinstance(value, list | tuple):
-            return [(f"[{n}]", part) for n, part in enumerate(value[:_MOST_VALUES])]
+            arguments = ((f" > argument {key}", Variable(part)) for key, part in given)
+            return [("", Variable(value.func)), *arguments]
+        if isinstance(value, list | tuple | collections.deque):
+            items = itertools.islice(value, _MOST_VALUES)
+            return [(f"[{n}]", Variable(part)) for n, part in enumerate(items)]
         if isinstance(value, dict):
-            keys = sorted(key for key in self.strings if key in value)
-            if keys:
-                return [(f"[{key!r}]", value[key]) for key in keys]
-            pairs = list(itertools.islice(value.items(), _MOST_VALUES))
-            return [(f"[{self._text(key) or ''}]", part) for key, part in pairs]
+            if keys := sorted(key for key in self.strings if key in value):
+                return [(f"[{key!r}]", _item(value, key)) for key in keys]
+            keys = list(itertools.islice(value, _MOST_VALUES))
+            return [(f"[{self._text(key) or ''}]", _item(value, key)) for key in keys]
         if isinstance(value, Metric) and is_ours(type(value).__module__):
             fields: Any = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
             options = [(each, getattr(value, each.name)) for each in fields]
-            return [(f".{each.name}", part) for each, part in options if part is not each.default]
+            return [(f".{each.name}", Variable(x)) for each, x in options if x is not each.default]
         is_code = isinstance(value, types.ModuleType | type | types.FunctionType)
         if is_ours(type(value).__module__) or (is_code and not self._is_users(value)):
             return []
         found: dict[str, Any] = {}
         for owner in reversed((value if isinstance(value, type) else type(value)).__mro__):
-            for name in self._names.intersection(vars(owner) if self._is_users(owner) else ()):
+            for name in self.names.intersection(vars(owner) if self._is_users(owner) else ()):
                 found[name] = _member(vars(owner)[name], value)
         own = {} if isinstance(value, type) else _attributes(value)
-        found |= {name: own[name] for name in self._names.intersection(own)}
-        return [(f".{name}", found[name]) for name in sorted(found)]
+        found |= {name: own[name] for name in self.names.intersection(own)}
+        assign: Callable[..., None] = setattr if isinstance(value, type) else object.__setattr__
+        return [
+            (f".{name}", Variable(found[name], functools.partial(assign, value, name)))
+            for name in sorted(found)
+        ]
 
     def _text(self, value: Any) -> str | None:
         """The text of a value that has no parts."""
@@ -131,6 +157,10 @@ class CodeText:
             return value.name
         if isinstance(value, str | bytes):
             return _hash(ascii(value))
+        if position := position_of(value):
+            return _hash(position)
+        if isinstance(value, _ITERATORS):
+            return f"an iterator with {operator.length_hint(value)} left"
         if isinstance(value, set | frozenset):
             members = value if len(value) <= _MOST_VALUES else [len(value)]
             return _hash(ascii(sorted(self._text(member) or "" for member in members)))
@@ -153,6 +183,7 @@ class CodeText:
 def _read(code: types.CodeType) -> _Code:
     steps = list(dis.get_instructions(code))
     names, strings, spelt = set[str](), set[str](), []
+    shown = _only_shown(steps)
     for step, following in zip(steps, [*steps[1:], steps[-1]], strict=True):
         value = step.argval
         if isinstance(value, types.CodeType):
@@ -162,7 +193,8 @@ def _read(code: types.CodeType) -> _Code:
             strings |= {value} if isinstance(value, str) else set()
             value = sorted(map(ascii, value)) if isinstance(value, frozenset) else value
         elif step.opname.startswith("LOAD_") and isinstance(value, str | tuple):
-            if following.argval not in _ADDING or following.opname == "LOAD_CONST":
+            is_added_to = following.argval in ADDING and following.opname != "LOAD_CONST"
+            if not is_added_to and step.offset not in shown:
                 names.update([value] if isinstance(value, str) else value)
         elif step.opname == "KW_NAMES":  # Python 3.11 leaves this one's constant out.
             value = code.co_consts[step.arg or 0]
@@ -170,18 +202,42 @@ def _read(code: types.CodeType) -> _Code:
     return _Code(_hash(ascii(spelt)), frozenset(names), frozenset(strings))
 
 
-def _variables(function: types.FunctionType, code: _Code) -> list[tuple[str, Any]]:
+def _only_shown(steps: list[dis.Instruction]) -> set[int]:
+    """The offsets of the arguments of statements such as `print(...)` and `logger.info(...)`."""
+
+    def start(step: dis.Instruction) -> object:
+        return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+    shown: set[int] = set()
+    for end, (call, following) in enumerate(itertools.pairwise(steps)):
+        if call.opname.startswith("CALL") and following.opname == "POP_TOP":
+            # What is called starts where the call does, and its arguments come after it.
+            loads = (n for n in reversed(range(end)) if steps[n].opname.startswith("LOAD_"))
+            callee = next((n for n in loads if start(steps[n]) == start(call)), end)
+            if steps[callee].argval in _SHOWING:
+                shown.update(step.offset for step in steps[callee + 1 : end])
+    return shown
+
+
+def _item(items: dict[Any, Any], key: object) -> Variable:
+    return Variable(items[key], functools.partial(items.__setitem__, key))
+
+
+def _variables(function: types.FunctionType, code: _Code) -> list[tuple[str, Variable]]:
     """The globals, cells and defaults that `function` reads."""
     own, space = function.__code__, function.__globals__
     outer = code.names.intersection(_global_names(own))
-    found = {name: space[name] for name in outer if name in space}
+    found = {name: _item(space, name) for name in outer if name in space}
     for name, cell in zip(own.co_freevars, function.__closure__ or (), strict=True):
         if name in code.names and cell != types.CellType():
-            found[name] = cell.cell_contents
+            assign = functools.partial(setattr, cell, "cell_contents")
+            found[name] = Variable(cell.cell_contents, assign)
     arguments = own.co_varnames[: own.co_argcount]
     defaults = dict(zip(arguments[::-1], (function.__defaults__ or ())[::-1], strict=False))
     defaults |= function.__kwdefaults__ or {}
-    return sorted((found | {n: v for n, v in defaults.items() if n in code.names}).items())
+    return sorted(
+        (found | {n: Variable(v) for n, v in defaults.items() if n in code.names}).items()
+    )
 
 
 @functools.lru_cache(256)

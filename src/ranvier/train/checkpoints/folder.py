@@ -162,7 +162,7 @@ class Folder:
         self._delete((self.path / name for name in unused), delete_unless_open)
 
     def _checkpoint(self, state: StateRecord) -> Checkpoint:
-        settings = self._settings | self.own_handlers.settings()
+        settings = self._settings | self.own_handlers.settings(state)
         return Checkpoint(state, settings, self.sources.records(state))
 
     def _delete(self, paths: Iterable[Path], how: Callable[[Path], None] = delete) -> None:

@@ -28,6 +28,8 @@ from ranvier.train.record import StateRecord
 from ranvier.train.step.model_text import as_text, digest_of
 from ranvier.train.step.traced import StepDefinition
 
+EARLY_STOPPING = "early stopping"
+
 # The types that users' code was traced for. The next batch may have other shapes, or not exist.
 _BATCH = "batch"
 _CARRY = "carry that init makes"
@@ -79,6 +81,7 @@ def of_resumed_run(
         f"the {name} differs{_contrast(recorded[name], value)}"
         for name, value in settings.items()
         if name in recorded and recorded[name] != value
+        if name != EARLY_STOPPING or saved.state.halted or not _waits_longer(recorded[name], value)
     ]
     # Only if all else agrees: another model or optimizer might not even trace with this carry.
     if not causes and types is not None:
@@ -97,6 +100,8 @@ def of_resumed_run(
         with storage.interpreting(folder):
             causes += own.take_up(recorded, saved.state)
     if causes:
+        if own is not None:
+            own.undo()
         raise ArgumentError(
             f"Cannot resume from {quoted(folder)}, which is the folder of a different run:\n"
             + "".join(f"  {printable(cause)}\n" for cause in causes)
@@ -114,6 +119,13 @@ def declared(inputs: RunInputs) -> dict[str, Any]:
     for name, batches in inputs.validation.items():
         given |= _of_data(batches, f"{name} data")
     return {name: _as_setting(value) for name, value in given.items()}
+
+
+def _waits_longer(then: object, now: str) -> bool:
+    """Whether early stopping only has more patience, so that it would not have halted either."""
+    old, new = (re.split(r"(?<=patience=)(\d+)", str(text)) for text in (then, now))
+    pairs = zip(old[1::2], new[1::2], strict=True)
+    return old[::2] == new[::2] and all(int(before) <= int(after) for before, after in pairs)
 
 
 def _of_start(inputs: RunInputs) -> dict[str, str]:

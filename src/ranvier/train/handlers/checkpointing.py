@@ -38,7 +38,11 @@ class Checkpointing(Handler):
         assert folder is not None
         # This handler is attached last, so the run has all its sources by now.
         resume = Resume(run.state, run.options, run.placement, folder.path)
-        folder.sources.catch_up(folder.records, resume)
+        try:
+            folder.sources.catch_up(folder.records, resume)
+        except BaseException:
+            folder.own_handlers.undo()  # The user may start afresh with the same handlers.
+            raise
 
         def save(state: StateRecord) -> None:
             folder.save(state, run.is_sound(state))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ranvier.data.matching import Matcher
-from ranvier.train.checkpoints.identity import RunInputs
+from ranvier.train.checkpoints.identity import EARLY_STOPPING, RunInputs
 from ranvier.train.checkpoints.own_handlers import OwnHandlers
 from ranvier.train.feeds.base import Feed, Source
 from ranvier.train.handlers.base import Handler
@@ -53,7 +53,7 @@ class Recipe(NamedTuple):
         monitors = [h.monitor for h in self.handlers if isinstance(h, EarlyStop | ReduceOnPlateau)]
         monitored = frozenset(monitor.name for monitor in [*monitors, *self._best()])
         own = [handler for handler in self.handlers if isinstance(handler, UserHandler)]
-        return OwnHandlers(own, metrics, monitored)
+        return OwnHandlers(own, metrics, monitored, self.strategy.is_alone)
 
     def _best(self) -> list[Monitor]:
         return [h.best for h in self.handlers if isinstance(h, Checkpointing) and h.best]
@@ -70,7 +70,7 @@ class Recipe(NamedTuple):
             return " and ".join(sorted(f"({text})" for text in texts)) or "none"
 
         return {
-            "early stopping": spelt(h for h in self.handlers if isinstance(h, EarlyStop)),
+            EARLY_STOPPING: spelt(h for h in self.handlers if isinstance(h, EarlyStop)),
             "plateau schedule": spelt(h for h in self.handlers if isinstance(h, ReduceOnPlateau)),
             "choice of the best checkpoint": spelt(self._best()),
             "set of validation passes": ", ".join(map(repr, passes)) or "none",

@@ -48,6 +48,10 @@ class DataParallel(Strategy):
     def is_writer(self) -> bool:
         return _mesh(self.devices).group.process == 0
 
+    @property
+    def is_alone(self) -> bool:
+        return bool(_mesh(self.devices).group.processes == 1)
+
     def feed(self, source: Source) -> Feed:
         feed = super().feed(source)
         if isinstance(feed, ArrayFeed) and bytes_of(feed.tensors()) <= _MOST_BYTES_KEPT:

@@ -22,6 +22,11 @@ class Strategy:
         """Whether this process writes the checkpoints, the logs and the progress."""
         return True
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether the run has no other process."""
+        return True
+
     def feed(self, source: Source) -> Feed:
         """The fastest feed that `source` allows."""
         if isinstance(source, Draws):
