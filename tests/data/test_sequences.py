@@ -37,6 +37,7 @@ class Dataset:
 def test_epochs_have_every_example_in_few_shapes_with_little_padding(name, shuffle):
     lengths, shapes = LENGTHS[name], set()
     batches = data.batches((numbered(lengths), np.arange(len(lengths))), 16, shuffle=shuffle)
+    batches = batches if shuffle else batches.in_any_order()
     for epoch in range(3):
         seen, steps = [], 0
         for x, numbers in batches.epoch(epoch):
@@ -49,6 +50,21 @@ def test_epochs_have_every_example_in_few_shapes_with_little_padding(name, shuff
         assert lengths.sum() >= 0.79 * steps
     assert len(shapes) <= (9 if name == "long tail" else 6)
     assert (batches.order(0) != batches.order(1)).any() == shuffle
+
+
+@pytest.mark.parametrize("kind", ["list", "dataset", "dataset with lengths", "mapped"])
+def test_without_shuffle_examples_come_in_the_given_order(kind):
+    lengths = LENGTHS["even"][:163]
+    dataset = Dataset(numbered(lengths))
+    if kind == "dataset with lengths":
+        dataset.lengths = lengths
+    batches = data.batches(dataset if "dataset" in kind else [dataset[n] for n in range(163)], 4)
+    if kind == "mapped":  # A map's key goes by the batch, so even a sum would show another order.
+        batches = batches.map(lambda batch, key: batch).in_any_order()
+    joined = [row.tolist() for x, _ in batches for row in x["ids"].unpadded()]
+    assert joined == [row.tolist() for row in dataset.sequences]
+    assert batches.order(1).tolist() == list(range(163))
+    assert len({x["ids"].shape for x, _ in batches}) <= (9 if kind == "dataset" else 6)
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -93,10 +109,10 @@ def test_a_dataset_is_padded_in_every_batch_if_it_has_lengths():
     lengths = [3, 40, 3, 40, 20, 20]
     dataset = Dataset(numbered(lengths))
     kinds = [(type(x["ids"]), x["ids"].shape) for x, _ in data.batches(dataset, 2)]
-    assert kinds == [(data.Padded, (2, 16)), (data.Padded, (2, 48)), (rv.Tensor, (2, 20))]
+    assert kinds == [(data.Padded, (2, 48)), (data.Padded, (2, 48)), (rv.Tensor, (2, 20))]
     dataset.lengths = lengths
     batches = list(data.batches(dataset, 2))
-    assert [numbers.tolist() for _, numbers in batches] == [[0, 2], [1, 3], [4, 5]]
+    assert [numbers.tolist() for _, numbers in batches] == [[0, 1], [2, 3], [4, 5]]
     assert {(type(x["ids"]), type(x["features"])) for x, _ in batches} == {(data.Padded, rv.Tensor)}
     dataset.sequences = numbered([40] * 6)  # It pads its examples itself.
     assert data.batches(dataset, 2).order(0).tolist() == list(range(6))
@@ -106,7 +122,7 @@ def test_a_dataset_with_no_lengths_is_grouped_alike_from_any_start():
     lengths = LENGTHS["even"][:163].copy()
     lengths[8:12] = 7
     frame = pd.DataFrame({"number": np.arange(163)})
-    batches = data.batches((Dataset(numbered(lengths)), frame), 4)
+    batches = data.batches((Dataset(numbered(lengths)), frame), 4).in_any_order()
     whole, steps = list(batches), 0
     for (x, numbers), rows in whole:
         ids = x["ids"].unpadded() if isinstance(x["ids"], data.Padded) else x["ids"]

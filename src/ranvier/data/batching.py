@@ -39,6 +39,7 @@ class Batches:
     _source: Source = field(repr=False)
     _maps: tuple[Callable[[Any, Tensor], Any], ...] = field(default=(), repr=False)
     _read_ahead: int = field(default=0, repr=False)
+    _in_any_order: bool = field(default=False, repr=False)
 
     @property
     def examples(self) -> int:
@@ -97,16 +98,23 @@ class Batches:
     def order(self, epoch: int) -> Indices:
         """The numbers of all the examples, in the order in which `epoch` takes them.
 
-        The sequences of a dataset with no `lengths` are read in this order, and then grouped.
+        Shuffled sequences of a dataset with no `lengths` are read in this order, and then grouped.
         """
         epoch = whole_number("epoch", epoch, 0)
         if self.shuffle:
             order = shuffling.permutation(self.examples, self.seed, epoch)
         else:
             order = np.arange(self.examples, dtype=np.int64)
-        if self._buckets is None:
+        if self._buckets is None or not self._is_grouped:
             return order
         return grouping.grouped(order, self._buckets, self.size, self.drop_last)
+
+    def in_any_order(self) -> "Batches":
+        """These batches for a reader that only adds them up, so that like lengths may be grouped.
+
+        :meta private:
+        """
+        return replace(self, _in_any_order=not self._maps)
 
     def tensors(self) -> Any:
         """The whole source as tensors, from which a loop can gather batches in compiled code.
@@ -159,6 +167,10 @@ class Batches:
             "contents": self._source.digest(),
         }
 
+    @property
+    def _is_grouped(self) -> bool:
+        return self.shuffle or self._in_any_order
+
     @functools.cached_property
     def _buckets(self) -> Indices | None:
         lengths = self._source.lengths()
@@ -180,7 +192,7 @@ class Batches:
             end = begin + self.rows(number)
             return np.arange(begin, end) if order is None else order[begin:end]
 
-        if share is None and self._buckets is None:
+        if share is None and self._buckets is None and self._is_grouped:
             full = self.examples // self.size
             for number, batch in enumerate(regrouped(read, indices_of, start, full), start):
                 yield self._mapped(batch, epoch, number)
@@ -224,8 +236,8 @@ def batches(
     during a run. With `shuffle` each epoch has its own order, which depends on `seed` and the epoch
     alone.
 
-    Examples that differ in their first axis arrive as a `Padded`, and those of like length are put
-    in one batch, with or without `shuffle`.
+    Examples that differ in their first axis arrive as a `Padded`. With `shuffle`, those of like
+    length are put in one batch. Without it, examples come in the source's order.
 
     >>> x, y = np.zeros((5, 3), np.float32), np.arange(5)
     >>> [(x.shape, y.tolist()) for x, y in data.batches((x, y), 2)]

@@ -42,8 +42,11 @@ class Validation(Handler):
         return matched
 
     def attach(self, run: RunContext) -> Iterable[Listener]:
+        source = self.batches
+        if isinstance(source, data.Batches):
+            source = source.in_any_order()
         with self._named_in_errors():
-            feed = run.feed(f"{self.name} data", self.batches, self._matcher)
+            feed = run.feed(f"{self.name} data", source, self._matcher)
         stepper = Stepper(
             run.definition, feed, run.placement, run.interrupts, run.is_guarded, validating=True
         )
