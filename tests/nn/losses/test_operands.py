@@ -109,15 +109,15 @@ def test_a_users_metric_without_weights_does_not_see_absent_examples(metric, sha
     assert found.item() == pytest.approx(sk.mean_absolute_error(true[kept], pred[kept]))
 
 
-def test_a_function_that_is_no_mean_is_not_weighed_row_by_row():
+def test_a_loss_that_is_no_mean_is_not_weighed_row_by_row():
     def root(true, pred):
         return rv.sqrt(rv.mean((true - pred) ** 2))
 
     with pytest.raises(rv.Error, match="root is not a mean over examples"):
-        metrics.get(root)(BITS, CHANCES[:, 0], np.ones(7))
+        mean_and_weight(root, BITS, CHANCES[:, 0], np.ones(7))
     root.__name__ = "root_{k}"  # Braces in a name are only text.
     with pytest.raises(rv.Error, match=r"root_\{k\} is not a mean"):
-        metrics.get(root)(BITS, CHANCES[:, 0], np.ones(7))
+        mean_and_weight(root, BITS, CHANCES[:, 0], np.ones(7))
 
 
 def own_accuracy(true, pred):

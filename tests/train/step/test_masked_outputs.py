@@ -80,17 +80,83 @@ def test_weights_for_each_position_overrule_the_mask():
     assert found["loss"] == pytest.approx(np.mean((Y - predicted(MODEL)) ** 2))
 
 
+class Worst(nn.Metric):
+    def init(self):
+        return 0.0
+
+    def update(self, state, y_true, y_pred):
+        return rv.maximum(state, rv.max(abs(y_true - y_pred)))
+
+    def result(self, state):
+        return state
+
+
+class WorstRow(Worst):
+    def update(self, state, y_true, y_pred):
+        return rv.maximum(state, rv.max(rv.sum(abs(y_true - y_pred), axis=1)))
+
+
+def root(t, p):
+    return rv.sqrt(rv.mean((t - p) ** 2))
+
+
 @pytest.mark.parametrize(
     "loss",
     [
+        root,
         lambda t, p: rv.sum(rv.where(t > 0, (t - p) ** 2, 0)) / rv.sum(t > 0),
-        lambda t, p: rv.sum((t - p) ** 2) / len(t),
-        lambda t, p: rv.mean(rv.max(t - p, axis=1)),
+        lambda t, p: rv.max(abs(t - p)),
+        lambda t, p: 1 - 2 * rv.sum(t * p) / (rv.sum(t * t) + rv.sum(p * p)),
     ],
 )
-def test_a_function_that_pools_in_its_own_way_sees_every_position(loss):
-    wanted = loss(rv.asarray(Y), rv.asarray(predicted(MODEL))).item()
-    assert figures(train.evaluator(MODEL, loss), MODEL, Y)["loss"] == pytest.approx(wanted)
+def test_a_function_that_pools_all_positions_gets_the_kept_ones(loss):
+    wanted = loss(rv.asarray(Y[MASK]), rv.asarray(predicted(MODEL)[MASK])).item()
+    loop = train.evaluator(MODEL, loss).metric(loss, name="again")
+    found = figures(loop, MODEL, np.where(MASK[..., None], Y, 50))
+    assert found == pytest.approx({"loss": wanted, "again": wanted}, rel=1e-5)
+
+
+def test_padding_reaches_no_gradient_of_such_a_loss():
+    loop = train.trainer(MODEL, root, optim.sgd(0.5))
+    plain, spoilt = (
+        loop.run([(X, y)], epochs=2, progress=False).history
+        for y in (Y, np.where(MASK[..., None], Y, np.nan))
+    )
+    assert plain == spoilt
+
+
+def test_a_metric_with_no_weights_gets_the_kept_positions():
+    found = figures(train.evaluator(MODEL).metric(Worst()), MODEL, np.where(MASK[..., None], Y, 50))
+    assert found["worst"] == pytest.approx(abs(Y - predicted(MODEL))[MASK].max())
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        train.evaluator(MODEL, lambda t, p: rv.sum((t - p) ** 2) / len(t)),
+        train.trainer(MODEL, lambda t, p: rv.sum(abs(t - p), axis=(1, 2)), optim.sgd(0.1)),
+        train.evaluator(MODEL).metric(lambda t, p: rv.mean(abs(t - p)[:, -1])),
+        train.evaluator(MODEL).metric(lambda t, p: rv.mean((t != 0) * p * p, axis=(1, 2))),
+        train.evaluator(MODEL).metric(WorstRow()),
+    ],
+)
+def test_pooling_by_row_that_counts_the_padding_is_refused(loop):
+    with pytest.raises(rv.Error, match=r"depends on the masked positions.*sample_weight"):
+        figures(loop, MODEL, Y * MASK[..., None])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda t, p: rv.mean(rv.sum((t != -100) * (t - p) ** 2, 1) / rv.sum(t != -100, 1)),
+        lambda t, p: rv.mean(abs(t - p)[:, 0]),
+    ],
+)
+def test_pooling_by_row_that_leaves_the_padding_out_is_kept(loss):
+    y = np.where(MASK[..., None], Y, -100)
+    wanted = loss(rv.asarray(y), rv.asarray(predicted(MODEL))).item()
+    found = figures(train.evaluator(MODEL, loss).metric(loss, name="again"), MODEL, y)
+    assert found == pytest.approx({"loss": wanted, "again": wanted})
 
 
 def test_ctc_reads_the_kept_frames():

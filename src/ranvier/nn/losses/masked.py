@@ -1,18 +1,22 @@
 """The mask that travels with a model's output, as sample weights for its loss and its metrics."""
 
-import math
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ranvier import ops
 from ranvier.core import dtypes, tracing, tree
-from ranvier.core.graph import Graph, Var
+from ranvier.core.errors import Error
+from ranvier.core.graph import Var
+from ranvier.core.primitives import provided
 from ranvier.core.ragged import Padded, is_padded
-from ranvier.core.spec import Shape
 from ranvier.core.tensor import Tensor
 from ranvier.nn.functional.masks import cleared, with_steps_first
-from ranvier.nn.losses.selection import Loss, built_in_name, is_ctc, unwrap
-from ranvier.nn.sample_weights import examples_shape, spread_weights
+from ranvier.nn.losses.pooled import formula_of, is_sum_of_means
+from ranvier.nn.losses.selection import Loss, built_in_name, is_ctc, name_of, unwrap
+from ranvier.nn.sample_weights import examples_shape, spread_weights, without_absent
 from ranvier.nn.targets import for_users, takes_weights
+from ranvier.transforms import stop_gradient
 
 # These read the last axis as one distribution or vector, even if it is that of the steps.
 _OF_VECTORS = (
@@ -60,19 +64,36 @@ def for_built_in(y_pred: Tensor, weights: MaskedWeights) -> tuple[Tensor, Tensor
 
 def for_function(
     function: Callable[..., Any], y_true: Tensor, y_pred: Tensor, weights: MaskedWeights
-) -> Tensor | None:
-    """The weights for a user's function: by position, unless that would change what it means.
+) -> tuple[Tensor, Tensor | None]:
+    """The predictions and weights for a user's function: by position, if that keeps its meaning."""
+    if takes_weights(function) or is_by_position(function, y_true, y_pred, weights.mask):
+        return y_pred, by_position(weights)
+    return for_pooling(function, name_of(function), y_true, y_pred, weights)
 
-    One that pools the positions in its own way, as to leave out labels of -100, sees them all.
+
+def for_pooling(
+    function: Callable[..., Any], name: str, y_true: Tensor, y_pred: Tensor, weights: MaskedWeights
+) -> tuple[Tensor, Tensor | None]:
+    """The same for code that pools positions: by position, if it treats them all alike."""
+    positions = by_position(weights)
+    if formula_of(function, y_true, y_pred, positions) is not None:
+        return y_pred, positions
+    return provided_unpadded(function, name, y_true, y_pred, weights.mask), weights.rows
+
+
+def provided_unpadded(
+    function: Callable[..., Any], name: str, y_true: Tensor, y_pred: Tensor, mask: Tensor
+) -> Tensor:
+    """`y_pred`, or an error unless `function` leaves the padding out itself, as by labels of -100.
+
+    No trace shows that it does, since that depends on the targets. So each batch is tried.
     """
-    if takes_weights(function):
-        return by_position(weights)
-    operands = for_users(function, y_true, y_pred, None)[:2]
-    graph, _ = tracing.trace(
-        lambda *each: [x for x in tree.leaves(function(*each)) if isinstance(x, Tensor)],
-        [x.spec for x in operands],
+    message = (
+        f"The output has a mask, but the value of {name} depends on the masked positions. Give it "
+        "a sample_weight argument, which gets a weight for each position, and 0 for those."
     )
-    return by_position(weights) if _is_by_position(graph, weights.mask.shape) else weights.rows
+    true, pred = stop_gradient(for_users(function, y_true, y_pred, None)[:2])
+    return provided(_ignores_padding(function, true, pred, mask), y_pred, message)
 
 
 def by_position(weights: MaskedWeights) -> Tensor:
@@ -82,34 +103,51 @@ def by_position(weights: MaskedWeights) -> Tensor:
     return cleared(spread_weights(rows, mask.shape, dtype), mask)
 
 
-def _is_by_position(graph: Graph, positions: Shape) -> bool:
+def is_by_position(function: Callable[..., Any], y_true: Any, y_pred: Any, mask: Tensor) -> bool:
     """Whether the result has a value for each position, or is a sum of multiples of their means."""
+    graph, _ = tracing.trace(
+        lambda *each: [x for x in tree.leaves(function(*each)) if isinstance(x, Tensor)],
+        [x.spec for x in for_users(function, y_true, y_pred, None)[:2]],
+    )
     makers = {var: equation for equation in graph.equations for var in equation.outputs}
-    varying = set(graph.inputs[-2:])
-    for equation in graph.equations:
-        if not varying.isdisjoint(equation.inputs):
-            varying.update(equation.outputs)
 
     def has_positions(var: Var) -> bool:
-        return var.spec.shape[: len(positions)] == positions
+        return var.spec.shape[: mask.ndim] == mask.shape
 
     def made_by(var: Var, name: str) -> Any:
         return makers[var] if var in makers and makers[var].primitive.name == name else None
 
-    def is_mean(var: Var) -> bool:
-        if var not in varying or var not in makers:
-            return var not in varying
-        name, inputs = makers[var].primitive.name, makers[var].inputs
-        if name == "div" and (total := made_by(inputs[0], "reduce")):
-            (terms,), count = total.inputs, made_by(inputs[1], "full")
-            is_all = count and count.params["value"] == math.prod(terms.spec.shape)
-            return bool(is_all) and total.params["op"] == "add" and has_positions(terms)
-        is_scaled = (name == "mul" and not varying.issuperset(inputs)) or (
-            name == "div" and inputs[1] not in varying
-        )
-        return (is_scaled or name in ("add", "sub", "neg")) and all(map(is_mean, inputs))
+    def is_average(dividend: Var, divisor: Var) -> bool:
+        total, count = made_by(dividend, "reduce"), made_by(divisor, "full")
+        if not (total and count and total.params["op"] == "add"):
+            return False
+        return has_positions(total.inputs[0]) and count.params["value"] == total.inputs[0].spec.size
 
     if len(graph.outputs) != 1:
         return False
-    (result,) = graph.outputs
-    return has_positions(result) or (not result.spec.shape and is_mean(result))
+    return has_positions(graph.outputs[0]) or is_sum_of_means(graph, graph.inputs[-2:], is_average)
+
+
+def _ignores_padding(
+    function: Callable[..., Any], true: Tensor, pred: Tensor, mask: Tensor
+) -> Tensor:
+    """Whether `function` gives the same with other predictions under the mask, and more padding."""
+
+    def results(*batch: Tensor) -> list[Tensor]:
+        return [ops.astype(ops.asarray(x), dtypes.float64) for x in tree.leaves(function(*batch))]
+
+    def longer(x: Tensor) -> Tensor:
+        padding = without_absent(x, ~mask)[(slice(None),) * (mask.ndim - 1) + (slice(1),)]
+        return ops.concat([x, padding], axis=mask.ndim - 1)
+
+    given, other = results(true, pred), without_absent(pred, mask)
+    trials = [results(true, other)]
+    with contextlib.suppress(Error):  # It may be written for one length.
+        trials.append(results(longer(true), longer(other)))
+    is_same = [
+        ops.all(ops.isclose(new, old, rtol=1e-4, atol=1e-6) | ~ops.isfinite(old))
+        for trial in trials
+        for new, old in zip(trial, given, strict=True)
+        if new.shape == old.shape
+    ]
+    return ops.all(mask) | ~ops.any(mask) | ops.all(ops.stack(is_same))

@@ -10,9 +10,10 @@ from ranvier.core.primitives import provided
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.tensor import Tensor
 from ranvier.nn.losses import ctc, masked
+from ranvier.nn.losses.pooled import formula_of
 from ranvier.nn.losses.reduction import reduce_examples
 from ranvier.nn.losses.selection import Loss, built_in_name, get, is_ctc, name_of
-from ranvier.nn.sample_weights import examples_shape, one_by_one
+from ranvier.nn.sample_weights import examples_shape, one_by_one, spread_weights
 from ranvier.nn.sequences import by_step
 from ranvier.nn.targets import Operands, for_users, ratio, takes_weights, targets_first
 
@@ -29,10 +30,9 @@ def mean_and_weight(
     if is_ctc(loss):
         function, y_true, y_pred = ctc.with_lengths(function, y_true, y_pred)
     elif isinstance(sample_weight, masked.MaskedWeights):
-        if is_built_in:
-            y_pred, sample_weight = masked.for_built_in(y_pred, sample_weight)
-        else:
-            sample_weight = masked.for_function(function, y_true, y_pred, sample_weight)
+        if not is_built_in:
+            return _under_mask(function, y_true, y_pred, sample_weight)
+        y_pred, sample_weight = masked.for_built_in(y_pred, sample_weight)
     else:
         y_true, y_pred, sample_weight = by_step(y_true, y_pred, sample_weight, is_built_in)
     if not is_built_in:
@@ -43,6 +43,22 @@ def mean_and_weight(
     if value.ndim:
         value = ratio(ops.sum(value), ops.astype(weight, value.dtype))
     return value, weight
+
+
+def _under_mask(
+    function: Loss, y_true: Tensor, y_pred: Tensor, given: masked.MaskedWeights
+) -> tuple[Tensor, Tensor]:
+    """The same for a user's function of an output that has a mask."""
+    (rows, mask), positions = given, masked.by_position(given)
+    if takes_weights(function) or masked.is_by_position(function, y_true, y_pred, mask):
+        return _users_mean_and_weight(function, y_true, y_pred, positions)
+    if (formula := formula_of(function, y_true, y_pred, positions)) is not None:
+        value, weight = _checked(function, formula.apply()[0], ()), ops.sum(formula.weights)
+        return ops.where(weight == 0, 0, value), weight
+    y_pred = masked.provided_unpadded(function, name_of(function), y_true, y_pred, mask)
+    value, _ = _users_mean_and_weight(function, y_true, y_pred, rows)
+    # It counts by its rows, since the number of steps depends on the padding.
+    return value, ops.sum(spread_weights(rows, mask.shape[:1], dtypes.float64))
 
 
 def _users_mean_and_weight(

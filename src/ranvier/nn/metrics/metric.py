@@ -1,4 +1,4 @@
-"""The `Metric` protocol, and the mean of a function's values."""
+"""The `Metric` protocol, and a function as a metric."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -9,17 +9,25 @@ from ranvier import ops, transforms
 from ranvier.core import dtypes, tree
 from ranvier.core.errors import ShapeError
 from ranvier.core.frozen import Frozen
+from ranvier.core.primitives import provided
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
 from ranvier.nn.layer import snake_case
 from ranvier.nn.losses import masked
 from ranvier.nn.losses.means import mean_and_weight
+from ranvier.nn.losses.pooled import formula_of
 from ranvier.nn.losses.selection import built_in_name
 from ranvier.nn.sample_weights import examples_shape, one_by_one, spread_weights, zero_where_absent
 from ranvier.nn.targets import for_users, matched, takes_weights, targets_first
 
 Mode: TypeAlias = Literal["min", "max"] | None
+
+_NO_FORMULA = (
+    "The metric {!r} is no formula of sums, means or extremes over the examples, so its figure "
+    "cannot be gathered from several batches. Use a built-in metric, such as 'r2' or 'auc', return "
+    "a value for each example, subclass nn.Metric, or measure all the examples in one batch."
+)
 
 
 class Metric(ABC):
@@ -102,9 +110,12 @@ class Metric(ABC):
         """
         if self.is_built_in:
             return masked.for_built_in(y_pred, weights)
-        return y_pred, masked.by_position(weights) if takes_weights(self.update) else weights.rows
+        if takes_weights(self.update):
+            return y_pred, masked.by_position(weights)
+        update = self._update_of(self.init())
+        return masked.for_pooling(update, f"the metric {self.name!r}", y_true, y_pred, weights)
 
-    def init_for(self, y_true: Any, y_pred: Any) -> Tree:
+    def init_for(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tree:
         """`init()`, in the shapes and dtypes that it has after updates with batches like this.
 
         :meta private:
@@ -194,6 +205,11 @@ class WeightedMean(BuiltIn):
 
 
 class FunctionMean(WeightedMean, Frozen):
+    """A function's value on all batches together.
+
+    One that is no mean keeps the totals that it is a formula of, and its figure so far.
+    """
+
     function: Callable[..., Any]
     name: str
     mode: Mode
@@ -206,15 +222,65 @@ class FunctionMean(WeightedMean, Frozen):
     def under_mask(self, y_true: Any, y_pred: Any, weights: masked.MaskedWeights) -> Any:
         if self.is_built_in:
             return super().under_mask(y_true, y_pred, weights)
-        return y_pred, masked.for_function(targets_first(self.function), y_true, y_pred, weights)
+        return masked.for_function(targets_first(self.function), y_true, y_pred, weights)
+
+    def init_for(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tree:
+        first = transforms.eval_shape(
+            lambda *batch: self.update(self.init(), *batch), y_true, y_pred, sample_weight
+        )
+        return tree.map(lambda spec: ops.zeros(spec.shape, spec.dtype), first)
+
+    def update(self, state: Tree, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tree:
+        if self.is_built_in or self._is_mean(y_true, y_pred, sample_weight):
+            return super().update(state, y_true, y_pred, sample_weight)
+        function, any_yet = targets_first(self.function), state["weight"] != 0
+        formula = formula_of(function, y_true, y_pred, sample_weight)
+        # A function that is given the weights may make other totals than it does without them.
+        is_weighing = ops.asarray(sample_weight is not None and takes_weights(function))
+        if formula is None:
+            figure, weight = mean_and_weight(function, y_true, y_pred, sample_weight)
+            totals, can_go_on = ops.zeros(0, dtypes.float64), ops.asarray(False)
+        else:
+            figure, totals = formula.apply(state.get("totals"), any_yet)
+            weight = ops.sum(formula.weights)
+            can_go_on = is_weighing == state.get("is_weighing", is_weighing)
+        figure = provided(~any_yet | can_go_on, figure, _NO_FORMULA.format(self.name))
+        spoilt = state.get("spoilt", 0) + _nan_if_predicted(y_pred, sample_weight)
+        return {
+            "figure": ops.astype(figure, dtypes.float64) + spoilt,
+            "is_weighing": is_weighing,
+            "spoilt": spoilt,
+            "totals": totals,
+            "weight": state["weight"] + weight,
+        }
+
+    def result(self, state: Tree) -> Tensor:
+        if "figure" not in state:
+            return super().result(state)
+        return ops.where(state["weight"] == 0, float("nan"), state["figure"])
+
+    def _is_mean(self, y_true: Any, y_pred: Any, sample_weight: Any) -> bool:
+        """Whether the function gives a value for each row, or the mean of such values."""
+        function = targets_first(self.function)
+        if (formula := formula_of(function, y_true, y_pred, None)) is not None:
+            return formula.is_mean
+        if sample_weight is not None and takes_weights(function):
+            return False
+        operands = for_users(function, y_true, y_pred, None)[:2]
+        result = transforms.eval_shape(lambda *each: function(*each), *operands)
+        return not isinstance(result, Spec) or bool(result.shape)  # The mean refuses non-tensors.
 
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
         mean, weight = mean_and_weight(self.function, y_true, y_pred, sample_weight)
-        # The function may pick or threshold, which would make a class of a NaN.
-        outputs = [y_pred] if isinstance(y_pred, list) else tree.leaves(y_pred)
-        return ops.astype(mean, dtypes.float64) * weight + nan_if_any(
-            sample_weight, *outputs
-        ), weight
+        total = ops.astype(mean, dtypes.float64) * weight
+        return total + _nan_if_predicted(y_pred, sample_weight), weight
+
+
+def _nan_if_predicted(y_pred: Any, sample_weight: Any) -> Tensor:
+    """A user's function may pick or threshold, which would make a class of a NaN."""
+    return nan_if_any(
+        sample_weight, *([y_pred] if isinstance(y_pred, list) else tree.leaves(y_pred))
+    )
 
 
 def nan_if_any(sample_weight: Any, *operands: Any) -> Tensor:

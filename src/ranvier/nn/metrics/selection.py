@@ -36,8 +36,8 @@ def get(
 ) -> Metric:
     """The `Metric` for a name, a function, a `functools.partial` with options, or a loss.
 
-    Built-in metrics give the figure of all batches together. Any other function is averaged by
-    example. If the model's `loss` is binary cross-entropy, `multilabel` and `soft_labels` are true
+    It gives the figure of all batches together, or an error for a function that cannot, such as a
+    median. If the model's `loss` is binary cross-entropy, `multilabel` and `soft_labels` are true
     by default. Hinge and soft margin make the defaults `multilabel=True` and `threshold=0`.
 
     >>> metric = nn.metrics.get("precision")

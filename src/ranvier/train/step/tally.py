@@ -155,8 +155,8 @@ class Tally:
                 raise ArgumentError(
                     f"Two figures are called {watch.name!r}. Give the metric another name."
                 )
-            metric, y_true, y_pred, _ = _operands(watch, outputs)
-            types = tree.map(lambda tensor: tensor.spec, (y_true, y_pred))
+            metric, *batch = _operands(watch, outputs)
+            types = tree.map(lambda each: ops.asarray(each).spec, batch)
             with tracing.suspended():
                 start = metric.init_for(*types)
                 sums[watch.name], structure = carries.flatten(start, f"The state of {watch.name}")
