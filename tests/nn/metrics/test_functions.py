@@ -49,6 +49,8 @@ def r2(t, p):
         (f1, reference.f1_score(BITS, SCORES > 0.5)),
         (lambda t, p: rv.max(-abs(t - p)), -abs(BITS - SCORES).min()),
         (lambda t, p: rv.sum(p), SCORES.sum()),
+        (lambda t, p: 1 / len(p) * rv.sum(p), SCORES.mean()),
+        (lambda t, p: rv.sqrt(t[:, 0] @ p[:, 0] / len(p)), np.sqrt((BITS * SCORES).mean())),
         (lambda t, p: rv.sum(p) / len(p), SCORES.mean()),
         (lambda t, p: rv.sum(p * p) / (len(p) + 1), (SCORES**2).sum() / 8),
         (lambda t, p: rv.mean(rv.sqrt(rv.mean(p * p, axis=0))), np.sqrt((SCORES**2).mean())),
@@ -73,6 +75,22 @@ def test_sample_weights_weigh_the_sums(function, backend):
 def test_a_last_batch_of_one_with_flat_targets():
     wanted = reference.root_mean_squared_error(BITS, SCORES)
     assert figure(root, 3, SCORES, BITS[:, 0]) == pytest.approx(wanted)
+
+
+def test_a_run_that_stops_within_an_epoch_keeps_its_totals():
+    def batches(epoch):
+        yield from data.batches((SCORES[:3], BITS[:3]), 3)
+        if not stopped:
+            stopped.append(True)
+            raise OSError
+        yield from data.batches((SCORES[3:], BITS[3:]), 3)
+
+    loop, stopped = train.evaluator(MODEL).metric(root), []
+    with rv.use_backend("numpy"):
+        with pytest.raises(OSError) as stop:
+            loop.run(batches, MODEL.init(SCORES), progress=False)
+        state = loop.from_state(stop.value.state).run(batches, progress=False)
+    assert state.metrics["root"] == figure(root, 3)
 
 
 def test_counts_in_integers_take_no_fractions():

@@ -29,10 +29,11 @@ _NOT_WHOLE = (
 
 
 class Count(NamedTuple):
-    """A number in a trace that is `each * examples + offset`, such as the divisor of a mean."""
+    """A number in a trace that is `(each * examples + offset) ** power`, as a mean's divisor is."""
 
     each: float
     offset: float
+    power: int
 
 
 class Formula(NamedTuple):
@@ -42,7 +43,7 @@ class Formula(NamedTuple):
     inputs: list[Tensor]
     #: What each example's terms are multiplied by. Those of weight 0 reach no pool.
     weights: Tensor
-    #: The result of each reduction over all the examples, and where they lie in its operand.
+    #: Each reduction or product over all the examples, and where they lie in its first operand.
     pools: dict[Var, Axes]
     counts: dict[Var, Count]
 
@@ -53,14 +54,14 @@ class Formula(NamedTuple):
         sums = {
             equation.outputs[0]
             for equation in graph.equations
-            if equation.outputs[0] in self.pools and equation.params["op"] == "add"
+            if equation.outputs[0] in self.pools and _op(equation) == "add"
         }
         for equation in graph.equations:
             if equation.primitive is p.convert and equation.inputs[0] in sums:
                 sums.update(equation.outputs)
 
         def is_average(total: Var, count: Var) -> bool:
-            return total in sums and count in self.counts and not self.counts[count].offset
+            return total in sums and count in self.counts and self.counts[count][1:] == (0, 1)
 
         return is_sum_of_means(graph, [*self.pools, *self.counts], is_average)
 
@@ -81,11 +82,11 @@ class Formula(NamedTuple):
         def step(equation: Equation, inputs: list[Tensor]) -> Sequence[Tensor]:
             var = equation.outputs[0]
             if var in self.pools:
-                own = _pooled(equation, inputs[0], self.weights, self.pools[var])
-                value = so_far(own, equation.params["op"])
+                own = _pooled(equation, inputs, self.weights, self.pools[var])
+                value = so_far(own, _op(equation))
             elif var in self.counts:
-                each, offset = self.counts[var]
-                value = so_far(each * ops.sum(self.weights), "add") + offset
+                each, offset, power = self.counts[var]
+                value = (so_far(each * ops.sum(self.weights), "add") + offset) ** power
             else:
                 return equation.primitive.bind(inputs, equation.params)
             if dtypes.KINDS[var.spec.dtype] in "iu":
@@ -185,12 +186,19 @@ def _counts(traces: Sequence[tracing.Traced], examples: Sequence[int]) -> dict[V
     numbers = [_numbers(graph) for graph, _ in traces]
     for var, *values in zip(numbers[0], *(each.values() for each in numbers), strict=True):
         if len(set(map(repr, values))) > 1:
-            each = (values[1] - values[0]) / (examples[1] - examples[0])
-            offset = values[0] - each * examples[0]
-            if not np.allclose(each * np.array(examples) + offset, values, rtol=1e-12, atol=0):
-                raise MixingError("size")
-            counts[var] = Count(each, offset)
+            counts[var] = _count(values, examples)
     return counts
+
+
+def _count(values: Sequence[float], examples: Sequence[int]) -> Count:
+    """The count that has these `values` for so many `examples`."""
+    for power in (1, -1) if all(values) else (1,):
+        line = np.array(values, float) ** power
+        each = (line[1] - line[0]) / (examples[1] - examples[0])
+        offset = line[0] - each * examples[0]
+        if np.allclose(each * np.array(examples) + offset, line, rtol=1e-7, atol=0):
+            return Count(float(each), float(offset), power)
+    raise MixingError("size")
 
 
 def _numbers(graph: Graph) -> dict[Var, Any]:
@@ -234,9 +242,9 @@ def _pools(
             if equation.primitive is not p.check_index or equation.params["size"] != 1:
                 of_all.update(equation.outputs)  # A check of the whole batch gives only a 0.
             continue
-        if equation.primitive is p.reduce and has_examples:
-            (axes,) = follow(Graph(graph.inputs, before, equation.inputs), inputs)
-            if axes is not None and _is_over_all(equation, axes, sizes):
+        if equation.primitive in (p.reduce, p.dot) and has_examples:
+            axes, *other = follow(Graph(graph.inputs, before, equation.inputs), inputs)
+            if axes is not None and _is_over_all(equation, axes, other, sizes):
                 pools[var] = axes
                 of_all.add(var)
                 continue
@@ -250,9 +258,19 @@ def _pools(
     return pools
 
 
-def _is_over_all(reduction: Equation, axes: Axes, sizes: Shape) -> bool:
-    shape = reduction.inputs[0].spec.shape
-    spans = [(math.prod(shape[a + 1 :]), math.prod(shape[a:])) for a in reduction.params["axes"]]
+def _op(pool: Equation) -> str:
+    return str(pool.params["op"]) if pool.primitive is p.reduce else "add"
+
+
+def _is_over_all(pool: Equation, axes: Axes, other: list[Axes | None], sizes: Shape) -> bool:
+    """Whether `pool` combines all the examples. A product must pair each with itself."""
+    shape = pool.inputs[0].spec.shape
+    if pool.primitive is p.dot:
+        columns = pool.inputs[1].spec.shape[-1]
+        if other != [tuple(axis and axis._replace(stride=axis.stride * columns) for axis in axes)]:
+            return False
+    combined = pool.params["axes"] if pool.primitive is p.reduce else [len(shape) - 1]
+    spans = [(math.prod(shape[axis + 1 :]), math.prod(shape[axis:])) for axis in combined]
     return all(
         axis is not None
         and axis.positions == range(size)
@@ -261,8 +279,9 @@ def _is_over_all(reduction: Equation, axes: Axes, sizes: Shape) -> bool:
     )
 
 
-def _pooled(reduction: Equation, terms: Tensor, weights: Tensor, axes: Axes) -> Tensor:
-    """The `reduction` of `terms` in float64, without the examples of weight 0."""
+def _pooled(pool: Equation, operands: list[Tensor], weights: Tensor, axes: Axes) -> Tensor:
+    """The result of `pool` in float64, without the examples of weight 0."""
+    terms, *other = (ops.astype(x, dtypes.float64) for x in operands)
     # In the order of their strides, the examples' axes cut the terms into runs of one weight.
     strides = [axis.stride for axis in axes if axis is not None]
     order = sorted(range(len(strides)), key=lambda place: -strides[place])
@@ -273,8 +292,7 @@ def _pooled(reduction: Equation, terms: Tensor, weights: Tensor, axes: Axes) -> 
     lone = [size if place % 2 else 1 for place, size in enumerate(cut)]
     weights = ops.reshape(ops.permute_dims(weights, order), (*lone, 1))
     weights = ops.reshape(ops.broadcast_to(weights, (*cut, rest)), terms.shape)
-    op, wide = reduction.params["op"], ops.astype(terms, dtypes.float64)
-    nothing = float(identity(op, terms.dtype))
-    wide = ops.where(weights == 0, nothing, wide * weights if op == "add" else wide)
-    pooled: Tensor = p.reduce(wide, **reduction.params)
+    nothing = float(identity(_op(pool), operands[0].dtype))
+    terms = ops.where(weights == 0, nothing, terms * weights if _op(pool) == "add" else terms)
+    pooled: Tensor = ops.matmul(terms, *other) if other else p.reduce(terms, **pool.params)
     return pooled
