@@ -12,7 +12,7 @@ import numpy as np
 from ranvier import ops, transforms
 from ranvier.core import tree
 from ranvier.core.dtypes import DType, float32, is_half
-from ranvier.core.errors import DTypeError, Error, ShapeError
+from ranvier.core.errors import DTypeError, ShapeError
 from ranvier.core.promotion import to_full_precision
 from ranvier.core.ragged import is_padded
 from ranvier.core.spec import Shape, Spec
@@ -23,6 +23,7 @@ from ranvier.nn.functional import mask_axes
 from ranvier.nn.graph import batch_axes, narrowing
 from ranvier.nn.graph.feeding import bind_inputs, checked_weights
 from ranvier.nn.graph.hooks import watch
+from ranvier.nn.graph.locating import describe_inputs, locate
 from ranvier.nn.graph.masking.tracking import Masks
 from ranvier.nn.graph.plan import Plan, make_plan
 from ranvier.nn.graph.structure import InputLayer
@@ -226,7 +227,7 @@ class ForwardPass:
             if value is None:
                 self.faults.missing[f"{group}/{path}"] = shape
             else:
-                why = f" for {_describe_inputs(x)}"
+                why = f" for {describe_inputs(x)}"
                 self.faults.misshapen[f"{group}/{path}"] = (value.shape, shape, why)
             value = ops.zeros(shape, dtype=self.dtype)
         if group == "buffers" and is_half(value.dtype):
@@ -295,7 +296,7 @@ class ForwardPass:
                     output = self._follow(logits, layer, scope, inputs[0], cast[0], output)
                 return output
         except Exception as error:
-            _locate(error, path, layer, (inputs, keywords), self.debug)
+            locate(error, path, layer, (inputs, keywords), self.debug)
             raise
 
     def _compute_dtype(self, path: str) -> DType:
@@ -333,23 +334,3 @@ def _check_fit(run: ForwardPass, plan: Plan, inputs: Mapping[str, Any]) -> None:
                 run.faults.extra[f"{group}/{path}"] = np.shape(run.tensors[group][path])
     if run.faults:
         raise run.faults.error("The weights do not fit this model and input.") from None
-
-
-def _describe_inputs(inputs: Any) -> str:
-    shapes = [str(value.shape) for value in tree.leaves(inputs) if hasattr(value, "shape")]
-    if len(shapes) == 1:
-        return f"an input of shape {shapes[0]}"
-    return f"inputs of shapes {', '.join(shapes)}" if shapes else "no input"
-
-
-def _locate(error: Exception, path: str, layer: Layer, inputs: Any, debug: bool) -> None:
-    """Name the innermost layer that an error came from."""
-    if vars(error).setdefault("layer", path) != path:
-        return
-    place = f"In layer {path!r} ({type(layer).__name__}), with {_describe_inputs(inputs)}"
-    if debug and "_origin" in vars(layer):
-        place += ", made at {}:{}".format(*vars(layer)["_origin"])
-    if isinstance(error, Error) and len(error.args) == 1:
-        error.args = (f"{place}: {error.args[0]}",)
-    else:
-        error.add_note(f"{place}.")

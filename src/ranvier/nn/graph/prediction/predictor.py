@@ -9,19 +9,19 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
-from collections.abc import Hashable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
 from ranvier import ops
-from ranvier.core import tracing, tree
+from ranvier.core import tree
 from ranvier.core.cache import BoundedCache
-from ranvier.core.contents import host_values, placement_of
+from ranvier.core.contents import host_values
 from ranvier.core.dtypes import DType
 from ranvier.core.errors import ArgumentError, Error, ShapeError
 from ranvier.core.profile import Profile
-from ranvier.core.ragged import Indices, Padded, Ragged, is_padded, round_length
+from ranvier.core.ragged import Indices, Padded, Ragged, is_padded
 from ranvier.core.spec import Shape, Spec
 from ranvier.core.tensor import Tensor
 from ranvier.nn import checks
@@ -29,13 +29,12 @@ from ranvier.nn.graph.batch_axes import needs_a_look
 from ranvier.nn.graph.execution import forward
 from ranvier.nn.graph.feeding import by_name, checked_weights, given_lists, sole_input
 from ranvier.nn.graph.plan import Plan
-from ranvier.nn.graph.prediction import company, pieces, seating
+from ranvier.nn.graph.prediction import company, cutting, pieces, seating
+from ranvier.nn.graph.prediction.cutting import Inputs
 from ranvier.nn.graph.prediction.independence import Independence
 from ranvier.nn.graph.prediction.shared_rows import SharedRows
 from ranvier.nn.weights import Weights
 from ranvier.transforms.compiling.jitted import Jitted
-
-Inputs: TypeAlias = dict[str, Any]
 
 # How many numbers of rows run as they are, and how many lengths do if there are several rows.
 _OWN_ROWS = 2
@@ -85,13 +84,13 @@ class Predictor:
         shapes, output = tuple([value.shape for value in inputs.values()]), None
         if Ragged in map(type, inputs.values()):
             wants_tensors |= any(isinstance(each[0], Tensor) for each in given_lists(self._plan, x))
-            output = self._ragged(weights, _on_host(inputs), batch_size)
+            output = self._ragged(weights, cutting.on_host(inputs), batch_size)
         elif len(inputs) > 1 and needs_a_look(self._plan, inputs, batch_size):
             output = self._compiled(weights.dtype, True)(weights.params, weights.buffers, inputs)
             return output if wants_tensors else _to_numpy(output)
         elif shapes in self._direct and (batch_size is None or shapes[0][0] <= batch_size):
             batch_size = None
-        elif _can_be_cut(inputs):
+        elif cutting.can_be_cut(inputs):
             output = self._dense(weights, inputs, bool(given_lists(self._plan, x)), batch_size)
         if output is not None:
             return tree.map(ops.asarray, output) if wants_tensors else output
@@ -102,21 +101,25 @@ class Predictor:
         """The cost of `x` as one batch, in which sequences are padded to the longest."""
         inputs = by_name(self._plan, x, checked_weights(weights).names)
         if Ragged in map(type, inputs.values()):
-            inputs = _padded(_on_host(inputs), np.arange(_require_rows(inputs)), rounded=False)
+            inputs = cutting.padded(
+                cutting.on_host(inputs), np.arange(cutting.require_rows(inputs)), rounded=False
+            )
         jitted, x = self._prepared(weights, inputs)
         return jitted.profile(weights.params, weights.buffers, x)
 
     def _keeps_rows_apart(self, weights: Weights, x: Any) -> bool:
         inputs = by_name(self._plan, x, checked_weights(weights).names)
         if Ragged in map(type, inputs.values()):
-            inputs = _padded(_on_host(inputs), np.arange(1), rounded=self._is_known)
+            inputs = cutting.padded(cutting.on_host(inputs), np.arange(1), rounded=self._is_known)
         return self._unhooked.keeps_rows_apart(inputs, weights.dtype, {2})
 
     def _as_given(self, weights: Weights, inputs: Inputs, batch_size: int | None) -> Any:
         if batch_size is None:
             return self._call(weights, inputs)
-        batches = _batches(inputs, batch_size)
-        return _joined([self._call(weights, batch) for batch in batches], batches, ops.concat)
+        batches = cutting.in_batches(inputs, batch_size)
+        return cutting.joined(
+            [self._call(weights, batch) for batch in batches], batches, ops.concat
+        )
 
     def _call(self, weights: Weights, inputs: Inputs) -> Any:
         jitted, x = self._prepared(weights, inputs)
@@ -136,14 +139,16 @@ class Predictor:
 
         Those whose second axis keeps changing are taken for sequences.
         """
-        hosted = _on_host(inputs)
+        hosted = cutting.on_host(inputs)
         if growing := self._growing(inputs, has_list):
             # Where the model cannot take padding, or the input is wrong, it goes on unpadded.
             with contextlib.suppress(Error):
-                padded = hosted | {name: _lengthened(hosted[name]) for name in growing}
+                padded = hosted | {name: cutting.lengthened(hosted[name]) for name in growing}
                 self._check_outputs(weights, padded)
-                return tree.map(_cut, self._rows(weights, padded, size), is_leaf=is_padded)
-        rows = _count(inputs)
+                return tree.map(
+                    cutting.shortened, self._rows(weights, padded, size), is_leaf=is_padded
+                )
+        rows = cutting.count_rows(inputs)
         if rows > (size or rows) or self._row_counts(weights, hosted, size) != [rows]:
             return self._rows(weights, hosted, size)
         if len(self._direct) >= _SHAPES_KEPT:
@@ -159,18 +164,18 @@ class Predictor:
         kind = tuple([(name, x.ndim, x.shape[2:], x.dtype) for name, x in inputs.items()])
         lengths = {name: x.shape[1:2] for name, x in inputs.items()}
         own = self._sizes_of(("lengths", kind))
-        if _admits(own, lengths, 1 if _count(inputs) == 1 else _OWN_LENGTHS):
+        if _admits(own, lengths, 1 if cutting.count_rows(inputs) == 1 else _OWN_LENGTHS):
             return []
         return [name for name in inputs if any(each[name] != lengths[name] for each in own)]
 
     def _rows(self, weights: Weights, inputs: Inputs, size: int | None) -> Any:
         """The output, in NumPy's arrays, of the batches that the caller asked for."""
-        batches = [inputs] if size is None else _batches(inputs, size)
+        batches = [inputs] if size is None else cutting.in_batches(inputs, size)
         outputs = [self._batch(weights, batch, size) for batch in batches]
-        return _joined(outputs, batches, np.concatenate)
+        return cutting.joined(outputs, batches, np.concatenate)
 
     def _batch(self, weights: Weights, batch: Inputs, most: int | None) -> Any:
-        rows = _count(batch)
+        rows = cutting.count_rows(batch)
         counts = self._row_counts(weights, batch, most)
         if counts == [rows]:
             return _to_numpy(self._call(weights, batch))
@@ -180,11 +185,11 @@ class Predictor:
             chosen = (
                 slice(start, stop) if stop <= rows else np.arange(start, stop).clip(0, rows - 1)
             )
-            outputs.append(self._call(weights, _taken(batch, chosen)))
+            outputs.append(self._call(weights, cutting.taken(batch, chosen)))
         return tree.map(lambda *parts: np.concatenate([*map(host_values, parts)])[:rows], *outputs)
 
     def _row_counts(self, weights: Weights, batch: Inputs, most: int | None) -> list[int]:
-        rows = _count(batch)
+        rows = cutting.count_rows(batch)
         if rows in (1, most) or pieces.row_counts(rows, 1, rows) == [rows]:
             return [rows]
         kind = tuple([(x.shape[1:], x.dtype) for x in tree.leaves(batch)])
@@ -195,12 +200,12 @@ class Predictor:
         return counts if is_safe else [rows]
 
     def _ragged(self, weights: Weights, inputs: Inputs, size: int | None) -> Any:
-        rows, most = _require_rows(inputs), size or sys.maxsize
+        rows, most = cutting.require_rows(inputs), size or sys.maxsize
         lengths = np.max([x.lengths for x in inputs.values() if isinstance(x, Ragged)], axis=0)
         least = min(self._least_rows, most)
         groups = list(pieces.groups_by_length(lengths, least, most))
         # The longest example is one that every layer can take, if any is.
-        sample = _padded(inputs, groups[0][:1], rounded=self._is_known)
+        sample = cutting.padded(inputs, groups[0][:1], rounded=self._is_known)
         self._check_outputs(weights, sample)
         counts, outputs = {rows, *map(len, groups)}, []
         if size != 1 and not self._independence.keeps_rows_apart(sample, weights.dtype, counts):
@@ -215,7 +220,7 @@ class Predictor:
                 lambda y: y.unpadded() if is_padded(y) else y, *outputs, is_leaf=is_padded
             )
         for output, group in zip(outputs, groups, strict=True):
-            _check_rows(output, len(group))
+            cutting.check_rows(output, len(group))
         places = np.unique(np.concatenate(groups), return_index=True)[1]
 
         def in_order(*parts: Any) -> Any:
@@ -248,8 +253,8 @@ class Predictor:
         if not self._is_known:
             # A user's table of positions may end between the longest and the rounded length.
             with contextlib.suppress(ShapeError):
-                return self._call(weights, _padded(inputs, group, rounded=True))
-        return self._call(weights, _padded(inputs, group, rounded=self._is_known))
+                return self._call(weights, cutting.padded(inputs, group, rounded=True))
+        return self._call(weights, cutting.padded(inputs, group, rounded=self._is_known))
 
     def _check_outputs(self, weights: Weights, padded: Inputs) -> None:
         if not self._is_known or self._handles_masks:
@@ -278,81 +283,3 @@ def _admits(own: list[Any], size: Any, most: int) -> bool:
     if size not in own and len(own) < most:
         own.append(size)
     return size in own
-
-
-def _can_be_cut(inputs: Inputs) -> bool:
-    """Whether the inputs have the same rows, and are in this process's memory, unplaced."""
-    return (
-        not tracing.is_tracing()
-        and len({x.shape[:1] for x in inputs.values()}) == 1
-        and all(
-            isinstance(x, np.ndarray) or (isinstance(x, Tensor) and placement_of(x) is None)
-            for x in inputs.values()
-        )
-        and all(x.ndim and x.size for x in inputs.values())
-    )
-
-
-def _on_host(inputs: Inputs) -> Any:
-    return tree.map(lambda x: host_values(x) if isinstance(x, Tensor) else x, inputs)
-
-
-def _count(inputs: Inputs) -> int:
-    return int(next(iter(inputs.values())).shape[0])
-
-
-def _require_rows(inputs: Inputs) -> int:
-    lengths = {value.shape[:1] for value in inputs.values()}
-    if len(lengths) != 1 or lengths == {()}:
-        shapes = {name: value.shape for name, value in inputs.items()}
-        raise ShapeError(f"To be cut into batches, inputs need equal first axes, not {shapes}.")
-    return _count(inputs)
-
-
-def _taken(inputs: Any, rows: Indices | slice) -> Any:
-    return tree.map(lambda x: x[rows], inputs)
-
-
-def _batches(inputs: Inputs, size: int) -> list[Inputs]:
-    starts = range(0, max(_require_rows(inputs), 1), size)
-    return [_taken(inputs, slice(start, start + size)) for start in starts]
-
-
-def _padded(inputs: Inputs, rows: Indices, rounded: bool) -> Inputs:
-    def part(x: Any) -> Any:
-        if not isinstance(x, Ragged):
-            return _taken(x, rows)
-        longest = int(x.lengths[rows].max())
-        return x.padded(rows, round_length(longest) if rounded else longest)
-
-    return {name: part(x) for name, x in inputs.items()}
-
-
-def _lengthened(x: Any) -> Padded:
-    """Sequences of one length as a batch of a round length, in NumPy's arrays."""
-    rows, length = x.shape[:2]
-    values = np.zeros((rows, round_length(length), *x.shape[2:]), x.dtype.newbyteorder("="))
-    mask = np.zeros(values.shape[:2], bool)
-    values[:, :length], mask[:, :length] = x, True
-    return Padded(values, mask, np.arange(rows, dtype=np.int64))  # type: ignore[arg-type]
-
-
-def _cut(y: Any) -> Any:
-    return np.stack(y.unpadded()) if is_padded(y) else y
-
-
-def _joined(outputs: Sequence[Any], batches: Sequence[Inputs], join: Any) -> Any:
-    if len(outputs) == 1:
-        return outputs[0]
-    for output, batch in zip(outputs, batches, strict=True):
-        _check_rows(output, _count(batch))
-    return tree.map(lambda *parts: join(parts), *outputs)
-
-
-def _check_rows(output: Any, rows: int) -> None:
-    for value in tree.leaves(output):
-        if value.shape[:1] != (rows,):
-            raise ShapeError(
-                f"A batch of {rows} rows gave an output of shape {value.shape}, so the batches' "
-                "outputs cannot be joined. Predict without batch_size."
-            )
