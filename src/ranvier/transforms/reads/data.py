@@ -153,7 +153,8 @@ class _Elements:
         if self._copy is None:
             return self._has(array)
         # Unlike `==`, this compares with an array's memory where it lies.
-        return self._copy.startswith(array.ravel("K"))  # type: ignore[arg-type]
+        memory: Any = array.ravel("K")  # NumPy's types call it a buffer only from Python 3.12 on.
+        return self._copy.startswith(memory)
 
 
 def _is_frozen(memory: Any) -> bool:
