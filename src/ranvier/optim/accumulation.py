@@ -18,9 +18,9 @@ from ranvier.optim.transform import Context, State, Transform, as_transform, new
 from ranvier.transforms import cond
 
 NOT_OUTERMOST = (
-    "Outputs with sample weights, class weights or masks of their own, and layers' losses for a "
-    "batch, can be accumulated only if one MultiSteps is the whole optimizer. Put the rest inside "
-    "it: MultiSteps(optim.chain(...), k)."
+    "Outputs with sample weights, class weights, masks or steps of their own, and layers' losses "
+    "for a batch, can be accumulated only if one MultiSteps is the whole optimizer. Put the rest "
+    "inside it: MultiSteps(optim.chain(...), k)."
 )
 
 

@@ -303,6 +303,15 @@ def test_so_do_outputs_with_other_masks(on_numpy, optimizer, is_padded):
         trained(steps >> nn.GRU(2), np.ones(4), optimizer, 2)
 
 
+@pytest.mark.parametrize("optimizer", NESTED)
+def test_so_does_an_output_for_each_step_beside_one_for_each_row(on_numpy, optimizer):
+    x = nn.Input("x")
+    model = nn.outputs({"a": x >> nn.Dense(1, name="a"), "b": x >> nn.GRU(1, name="b")})
+    batches = [(X[None, :n], {"a": X[None, :n, :1], "b": np.ones(1)}) for n in (2, 5)]
+    with pytest.raises(rv.Error, match="Put the rest inside it"):
+        quietly(train.trainer(model, "huber", optimizer), batches)
+
+
 @pytest.mark.parametrize("dtype", [rv.bfloat16, rv.float16])
 def test_small_updates_of_half_precision_weights_add_up(dtype):
     model = INPUT >> nn.Dense(1, use_bias=False, kernel_initializer="ones")

@@ -122,7 +122,7 @@ def weigh_alike(
         return True
     if isinstance(sample_weight, dict):
         return False
-    masks = set()
+    positions = set()
     for output, loss, _ in terms:
         if unwrap(loss)[1].get("class_weight") is not None:
             return False
@@ -134,8 +134,10 @@ def weigh_alike(
         elif not is_padded(predicted):
             counted = masked.with_mask(mask, loss, target, predicted, sample_weight)
             mask = mask if isinstance(counted, masked.MaskedWeights) else None
-        masks.add(id(mask))
-    return len(masks) == 1
+        has_steps = isinstance(predicted, Tensor) and not is_ctc(loss)
+        steps = predicted.shape[1:-1] if has_steps else ()
+        positions.add(steps if mask is None else id(mask))
+    return len(positions) == 1
 
 
 def _named(losses: Sequence[AddedLoss]) -> dict[tuple[str, int], int]:
