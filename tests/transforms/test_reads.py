@@ -311,3 +311,47 @@ def test_only_an_array_that_is_slow_to_compare_gets_a_warning():
     assert rv.jit(lambda x: x * len(data))(1) == len(data)
     with pytest.warns(RuntimeWarning, match="reads data, .* 17 MiB.* rv.asarray"):
         assert rv.jit(lambda i: rv.take(data, i))(1) == 0
+
+
+CACHES = [functools.cache, functools.lru_cache, functools.lru_cache(1)]
+
+
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_a_change_to_a_cached_result_gives_the_new_value(cache, size):
+    @cache
+    def load(name):
+        return {"rate": 2.0, "table": np.ones(size, np.float32)}
+
+    jitted = rv.jit(lambda x: x * load("a")["rate"] * load("a")["table"].max())
+    assert jitted(1.0) == 2
+    assert traces_in(lambda: jitted(1.0)) == 0
+    load("a")["rate"] = 3.0
+    assert jitted(1.0) == 3
+    load("a")["table"][2] = 5
+    assert jitted(1.0) == 15
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_clearing_a_cache_gives_the_new_value(cache):
+    rates = iter([2.0, 3.0])
+    rate = cache(lambda: next(rates))
+    jitted = rv.jit(lambda x: x * rate())
+    assert jitted(1.0) == 2
+    rate.cache_clear()
+    assert jitted(1.0) == 3
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_other_entries_of_a_cached_method_outdate_no_trace(cache):
+    class Ramps:
+        @cache
+        def of(self, size):
+            return np.arange(size, dtype=np.float32)
+
+    ramps = Ramps()
+    jitted = rv.jit(lambda x: rv.sum(x * ramps.of(len(x))))
+    assert [jitted(rv.ones(size)) for size in (2, 3)] == [1, 3]
+    assert traces_in(lambda: [jitted(rv.ones(size)) for size in (2, 3, 2)]) == 0
+    ramps.of(3)[0] = 4
+    assert jitted(rv.ones(3)) == 7

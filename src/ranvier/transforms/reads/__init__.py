@@ -1,8 +1,9 @@
 """What traced code reads besides its arguments, for `jit`, models and training loops.
 
 `bytecode` lists the expressions in a function, and `scopes` says what their names stand for.
-`search` follows them through `objects` and `containers` to `places` and bulk `data`, which are its
-`findings`. `watch` searches around a trace, whose `coverage` tells which data it cannot have read.
+`search` follows them through `objects`, `containers` and `caches` to `places` and bulk `data`,
+which are its `findings`. `watch` searches around a trace, whose `coverage` tells which data it
+cannot have read.
 """
 
 from ranvier.transforms.reads.places import Reads

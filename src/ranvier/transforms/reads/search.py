@@ -19,6 +19,7 @@ import numpy as np
 from ranvier.core.exports import is_ours
 from ranvier.transforms.reads import data, objects, places
 from ranvier.transforms.reads.bytecode import Chain, Line, Link, chains_in
+from ranvier.transforms.reads.caches import CACHED_FUNCTION, watch_results
 from ranvier.transforms.reads.containers import (
     DICTS,
     MUTABLE,
@@ -91,6 +92,9 @@ class Search:
             if not (is_fixed and issubclass(kind, np.ndarray)):
                 self._data(value, name)
         elif not self._authors.is_library(value):
+            if kind is CACHED_FUNCTION:
+                label = f"{name}()"
+                self._contents(watch_results(self.found, value, label), label, is_fixed=False)
             self._contents(value, name, is_fixed)
             if kind not in PLAIN:
                 self._object(value, name, is_fixed)
