@@ -125,6 +125,17 @@ def test_padding_reaches_no_gradient_of_such_a_loss():
     assert plain == spoilt
 
 
+@pytest.mark.parametrize("loss", [root, lambda t, p: rv.max(abs(t - p))])
+def test_such_a_loss_trains_on_sequences_of_unequal_length_as_on_their_steps(loss):
+    x, y = ([row[kept] for row, kept in zip(each, MASK, strict=True)] for each in (X["x"], Y))
+    loop = train.trainer(nn.Input("x") >> nn.Dense(1), loss, optim.sgd(0.1))
+    found, wanted = (
+        [epoch["loss"] for epoch in loop.run(batches, epochs=3, progress=False).history]
+        for batches in (data.batches((x, y), 3), [(X["x"][MASK], Y[MASK])])
+    )
+    assert found == pytest.approx(wanted, rel=1e-5)
+
+
 def test_a_metric_with_no_weights_gets_the_kept_positions():
     found = figures(train.evaluator(MODEL).metric(Worst()), MODEL, np.where(MASK[..., None], Y, 50))
     assert found["worst"] == pytest.approx(abs(Y - predicted(MODEL))[MASK].max())
@@ -157,6 +168,34 @@ def test_pooling_by_row_that_leaves_the_padding_out_is_kept(loss):
     wanted = loss(rv.asarray(y), rv.asarray(predicted(MODEL))).item()
     found = figures(train.evaluator(MODEL, loss).metric(loss, name="again"), MODEL, y)
     assert found == pytest.approx({"loss": wanted, "again": wanted})
+
+
+def mean_of_rows(t, p):
+    return rv.mean(rv.sum((t != 0) * (t - p) ** 2, 1) / rv.sum(t != 0, 1))
+
+
+@pytest.mark.parametrize("rows", [None, ROWS])
+@pytest.mark.parametrize("is_list", [False, True])
+def test_rows_that_are_pooled_count_alike_whatever_their_length(rows, is_list):
+    weighting = () if rows is None else (rows,)
+    if is_list:
+        model = nn.Input("x") >> nn.Dense(1)
+        x, y = ([row[kept] for row, kept in zip(each, MASK, strict=True)] for each in (X["x"], Y))
+        weights, batches = model.init(X["x"]), data.batches((x, y, *weighting), 2)
+        errors = (Y - model.predict(weights, X["x"])) ** 2
+    else:
+        model, weights, errors = MODEL, MODEL.init(X), (Y - predicted(MODEL)) ** 2
+        batches = [
+            (
+                *rv.tree.map(lambda a, part=part: a[part], (X, Y * MASK[..., None])),
+                *(each[part[0]] for each in weighting),
+            )
+            for part in (np.s_[:1, :], np.s_[1:, :3])
+        ]
+    wanted = np.average(np.mean(errors[..., 0], axis=1, where=MASK), weights=rows)
+    loop = train.evaluator(model, mean_of_rows).metric(mean_of_rows, name="again")
+    found = loop.run(batches, weights, progress=False).metrics
+    assert found == pytest.approx({"loss": wanted, "again": wanted}, rel=1e-5)
 
 
 def test_ctc_reads_the_kept_frames():

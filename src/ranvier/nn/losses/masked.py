@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ranvier import ops
 from ranvier.core import dtypes, tracing, tree
 from ranvier.core.errors import Error
-from ranvier.core.graph import Var
+from ranvier.core.graph import Graph, Var
 from ranvier.core.primitives import provided
 from ranvier.core.ragged import Padded, is_padded
 from ranvier.core.tensor import Tensor
@@ -15,6 +15,7 @@ from ranvier.nn.functional.masks import cleared, with_steps_first
 from ranvier.nn.losses.pooled import formula_of, is_sum_of_means
 from ranvier.nn.losses.selection import Loss, built_in_name, is_ctc, name_of, unwrap
 from ranvier.nn.sample_weights import examples_shape, spread_weights, without_absent
+from ranvier.nn.sequences import by_step
 from ranvier.nn.targets import for_users, takes_weights
 from ranvier.transforms import stop_gradient
 
@@ -57,6 +58,27 @@ def with_frames(mask: Tensor | None, loss: Loss, y_pred: Any) -> Any:
     return y_pred if "input_lengths" in unwrap(loss)[1] else Padded(y_pred, with_steps_first(mask))
 
 
+def unpadded_for(
+    function: Callable[..., Any], y_true: Any, y_pred: Any, given: Any
+) -> tuple[Any, Any, Any]:
+    """`by_step` for a user's function. One that pools each row's steps gets `MaskedWeights`.
+
+    Shown one step at a time, it would count a long row for more than a short one.
+    """
+    true, pred, positions = by_step(y_true, y_pred, given, is_built_in=False)
+    has_rows = given is None or not (is_padded(given) or examples_shape(ops.asarray(given))[1:])
+    if has_rows and (is_padded(y_true) or is_padded(y_pred)) and not takes_weights(function):
+        mask = by_step(y_true, y_pred, None, is_built_in=False)[2] != 0
+        if _pools_rows(function, true, pred, mask):
+            return true, pred, MaskedWeights(None if given is None else ops.asarray(given), mask)
+    return true, pred, positions
+
+
+def rows_of(weights: Any) -> Any:
+    """Sample weights, without the mask that they may have."""
+    return weights.rows if isinstance(weights, MaskedWeights) else weights
+
+
 def for_built_in(y_pred: Tensor, weights: MaskedWeights) -> tuple[Tensor, Tensor]:
     """The predictions, with a last axis of outputs, and a weight for each position."""
     return y_pred[..., None] if y_pred.ndim == weights.mask.ndim else y_pred, by_position(weights)
@@ -64,7 +86,7 @@ def for_built_in(y_pred: Tensor, weights: MaskedWeights) -> tuple[Tensor, Tensor
 
 def for_function(
     function: Callable[..., Any], y_true: Tensor, y_pred: Tensor, weights: MaskedWeights
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor | MaskedWeights]:
     """The predictions and weights for a user's function: by position, if that keeps its meaning."""
     if takes_weights(function) or is_by_position(function, y_true, y_pred, weights.mask):
         return y_pred, by_position(weights)
@@ -73,12 +95,12 @@ def for_function(
 
 def for_pooling(
     function: Callable[..., Any], name: str, y_true: Tensor, y_pred: Tensor, weights: MaskedWeights
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor | MaskedWeights]:
     """The same for code that pools positions: by position, if it treats them all alike."""
     positions = by_position(weights)
     if formula_of(function, y_true, y_pred, positions) is not None:
         return y_pred, positions
-    return provided_unpadded(function, name, y_true, y_pred, weights.mask), weights.rows
+    return provided_unpadded(function, name, y_true, y_pred, weights.mask), weights
 
 
 def provided_unpadded(
@@ -105,10 +127,7 @@ def by_position(weights: MaskedWeights) -> Tensor:
 
 def is_by_position(function: Callable[..., Any], y_true: Any, y_pred: Any, mask: Tensor) -> bool:
     """Whether the result has a value for each position, or is a sum of multiples of their means."""
-    graph, _ = tracing.trace(
-        lambda *each: [x for x in tree.leaves(function(*each)) if isinstance(x, Tensor)],
-        [x.spec for x in for_users(function, y_true, y_pred, None)[:2]],
-    )
+    graph = _graph_of(function, y_true, y_pred)
     makers = {var: equation for equation in graph.equations for var in equation.outputs}
 
     def has_positions(var: Var) -> bool:
@@ -126,6 +145,23 @@ def is_by_position(function: Callable[..., Any], y_true: Any, y_pred: Any, mask:
     if len(graph.outputs) != 1:
         return False
     return has_positions(graph.outputs[0]) or is_sum_of_means(graph, graph.inputs[-2:], is_average)
+
+
+def _pools_rows(function: Callable[..., Any], y_true: Any, y_pred: Any, mask: Tensor) -> bool:
+    """Whether it reduces the steps of something, and keeps its rows apart."""
+    return any(
+        equation.primitive.name == "reduce"
+        and equation.inputs[0].spec.shape[:2] == mask.shape
+        and min(equation.params["axes"], default=0) == 1
+        for equation in _graph_of(function, y_true, y_pred).equations
+    )
+
+
+def _graph_of(function: Callable[..., Any], y_true: Any, y_pred: Any) -> Graph:
+    return tracing.trace(
+        lambda *each: [x for x in tree.leaves(function(*each)) if isinstance(x, Tensor)],
+        [x.spec for x in for_users(function, y_true, y_pred, None)[:2]],
+    ).graph
 
 
 def _ignores_padding(

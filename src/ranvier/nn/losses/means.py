@@ -8,6 +8,7 @@ from ranvier.core import dtypes, tree
 from ranvier.core.errors import DTypeError, ShapeError
 from ranvier.core.primitives import provided
 from ranvier.core.promotion import to_full_precision
+from ranvier.core.ragged import is_padded
 from ranvier.core.tensor import Tensor
 from ranvier.nn.losses import ctc, masked
 from ranvier.nn.losses.pooled import formula_of
@@ -33,8 +34,14 @@ def mean_and_weight(
         if not is_built_in:
             return _under_mask(function, y_true, y_pred, sample_weight)
         y_pred, sample_weight = masked.for_built_in(y_pred, sample_weight)
-    else:
+    elif is_built_in:
         y_true, y_pred, sample_weight = by_step(y_true, y_pred, sample_weight, is_built_in)
+    elif any(map(is_padded, (y_true, y_pred, sample_weight))):
+        y_true, y_pred, sample_weight = masked.unpadded_for(function, y_true, y_pred, sample_weight)
+        if isinstance(sample_weight, masked.MaskedWeights):
+            return _under_mask(function, y_true, y_pred, sample_weight)
+        if found := _of_positions(function, y_true, y_pred, sample_weight):
+            return found
     if not is_built_in:
         return _users_mean_and_weight(function, y_true, y_pred, sample_weight)
     weighting = {} if sample_weight is None else {"sample_weight": sample_weight}
@@ -49,16 +56,25 @@ def _under_mask(
     function: Loss, y_true: Tensor, y_pred: Tensor, given: masked.MaskedWeights
 ) -> tuple[Tensor, Tensor]:
     """The same for a user's function of an output that has a mask."""
-    (rows, mask), positions = given, masked.by_position(given)
-    if takes_weights(function) or masked.is_by_position(function, y_true, y_pred, mask):
-        return _users_mean_and_weight(function, y_true, y_pred, positions)
-    if (formula := formula_of(function, y_true, y_pred, positions)) is not None:
-        value, weight = _checked(function, formula.apply()[0], ()), ops.sum(formula.weights)
-        return ops.where(weight == 0, 0, value), weight
+    if found := _of_positions(function, y_true, y_pred, masked.by_position(given)):
+        return found
+    rows, mask = given
     y_pred = masked.provided_unpadded(function, name_of(function), y_true, y_pred, mask)
     value, _ = _users_mean_and_weight(function, y_true, y_pred, rows)
     # It counts by its rows, since the number of steps depends on the padding.
     return value, ops.sum(spread_weights(rows, mask.shape[:1], dtypes.float64))
+
+
+def _of_positions(
+    function: Loss, y_true: Tensor, y_pred: Tensor, positions: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """The same with a weight for each position, if the function takes them or treats all alike."""
+    if takes_weights(function) or masked.is_by_position(function, y_true, y_pred, positions):
+        return _users_mean_and_weight(function, y_true, y_pred, positions)
+    if (formula := formula_of(function, y_true, y_pred, positions)) is None:
+        return None
+    value, weight = _checked(function, formula.apply()[0], ()), ops.sum(formula.weights)
+    return ops.where(weight == 0, 0, value), weight
 
 
 def _users_mean_and_weight(

@@ -113,7 +113,7 @@ def formula_of(
     batch = tree.map(lambda x: ops.broadcast_to(x, sizes + x.shape[axes:]), batch)
     weights = ops.pad(weights, [(0, int(size == 1)) for size in weights.shape])
     given = None if sample_weight is None else ops.astype(weights, ops.asarray(sample_weight).dtype)
-    operands = for_users(function, *batch, given)
+    operands = for_users(function, batch[0], batch[1], given)
     if given is not None and takes_weights(function):
         weights = ops.astype(weights != 0, dtypes.float64)
     else:
@@ -292,7 +292,7 @@ def _pooled(pool: Equation, operands: list[Tensor], weights: Tensor, axes: Axes)
     lone = [size if place % 2 else 1 for place, size in enumerate(cut)]
     weights = ops.reshape(ops.permute_dims(weights, order), (*lone, 1))
     weights = ops.reshape(ops.broadcast_to(weights, (*cut, rest)), terms.shape)
-    nothing = float(identity(_op(pool), operands[0].dtype))
+    nothing = float(identity(_op(pool), operands[0].dtype).real)
     terms = ops.where(weights == 0, nothing, terms * weights if _op(pool) == "add" else terms)
     pooled: Tensor = ops.matmul(terms, *other) if other else p.reduce(terms, **pool.params)
     return pooled

@@ -10,6 +10,7 @@ from ranvier.core import dtypes, tree
 from ranvier.core.errors import ShapeError
 from ranvier.core.frozen import Frozen
 from ranvier.core.primitives import provided
+from ranvier.core.ragged import is_padded
 from ranvier.core.spec import Spec
 from ranvier.core.tensor import Tensor
 from ranvier.core.tree import Tree
@@ -19,6 +20,7 @@ from ranvier.nn.losses.means import mean_and_weight
 from ranvier.nn.losses.pooled import formula_of
 from ranvier.nn.losses.selection import built_in_name
 from ranvier.nn.sample_weights import examples_shape, one_by_one, spread_weights, zero_where_absent
+from ranvier.nn.sequences import by_step
 from ranvier.nn.targets import for_users, matched, takes_weights, targets_first
 
 Mode: TypeAlias = Literal["min", "max"] | None
@@ -112,8 +114,21 @@ class Metric(ABC):
             return masked.for_built_in(y_pred, weights)
         if takes_weights(self.update):
             return y_pred, masked.by_position(weights)
-        update = self._update_of(self.init())
-        return masked.for_pooling(update, f"the metric {self.name!r}", y_true, y_pred, weights)
+        name = f"the metric {self.name!r}"
+        y_pred, counted = masked.for_pooling(self._users_code(), name, y_true, y_pred, weights)
+        return y_pred, masked.rows_of(counted)
+
+    def unpadded(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+        """The three with no `Padded` among them.
+
+        :meta private:
+        """
+        if self.is_built_in or not any(map(is_padded, (y_true, y_pred))):
+            return by_step(y_true, y_pred, sample_weight, self.is_built_in)
+        true, pred, weights = masked.unpadded_for(self._users_code(), y_true, y_pred, sample_weight)
+        if isinstance(weights, masked.MaskedWeights):
+            pred, weights = self.under_mask(true, pred, weights)
+        return true, pred, weights
 
     def init_for(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tree:
         """`init()`, in the shapes and dtypes that it has after updates with batches like this.
@@ -129,6 +144,9 @@ class Metric(ABC):
         """The figure of one batch."""
         y_true = matched(y_true, y_pred, sample_weight)
         return self.result(self.after_batch(self.init(), y_true, y_pred, sample_weight))
+
+    def _users_code(self) -> Callable[..., Tree]:
+        return self._update_of(self.init())
 
     def _update_of(self, state: Tree) -> Callable[..., Tree]:
         return targets_first(functools.partial(self.update, state))
@@ -222,7 +240,7 @@ class FunctionMean(WeightedMean, Frozen):
     def under_mask(self, y_true: Any, y_pred: Any, weights: masked.MaskedWeights) -> Any:
         if self.is_built_in:
             return super().under_mask(y_true, y_pred, weights)
-        return masked.for_function(targets_first(self.function), y_true, y_pred, weights)
+        return masked.for_function(self._users_code(), y_true, y_pred, weights)
 
     def init_for(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tree:
         first = transforms.eval_shape(
@@ -231,9 +249,10 @@ class FunctionMean(WeightedMean, Frozen):
         return tree.map(lambda spec: ops.zeros(spec.shape, spec.dtype), first)
 
     def update(self, state: Tree, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tree:
+        given, sample_weight = sample_weight, masked.rows_of(sample_weight)
         if self.is_built_in or self._is_mean(y_true, y_pred, sample_weight):
-            return super().update(state, y_true, y_pred, sample_weight)
-        function, any_yet = targets_first(self.function), state["weight"] != 0
+            return super().update(state, y_true, y_pred, given)
+        function, any_yet = self._users_code(), state["weight"] != 0
         formula = formula_of(function, y_true, y_pred, sample_weight)
         # A function that is given the weights may make other totals than it does without them.
         is_weighing = ops.asarray(sample_weight is not None and takes_weights(function))
@@ -259,9 +278,12 @@ class FunctionMean(WeightedMean, Frozen):
             return super().result(state)
         return ops.where(state["weight"] == 0, float("nan"), state["figure"])
 
+    def _users_code(self) -> Callable[..., Tree]:
+        return targets_first(self.function)
+
     def _is_mean(self, y_true: Any, y_pred: Any, sample_weight: Any) -> bool:
         """Whether the function gives a value for each row, or the mean of such values."""
-        function = targets_first(self.function)
+        function = self._users_code()
         if (formula := formula_of(function, y_true, y_pred, None)) is not None:
             return formula.is_mean
         if sample_weight is not None and takes_weights(function):
@@ -273,7 +295,7 @@ class FunctionMean(WeightedMean, Frozen):
     def _sums(self, y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Tensor]:
         mean, weight = mean_and_weight(self.function, y_true, y_pred, sample_weight)
         total = ops.astype(mean, dtypes.float64) * weight
-        return total + _nan_if_predicted(y_pred, sample_weight), weight
+        return total + _nan_if_predicted(y_pred, masked.rows_of(sample_weight)), weight
 
 
 def _nan_if_predicted(y_pred: Any, sample_weight: Any) -> Tensor:

@@ -18,7 +18,6 @@ from ranvier.core.tensor import Tensor
 from ranvier.nn import Metric, activations
 from ranvier.nn.losses.masked import MaskedWeights
 from ranvier.nn.losses.selection import is_ctc, logits_head
-from ranvier.nn.sequences import by_step
 from ranvier.train import carry as carries
 from ranvier.train.placement import Placement
 from ranvier.train.record import Sums
@@ -282,7 +281,7 @@ def _operands(watch: Watch, outputs: Mapping[str, Any]) -> tuple[Metric, Any, An
         y_pred, weight = metric.under_mask(y_true, y_pred, weight)
     # CTC pairs no steps, so a metric beside it gets whole sequences.
     if watch.loss is None or not is_ctc(watch.loss):
-        y_true, y_pred, weight = by_step(y_true, y_pred, weight, metric.is_built_in)
+        y_true, y_pred, weight = metric.unpadded(y_true, y_pred, weight)
     if head is not None:
         if (exact := metric.on_logits(head)) is not None:
             metric = exact
