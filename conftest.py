@@ -52,6 +52,13 @@ def backend(request):
         yield request.param
 
 
+@pytest.fixture
+def on_numpy():
+    """Compile nothing, where the backend is not what is tested."""
+    with rv.use_backend("numpy"):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _docstring_examples(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):

@@ -17,6 +17,8 @@ import torch
 import ranvier as rv
 from ranvier import data, nn, train
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 COLUMNS = {"a": [1, 2, 3], "b": [0.5, 1.5, 2.5], "c": [True, False, True]}
 ROWS = [[1, 0.5, 1], [2, 1.5, 0], [3, 2.5, 1]]
 SAME = nn.Input("x") >> nn.Activation("linear")
@@ -53,12 +55,6 @@ FRAMES = {
     "an Arrow batch": pa.record_batch(COLUMNS),
     "decimals": pa.table(COLUMNS | {"b": list(map(decimal.Decimal, COLUMNS["b"]))}),
 }
-
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

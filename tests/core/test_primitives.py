@@ -14,6 +14,8 @@ from ranvier.core.primitives.indexed import Write
 from ranvier.core.primitives.quantized import MATRICES
 from tests.transforms.checks import assert_close, check_batching, check_derivatives
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 
 class Case(NamedTuple):
     """`fn` applies the primitive, and `makers` give its arguments from a generator."""
@@ -191,13 +193,6 @@ CASES = [
 ]
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-
-
-@pytest.fixture(autouse=True)
-def _on_numpy():
-    """Rules are the same for every backend, and each backend is tested against this one."""
-    with rv.use_backend("numpy"):
-        yield
 
 
 def test_the_table_has_every_primitive():

@@ -7,6 +7,8 @@ import ranvier as rv
 from ranvier import data, nn, optim, train
 from tests.nn.layers.harness import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 T = 4
 X = nn.Input("x")
 STEPS = normal(T, T, 6)
@@ -22,12 +24,6 @@ PATTERNS = {
     "documents": np.kron(np.eye(2, dtype=int), np.ones((2, 2), int)),
 }
 REFUSAL = r"looks like one of \(queries, keys\).*causal=True.*\(1, 4, 4\)"
-
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
 
 
 def attending(shape=None):

@@ -7,14 +7,10 @@ import ranvier as rv
 from ranvier import data, nn, optim, train
 from ranvier.optim.remainders import untracked
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 HALVES = [rv.bfloat16, rv.float16]
 RATE = 2**-13
-
-
-@pytest.fixture(autouse=True)
-def on_numpy():
-    with rv.use_backend("numpy"):
-        yield
 
 
 def climbed(optimizer, params, state, steps, pass_params=True):

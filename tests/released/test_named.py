@@ -10,14 +10,10 @@ import ranvier as rv
 from ranvier import nn, storage, train
 from tests.released import named
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 COLUMNS = {1: {}, 2: {"x": ("age", "pay", "own")}}
 TARGET_COLUMNS = {1: (), 2: ("low", "high")}
-
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
 
 
 def folder_of(version):

@@ -91,3 +91,14 @@ def raising(error):
         raise error
 
     return handler
+
+
+class Worst(nn.Metric):
+    def init(self):
+        return 0.0
+
+    def update(self, state, y_true, y_pred):
+        return rv.maximum(state, rv.max(abs(y_true - y_pred)))
+
+    def result(self, state):
+        return state

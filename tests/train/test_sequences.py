@@ -7,6 +7,8 @@ import torch
 import ranvier as rv
 from ranvier import data, nn, optim, train
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 RANDOM = np.random.default_rng(0)
 LENGTHS = [3, 9, 4, 10, 2, 9, 3]
 SEQUENCES = [RANDOM.normal(size=(length, 2)).astype(np.float32) for length in LENGTHS]
@@ -16,12 +18,6 @@ X = nn.Input("x")
 STRIDED = X >> nn.Conv(4, 3, strides=2, padding="same")
 TAGGER = STRIDED >> nn.Dense(3, "softmax")
 LOSS = "categorical_cross_entropy"
-
-
-@pytest.fixture(autouse=True)
-def _on_numpy():
-    with rv.use_backend("numpy"):
-        yield
 
 
 def one_by_one(model, weights):

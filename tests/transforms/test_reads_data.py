@@ -27,14 +27,10 @@ import ranvier as rv
 from ranvier import nn, optim, train
 from ranvier.transforms.reads import data, reachable, watching
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 MANY = 5000
 LARGE = 100_000
-
-
-@pytest.fixture(autouse=True)
-def _on_numpy():
-    with rv.use_backend("numpy"):
-        yield
 
 
 def traces_in(action):

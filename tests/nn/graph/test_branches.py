@@ -7,16 +7,12 @@ import ranvier as rv
 from ranvier import nn
 from ranvier.nn.graph.analysis.branches import turning_sizes
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 X = nn.Input("x")
 A, B = 2, 7  # So that no code below names the length that it singles out.
 FACTORS = {13: 2}
 SEQUENCES = [np.ones((steps, 3), np.float32) for steps in (13, 16)]
-
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
 
 
 def negated_if(test):

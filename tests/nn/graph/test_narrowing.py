@@ -8,16 +8,12 @@ from sklearn.preprocessing import StandardScaler
 import ranvier as rv
 from ranvier import data, nn, optim, train
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 X = nn.Input("x")
 IDS = [30_000_001, 30_000_003]
 FRAME = pd.DataFrame({"id": IDS, "price": [0.5, 1.5]})
 TIMES = 1_700_000_000 + np.arange(600)[:, None]
-
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
 
 
 def first_as_id(x):

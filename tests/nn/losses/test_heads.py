@@ -10,17 +10,13 @@ import ranvier as rv
 from ranvier import data, nn, optim, train
 from ranvier.nn import activations, losses, metrics
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 X = np.random.default_rng(0).normal(size=(6, 3)).astype("f")
 LABELS = np.array([0, 1, 1, 0, 1, 0])
 CATEGORICAL = partial(losses.categorical_cross_entropy, from_logits=True)
 BINARY = partial(losses.binary_cross_entropy, from_logits=True)
 SOFTMAX, SIGMOID = nn.Dense(2, "softmax"), nn.Dense(1, "sigmoid")
-
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
 
 
 def fit(head, loss, *weights):

@@ -22,12 +22,6 @@ CHANCES = RNG.random((7, 1)).astype("f")
 SHARES = RNG.dirichlet(np.ones(3), 7).astype("f")
 
 
-@pytest.fixture
-def on_numpy():
-    with rv.use_backend("numpy"):
-        yield
-
-
 def spoiled(values, junk):
     values = values.astype(np.result_type(values, junk))
     values[~KEPT] = junk

@@ -24,11 +24,7 @@ from tests.train.loops import (
     small_trainer,
 )
 
-
-@pytest.fixture(autouse=True)
-def _on_numpy():
-    with rv.use_backend("numpy"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_numpy")
 
 
 @pytest.fixture(params=["log_csv", "log_tensorboard"])

@@ -16,22 +16,10 @@ from ranvier import data, nn, optim, train
 from ranvier.train.checkpoints import code_text, own_handlers
 from tests.train.loops import Crash, digest, examples, quietly, raising, scripted, small_trainer
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 LOOP = scripted([5, 3, 4, 4, 4, 1])
 END = "epoch_completed"
-
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
-
-
-@pytest.fixture
-def run(tmp_path):
-    def resumed(loop, epochs, batches=(0,), **options):
-        return quietly(loop.checkpoint(tmp_path, **options), batches, epochs=epochs, resume=True)
-
-    return resumed
 
 
 STOPPING, SLOWING = LOOP.early_stop("loss", 5), LOOP.reduce_lr_on_plateau("loss", 0.5, 1)

@@ -12,15 +12,11 @@ from ranvier import train
 from ranvier.train.checkpoints import identity
 from tests.train.loops import quietly
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 ADDING = train.Loop(
     lambda c, x, key: ({"weights": c["weights"] + x}, {}), lambda x, key: {"weights": 0}
 )
-
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
 
 
 @pytest.mark.parametrize(

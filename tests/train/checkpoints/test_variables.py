@@ -14,19 +14,7 @@ import ranvier as rv
 from tests.train.checkpoints.test_resume_handlers import END, LOOP, STOPPING, scale
 from tests.train.loops import digest, quietly, raising
 
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
-
-
-@pytest.fixture
-def run(tmp_path):
-    def resumed(loop, epochs, batches=(0,), **options):
-        return quietly(loop.checkpoint(tmp_path, **options), batches, epochs=epochs, resume=True)
-
-    return resumed
+pytestmark = pytest.mark.usefixtures("on_numpy")
 
 
 def counting(calls=0):

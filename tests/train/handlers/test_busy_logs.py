@@ -7,17 +7,12 @@ from pathlib import Path
 
 import pytest
 
-import ranvier as rv
 from ranvier.train.handlers.logs import CsvFile, TensorBoardFolder
 from tests.train.loops import COUNTER, Crash, quietly, raising
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 ROWS = [{"loss": f"{epoch}.0"} for epoch in range(4)]
-
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
 
 
 @pytest.fixture

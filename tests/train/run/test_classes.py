@@ -8,16 +8,12 @@ import ranvier as rv
 from ranvier import data, nn, optim, train
 from tests.train.loops import digest, examples, quietly
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 X = examples(12)[0]
 # Sorted by label, and the class that sorts first comes last.
 LABELS = ["owl"] * 4 + ["dog"] * 4 + ["cat"] * 4
 PIECES = [(X[start : start + 4], LABELS[start : start + 4]) for start in (0, 4, 8)]
-
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
 
 
 def trainer(units=3):

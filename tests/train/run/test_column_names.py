@@ -15,6 +15,8 @@ import ranvier as rv
 from ranvier import data, nn, optim, train
 from tests.train.loops import bits, digest, examples, quietly
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 FRAME = pd.DataFrame(examples(12)[0], columns=list("abcd"))
 LABELS = pd.Series(examples(12)[1], name="label")
 # The same rows as they come back: in another order of columns, with others among them.
@@ -24,12 +26,6 @@ MODEL = X >> nn.Dense(3, "softmax")
 LOOP = train.trainer(MODEL, "categorical_cross_entropy", optim.sgd(0.5))
 EVALUATOR = train.evaluator(MODEL, "categorical_cross_entropy")
 APPLY = MODEL.build()[1]
-
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
 
 
 @pytest.fixture

@@ -9,14 +9,10 @@ import ranvier as rv
 from ranvier import data, nn, optim, train
 from tests.train.loops import bits, digest, examples, quietly, small_trainer
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 LINE = nn.Input("x") >> nn.Dense(1)
 X = np.ones((4, 1), np.float32)
-
-
-@pytest.fixture(autouse=True)
-def _on_numpy():
-    with rv.use_backend("numpy"):
-        yield
 
 
 def is_finite(state):

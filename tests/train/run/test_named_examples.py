@@ -9,17 +9,13 @@ import ranvier as rv
 from ranvier import data, nn, optim, train
 from tests.train.loops import digest, examples, quietly
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 FRAME = pd.DataFrame(examples(12)[0], columns=list("abcd"))
 TURNED = FRAME[list("dcba")]
 Y = np.arange(4.0)
 BY_ROW = nn.Input("x") >> nn.Dense(1)
 BY_FRAME = nn.Input("x") >> nn.GlobalAvgPool() >> nn.Dense(1)
-
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
 
 
 class Dataset:

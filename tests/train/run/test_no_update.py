@@ -7,15 +7,11 @@ import ranvier as rv
 from ranvier import nn, optim, train
 from tests.train.loops import bits, quietly
 
+pytestmark = pytest.mark.usefixtures("on_numpy")
+
 MODEL = nn.Input("x") >> nn.Dense(1)
 BATCH = np.ones((2, 3), np.float32), np.full((2, 1), 100, np.float32)
 GATHERING = optim.MultiSteps(optim.sgd(0.01), 4)
-
-
-@pytest.fixture(autouse=True)
-def on_numpy():
-    with rv.use_backend("numpy"):
-        yield
 
 
 def trainer(optimizer=GATHERING, dtype=rv.float32):

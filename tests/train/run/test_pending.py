@@ -4,15 +4,10 @@ import pickle
 
 import pytest
 
-import ranvier as rv
 from ranvier import train
 from tests.train.loops import COUNTER, digest, quietly
 
-
-@pytest.fixture(autouse=True)
-def _without_compiling():
-    with rv.use_backend("numpy"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_numpy")
 
 
 def tripled(state):

@@ -7,6 +7,7 @@ import pytest
 
 import ranvier as rv
 from ranvier import data, nn, optim, train
+from tests.train.loops import Worst
 
 RANDOM = np.random.default_rng(0)
 MASK = np.arange(4) < np.array([[4], [2], [1]])
@@ -78,17 +79,6 @@ def test_an_output_whose_last_axis_is_the_steps():
 def test_weights_for_each_position_overrule_the_mask():
     found = figures(train.evaluator(MODEL, "mean_squared_error"), MODEL, Y, np.ones(MASK.shape))
     assert found["loss"] == pytest.approx(np.mean((Y - predicted(MODEL)) ** 2))
-
-
-class Worst(nn.Metric):
-    def init(self):
-        return 0.0
-
-    def update(self, state, y_true, y_pred):
-        return rv.maximum(state, rv.max(abs(y_true - y_pred)))
-
-    def result(self, state):
-        return state
 
 
 class WorstRow(Worst):

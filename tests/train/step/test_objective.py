@@ -9,7 +9,7 @@ from sklearn import metrics as sk
 
 import ranvier as rv
 from ranvier import data, nn, optim, train
-from tests.train.loops import quietly
+from tests.train.loops import Worst, quietly
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(24, 4)).astype("f")
@@ -20,27 +20,10 @@ BINARY_LOGITS = partial(nn.losses.binary_cross_entropy, from_logits=True)
 CATEGORICAL_LOGITS = partial(nn.losses.categorical_cross_entropy, from_logits=True)
 
 
-@pytest.fixture
-def on_numpy():
-    with rv.use_backend("numpy"):
-        yield
-
-
 def assert_same_run(found, wanted):
     assert found.metrics == pytest.approx(wanted.metrics, rel=1e-4)
     for a, b in zip(*(rv.tree.leaves(s.weights) for s in (found, wanted)), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-5)
-
-
-class Worst(nn.Metric):
-    def init(self):
-        return 0.0
-
-    def update(self, state, y_true, y_pred):
-        return rv.maximum(state, rv.max(abs(y_true - y_pred)))
-
-    def result(self, state):
-        return state
 
 
 def test_users_functions_train_and_measure_as_built_in_ones(on_numpy):

@@ -93,12 +93,6 @@ def compare(monkeypatch):
     return both_ways
 
 
-@pytest.fixture
-def on_numpy():
-    with rv.use_backend("numpy"):
-        yield
-
-
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers_give_the_dense_bits(name, compare, on_numpy):
     assert compare(model_of(), OPTIMIZERS[name]) == 1
