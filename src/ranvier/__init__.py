@@ -35,7 +35,7 @@ if typing.TYPE_CHECKING:  # These are imported on first use.
     from ranvier import serving as serving
     from ranvier import train as train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __array_api_version__ = "2024.12"
 
 core.tensor.behind.namespace = sys.modules[__name__]
