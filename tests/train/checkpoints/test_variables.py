@@ -73,6 +73,16 @@ def drawing(generator):
     return lambda state: scale(state, generator.uniform(0.5, 1))
 
 
+def seeded(module, handler):
+    module.seed(0)
+    return handler
+
+
+def reseeding(state):
+    np.random.seed(state.epoch)
+    return scale(state, np.random.uniform(0.5, 1))
+
+
 def numbering(numbers):
     return lambda state: scale(state, 1 / next(numbers))
 
@@ -128,6 +138,34 @@ def test_an_unchanged_script_gets_its_variables_back(run, make):
     run(LOOP.on(END, make()), 3)
     unbroken = quietly(LOOP.on(END, make()), (0,), epochs=6)
     assert digest(run(LOOP.on(END, make()), 6)) == digest(unbroken)
+
+
+@pytest.mark.parametrize(
+    ("module", "handler"),
+    [
+        (random, lambda state: scale(state, random.uniform(0.5, 1))),
+        (random, lambda state, draw=random.random: scale(state, draw())),
+        (np.random, lambda state: scale(state, max(np.random.rand() for _ in range(2)))),
+    ],
+)
+def test_the_generator_of_a_module_comes_back_if_it_was_seeded(run, module, handler):
+    run(LOOP.on(END, seeded(module, handler)), 2)
+    module.seed(1)
+    with pytest.raises(rv.Error, match=r"differs at handler > "):
+        run(LOOP.on(END, handler), 4)
+    resumed = run(LOOP.on(END, seeded(module, handler)), 4)
+    unbroken = quietly(LOOP.on(END, seeded(module, handler)), (0,), epochs=4)
+    assert digest(resumed) == digest(unbroken)
+
+
+@pytest.mark.parametrize(
+    "handler", [reseeding, lambda state: scale(state, np.random.default_rng(state.epoch).random())]
+)
+def test_a_handler_that_seeds_its_own_draws_needs_no_other_seed(run, handler):
+    run(LOOP.on(END, handler), 2)
+    np.random.seed(99)
+    resumed = run(LOOP.on(END, handler), 4)
+    assert digest(resumed) == digest(quietly(LOOP.on(END, handler), (0,), epochs=4))
 
 
 def test_a_list_that_one_handler_fills_and_another_reads_comes_back(run):

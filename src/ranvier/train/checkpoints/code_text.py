@@ -53,6 +53,8 @@ class _Code(NamedTuple):
     #: The variables and attributes that it reads, other than to show them or to add to them.
     names: frozenset[str]
     strings: frozenset[str]
+    #: Each variable that it reads with the attributes that follow, as in `np.random.rand`.
+    chains: frozenset[tuple[str, ...]]
 
 
 class CodeText:
@@ -98,7 +100,8 @@ class CodeText:
             code = _read(value.__code__)
             self.names |= code.names
             self.strings |= code.strings
-            parts = [(f" > {name}", part) for name, part in _variables(value, code)]
+            own = _variables(value, code)
+            parts = [(f" > {name}", part) for name, part in own + _generators(dict(own), code)]
             return {path: THIS_PYTHON + code.digest} | self._of_variables(path, parts, depth)
         parts, left = self._parts(value), self._left
         texts = self._of_variables(path, parts, depth) if parts else {path: _name(value)}
@@ -117,6 +120,8 @@ class CodeText:
         """What the code may take from `value`, and how."""
         if isinstance(value, types.MethodType):
             return [("", Variable(value.__func__)), (" > self", Variable(value.__self__))]
+        if (generator := _generator_behind(value)) is not None:
+            return [(" > self", Variable(generator))]
         if isinstance(value, functools.partial):
             given = [*enumerate(value.args), *sorted(value.keywords.items())]
             arguments = ((f" > argument {key}", Variable(part)) for key, part in given)
@@ -184,11 +189,13 @@ def _read(code: types.CodeType) -> _Code:
     steps = list(dis.get_instructions(code))
     names, strings, spelt = set[str](), set[str](), []
     shown = _only_shown(steps)
+    chains = _chains([step for step in steps if step.offset not in shown])
     for step, following in zip(steps, [*steps[1:], steps[-1]], strict=True):
         value = step.argval
         if isinstance(value, types.CodeType):
             inner = _read(value)
             value, names, strings = inner.digest, names | inner.names, strings | inner.strings
+            chains |= inner.chains
         elif step.opname == "LOAD_CONST":
             strings |= {value} if isinstance(value, str) else set()
             value = sorted(map(ascii, value)) if isinstance(value, frozenset) else value
@@ -199,7 +206,17 @@ def _read(code: types.CodeType) -> _Code:
         elif step.opname == "KW_NAMES":  # Python 3.11 leaves this one's constant out.
             value = code.co_consts[step.arg or 0]
         spelt.append((step.opname, step.argrepr if step.opname == "COMPARE_OP" else value))
-    return _Code(_hash(ascii(spelt)), frozenset(names), frozenset(strings))
+    return _Code(_hash(ascii(spelt)), frozenset(names), frozenset(strings), frozenset(chains))
+
+
+def _chains(steps: list[dis.Instruction]) -> set[tuple[str, ...]]:
+    chains: list[tuple[str, ...]] = [()]
+    for step in steps:
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chains[-1] += (step.argval,) if chains[-1] else ()
+        elif step.opname != "EXTENDED_ARG":
+            chains.append((step.argval,) if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") else ())
+    return {chain for chain in chains if len(chain) > 1}
 
 
 def _only_shown(steps: list[dis.Instruction]) -> set[int]:
@@ -238,6 +255,31 @@ def _variables(function: types.FunctionType, code: _Code) -> list[tuple[str, Var
     return sorted(
         (found | {n: Variable(v) for n, v in defaults.items() if n in code.names}).items()
     )
+
+
+def _generators(variables: dict[str, Variable], code: _Code) -> list[tuple[str, Variable]]:
+    """The generators behind a module's functions, such as `random.uniform`, that `code` draws from.
+
+    One that the code seeds is left out, since its earlier state does not matter.
+    """
+    found, seeded = {}, set()
+    for root, *names in code.chains:
+        value = variables[root].value if root in variables else None
+        for name in names:
+            value = vars(value).get(name) if isinstance(value, types.ModuleType) else None
+        way = ".".join([root, *names[:-1]])
+        if names[-1] == "seed":
+            seeded.add(way)
+        elif (generator := _generator_behind(value)) is not None:
+            found[way] = Variable(generator)
+    return [(f"the state of {way}", found[way]) for way in sorted(found.keys() - seeded)]
+
+
+def _generator_behind(value: object) -> object:
+    """The random generator of which `value` is a method, or None."""
+    if not isinstance(value, types.MethodType | types.BuiltinMethodType):
+        return None
+    return value.__self__ if position_of(value.__self__) else None
 
 
 @functools.lru_cache(256)
