@@ -83,6 +83,31 @@ def reseeding(state):
     return scale(state, np.random.uniform(0.5, 1))
 
 
+def importing_a_module(state):
+    import random
+
+    return scale(state, random.uniform(0.5, 1))
+
+
+def importing_a_function(state):
+    from random import random as draw
+
+    return scale(state, max(draw() for _ in range(2)))
+
+
+def importing_a_submodule(state):
+    import numpy.random as draws
+
+    return scale(state, draws.rand())
+
+
+def importing_and_seeding(state):
+    import numpy.random
+
+    numpy.random.seed(state.epoch)
+    return scale(state, numpy.random.rand())
+
+
 def numbering(numbers):
     return lambda state: scale(state, 1 / next(numbers))
 
@@ -146,6 +171,10 @@ def test_an_unchanged_script_gets_its_variables_back(run, make):
         (random, lambda state: scale(state, random.uniform(0.5, 1))),
         (random, lambda state, draw=random.random: scale(state, draw())),
         (np.random, lambda state: scale(state, max(np.random.rand() for _ in range(2)))),
+        (random, lambda state, module=random: scale(state, module.random())),
+        (random, importing_a_module),
+        (random, importing_a_function),
+        (np.random, importing_a_submodule),
     ],
 )
 def test_the_generator_of_a_module_comes_back_if_it_was_seeded(run, module, handler):
@@ -159,7 +188,12 @@ def test_the_generator_of_a_module_comes_back_if_it_was_seeded(run, module, hand
 
 
 @pytest.mark.parametrize(
-    "handler", [reseeding, lambda state: scale(state, np.random.default_rng(state.epoch).random())]
+    "handler",
+    [
+        reseeding,
+        importing_and_seeding,
+        lambda state: scale(state, np.random.default_rng(state.epoch).random()),
+    ],
 )
 def test_a_handler_that_seeds_its_own_draws_needs_no_other_seed(run, handler):
     run(LOOP.on(END, handler), 2)

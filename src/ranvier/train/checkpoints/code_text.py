@@ -7,16 +7,14 @@ goes by its hash, because it may be a secret. No code of the user's is run.
 
 import collections
 import dataclasses
-import dis
 import enum
 import functools
-import hashlib
 import itertools
 import operator
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +25,7 @@ from ranvier.data.batching import Batches
 from ranvier.data.columns import ArrayColumn
 from ranvier.nn import Metric
 from ranvier.optim.settings import Settings
+from ranvier.train.checkpoints.bytecode import Code, global_names, hashed, read_code
 from ranvier.train.checkpoints.variables import Variable, is_clock_reading, position_of
 
 #: How the text of some code starts. Bytecode is comparable only within one version of Python.
@@ -43,18 +42,6 @@ _LARGE_BYTES = 1 << 20
 
 _ENTRY_POINTS = frozenset(["__call__", "init", "update", "result"])
 _ITERATORS = tuple(type(iter(each)) for each in ([0], (0,), range(1)))
-#: The methods by which code keeps a log. A list that it only adds to is not described.
-ADDING = ("append", "extend", "add")
-_SHOWING = ("print", "debug", "info", "warning", "write", "writerow", "add_scalar", "set_postfix")
-
-
-class _Code(NamedTuple):
-    digest: str
-    #: The variables and attributes that it reads, other than to show them or to add to them.
-    names: frozenset[str]
-    strings: frozenset[str]
-    #: Each variable that it reads with the attributes that follow, as in `np.random.rand`.
-    chains: frozenset[tuple[str, ...]]
 
 
 class CodeText:
@@ -97,7 +84,7 @@ class CodeText:
 
     def _of_parts(self, path: str, value: Any, depth: int) -> dict[str, str]:
         if isinstance(value, types.FunctionType) and self._is_users(value):
-            code = _read(value.__code__)
+            code = read_code(value.__code__)
             self.names |= code.names
             self.strings |= code.strings
             own = _variables(value, code)
@@ -108,7 +95,7 @@ class CodeText:
         if len(parts) <= _MOST_LISTED:
             return texts
         self._left = max(self._left, left - _MOST_VALUES // 4)  # One long list must not hide all.
-        return {path: _hash(ascii({way: text.removeprefix(CLOCK) for way, text in texts.items()}))}
+        return {path: hashed(ascii({way: text.removeprefix(CLOCK) for way, text in texts.items()}))}
 
     def _of_variables(
         self, path: str, parts: list[tuple[str, Variable]], depth: int
@@ -161,14 +148,14 @@ class CodeText:
         if isinstance(value, enum.Enum):
             return value.name
         if isinstance(value, str | bytes):
-            return _hash(ascii(value))
+            return hashed(ascii(value))
         if position := position_of(value):
-            return _hash(position)
+            return hashed(position)
         if isinstance(value, _ITERATORS):
             return f"an iterator with {operator.length_hint(value)} left"
         if isinstance(value, set | frozenset):
             members = value if len(value) <= _MOST_VALUES else [len(value)]
-            return _hash(ascii(sorted(self._text(member) or "" for member in members)))
+            return hashed(ascii(sorted(self._text(member) or "" for member in members)))
         if not isinstance(value, Tensor | np.ndarray | Batches):
             return None
         known = self._earlier.get(id(value)) or (value, _data_text(value))
@@ -184,66 +171,14 @@ class CodeText:
         return package in self._packages or not ("site-packages" in path or "dist-packages" in path)
 
 
-@functools.lru_cache(256)
-def _read(code: types.CodeType) -> _Code:
-    steps = list(dis.get_instructions(code))
-    names, strings, spelt = set[str](), set[str](), []
-    shown = _only_shown(steps)
-    chains = _chains([step for step in steps if step.offset not in shown])
-    for step, following in zip(steps, [*steps[1:], steps[-1]], strict=True):
-        value = step.argval
-        if isinstance(value, types.CodeType):
-            inner = _read(value)
-            value, names, strings = inner.digest, names | inner.names, strings | inner.strings
-            chains |= inner.chains
-        elif step.opname == "LOAD_CONST":
-            strings |= {value} if isinstance(value, str) else set()
-            value = sorted(map(ascii, value)) if isinstance(value, frozenset) else value
-        elif step.opname.startswith("LOAD_") and isinstance(value, str | tuple):
-            is_added_to = following.argval in ADDING and following.opname != "LOAD_CONST"
-            if not is_added_to and step.offset not in shown:
-                names.update([value] if isinstance(value, str) else value)
-        elif step.opname == "KW_NAMES":  # Python 3.11 leaves this one's constant out.
-            value = code.co_consts[step.arg or 0]
-        spelt.append((step.opname, step.argrepr if step.opname == "COMPARE_OP" else value))
-    return _Code(_hash(ascii(spelt)), frozenset(names), frozenset(strings), frozenset(chains))
-
-
-def _chains(steps: list[dis.Instruction]) -> set[tuple[str, ...]]:
-    chains: list[tuple[str, ...]] = [()]
-    for step in steps:
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            chains[-1] += (step.argval,) if chains[-1] else ()
-        elif step.opname != "EXTENDED_ARG":
-            chains.append((step.argval,) if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") else ())
-    return {chain for chain in chains if len(chain) > 1}
-
-
-def _only_shown(steps: list[dis.Instruction]) -> set[int]:
-    """The offsets of the arguments of statements such as `print(...)` and `logger.info(...)`."""
-
-    def start(step: dis.Instruction) -> object:
-        return step.positions and (step.positions.lineno, step.positions.col_offset)
-
-    shown: set[int] = set()
-    for end, (call, following) in enumerate(itertools.pairwise(steps)):
-        if call.opname.startswith("CALL") and following.opname == "POP_TOP":
-            # What is called starts where the call does, and its arguments come after it.
-            loads = (n for n in reversed(range(end)) if steps[n].opname.startswith("LOAD_"))
-            callee = next((n for n in loads if start(steps[n]) == start(call)), end)
-            if steps[callee].argval in _SHOWING:
-                shown.update(step.offset for step in steps[callee + 1 : end])
-    return shown
-
-
 def _item(items: dict[Any, Any], key: object) -> Variable:
     return Variable(items[key], functools.partial(items.__setitem__, key))
 
 
-def _variables(function: types.FunctionType, code: _Code) -> list[tuple[str, Variable]]:
+def _variables(function: types.FunctionType, code: Code) -> list[tuple[str, Variable]]:
     """The globals, cells and defaults that `function` reads."""
     own, space = function.__code__, function.__globals__
-    outer = code.names.intersection(_global_names(own))
+    outer = code.names.intersection(global_names(own))
     found = {name: _item(space, name) for name in outer if name in space}
     for name, cell in zip(own.co_freevars, function.__closure__ or (), strict=True):
         if name in code.names and cell != types.CellType():
@@ -257,14 +192,15 @@ def _variables(function: types.FunctionType, code: _Code) -> list[tuple[str, Var
     )
 
 
-def _generators(variables: dict[str, Variable], code: _Code) -> list[tuple[str, Variable]]:
+def _generators(variables: dict[str, Variable], code: Code) -> list[tuple[str, Variable]]:
     """The generators behind a module's functions, such as `random.uniform`, that `code` draws from.
 
     One that the code seeds is left out, since its earlier state does not matter.
     """
     found, seeded = {}, set()
-    for root, *names in code.chains:
-        value = variables[root].value if root in variables else None
+    starts = [(variables[c[0]].value, c) for c in code.chains if c[0] in variables and c[1:]]
+    starts += [(sys.modules.get(chain[0]), chain) for chain in code.imported if chain[1:]]
+    for value, (root, *names) in starts:
         for name in names:
             value = vars(value).get(name) if isinstance(value, types.ModuleType) else None
         way = ".".join([root, *names[:-1]])
@@ -280,14 +216,6 @@ def _generator_behind(value: object) -> object:
     if not isinstance(value, types.MethodType | types.BuiltinMethodType):
         return None
     return value.__self__ if position_of(value.__self__) else None
-
-
-@functools.lru_cache(256)
-def _global_names(code: types.CodeType) -> frozenset[str]:
-    """Not those of attributes: `state.epoch` does not read a script's variable `epoch`."""
-    steps = dis.get_instructions(code)
-    own = frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-    return own.union(*(_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
 
 
 def _member(member: Any, owner: object) -> Any:
@@ -309,7 +237,7 @@ def _attributes(value: object) -> dict[str, Any]:
 def _data_text(value: Any) -> str:
     if isinstance(value, Batches):
         try:
-            return _hash(ascii(value.identity()))
+            return hashed(ascii(value.identity()))
         except Error:  # Its frame has text, which only a loop can leave out or encode.
             return "Batches"
     try:
@@ -317,7 +245,7 @@ def _data_text(value: Any) -> str:
     except Error:  # It has been donated.
         return "tensor"
     is_numbers = array.size and array.dtype.kind not in "OSUTmM" and not array.dtype.names
-    return _hash(ArrayColumn("", array).digest() if is_numbers else str(array.shape))
+    return hashed(ArrayColumn("", array).digest() if is_numbers else str(array.shape))
 
 
 def _name(value: object) -> str:
@@ -330,7 +258,3 @@ def _package(value: object) -> str:
         return value.__name__.partition(".")[0]
     is_code = isinstance(value, types.FunctionType | types.MethodType | type)
     return str((value if is_code else type(value)).__module__).partition(".")[0]
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -19,7 +19,8 @@ from ranvier.core import tracing
 from ranvier.core.errors import ArgumentError, printable
 from ranvier.nn import Metric
 from ranvier.train.checkpoints import variables
-from ranvier.train.checkpoints.code_text import ADDING, CLOCK, CODE, THIS_PYTHON, CodeText
+from ranvier.train.checkpoints.bytecode import ADDING
+from ranvier.train.checkpoints.code_text import CLOCK, CODE, THIS_PYTHON, CodeText
 from ranvier.train.events import EPOCH_ENDS
 from ranvier.train.record import StateRecord
 
