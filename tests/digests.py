@@ -23,7 +23,7 @@ DIGESTS = {
     "lstm": "70652d708097f06e4101a4c9",
     "encoder": "f1fc6ae97e5634eeeda7c2f7",
 }
-MIXED_DIGESTS = {"mixed-bfloat16": "f3b883b69a16a22bb08ebf59"}
+MIXED_DIGESTS = {"mixed-bfloat16": "328684f267a9221c5f400bd3"}
 INFERENCE_DIGESTS = {
     "embed-float32": "2176f46df9f6ffe29c3f7908",
     "embed-int8": "6db195729e23e2bd84443212",

@@ -109,6 +109,20 @@ def test_half_types_are_kept(dtype):
         np.testing.assert_allclose(np.asarray(ours(x), float), wanted, 0.03, 0.01, err_msg=name)
 
 
+@pytest.mark.parametrize("dtype", [rv.bfloat16, rv.float16])
+@pytest.mark.parametrize("name", CASES)
+def test_half_types_are_rounded_once(name, dtype):
+    def value_and_slope(x):
+        value, pull_back = rv.vjp(CASES[name][0], x)
+        return [np.asarray(each) for each in (value, *pull_back(rv.ones_like(x)))]
+
+    x = rv.asarray(np.linspace(-6, 6, 101), dtype=dtype)
+    (value, slope), (wide, wide_slope) = map(value_and_slope, (x, rv.astype(x, rv.float32)))
+    np.testing.assert_array_equal(value.astype(float), wide.astype(dtype).astype(float))
+    if name not in ("sigmoid", "tanh"):  # As in PyTorch, their slopes come from their values.
+        np.testing.assert_array_equal(slope.astype(float), wide_slope.astype(dtype).astype(float))
+
+
 def test_get():
     assert activations.get(None) is activations.linear
     assert activations.get(abs) is abs

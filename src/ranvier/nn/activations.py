@@ -1,7 +1,8 @@
 """Activation functions. A layer takes one by name, as a function, or as a `functools.partial`.
 
 Kinks are written with `where`, not `maximum` or `abs`: the gradient is then one select, its value
-at the kink is stated here, and a NaN passes through.
+at the kink is stated here, and a NaN passes through. Half types are computed in float32, and
+rounded once.
 """
 
 import math
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from ranvier import ops
 from ranvier.core.conversion import TensorLike
 from ranvier.core.errors import DTypeError, unknown_name
-from ranvier.core.promotion import to_full_precision, to_inexact
+from ranvier.core.promotion import to_inexact, widened
 from ranvier.core.tensor import Tensor
 from ranvier.transforms import stop_gradient
 
@@ -82,8 +83,8 @@ def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
     >>> nn.activations.leaky_relu([-1.0, 2.0], negative_slope=0.5).tolist()
     [-0.5, 2.0]
     """
-    x = to_inexact(x)
-    return ops.where(x > 0, x, x * negative_slope)
+    x, rounded = _wide(x)
+    return rounded(ops.where(x > 0, x, x * negative_slope))
 
 
 def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
@@ -92,10 +93,10 @@ def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     >>> nn.activations.elu([-100.0, 2.0]).tolist()
     [-1.0, 2.0]
     """
-    x = to_inexact(x)
+    x, rounded = _wide(x)
     positive = x > 0
     # The branch not taken must stay finite, or its gradient is 0 * inf.
-    return ops.where(positive, x, ops.expm1(ops.where(positive, 0, x)) * alpha)
+    return rounded(ops.where(positive, x, ops.expm1(ops.where(positive, 0, x)) * alpha))
 
 
 def celu(x: TensorLike, alpha: float = 1.0) -> Tensor:
@@ -104,9 +105,9 @@ def celu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     >>> nn.activations.celu([-100.0, 2.0], alpha=0.5).tolist()
     [-0.5, 2.0]
     """
-    x = to_inexact(x)
+    x, rounded = _wide(x)
     positive = x > 0
-    return ops.where(positive, x, ops.expm1(ops.where(positive, 0, x) / alpha) * alpha)
+    return rounded(ops.where(positive, x, ops.expm1(ops.where(positive, 0, x) / alpha) * alpha))
 
 
 def selu(x: TensorLike) -> Tensor:
@@ -115,7 +116,8 @@ def selu(x: TensorLike) -> Tensor:
     >>> round(nn.activations.selu(1.0).item(), 4)
     1.0507
     """
-    return elu(x, _SELU_ALPHA) * _SELU_SCALE
+    x, rounded = _wide(x)
+    return rounded(elu(x, _SELU_ALPHA) * _SELU_SCALE)
 
 
 def exp(x: TensorLike) -> Tensor:
@@ -151,8 +153,8 @@ def silu(x: TensorLike) -> Tensor:
     >>> nn.activations.silu([0.0, 50.0]).tolist()
     [0.0, 50.0]
     """
-    x = to_inexact(x)
-    return x * ops.sigmoid(x)
+    x, rounded = _wide(x)
+    return rounded(x * ops.sigmoid(x))
 
 
 def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
@@ -161,13 +163,13 @@ def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
     >>> round(nn.activations.gelu(1.0).item(), 4)
     0.8413
     """
-    x = to_inexact(x)
+    x, rounded = _wide(x)
     if not approximate:
         # erfc keeps the left tail, which 1 + erf would cancel away.
-        return x * (ops.erfc(x * -math.sqrt(0.5)) * 0.5)
+        return rounded(x * (ops.erfc(x * -math.sqrt(0.5)) * 0.5))
     # (1 + tanh(u)) / 2 is sigmoid(2u). It has saturated long before the cube could overflow.
     held = _clamp(x, -30, 30)
-    return x * ops.sigmoid(held * (1 + held * held * 0.044715) * math.sqrt(8 / math.pi))
+    return rounded(x * ops.sigmoid(held * (1 + held * held * 0.044715) * math.sqrt(8 / math.pi)))
 
 
 def softplus(x: TensorLike) -> Tensor:
@@ -176,9 +178,9 @@ def softplus(x: TensorLike) -> Tensor:
     >>> nn.activations.softplus(1000.0).item()
     1000.0
     """
-    x = to_inexact(x)
+    x, rounded = _wide(x)
     positive = x > 0
-    return ops.where(positive, x, 0) + ops.log1p(ops.exp(ops.where(positive, -x, x)))
+    return rounded(ops.where(positive, x, 0) + ops.log1p(ops.exp(ops.where(positive, -x, x))))
 
 
 def log_sigmoid(x: TensorLike) -> Tensor:
@@ -196,8 +198,8 @@ def mish(x: TensorLike) -> Tensor:
     >>> round(nn.activations.mish(1.0).item(), 4)
     0.8651
     """
-    x = to_inexact(x)
-    return x * ops.tanh(softplus(x))
+    x, rounded = _wide(x)
+    return rounded(x * ops.tanh(softplus(x)))
 
 
 def softsign(x: TensorLike) -> Tensor:
@@ -206,8 +208,8 @@ def softsign(x: TensorLike) -> Tensor:
     >>> nn.activations.softsign([-1.0, 3.0]).tolist()
     [-0.5, 0.75]
     """
-    x = to_inexact(x)
-    return x / (1 + ops.abs(x))
+    x, rounded = _wide(x)
+    return rounded(x / (1 + ops.abs(x)))
 
 
 def hard_tanh(x: TensorLike) -> Tensor:
@@ -225,7 +227,8 @@ def hard_sigmoid(x: TensorLike) -> Tensor:
     >>> nn.activations.hard_sigmoid([-4.0, 0.0, 3.0]).tolist()
     [0.0, 0.5, 1.0]
     """
-    return relu6(to_inexact(x) + 3) / 6
+    x, rounded = _wide(x)
+    return rounded(relu6(x + 3) / 6)
 
 
 def hard_silu(x: TensorLike) -> Tensor:
@@ -234,32 +237,37 @@ def hard_silu(x: TensorLike) -> Tensor:
     >>> nn.activations.hard_silu([1.5, 4.0]).tolist()
     [1.125, 4.0]
     """
-    x = to_inexact(x)
-    return x * hard_sigmoid(x)
+    x, rounded = _wide(x)
+    return rounded(x * hard_sigmoid(x))
 
 
 def softmax(x: TensorLike, axis: int | tuple[int, ...] = -1) -> Tensor:
-    """`exp(x)`, scaled to sum to 1 along `axis`. Half types are computed in float32.
+    """`exp(x)`, scaled to sum to 1 along `axis`.
 
     >>> nn.activations.softmax([1000.0, 1000.0]).tolist()
     [0.5, 0.5]
     """
-    x = to_inexact(x)
-    powers = ops.exp(_below_zero(to_full_precision(x), axis))
+    x, rounded = _wide(x)
+    powers = ops.exp(_below_zero(x, axis))
     # One division a row: neither this nor its gradient divides per element.
-    return ops.astype(powers * (1 / ops.sum(powers, axis=axis, keepdims=True)), x.dtype)
+    return rounded(powers * (1 / ops.sum(powers, axis=axis, keepdims=True)))
 
 
 def log_softmax(x: TensorLike, axis: int | tuple[int, ...] = -1) -> Tensor:
-    """`log(softmax(x))`, without underflow. Half types are computed in float32.
+    """`log(softmax(x))`, without underflow.
 
     >>> nn.activations.log_softmax([0.0, 1000.0]).tolist()
     [-1000.0, 0.0]
     """
-    x = to_inexact(x)
-    shifted = _below_zero(to_full_precision(x), axis)
-    total = ops.sum(ops.exp(shifted), axis=axis, keepdims=True)
-    return ops.astype(shifted - ops.log(total), x.dtype)
+    x, rounded = _wide(x)
+    shifted = _below_zero(x, axis)
+    return rounded(shifted - ops.log(ops.sum(ops.exp(shifted), axis=axis, keepdims=True)))
+
+
+def _wide(x: TensorLike) -> tuple[Tensor, Function]:
+    """`x` in at least 32 bits, and the function that rounds a result to the type that it had."""
+    given = to_inexact(x)
+    return widened(given), lambda result: ops.astype(result, given.dtype, copy=False)
 
 
 def _below_zero(x: Tensor, axis: int | tuple[int, ...]) -> Tensor:
