@@ -15,7 +15,7 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
-from sklearn.utils.estimator_checks import check_estimator
+from sklearn.utils.estimator_checks import check_estimator, estimator_checks_generator
 
 import ranvier as rv
 from ranvier import nn
@@ -26,6 +26,11 @@ EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": _BY_CHANCE,
     "check_sample_weight_equivalence_on_sparse_data": _BY_CHANCE,
 }
+# These ask for equal bits in float32, so they run on native alone.
+ON_NATIVE = dict.fromkeys(
+    ("check_methods_sample_order_invariance", "check_methods_subset_invariance"),
+    "On some CPUs, NumPy's BLAS rounds a row according to its place in the matrix.",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +44,14 @@ def test_scikit_learns_checks_pass(kind):
     # The checks use dozens of shapes for a few steps each, so compiling would be most of the time.
     estimator = kind(width=16, epochs=8, batch_size=128, learning_rate=0.1)
     with rv.use_backend("numpy"):
-        check_estimator(estimator, expected_failed_checks=EXPECTED_FAILURES, on_skip=None)
+        check_estimator(
+            estimator, expected_failed_checks=EXPECTED_FAILURES | ON_NATIVE, on_skip=None
+        )
+    checks = {
+        check.func.__name__: (each, check) for each, check in estimator_checks_generator(estimator)
+    }
+    for each, check in map(checks.get, ON_NATIVE):
+        check(each)
 
 
 @functools.cache

@@ -34,6 +34,11 @@ def logged_loop(folder):
     return loop.checkpoint(folder, every=2, keep=1, best="validation_loss")
 
 
+def talking_loop(folder):
+    """The script's own loop. Its checkpoints list the handler, so their bytes depend on it."""
+    return logged_loop(folder).on("epoch_completed", lambda _: print(flush=True))
+
+
 if __name__ == "__main__":
     import filelock  # noqa: F401 - Imported before "ready", so that kills land in the run proper.
 
@@ -41,5 +46,5 @@ if __name__ == "__main__":
     if len(sys.argv) > 3:
         kill_inside_a_save(sys.argv[3])
     print("ready", flush=True)
-    loop = logged_loop(Path(sys.argv[1])).on("epoch_completed", lambda _: print(flush=True))
+    loop = talking_loop(Path(sys.argv[1]))
     print(digest(quietly(loop, full_batches(), epochs=int(sys.argv[2]), resume=True)))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ranvier import train
 from tests.systems import KILLED, SIGKILL, SIGTERM, STOPPABLE, ask_to_stop, needs_fork
-from tests.train.killable import logged_loop
+from tests.train.killable import talking_loop
 from tests.train.loops import COUNTER, digest, full_batches, quietly
 
 RANDOM_KILLS = int(os.environ.get("RANVIER_TEST_KILLS", "2"))
@@ -49,7 +49,7 @@ def test_a_killed_run_ends_with_the_bits_and_the_log_of_an_unbroken_one(tmp_path
     with start(folder, epochs) as process:
         result = process.stdout.read().strip()
     unbroken = tmp_path / "unbroken"
-    assert result == digest(quietly(logged_loop(unbroken), full_batches(), epochs=epochs))
+    assert result == digest(quietly(talking_loop(unbroken), full_batches(), epochs=epochs))
     assert sorted(os.listdir(folder)) == sorted(os.listdir(unbroken))
     for name in os.listdir(folder):
         assert (folder / name).read_bytes() == (unbroken / name).read_bytes(), name
