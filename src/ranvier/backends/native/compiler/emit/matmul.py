@@ -11,6 +11,7 @@ for each batch, each band of strips, each stack of tiles:
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ from ranvier.backends.native.target import LINE_BYTES, Target
 _UNCACHED_BYTES = 64 << 10
 _SHARED_BYTES = 1 << 20
 _UNROLLED_COST = 8  # An epilogue of more instructions is a loop, which compiles sooner.
+_CHAINED_COST = 20  # A step such as `exp`, most of whose instructions wait for the one before.
 
 
 class _Part(NamedTuple):
@@ -173,12 +175,18 @@ class Product:
     def _epilogue(self, index: list[Index], columns: int, sums: Pointer) -> None:
         steps, plan, width = self.kernel.steps, self.plan, self.plan.width
         if sum(step.cost for step in steps) > _UNROLLED_COST:
-            # Narrow vectors go in pairs, so that one's latency hides behind the other's work.
-            pair = width * 2 if self.target.vector_bytes < 64 else width
-            parts = vectors(self.function, plan.column, columns, pair)
+            parts = vectors(self.function, plan.column, columns, self._abreast(columns))
         else:
             counts = {start: min(width, columns - start) for start in range(0, columns, width)}
             parts = ((s, Lanes(plan.column, n, ir.lanes_for(n))) for s, n in counts.items())
         for start, lanes in parts:
             total = sums.at(start, plan.dtype).load(plan.dtype, lanes.width)
             self.code.run(steps, stepped(index, plan.column, start), lanes, total)
+
+    def _abreast(self, columns: int) -> int:
+        """The lanes that an epilogue takes at once. Several vectors hide each other's latency."""
+        width = self.plan.width
+        if self.target.vector_bytes < 64:
+            return 2 * width
+        has_long_chain = any(step.cost >= _CHAINED_COST for step in self.kernel.steps)
+        return max(width, math.gcd(4 * width, columns)) if has_long_chain else width
