@@ -105,11 +105,16 @@ def _only_shown(steps: list[dis.Instruction]) -> set[int]:
     for end, (call, following) in enumerate(itertools.pairwise(steps)):
         if call.opname.startswith("CALL") and following.opname == "POP_TOP":
             # What is called starts where the call does, and its arguments come after it.
-            loads = (n for n in reversed(range(end)) if steps[n].opname.startswith("LOAD_"))
+            loads = (n for n in reversed(range(end)) if _loads_a_name(steps[n]))
             callee = next((n for n in loads if start(steps[n]) == start(call)), end)
             if steps[callee].argval in _SHOWING:
                 shown.update(step.offset for step in steps[callee + 1 : end])
     return shown
+
+
+def _loads_a_name(step: dis.Instruction) -> bool:
+    """Not a constant: from Python 3.13 on, a call's keywords are one, with the call's position."""
+    return step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST"
 
 
 @functools.lru_cache(256)
