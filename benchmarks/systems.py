@@ -15,12 +15,13 @@ FUNCTIONS = ["cholesky", "lu", "solve_triangular", "solve", "inv", "det", "slogd
 def operands(name: str, batch: int, rows: int, dtype: str) -> Iterator[np.ndarray]:
     """Matrices whose determinants are near 1, and for a solver one right side each."""
     generator = np.random.default_rng(0)
-    a = generator.standard_normal((batch, rows, rows)) * np.sqrt(np.e / rows)
+    stack = (batch,) if batch > 1 else ()  # SciPy takes much longer over a stack of one.
+    a = generator.standard_normal((*stack, rows, rows)) * np.sqrt(np.e / rows)
     if name in ("cholesky", "solve_triangular"):
         a = np.eye(rows) + (a + a.mT) / 32
     yield a.astype(dtype)
     if "solve" in name:
-        yield generator.standard_normal((batch, rows, 1)).astype(dtype)
+        yield generator.standard_normal((*stack, rows, 1)).astype(dtype)
 
 
 def by_size(contender: str, dtype: str, budget: float) -> Figures:
