@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import dis
 import enum
 import functools
 import hashlib
 import types
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +14,7 @@ import numpy as np
 from ranvier.core import exports
 from ranvier.core.tensor import Tensor
 from ranvier.nn.layer import Layer, options_of
+from ranvier.transforms.reads import global_names
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, slice, type(...)})
 
@@ -114,7 +113,7 @@ class _Writer:
             # Names alone repeat: `split` of a tensor or of a key, a loss and a metric of one name.
             return f"{exports.defined_in(function)}.{function.__qualname__}"
         self.exact = False
-        names = sorted(set(_names_in(function.__code__)) & function.__globals__.keys())
+        names = sorted(global_names(function.__code__) & function.__globals__.keys())
         read = {name: _shallow(function, function.__globals__[name]) for name in names}
         closure = [_contents(cell) for cell in function.__closure__ or ()]
         parts = (function.__code__, function.__defaults__, function.__kwdefaults__, closure, read)
@@ -139,14 +138,6 @@ class _Writer:
             if type(item) in _PLAIN and not name.startswith("_")
         }
         return self._write_class(type(value)) + self.write(settings)
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    """The globals that `code` reads. `co_names` would mix in the names of attributes."""
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
 
 
 def _shallow(reader: types.FunctionType, value: object) -> object:

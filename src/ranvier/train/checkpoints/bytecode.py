@@ -7,6 +7,8 @@ import itertools
 import types
 from typing import NamedTuple
 
+from ranvier.transforms.reads import names_of
+
 #: The methods by which code keeps a log. A list that it only adds to is not described.
 ADDING = ("append", "extend", "add")
 _SHOWING = ("print", "debug", "info", "warning", "write", "writerow", "add_scalar", "set_postfix")
@@ -48,7 +50,7 @@ def read_code(code: types.CodeType) -> Code:
         elif step.opname.startswith("LOAD_") and isinstance(value, str | tuple):
             is_added_to = following.argval in ADDING and following.opname != "LOAD_CONST"
             if not is_added_to and step.offset not in shown:
-                names.update([value] if isinstance(value, str) else value)
+                names.update(names_of(step))
         elif step.opname == "KW_NAMES":  # Python 3.11 leaves this one's constant out.
             value = code.co_consts[step.arg or 0]
         spelt.append((step.opname, step.argrepr if step.opname == "COMPARE_OP" else value))
@@ -66,7 +68,7 @@ def _chains(steps: list[dis.Instruction]) -> set[Chain]:
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             chains[-1] += (step.argval,) if chains[-1] else ()
         elif any(load in step.opname for load in _VARIABLE_LOADS):
-            chains.append(_names_in(step)[-1:])
+            chains.append(names_of(step)[-1:])
         elif step.opname != "EXTENDED_ARG":
             chains.append(())
     return set(filter(None, chains))
@@ -86,13 +88,8 @@ def _imports(steps: list[dis.Instruction]) -> dict[str, Chain]:
         else:
             continue
         if after.opname.startswith("STORE_"):
-            imports[_names_in(after)[0]] = source
+            imports[names_of(after)[0]] = source
     return imports
-
-
-def _names_in(step: dis.Instruction) -> Chain:
-    """From Python 3.13 on, one instruction may load or store two variables."""
-    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
 
 def _only_shown(steps: list[dis.Instruction]) -> set[int]:
@@ -115,14 +112,6 @@ def _only_shown(steps: list[dis.Instruction]) -> set[int]:
 def _loads_a_name(step: dis.Instruction) -> bool:
     """Not a constant: from Python 3.13 on, a call's keywords are one, with the call's position."""
     return step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST"
-
-
-@functools.lru_cache(256)
-def global_names(code: types.CodeType) -> frozenset[str]:
-    """Not those of attributes: `state.epoch` does not read a script's variable `epoch`."""
-    steps = dis.get_instructions(code)
-    own = frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-    return own.union(*(global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
 
 
 def hashed(text: str) -> str:

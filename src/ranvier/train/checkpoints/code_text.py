@@ -25,8 +25,9 @@ from ranvier.data.batching import Batches
 from ranvier.data.columns import ArrayColumn
 from ranvier.nn import Metric
 from ranvier.optim.settings import Settings
-from ranvier.train.checkpoints.bytecode import Code, global_names, hashed, read_code
+from ranvier.train.checkpoints.bytecode import Code, hashed, read_code
 from ranvier.train.checkpoints.variables import Variable, is_clock_reading, position_of
+from ranvier.transforms.reads import global_names
 
 #: How the text of some code starts. Bytecode is comparable only within one version of Python.
 CODE = "code for "

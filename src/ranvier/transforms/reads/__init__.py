@@ -6,7 +6,8 @@ which are its `findings`. `watch` searches around a trace, whose `coverage` tell
 cannot have read.
 """
 
+from ranvier.transforms.reads.bytecode import global_names, names_of
 from ranvier.transforms.reads.places import Reads
 from ranvier.transforms.reads.watch import reachable, watching
 
-__all__ = ["Reads", "reachable", "watching"]
+__all__ = ["Reads", "global_names", "names_of", "reachable", "watching"]

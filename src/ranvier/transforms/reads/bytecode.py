@@ -91,8 +91,16 @@ def assigned_in(code: types.CodeType, with_locals: bool) -> frozenset[str]:
     for step in dis.get_instructions(code):
         is_store = step.opname.startswith("STORE_") and step.arg is not None
         if is_store and (with_locals or "FAST" not in step.opname):
-            names.update(_names(step))
+            names.update(names_of(step))
     return frozenset(names.union(*(assigned_in(inner, with_locals) for inner in _inner(code))))
+
+
+@functools.lru_cache(1024)
+def global_names(code: types.CodeType) -> frozenset[str]:
+    """The globals that `code` and its inner functions read. `co_names` has attributes too."""
+    steps = dis.get_instructions(code)
+    own = frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+    return own.union(*map(global_names, _inner(code)))
 
 
 def _chains(code: types.CodeType, variables: frozenset[str]) -> Iterator[Chain]:
@@ -144,7 +152,7 @@ class _Reader:
         elif operation.startswith("LOAD_FAST"):
             # From Python 3.13, this also hands a cell to an inner function, and does not read it.
             cells = (*self._code.co_cellvars, *self._code.co_freevars)
-            stack += [self._variable("" if name in cells else name) for name in _names(step)]
+            stack += [self._variable("" if name in cells else name) for name in names_of(step)]
         elif operation in _ATTRIBUTE:
             (owner,) = self._pop(1)
             chain = owner if isinstance(owner, Chain) else Chain("unknown", "", self._line)
@@ -200,7 +208,7 @@ class _Reader:
         elif operation in ("LOAD_SUPER_ATTR", "IMPORT_FROM"):
             self._end(Chain("unknown", "", self._line).then(("attribute", step.argval)))
         elif "LOAD_FAST" in operation or ("LOAD" in operation and "DEREF" in operation):
-            self._stack.append(self._variable(_names(step)[-1]))
+            self._stack.append(self._variable(names_of(step)[-1]))
 
     def _call(self, count: int) -> None:
         first, second, *arguments = self._pop(count + 2)
@@ -239,7 +247,7 @@ def _growth(step: dis.Instruction) -> int:
     return dis.stack_effect(step.opcode, step.arg)
 
 
-def _names(step: dis.Instruction) -> tuple[str, ...]:
+def names_of(step: dis.Instruction) -> tuple[str, ...]:
     """From Python 3.13, one instruction may name two variables."""
     return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
