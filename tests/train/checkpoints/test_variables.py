@@ -275,3 +275,36 @@ def test_a_count_that_a_failed_step_may_have_advanced_is_not_put_back(run):
         run(script(lambda state: state.step < 3), 4, [0, 0])
     with pytest.raises(rv.Error, match=r"calls: it was 3, and is now 0.*state.memory"):
         run(script(lambda state: state.step < 3), 4, [0, 0])
+
+
+def drawing_from_pytorch(state):
+    import torch
+
+    return scale(state, torch.rand(()).item())
+
+
+def test_pytorchs_generator_comes_back_if_it_was_seeded(run):
+    import torch
+
+    loop = LOOP.on(END, drawing_from_pytorch)
+    torch.manual_seed(0)
+    unbroken = quietly(loop, (0,), epochs=4)
+    torch.manual_seed(0)
+    run(loop, 2)
+    torch.manual_seed(1)
+    with pytest.raises(rv.Error, match=r"differs at handler > "):
+        run(loop, 4)
+    torch.manual_seed(0)
+    assert digest(run(loop, 4)) == digest(unbroken)
+
+
+def test_a_generator_of_pytorchs_that_a_handler_holds_comes_back(run):
+    import torch
+
+    def loop():
+        own = torch.Generator().manual_seed(0)
+        return LOOP.on(END, lambda state: scale(state, torch.rand((), generator=own).item()))
+
+    run(loop(), 2)
+    torch.seed()  # As in a new process. The handler does not draw from this one.
+    assert digest(run(loop(), 4)) == digest(quietly(loop(), (0,), epochs=4))

@@ -28,6 +28,8 @@ class Code(NamedTuple):
     chains: frozenset[Chain]
     #: The same for what it imports itself, from the package on, as in `numpy.random.rand`.
     imported: frozenset[Chain]
+    #: The members of its constant tuples, among which are the keywords of its calls.
+    keywords: frozenset[object]
 
 
 @functools.lru_cache(256)
@@ -38,12 +40,14 @@ def read_code(code: types.CodeType) -> Code:
     shown = _only_shown(steps)
     chains = _chains([step for step in steps if step.offset not in shown])
     imported = set[Chain]()
+    keywords = frozenset[object]().union(*(c for c in code.co_consts if isinstance(c, tuple)))
     for step, following in zip(steps, [*steps[1:], steps[-1]], strict=True):
         value = step.argval
         if isinstance(value, types.CodeType):
             inner = read_code(value)
             value, names, strings = inner.digest, names | inner.names, strings | inner.strings
             chains, imported = chains | inner.chains, imported | inner.imported
+            keywords |= inner.keywords
         elif step.opname == "LOAD_CONST":
             strings |= {value} if isinstance(value, str) else set()
             value = sorted(map(ascii, value)) if isinstance(value, frozenset) else value
@@ -58,7 +62,12 @@ def read_code(code: types.CodeType) -> Code:
     imported |= {(*imports[root], *rest) for root, *rest in chains if root in imports}
     digest = hashed(ascii(spelt))
     return Code(
-        digest, frozenset(names), frozenset(strings), frozenset(chains), frozenset(imported)
+        digest,
+        frozenset(names),
+        frozenset(strings),
+        frozenset(chains),
+        frozenset(imported),
+        keywords,
     )
 
 

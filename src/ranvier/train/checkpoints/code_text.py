@@ -43,6 +43,8 @@ _LARGE_BYTES = 1 << 20
 
 _ENTRY_POINTS = frozenset(["__call__", "init", "update", "result"])
 _ITERATORS = tuple(type(iter(each)) for each in ([0], (0,), range(1)))
+# How the names of PyTorch's functions that draw from its default generator start.
+_PYTORCH_DRAWS = ("rand", "normal", "bernoulli", "multinomial", "poisson")
 
 
 class CodeText:
@@ -196,16 +198,18 @@ def _variables(function: types.FunctionType, code: Code) -> list[tuple[str, Vari
 def _generators(variables: dict[str, Variable], code: Code) -> list[tuple[str, Variable]]:
     """The generators behind a module's functions, such as `random.uniform`, that `code` draws from.
 
-    One that the code seeds is left out, since its earlier state does not matter.
+    One that the code seeds, or replaces with PyTorch's `generator=`, is left out, since its
+    earlier state does not matter.
     """
-    found, seeded = {}, set()
+    found = {}
+    seeded = {"torch"} if "generator" in code.keywords else set()
     starts = [(variables[c[0]].value, c) for c in code.chains if c[0] in variables and c[1:]]
     starts += [(sys.modules.get(chain[0]), chain) for chain in code.imported if chain[1:]]
     for value, (root, *names) in starts:
         for name in names:
             value = vars(value).get(name) if isinstance(value, types.ModuleType) else None
         way = ".".join([root, *names[:-1]])
-        if names[-1] == "seed":
+        if names[-1] in ("seed", "manual_seed"):
             seeded.add(way)
         elif (generator := _generator_behind(value)) is not None:
             found[way] = Variable(generator)
@@ -213,9 +217,11 @@ def _generators(variables: dict[str, Variable], code: Code) -> list[tuple[str, V
 
 
 def _generator_behind(value: object) -> object:
-    """The random generator of which `value` is a method, or None."""
+    """The random generator that the function `value` draws from, or None."""
     if not isinstance(value, types.MethodType | types.BuiltinMethodType):
         return None
+    if value.__module__ == "torch" and value.__name__.startswith(_PYTORCH_DRAWS):
+        return sys.modules["torch"].default_generator
     return value.__self__ if position_of(value.__self__) else None
 
 

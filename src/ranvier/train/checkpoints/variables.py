@@ -10,6 +10,7 @@ import copy
 import itertools
 import json
 import random
+import sys
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -56,6 +57,8 @@ def position_of(value: Any) -> str | None:
         state = value.get_state(legacy=False)
     elif type(value) is np.random.Generator:
         state = value.bit_generator.state
+    elif _is_pytorchs_generator(value):
+        state = value.get_state().tolist()
     else:
         return None
     return json.dumps(state, default=np.ndarray.tolist)
@@ -120,9 +123,15 @@ def _move(variable: Variable, position: str) -> None:
         held.set_state(json.loads(position))
     elif isinstance(held, np.random.Generator):
         held.bit_generator.state = json.loads(position)
+    elif _is_pytorchs_generator(held):
+        held.set_state(held.get_state().new_tensor(json.loads(position)))
     elif variable.assign is not None:
         arguments = position.removeprefix("count(").removesuffix(")")
         variable.assign(itertools.count(*ast.literal_eval(f"[{arguments}]")))
+
+
+def _is_pytorchs_generator(value: object) -> bool:
+    return type(value) is getattr(sys.modules.get("torch"), "Generator", None)
 
 
 def _are_nested(one: str, other: str) -> bool:
